@@ -1,0 +1,47 @@
+"""The `paceline` command: arguments in, one library call, readable output."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+from paceline import __version__
+from paceline.cli import commands
+from paceline.errors import PacelineError, UsageError, nearest
+
+_COMMANDS = {"train": commands.train, "eval": commands.evaluate, "check": commands.check}
+
+_HELP = f"""\
+Paceline {__version__}: fast, readable reinforcement learning on PyTorch.
+
+usage:
+  paceline train ALGO ENV [--steps N] [--seed S] [--out DIR] [--config FILE] [--any-setting VALUE ...]
+  paceline eval DIR [--episodes N] [--json]
+  paceline check ENV
+
+ALGO is ppo. ENV is one of:
+{commands.ENV_FORMS}
+
+Try: paceline train ppo CartPole-v1
+Every command takes --help; `paceline train ppo --help` lists that algorithm's settings."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    try:
+        if command in ("--help", "-h", "help"):
+            print(_HELP)
+        elif command == "--version":
+            print(f"paceline {__version__}")
+        elif command in _COMMANDS:
+            _COMMANDS[command](rest)
+        else:
+            raise UsageError(
+                f"Unknown command {command!r}.{nearest(command, _COMMANDS)} See paceline --help."
+            )
+    except PacelineError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)

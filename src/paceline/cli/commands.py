@@ -1,0 +1,106 @@
+"""The subcommands. Each imports the library only once it has something to do."""
+
+import contextlib
+import json
+import statistics
+import sys
+from typing import Any
+
+from paceline.cli.parser import Parser
+from paceline.errors import UsageError
+
+ENV_FORMS = """\
+  CartPole-v1, ALE/Pong-v5    a Gymnasium id
+  dmc/cheetah-run             the DeepMind Control Suite
+  envpool/Pong-v5             EnvPool
+  native/CartPole-v1          Paceline's compiled CartPole-v1 and Pendulum-v1
+  file.py:name, module:name   your own env class, or a function that returns an env"""
+
+
+def train(arguments: list[str]) -> None:
+    parser = Parser(
+        "train", f"Train an agent, evaluate it and keep the run in a folder. ENV is one of:\n{ENV_FORMS}"
+    )
+    parser.usage = "paceline train ALGO ENV [--out DIR] [--config FILE] [--any-setting VALUE ...]"
+    parser.add_argument("algorithm", metavar="ALGO", help="ppo; give it before --help to see its settings")
+    parser.add_argument("env", metavar="ENV")
+    parser.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
+    parser.add_argument("--config", metavar="FILE", help="a YAML or JSON file of settings; flags beat it")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    if not arguments or arguments[0].startswith("-"):
+        if {"-h", "--help"}.intersection(arguments):
+            parser.print_help()
+            return
+        raise UsageError("Name the algorithm and the env first, as in: paceline train ppo CartPole-v1")
+
+    from paceline.algorithms import launch
+
+    parser.add_settings(launch.find_algorithm(arguments[0]).Settings)
+    values = parser.read(arguments)
+    for name, value in values.items():
+        if isinstance(value, list):
+            values[name] = _pairs(value) if name == "env_kwargs" else " ".join(value)
+    result = launch.train(**values)
+    print(f"Run saved in {result.path}")
+    if result.returns:
+        print(_summary(result.returns))
+
+
+def evaluate(arguments: list[str]) -> None:
+    parser = Parser("eval", "Run a trained policy, with its likeliest actions, and report the returns.")
+    parser.add_argument("run", metavar="DIR", help="a run folder")
+    parser.add_argument("--episodes", metavar="N", type=int, default=10, help="how many (default: 10)")
+    parser.add_argument(
+        "--seed", metavar="S", type=int, help="default: that of the evaluation after training"
+    )
+    parser.add_argument("--env", metavar="ENV", help="default: the env that it was trained on")
+    parser.add_argument("--json", action="store_true", help='print {"mean_return": ..., "returns": [...]}')
+    values = parser.read(arguments)
+    as_json = values.pop("json")
+
+    from paceline.algorithms import evaluate_run
+
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):  # an env may print
+        returns = evaluate_run(**values)
+    print(
+        json.dumps({"mean_return": statistics.fmean(returns), "returns": returns})
+        if as_json
+        else _summary(returns)
+    )
+
+
+def check(arguments: list[str]) -> None:
+    parser = Parser("check", f"Check an env's spaces and seeding, and time it. ENV is one of:\n{ENV_FORMS}")
+    parser.add_argument("source", metavar="ENV")
+    parser.add_argument(
+        "--steps", metavar="N", type=int, default=1000, help="random steps to take (default: 1000)"
+    )
+    parser.add_argument(
+        "--env-kwargs", metavar="X", nargs="+", default=[], help="name=value ... for its constructor"
+    )
+    values = parser.read(arguments)
+
+    from paceline.envs import check_env
+
+    report = check_env(values["source"], values["steps"], env_kwargs=_pairs(values["env_kwargs"]))
+    print(report)
+    if report.problems:
+        sys.exit(1)
+
+
+def _pairs(words: list[str]) -> dict[str, Any]:
+    from paceline.plain_values import guess_value
+
+    for word in words:
+        if "=" not in word:
+            raise UsageError(f"--env-kwargs takes name=value, not {word!r}.")
+    return {name: guess_value(text) for name, _, text in (word.partition("=") for word in words)}
+
+
+def _summary(returns: list[float]) -> str:
+    mean, spread = statistics.fmean(returns), statistics.pstdev(returns)
+    return f"Evaluation return: {_number(mean)} +/- {_number(spread)} over {len(returns)} episodes"
+
+
+def _number(value: float) -> str:
+    return f"{value:.1f}" if abs(value) >= 10 or value == 0 else f"{value:.3g}"

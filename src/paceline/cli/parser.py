@@ -1,0 +1,58 @@
+"""argparse, with one-line errors that suggest the nearest flag."""
+
+import argparse
+import dataclasses
+import re
+import typing
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from paceline.errors import UsageError, nearest
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str) -> None:
+        # No abbreviations: a new flag would make them ambiguous, and break scripts.
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(
+            f"paceline {command}", None, description, formatter_class=formatter, allow_abbrev=False
+        )
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse's own misses -1e-3
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
+
+    def read(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """Parse, taking `--num_envs` for `--num-envs`."""
+        spelled = [re.sub(r"^--[^=]+", lambda flag: flag[0].replace("_", "-"), word) for word in arguments]
+        flags = list(self._option_string_actions)
+        for flag in (word.partition("=")[0] for word in spelled if word.startswith("--")):
+            if flag not in flags:
+                raise UsageError(f"Unknown flag {flag}.{nearest(flag, flags)} See {self.prog} --help.")
+        return vars(self.parse_args(spelled))
+
+    def add_settings(self, settings: type) -> None:
+        """A flag for each field. Values stay text, for `Settings.read`; those not given are left out."""
+        group, defaults, kinds = (
+            self.add_argument_group("settings"),
+            settings(),
+            typing.get_type_hints(settings),
+        )
+        for field in dataclasses.fields(settings):
+            name, kind, default = (
+                field.name.replace("_", "-"),
+                kinds[field.name],
+                getattr(defaults, field.name),
+            )
+            shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
+            text = field.metadata["help"].replace("%", "%%") + (
+                "" if default in (None, {}) else f" (default: {shown})"
+            )
+            options: dict[str, Any] = {"help": text, "default": argparse.SUPPRESS, "metavar": "X"}
+            if kind in (bool, bool | None):
+                options |= {"nargs": "?", "const": True, "metavar": "true|false"}
+                hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+                group.add_argument(f"--no-{name}", dest=field.name, action="store_false", **hidden)
+            elif isinstance(default, tuple | dict):
+                options["nargs"] = "+"
+            group.add_argument(f"--{name}", **options)

@@ -1,0 +1,91 @@
+"""Episode returns and lengths."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline.envs import arrays
+from paceline.envs.arrays import Array
+from paceline.jit import kernel
+from paceline.returns.scan import parallel_scan
+
+
+@dataclasses.dataclass(frozen=True)
+class Episodes:
+    """Finished episodes, in the order that they ended. Returns are of the env's untransformed rewards."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    env_ids: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.returns)
+
+    def __getitem__(self, index: Any) -> "Episodes":
+        return Episodes(self.returns[index], self.lengths[index], self.env_ids[index])
+
+    @classmethod
+    def join(cls, parts: list["Episodes"]) -> "Episodes":
+        empty = cls(np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64))
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(*(np.concatenate([getattr(part, name) for part in (empty, *parts)]) for name in names))
+
+
+class EpisodeTracker:
+    """Adds up each env's episode in progress. On a device it stays there until `finished` is read."""
+
+    def __init__(self, num_envs: int, first_id: int, device: Any) -> None:
+        self.returns = arrays.place(np.zeros(num_envs, np.float64 if device is None else np.float32), device)
+        self.lengths = arrays.place(np.zeros(num_envs, np.int64), device)
+        self._first_id = first_id
+        self._latest: tuple[Array, Array, Array] | Episodes = Episodes.join([])
+
+    def update(self, score: Array, ended: Array, valid: Array) -> None:
+        add_up = _add_up if isinstance(score, np.ndarray) else _add_up_on_device
+        self._latest = (*add_up(score, ended, valid, self.returns, self.lengths), ended)
+
+    def in_progress(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each env's return and length so far."""
+        return np.array(self.returns.tolist()), np.array(self.lengths.tolist())
+
+    def show(self, episodes: Episodes) -> None:
+        """Make `episodes` what `finished` returns, until the next `update`."""
+        self._latest = episodes
+
+    @property
+    def finished(self) -> Episodes:
+        """The episodes that ended in the last `update`."""
+        if isinstance(self._latest, Episodes):
+            return self._latest
+        returns, lengths, ended = (x if isinstance(x, np.ndarray) else x.cpu().numpy() for x in self._latest)
+        where = np.nonzero(ended)
+        return Episodes(returns[where].astype(np.float64), lengths[where], where[1] + self._first_id)
+
+
+@kernel
+def _add_up(score: Array, ended: Array, valid: Array, returns: Array, lengths: Array) -> tuple[Array, Array]:
+    final_returns, final_lengths = np.empty(score.shape), np.empty(score.shape, np.int64)
+    for t in range(len(score)):
+        for env in range(len(returns)):
+            if valid[t, env]:
+                returns[env] += score[t, env]
+                lengths[env] += 1
+            if ended[t, env]:
+                final_returns[t, env], final_lengths[t, env] = returns[env], lengths[env]
+                returns[env] = lengths[env] = 0
+    return final_returns, final_lengths
+
+
+def _add_up_on_device(
+    score: Array, ended: Array, valid: Array, returns: Array, lengths: Array
+) -> list[Array]:
+    starts = torch.cat([torch.zeros_like(ended[:1]), ended[:-1]])
+    results = []
+    for steps, carried in ((score * valid, returns), (valid.float(), lengths)):
+        steps = torch.cat([steps[:1] + carried, steps[1:]])
+        so_far = parallel_scan((~starts).to(steps.dtype).flip(0), steps.flip(0)).flip(0).to(carried.dtype)
+        carried.copy_(so_far[-1] * ~ended[-1])
+        results.append(so_far)
+    return results

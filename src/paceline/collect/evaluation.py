@@ -1,0 +1,64 @@
+"""Scoring a policy.
+
+Taking the first episodes to end would favour short ones. So episode `i` is given to env `i % num_envs`
+beforehand, and whatever an env does after its share is ignored.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from paceline.collect.collector import Collector
+from paceline.envs import BatchedEnv
+from paceline.errors import require_count
+
+log = logging.getLogger("paceline")
+
+_CHUNK = 100  # steps between looks at the episodes' lengths
+
+
+def evaluate(
+    env: Any,
+    policy: Callable[..., Any] | None,
+    episodes: int = 10,
+    *,
+    seed: int | None = None,
+    max_steps: int = 100_000,
+) -> list[float]:
+    """Run `episodes` fresh episodes and return the return of each.
+
+    Args:
+        env: a batched env, or anything that `make_env` takes.
+        policy: as for `Collector`; None acts at random.
+        seed: seeds the env first.
+        max_steps: an episode that is still going after this many is cut there, with a warning.
+    """
+    require_count("episodes", episodes)
+    require_count("max_steps", max_steps)
+    if seed is not None and isinstance(env, BatchedEnv):
+        env.seed(seed)
+    with Collector(env, policy, seed=seed) as collector:
+        return _returns(collector, episodes, max_steps)
+
+
+def _returns(collector: Collector, episodes: int, max_steps: int) -> list[float]:
+    env = collector.env
+    returns: dict[int, float] = {}
+    turn = np.arange(env.num_envs)  # the episode that each env is on
+    lengths = np.zeros(env.num_envs, np.int64)
+    while (busy := turn < episodes).any():
+        collector.collect(min(_CHUNK, max_steps - int(lengths[busy].max())), stop_at_episode_end=True)
+        ended = collector.episodes
+        finished = list(zip((ended.env_ids - env.first_id).tolist(), ended.returns.tolist(), strict=True))
+        so_far, lengths = collector._tracker.in_progress()
+        if (overdue := np.flatnonzero(busy & (lengths >= max_steps))).size:
+            log.warning("An episode had not ended after %d steps, and was cut there.", max_steps)
+            finished += zip(overdue.tolist(), so_far[overdue].tolist(), strict=True)
+            collector.reset()
+            lengths[:] = 0
+        for index, value in finished:
+            returns[int(turn[index])] = value
+            turn[index] += env.num_envs
+    return [returns[episode] for episode in range(episodes)]

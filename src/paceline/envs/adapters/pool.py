@@ -1,0 +1,84 @@
+"""EnvPool."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from paceline import tree
+from paceline.envs.base import BatchedEnv, InfoKeys
+from paceline.envs.convert import info_writer
+from paceline.errors import UsageError, import_extra, nearest
+from paceline.tree import Tree
+
+
+class PoolAdapter(BatchedEnv):
+    """A synchronous EnvPool as a `BatchedEnv`. Envs are reset as soon as they end, so no step is filler.
+
+    A pool takes seeds only when it is made, so seeding takes `remake`, which makes it again.
+    """
+
+    def __init__(self, pool: Any, info_keys: InfoKeys = (), remake: Callable[..., Any] | None = None) -> None:
+        size = pool.config["num_envs"]
+        if pool.config["batch_size"] not in (0, size):
+            raise UsageError("An EnvPool must step all its envs together: leave out its batch_size.")
+        super().__init__(size, pool.observation_space, pool.action_space, info_keys=info_keys)
+        self.pool, self._remake = pool, remake
+        self._all = np.arange(size, dtype=np.int32)
+        self._write_info = info_writer(self.out.info)
+
+    def _reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> None:
+        if seeds and self._remake:
+            self.pool.close()
+            self.pool = self._remake(seed=seeds)
+        ids = self._all if mask is None else self._all[mask]
+        if len(ids):
+            _scatter(self.out.obs, ids, self.pool.reset(ids)[0])
+
+    def _step(self, action: Tree, mask: np.ndarray | None) -> None:
+        out, rows = self.out, slice(None) if mask is None else mask
+        ids = self._all[rows]
+        if not len(ids):
+            return
+        obs, reward, terminated, truncated, info = self.pool.step(
+            tree.map_leaves(lambda a: a[ids], action), ids
+        )
+        own = (out.obs, out.next_obs, out.reward, out.terminated, out.truncated)
+        _scatter(own, rows, (obs, obs, reward, terminated, truncated))
+        for row, index in enumerate(ids.tolist() if out.info else ()):
+            self._write_info(index, {key: info[key][row] for key in out.info if key in info})
+        ended = ids[terminated | truncated]
+        if len(ended):
+            _scatter(out.obs, ended, self.pool.reset(ended)[0])
+
+    def _simulators(self) -> list[Any]:
+        return [self.pool]
+
+    def _close(self) -> None:
+        self.pool.close()
+
+
+def check_task(task: str) -> None:
+    known = import_extra("envpool", "envpool").list_all_envs()
+    if task not in known:
+        raise UsageError(
+            f"EnvPool has no env {task!r}.{nearest(f'envpool/{task}', [f'envpool/{k}' for k in known])}"
+        )
+
+
+def make_pool(task: str, num_envs: int, info_keys: InfoKeys, **options: Any) -> PoolAdapter:
+    envpool = import_extra("envpool", "envpool")
+
+    def remake(**seeding: Any) -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*precision lowered")  # about EnvPool's own spaces
+            pool = envpool.make(task, env_type="gymnasium", num_envs=num_envs, **options | seeding)
+            _ = pool.observation_space, pool.action_space  # built when first read
+        return pool
+
+    return PoolAdapter(remake(), info_keys, remake)
+
+
+def _scatter(targets: Tree, rows: Any, values: Tree) -> None:
+    tree.map_leaves(lambda target, value: target.__setitem__(rows, value), targets, values)

@@ -1,0 +1,150 @@
+"""Gymnasium vector envs, in each of their three autoreset modes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from paceline import tree
+from paceline.envs import arrays
+from paceline.envs.base import BatchedEnv, InfoKeys
+from paceline.envs.convert import Mismatch, info_writer, writer
+from paceline.errors import EnvDataError, UsageError
+from paceline.tree import Tree
+
+
+class VectorAdapter(BatchedEnv):
+    """A Gymnasium vector env as a `BatchedEnv`.
+
+    Under next-step autoreset, an env that is known to reset in part is reset by mask as soon as an
+    episode ends. Any other is left to spend a step on its reset, which is marked as not `valid`.
+    """
+
+    partial_step = False
+
+    def __init__(self, env: Any, info_keys: InfoKeys = ()) -> None:
+        self.env = env
+        super().__init__(
+            env.num_envs, env.single_observation_space, env.single_action_space, info_keys=info_keys
+        )
+        # ale-py's metadata is shared by all its instances, so the attribute comes first.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._per_env = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        self._is_ale = type(env.unwrapped).__name__ == "AtariVectorEnv"
+        # Without shared memory, an AsyncVectorEnv still makes its pending autoreset after a reset().
+        self._pending_survives_reset = self._mode is AutoresetMode.NEXT_STEP and not getattr(
+            env.unwrapped, "shared_memory", True
+        )
+        known = env is env.unwrapped and (self._per_env or self._is_ale) and not self._pending_survives_reset
+        self.partial_reset = known or self._mode is AutoresetMode.DISABLED
+        self._pending = np.zeros(self.num_envs, bool)
+        out = self.out
+        self._write_obs = writer(out.obs, ("obs",), batched=True)
+        self._write_final_obs = writer(out.next_obs, ("obs",))
+        self._write_info = info_writer(out.info)
+        results = {name: getattr(out, name) for name in ("reward", "terminated", "truncated")}
+        self._write_results = [writer(array, (name,), batched=True) for name, array in results.items()]
+
+    def _reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> None:
+        if mask is not None and not mask.any():
+            return
+        seed: Any = seeds
+        if seeds and not self._per_env:
+            seed = np.array(seeds) if self._is_ale else seeds[0]
+        obs, _ = self.env.reset(seed=seed, options=None if mask is None else {"reset_mask": mask.copy()})
+        with _blamed_on_the_env():
+            if mask is None:
+                self._write_obs(..., obs)
+            else:  # the other rows can be stale
+                tree.map_leaves(lambda own, new: _put_rows(own, new, mask), self.out.obs, obs)
+        if mask is None and not self._pending_survives_reset:
+            self._pending[:] = False
+
+    def _step(self, action: Tree, mask: None) -> None:
+        out = self.out
+        obs, *results, info = self.env.step(tree.map_leaves(_for_gymnasium, action))
+        with _blamed_on_the_env():
+            self._write_obs(..., obs)
+            for write, values in zip(self._write_results, results, strict=True):
+                write(..., values)
+            tree.map_leaves(np.copyto, out.next_obs, out.obs)
+            ended = out.terminated | out.truncated
+            same_step = self._mode is AutoresetMode.SAME_STEP
+            if same_step:
+                for index in np.flatnonzero(ended).tolist():
+                    self._write_final_obs(index, _final_obs(info, index))
+            for index in range(self.num_envs) if out.info else ():
+                final = same_step and ended[index] and "final_info" in info
+                self._write_info(index, _row(info["final_info"] if final else info, index))
+        if same_step:
+            return
+        if self.partial_reset:
+            self._reset(None, ended)
+        else:
+            out.valid[:] = ~self._pending
+            self._pending = ended
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        if not self._per_env:
+            return super().call(name, *args, **kwargs)
+        self._require(name)
+        return list(self.env.unwrapped.call(name, *args, **kwargs))
+
+    def get_attr(self, name: str) -> list[Any]:
+        return self.call("get_wrapper_attr", name) if self._require(name) else super().get_attr(name)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        if self._require(name):
+            self.env.unwrapped.set_attr(name, [value] * self.num_envs)
+        else:
+            super().set_attr(name, value)
+
+    def _require(self, name: str) -> bool:
+        """Whether the envs inside can be reached. If so, raise unless all have the attribute."""
+        if self._per_env and not all(self.env.unwrapped.call("has_wrapper_attr", name)):
+            raise AttributeError(f"Neither the envs nor their wrappers have {name!r}.")
+        return self._per_env
+
+    def _simulators(self) -> list[Any]:
+        return [self.env]
+
+    def _close(self) -> None:
+        self.env.close()
+
+
+@contextmanager
+def _blamed_on_the_env() -> Iterator[None]:
+    try:
+        yield
+    except Mismatch as mismatch:
+        raise EnvDataError(f"The vector env's {mismatch}.") from None
+
+
+def _for_gymnasium(action: np.ndarray) -> Any:
+    return tuple(action) if action.dtype == object else action.copy()
+
+
+def _put_rows(own: np.ndarray, new: Any, mask: np.ndarray) -> None:
+    arrays.put(own, np.fromiter(new, object) if own.dtype == object else np.asarray(new, own.dtype), mask)
+
+
+def _final_obs(info: dict[str, Any], index: int) -> Any:
+    if "final_obs" not in info:
+        raise UsageError(
+            "The vector env says that it resets in the same step, but an episode ended with no "
+            "info['final_obs']. Have it report that, or correct its metadata['autoreset_mode']."
+        )
+    final = info["final_obs"]
+    return final[index] if isinstance(final, np.ndarray) else tree.map_leaves(lambda a: a[index], final)
+
+
+def _row(info: dict[str, Any], index: int) -> dict[str, Any]:
+    """One env's info, out of a vector env's dict of arrays and masks."""
+    return {
+        key: _row(values, index) if isinstance(values, dict) else values[index]
+        for key, values in info.items()
+        if not key.startswith("_") and (f"_{key}" not in info or info[f"_{key}"][index])
+    }

@@ -1,0 +1,63 @@
+"""Operations that work on NumPy arrays and tensors alike. Torch is imported only for a tensor."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+Array = Any  # a NumPy array; a tensor in an env that lives on a device
+
+
+def namespace(array: Array) -> Any:
+    """The module, `numpy` or `torch`, whose functions take `array`."""
+    if isinstance(array, np.ndarray):
+        return np
+    import torch
+
+    return torch
+
+
+def place(array: np.ndarray, device: Any) -> Array:
+    """`array` as a tensor on `device`. With no device, or if it holds objects, it stays as it is."""
+    if device is None or array.dtype == object:
+        return array
+    import torch
+
+    return torch.tensor(array, device=device)
+
+
+def constant(values: Any, like: Array) -> Array:
+    """`values` as an array that can be combined with `like`."""
+    return place(np.asarray(values), None if isinstance(like, np.ndarray) else like.device)
+
+
+def cast(array: Array, dtype: Any) -> Array:
+    if isinstance(array, np.ndarray):
+        return array.astype(dtype, copy=False)
+    return array.to(getattr(namespace(array), np.dtype(dtype).name))
+
+
+def put(target: Array, source: Array, mask: Array | None) -> None:
+    """Copy the rows of `source` where `mask` is true (None: all), without waiting for a device."""
+    if mask is None:
+        target[...] = source
+        return
+    mask = mask.reshape(-1, *[1] * (target.ndim - 1))
+    if isinstance(target, np.ndarray):
+        np.copyto(target, source, where=mask if isinstance(mask, np.ndarray) else mask.cpu().numpy())
+    else:
+        target.copy_(namespace(target).where(mask, source, target))
+
+
+def may_be_set(mask: Array) -> bool:
+    """Whether any of `mask` is true. For a tensor always yes, since looking would wait for the device."""
+    return bool(np.count_nonzero(mask)) if isinstance(mask, np.ndarray) else True
+
+
+def host_floats(array: Array) -> np.ndarray | None:
+    """A NumPy view of `array` if it holds floats that can be read without waiting for a device."""
+    if isinstance(array, np.ndarray):
+        return array if array.dtype.kind == "f" else None
+    with contextlib.suppress(TypeError, RuntimeError):
+        return host_floats(array.numpy())
+    return None

@@ -1,0 +1,232 @@
+"""The protocol that every env in Paceline speaks."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import Space, Wrapper
+from gymnasium.vector import VectorWrapper
+
+from paceline import seeding, spaces, tree
+from paceline.envs import arrays
+from paceline.envs.arrays import Array
+from paceline.envs.convert import Mismatch, writer
+from paceline.errors import EnvDataError, UsageError, require_count
+from paceline.tree import Tree
+
+log = logging.getLogger("paceline")
+
+InfoKeys = Sequence[str] | Mapping[str, Space | None]
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Step:
+    """The arrays that an env writes into, one row per env. Each step overwrites them."""
+
+    obs: Tree
+    """What to act on next: where an episode has just ended, the first observation of the next."""
+    next_obs: Tree
+    """The true successor of the observation that was acted on, also at an episode's end."""
+    reward: Array
+    terminated: Array
+    truncated: Array
+    valid: Array
+    """False where the env spent this step on a reset, and so made no transition."""
+    score: Array
+    """What episode returns add up: the reward before any transform. Until then, the same array."""
+    info: dict[str, Array]
+
+    def map(self, function: Any) -> "Step":
+        """A `Step` of `function(array)` for each array."""
+        fields = {name: getattr(self, name) for name in self.__slots__ if name != "score"}
+        parts = tree.map_leaves(function, fields)
+        return Step(**parts, score=parts["reward"] if self.score is self.reward else function(self.score))
+
+    def leaves(self) -> list[Array]:
+        found: list[Array] = []
+        self.map(found.append)
+        return found
+
+
+class BatchedEnv:
+    """`num_envs` copies of an env that step together and reset themselves when an episode ends.
+
+    A subclass implements `_reset` and `_step`, which write into `self.out`.
+    `observation_space` and `action_space` describe a single env.
+    The arrays are NumPy's or, given a `device`, tensors on it.
+    """
+
+    partial_reset = True
+    """Whether `reset` takes a mask."""
+    partial_step = True
+    """Whether `step` takes a mask."""
+    first_id = 0
+    """The number of this env's first row, when it is one worker's share of a larger batch."""
+
+    def __init__(
+        self,
+        num_envs: int,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        info_keys: InfoKeys = (),
+        device: Any = None,
+    ) -> None:
+        self.num_envs = require_count("num_envs", num_envs)
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.closed = False
+        self.ticks = 0
+        """The number of resets and steps so far. A collector can tell from it who else has been here."""
+        self.seed(None)
+        if isinstance(info_keys, str):
+            raise UsageError(f"info_keys must be a list of names, such as [{info_keys!r}].")
+        typed = info_keys if isinstance(info_keys, Mapping) else dict.fromkeys(info_keys)
+        reward = np.zeros(num_envs, np.float32)
+        out = Step(
+            obs=spaces.zeros(observation_space, num_envs),
+            next_obs=spaces.zeros(observation_space, num_envs),
+            reward=reward,
+            terminated=np.zeros(num_envs, bool),
+            truncated=np.zeros(num_envs, bool),
+            valid=np.ones(num_envs, bool),
+            score=reward,
+            info={key: spaces.zeros(Space() if s is None else s, num_envs) for key, s in typed.items()},
+        )
+        self.write_into(out.map(lambda array: arrays.place(array, device)))
+        self.device: Any = None if device is None else self.out.reward.device
+        self._receive_actions_in(spaces.zeros(action_space, num_envs))
+
+    def _reset(self, seeds: list[int] | None, mask: Array | None) -> None:
+        """Start an episode in each env of `mask` (None: all), and write its `out.obs`.
+
+        `seeds`, one per env, come only with a reset of all envs.
+        """
+        raise NotImplementedError
+
+    def _step(self, action: Tree, mask: Array | None) -> None:
+        """Step each env of `mask` (None: all), and write its row of `out`. Leave other rows as they are."""
+        raise NotImplementedError
+
+    def _close(self) -> None:
+        """Free what the env holds."""
+
+    def seed(self, seed: int | Sequence[int] | None) -> None:
+        """Seed the next reset: an int gives each env a stream of its own; a list has each env's seed."""
+        if isinstance(seed, Sequence):
+            if len(seed) != self.num_envs:
+                raise UsageError(f"Got {len(seed)} seeds for {self.num_envs} envs.")
+            self.seeds = [require_count("seed", one, 0) for one in seed]
+        else:
+            root = None if seed is None else require_count("seed", seed, 0)
+            self.seeds = seeding.env_seeds(root, self.num_envs)
+        self._reseed = True
+
+    def reset(self, *, seed: int | Sequence[int] | None = None, mask: Array | None = None) -> Tree:
+        """Start new episodes, in all envs or in those where `mask` is true, and return `out.obs`."""
+        if seed is not None:
+            self.seed(seed)
+        if mask is not None or self.closed:
+            self._check_usable(mask, self.partial_reset, "reset")
+        self._reset(self.seeds if self._reseed else None, mask)
+        self._reseed = False
+        self.ticks += 1
+        self._check_finite(self._watched_at_reset)
+        return self.out.obs
+
+    def step(self, action: Tree, mask: Array | None = None) -> Step:
+        """Give each env its action and return `out`. Copy what you keep: the next step overwrites it."""
+        if mask is not None or self.closed or self._reseed:
+            self._check_usable(mask, self.partial_step, "step")
+        if self.device is None:
+            try:
+                self._write_action(..., action)
+            except Mismatch as mismatch:
+                raise UsageError(f"{mismatch} when batched over {self.num_envs} envs.") from None
+            action = self._action
+        self.ticks += 1
+        self._step(action, mask)
+        self._check_finite(self._watched)
+        return self.out
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every env, through its wrappers, and return the results."""
+        return [method(*args, **kwargs) for method in self.get_attr(name)]
+
+    def get_attr(self, name: str) -> list[Any]:
+        """Read an attribute of every env. A simulator that is one object gives a list of one."""
+        return [getattr(owner, name) for owner in self._owners(name)]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an attribute in every env, on the wrapper or env that has it. An unknown name raises."""
+        for owner in self._owners(name):
+            setattr(owner, name, value)
+
+    def write_into(self, out: Step) -> None:
+        """Make `out` the arrays that this env writes into."""
+        self.out = out
+        named = tree.items({"obs": out.obs, "reward": out.reward, "next_obs": out.next_obs})
+        on_host = [(path, view) for path, array in named if (view := arrays.host_floats(array)) is not None]
+        self._watched = on_host[::-1]  # next_obs first: it is what the env's step returned
+        self._watched_at_reset = [(path, array) for path, array in on_host if path[0] == "obs"]
+
+    def close(self) -> None:
+        """Free the env's resources. This never raises, and may be called again."""
+        if not self.closed:
+            self.closed = True
+            try:
+                self._close()
+            except Exception as error:
+                log.warning("Closing the env failed: %r", error)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.num_envs} envs, {self.observation_space}, {self.action_space})"
+
+    def _simulators(self) -> list[Any]:
+        """The objects that `call`, `get_attr` and `set_attr` reach."""
+        return [self]
+
+    def _owners(self, name: str) -> list[Any]:
+        """For each simulator, the outermost of it and its wrappers that has the attribute `name`."""
+        owners = []
+        for layer in self._simulators():
+            while not hasattr(layer, name):
+                if not isinstance(layer, Wrapper | VectorWrapper):
+                    raise AttributeError(f"Neither {type(layer).__name__} nor its wrappers have {name!r}.")
+                layer = layer.env
+            owners.append(layer)
+        return owners
+
+    def _receive_actions_in(self, action: Tree) -> None:
+        self._action = action
+        self._write_action = writer(action, ("action",), batched=True)
+
+    def _check_usable(self, mask: Array | None, takes_mask: bool, verb: str) -> None:
+        if self.closed:
+            raise UsageError("This env is closed. Make a new one.")
+        if self._reseed:
+            raise UsageError("Reset all envs first: call env.reset().")
+        if not takes_mask:
+            raise UsageError(f"This {type(self).__name__} can only {verb} all of its envs at once.")
+        if tuple(getattr(mask, "shape", ())) != (self.num_envs,) or "bool" not in str(mask.dtype):  # type: ignore[union-attr]
+            raise UsageError(f"mask must be a bool array of shape ({self.num_envs},).")
+
+    def _check_finite(self, watched: list[tuple[tree.Path, np.ndarray]]) -> None:
+        for path, array in watched:
+            # A dot product costs a quarter of isfinite().all(), and is finite only if every entry is.
+            if not math.isfinite(np.vdot(array, array)) and not np.isfinite(array).all():
+                index = tuple(np.argwhere(~np.isfinite(array))[0])
+                name = tree.name(("obs", *path[1:]) if path[0] == "next_obs" else path)
+                raise self._bad_data(index[0], f"{name} holds {array[index]}; it must be finite")
+
+    def _bad_data(self, index: int, problem: object) -> EnvDataError:
+        return EnvDataError(f"Env {self.first_id + index}: {problem}.")

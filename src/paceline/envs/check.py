@@ -1,0 +1,122 @@
+"""Trying an env out before training on it."""
+
+import dataclasses
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
+
+from paceline import spaces, tree
+from paceline.envs.base import BatchedEnv
+from paceline.envs.make import make_env
+from paceline.envs.random_actions import RandomActor
+from paceline.errors import EnvDataError, require_count
+from paceline.tree import Tree
+
+
+@dataclasses.dataclass
+class Report:
+    """What `check_env` found. `problems` would harm training; `notes` may be as you intend."""
+
+    summary: list[str] = dataclasses.field(default_factory=list)
+    problems: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    steps_per_second: float | None = None
+
+    def __str__(self) -> str:
+        found = [f"note: {note}" for note in self.notes] + [
+            f"PROBLEM: {problem}" for problem in self.problems
+        ]
+        return "\n".join([*self.summary, *found, *([] if self.problems else ["No problems found."])])
+
+
+def check_env(source: Any, steps: int = 1000, *, env_kwargs: Mapping[str, Any] | None = None) -> Report:
+    """Take random steps, and report space violations, seeding that does not reproduce, and the speed."""
+    require_count("steps", steps)
+    report = Report()
+    with make_env(source, env_kwargs=env_kwargs) as env:
+        report.summary += [f"observations: {env.observation_space}", f"actions: {env.action_space}"]
+        try:
+            trace, seconds = _play(env, 0, steps)
+            again, other = (_play(env, seed, min(steps, 200))[0] for seed in (0, 1))
+        except EnvDataError as error:
+            report.problems.append(str(error).removeprefix("Env 0: "))
+            return report
+        report.problems += _violations(env, trace)
+    if (where := _first_difference(trace, again)) is not None:
+        report.problems.append(
+            f"Seeding does not reproduce: with the same seed and actions, {where}. Call "
+            "super().reset(seed=seed), draw from self.np_random, and reset all state in reset()."
+        )
+    elif _first_difference(trace, other) is None:
+        report.notes.append(
+            "Two different seeds gave the same steps, so all copies of the env will be alike."
+        )
+    episodes = sum(int((step["terminated"] | step["truncated"]).sum()) for step in trace[1:])
+    if not episodes:
+        report.notes.append(
+            f"No episode ended in {steps:,} steps. If none ever does, train with --step-limit."
+        )
+    if not any(step["reward"].any() for step in trace[1:]):
+        report.notes.append("Every reward was 0.")
+    report.steps_per_second = speed = steps * env.num_envs / seconds
+    report.summary += [
+        f"episodes: {episodes} in {steps * env.num_envs:,} steps",
+        f"speed: {speed:,.0f} steps/s",
+    ]
+    return report
+
+
+def _play(env: BatchedEnv, seed: int, steps: int) -> tuple[list[Tree], float]:
+    """The reset and each step, as copies on the host, and the seconds that the steps took."""
+    actor = RandomActor(env, np.random.default_rng(0))
+    actor.begin(steps)
+    trace, seconds = [{"obs": tree.map_leaves(_copy, env.reset(seed=seed))}], []
+    for t in range(steps):
+        action, started = actor.act(t), time.perf_counter()
+        out = env.step(action)
+        seconds.append(time.perf_counter() - started)
+        names = ("next_obs", "obs", "reward", "terminated", "truncated")
+        trace.append({name: tree.map_leaves(_copy, getattr(out, name)) for name in names})
+    seconds[0] = seconds[len(seconds) // 2]  # the first step may have compiled something
+    return trace, sum(seconds)
+
+
+def _copy(array: Any) -> np.ndarray:
+    return array.copy() if isinstance(array, np.ndarray) else array.cpu().numpy().copy()
+
+
+def _violations(env: BatchedEnv, trace: list[Tree]) -> list[str]:
+    """The first value of each leaf that lies outside its space."""
+    found = {}
+    leaves = dict(tree.items(spaces.unpack(env.observation_space)))
+    for t, step in enumerate(trace):
+        for obs in (step[key] for key in ("next_obs", "obs") if key in step):
+            for path, leaf in leaves.items():
+                if path not in found and (problem := _outside(tree.get(obs, path), leaf)):
+                    found[path] = f"{tree.name(('obs', *path))}{problem} at step {t}."
+    return list(found.values())
+
+
+def _outside(batch: np.ndarray, leaf: Any) -> str | None:
+    if not spaces.is_numeric(leaf):
+        return next((f" is {value!r:.60}, outside {leaf}," for value in batch if value not in leaf), None)
+    if choices := spaces.choices(leaf):
+        sizes, low = (array.reshape(leaf.shape) for array in choices)
+        high = low + sizes - 1
+    else:
+        low, high = leaf.low, leaf.high
+    for row, *entry in np.argwhere((batch < low) | (batch > high)).tolist():
+        index = tuple(entry)
+        return f"{entry or ''} is {batch[row][index]}, outside its space's {low[index]} to {high[index]},"
+    return None
+
+
+def _first_difference(one: list[Tree], other: list[Tree]) -> str | None:
+    for t, (ours, theirs) in enumerate(zip(one, other, strict=False)):
+        for (path, array), repeated in zip(tree.items(ours), tree.leaves(theirs), strict=True):
+            if not data_equivalence(array, repeated, exact=True):
+                return f"{tree.name(path)} differs " + (f"at step {t}" if t else "after the reset")
+    return None

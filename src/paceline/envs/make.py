@@ -1,0 +1,111 @@
+"""The one way in for every kind of env."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from paceline.envs import sources
+from paceline.envs.base import BatchedEnv, InfoKeys
+from paceline.envs.parallel import ParallelEnv
+from paceline.errors import UsageError, require_count
+
+Transforms = Sequence[Callable[[BatchedEnv], BatchedEnv]]
+
+
+def make_env(
+    source: Any,
+    num_envs: int | None = None,
+    workers: int = 0,
+    seed: int | None = None,
+    *,
+    transforms: Transforms = (),
+    info_keys: InfoKeys = (),
+    env_kwargs: Mapping[str, Any] | None = None,
+    step_timeout: float | None = None,
+) -> BatchedEnv:
+    """Build a batch of envs.
+
+    Args:
+        source: a Gymnasium id; `dmc/cheetah-run`, `envpool/Pong-v5` or `native/CartPole-v1`;
+            `path/to/file.py:name` or `package.module:name`; a function that returns an env; a list of
+            such functions; or a ready vector env or batched simulator. A function that has a `num_envs`
+            argument is called once, for the whole batch.
+        num_envs: how many. By default as many as the source has, or else one per worker.
+        workers: the number of processes to share the envs out over. 0 steps them in this one.
+        seed: gives every env a stream of its own, the same for any `workers`. None: unseeded.
+        transforms: applied in order, inside the workers if there are any.
+        info_keys: entries of each step's `info` to record. A list of names records Python objects (None
+            where missing); a dict from name to space records tensors (zeros where missing).
+        env_kwargs: passed to the env's constructor.
+        step_timeout: the seconds after which a worker that has not answered is an error.
+    """
+    require_count("workers", workers, 0)
+    if num_envs is not None:
+        require_count("num_envs", num_envs)
+    if seed is not None:
+        require_count("seed", seed, 0)
+    if step_timeout is not None and not workers:
+        raise UsageError("step_timeout needs workers: a step in this process cannot be interrupted.")
+    if sources.is_batched(source):
+        if workers or env_kwargs:
+            raise UsageError("workers and env_kwargs need a function that builds the env, not a ready one.")
+        _check_count(source.num_envs, num_envs)
+        env = _transformed(sources.adapt(source, info_keys), transforms)
+    else:
+        build, count = env_builder(source, transforms, info_keys, env_kwargs, in_worker=workers > 0)
+        _check_count(count, num_envs)
+        ids = range(num_envs or count or workers or 1)
+        env = ParallelEnv(build, len(ids), workers, step_timeout=step_timeout) if workers else build(ids)
+    if seed is not None:
+        env.seed(seed)
+    return env
+
+
+def env_builder(
+    source: Any,
+    transforms: Transforms,
+    info_keys: InfoKeys,
+    env_kwargs: Mapping[str, Any] | None,
+    in_worker: bool,
+) -> tuple[Callable[[range], BatchedEnv], int | None]:
+    """A function that builds any share of the envs in any process, and their number if that is fixed."""
+    source = sources.resolve(source)
+    if not isinstance(source, str | list) and not callable(source):
+        source = [source]
+    if source == []:
+        raise UsageError("The list of envs is empty.")
+    build = functools.partial(_build, source, transforms, info_keys, dict(env_kwargs or {}), in_worker)
+    return build, len(source) if isinstance(source, list) else None
+
+
+def _build(
+    source: Any,
+    transforms: Transforms,
+    info_keys: InfoKeys,
+    options: dict[str, Any],
+    in_worker: bool,
+    ids: range,
+) -> BatchedEnv:
+    env = sources.build(source, ids, info_keys, options, in_worker)
+    env.first_id = ids.start
+    return _transformed(env, transforms)
+
+
+def _transformed(env: BatchedEnv, transforms: Transforms) -> BatchedEnv:
+    try:
+        for transform in transforms:
+            if isinstance(transform, type) or not isinstance(wrapped := transform(env), BatchedEnv):
+                raise UsageError(
+                    f"{transform!r} is not a transform. Pass instances, such as FrameStack(4); "
+                    "put Gymnasium's wrappers on the single env, in its factory."
+                )
+            env = wrapped
+    except BaseException:
+        env.close()
+        raise
+    return env
+
+
+def _check_count(count: int | None, num_envs: int | None) -> None:
+    if count is not None and num_envs not in (None, count):
+        raise UsageError(f"num_envs is {num_envs}, but the source has {count}. Leave num_envs out.")

@@ -1,0 +1,78 @@
+"""Gymnasium's CartPole-v1, batched and compiled."""
+
+import math
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+from paceline.envs.base import BatchedEnv
+from paceline.envs.native.random import uniform
+from paceline.jit import kernel
+
+GRAVITY, FORCE, DT = 9.8, 10.0, 0.02
+POLE_MASS, TOTAL_MASS, HALF_LENGTH = 0.1, 1.1, 0.5
+MAX_X, MAX_ANGLE, MAX_STEPS = 2.4, 12 * 2 * math.pi / 360, 500
+
+
+class CartPole(BatchedEnv):
+    """`state` holds each env's position, velocity, angle and angular velocity."""
+
+    def __init__(self, num_envs: int) -> None:
+        high = np.array([2 * MAX_X, np.inf, 2 * MAX_ANGLE, np.inf], np.float32)
+        super().__init__(num_envs, Box(-high, high), Discrete(2))
+        self.state = np.zeros((num_envs, 4))
+        self.elapsed = np.zeros(num_envs, np.int64)
+        self.streams = np.zeros(num_envs, np.uint64)
+
+    def _reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> None:
+        if seeds is not None:
+            self.streams[:] = seeds
+        for env in range(self.num_envs) if mask is None else np.flatnonzero(mask):
+            _start(self.state, self.elapsed, self.streams, self.out.obs, env)
+
+    def _step(self, action: np.ndarray, mask: np.ndarray | None) -> None:
+        out = self.out
+        results = (out.obs, out.next_obs, out.reward, out.terminated, out.truncated)
+        _advance(self.state, self.elapsed, self.streams, action, mask, *results)
+
+
+@kernel
+def _start(state: np.ndarray, elapsed: np.ndarray, streams: np.ndarray, obs: np.ndarray, env: int) -> None:
+    elapsed[env] = 0
+    for i in range(4):
+        obs[env, i] = state[env, i] = uniform(streams, env, -0.05, 0.05)
+
+
+@kernel
+def _advance(
+    state: np.ndarray,
+    elapsed: np.ndarray,
+    streams: np.ndarray,
+    action: np.ndarray,
+    mask: np.ndarray | None,
+    obs: np.ndarray,
+    next_obs: np.ndarray,
+    reward: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+) -> None:
+    for env in range(len(state)):
+        if mask is not None and not mask[env]:
+            continue
+        if not 0 <= action[env] <= 1:
+            raise ValueError("CartPole's actions are 0 and 1.")
+        x, speed, angle, spin = state[env, 0], state[env, 1], state[env, 2], state[env, 3]
+        cos, sin = math.cos(angle), math.sin(angle)
+        push = ((2 * action[env] - 1) * FORCE + POLE_MASS * HALF_LENGTH * spin**2 * sin) / TOTAL_MASS
+        angular = (GRAVITY * sin - cos * push) / (HALF_LENGTH * (4 / 3 - POLE_MASS * cos**2 / TOTAL_MASS))
+        linear = push - POLE_MASS * HALF_LENGTH * angular * cos / TOTAL_MASS
+        for i, value in enumerate(
+            (x + DT * speed, speed + DT * linear, angle + DT * spin, spin + DT * angular)
+        ):
+            obs[env, i] = next_obs[env, i] = state[env, i] = value
+        elapsed[env] += 1
+        reward[env] = 1.0
+        terminated[env] = abs(state[env, 0]) > MAX_X or abs(state[env, 2]) > MAX_ANGLE
+        truncated[env] = elapsed[env] >= MAX_STEPS
+        if terminated[env] or truncated[env]:
+            _start(state, elapsed, streams, obs, env)

@@ -1,0 +1,73 @@
+"""Gymnasium's Pendulum-v1, batched and compiled."""
+
+import math
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from paceline.envs.base import BatchedEnv
+from paceline.envs.native.random import uniform
+from paceline.jit import kernel
+
+GRAVITY, DT = 10.0, 0.05
+MAX_SPEED, MAX_TORQUE, MAX_STEPS = 8.0, 2.0, 200
+
+
+class Pendulum(BatchedEnv):
+    """`state` holds each env's angle and angular velocity."""
+
+    def __init__(self, num_envs: int) -> None:
+        high = np.array([1.0, 1.0, MAX_SPEED], np.float32)
+        super().__init__(num_envs, Box(-high, high), Box(-MAX_TORQUE, MAX_TORQUE, (1,)))
+        self.state = np.zeros((num_envs, 2))
+        self.elapsed = np.zeros(num_envs, np.int64)
+        self.streams = np.zeros(num_envs, np.uint64)
+
+    def _reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> None:
+        if seeds is not None:
+            self.streams[:] = seeds
+        for env in range(self.num_envs) if mask is None else np.flatnonzero(mask):
+            _start(self.state, self.elapsed, self.streams, self.out.obs, env)
+
+    def _step(self, action: np.ndarray, mask: np.ndarray | None) -> None:
+        out = self.out
+        results = (out.obs, out.next_obs, out.reward, out.truncated)
+        _advance(self.state, self.elapsed, self.streams, action, mask, *results)
+
+
+@kernel
+def _start(state: np.ndarray, elapsed: np.ndarray, streams: np.ndarray, obs: np.ndarray, env: int) -> None:
+    elapsed[env] = 0
+    state[env, 0] = angle = uniform(streams, env, -math.pi, math.pi)
+    state[env, 1] = speed = uniform(streams, env, -1.0, 1.0)
+    obs[env, 0], obs[env, 1], obs[env, 2] = math.cos(angle), math.sin(angle), speed
+
+
+@kernel
+def _advance(
+    state: np.ndarray,
+    elapsed: np.ndarray,
+    streams: np.ndarray,
+    action: np.ndarray,
+    mask: np.ndarray | None,
+    obs: np.ndarray,
+    next_obs: np.ndarray,
+    reward: np.ndarray,
+    truncated: np.ndarray,
+) -> None:
+    for env in range(len(state)):
+        if mask is not None and not mask[env]:
+            continue
+        angle, speed = state[env, 0], state[env, 1]
+        torque = min(max(action[env, 0], -MAX_TORQUE), MAX_TORQUE)
+        from_upright = (angle + math.pi) % (2 * math.pi) - math.pi
+        reward[env] = -(from_upright**2 + 0.1 * speed**2 + 0.001 * torque**2)
+        speed += (1.5 * GRAVITY * math.sin(angle) + 3.0 * torque) * DT
+        state[env, 1] = speed = min(max(speed, -MAX_SPEED), MAX_SPEED)
+        state[env, 0] = angle = angle + speed * DT
+        for i, value in enumerate((math.cos(angle), math.sin(angle), speed)):
+            obs[env, i] = next_obs[env, i] = value
+        elapsed[env] += 1
+        truncated[env] = elapsed[env] >= MAX_STEPS
+        if truncated[env]:
+            _start(state, elapsed, streams, obs, env)

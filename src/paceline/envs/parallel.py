@@ -1,0 +1,215 @@
+"""A batch of envs, shared out over worker processes."""
+
+import functools
+import itertools
+import pickle
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from paceline import spaces, tree
+from paceline.envs.base import BatchedEnv, Step
+from paceline.envs.serial import SerialEnv
+from paceline.errors import UsageError, WorkerError, require_count
+from paceline.tree import Tree
+from paceline.workers import SharedArrays, WorkerGroup
+from paceline.workers.channel import pack
+from paceline.workers.child import Failure
+
+
+class ParallelEnv(BatchedEnv):
+    """Envs in worker processes that write straight into shared memory. `make_env(workers=)` builds one.
+
+    Args:
+        build: called in each worker with the numbers of its envs; returns a batch of that many.
+        num_envs: the number of envs in all workers together.
+        workers: the number of processes.
+        step_timeout: the seconds that a worker may take over a step, a reset or a call. None: no limit.
+    """
+
+    def __init__(
+        self,
+        build: Callable[[range], BatchedEnv],
+        num_envs: int,
+        workers: int,
+        *,
+        step_timeout: float | None = None,
+    ) -> None:
+        if require_count("workers", workers) > require_count("num_envs", num_envs):
+            raise UsageError(f"{workers} workers need at least as many envs, but num_envs is {num_envs}.")
+        if step_timeout is not None and not step_timeout > 0:
+            raise UsageError(f"step_timeout must be a positive number of seconds, not {step_timeout!r}.")
+        edges = [num_envs * worker // workers for worker in range(workers + 1)]
+        self._shares = [range(start, stop) for start, stop in itertools.pairwise(edges)]
+        self._rows = [slice(share.start, share.stop) for share in self._shares]
+        self._timeout = step_timeout
+        try:
+            self._workers = WorkerGroup(
+                [functools.partial(_EnvServer, build, share) for share in self._shares],
+                [f"Worker {worker} ({name_envs(share)})" for worker, share in enumerate(self._shares)],
+            )
+        except (pickle.PicklingError, TypeError) as error:
+            raise UsageError(
+                f"The env's factory cannot be sent to a worker: {error}. "
+                "Have the factory build what the env needs, instead of referring to it."
+            ) from None
+        try:
+            self._connect(num_envs)
+        except BaseException:
+            self._workers.close()
+            raise
+
+    def _connect(self, num_envs: int) -> None:
+        """Learn the layout from the workers, and hand each its rows of the shared arrays."""
+        described = self._workers.call_all("describe")
+        both_spaces, template, self.partial_reset, self.partial_step = described[0]
+        for name, (theirs, *_) in zip(self._workers.names, described, strict=True):
+            if not all(map(spaces.alike, theirs, both_spaces)):
+                raise UsageError(
+                    f"All envs must have the same spaces, but env 0 has {both_spaces}; {name}, {theirs}."
+                )
+        super().__init__(num_envs, *both_spaces)
+        numeric = [array for array in [*template.leaves(), *tree.leaves(self._action)] if _shareable(array)]
+        memory = SharedArrays([((num_envs, *array.shape[1:]), array.dtype) for array in numeric])
+        out, action = _views(memory, template, self._action, slice(0, num_envs))
+        out.valid[:] = True
+        self.write_into(out)
+        self._receive_actions_in(action)
+        self._watched = self._watched_at_reset = []  # the workers have checked
+        self._objects = _objects(out.leaves())
+        self._object_actions = _objects(tree.leaves(action))
+        self._workers.call_all("connect", memory)
+
+    def _reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> None:
+        args = [(seeds and seeds[rows], _part(mask, rows)) for rows in self._rows]
+        self._take_objects(self._workers.call_each("reset", args, self._timeout))
+
+    def _step(self, action: Tree, mask: np.ndarray | None) -> None:
+        if mask is None and not self._object_actions:
+            replies = self._workers.call_all(timeout=self._timeout)
+        else:
+            args = [(_part(mask, rows), [a[rows] for a in self._object_actions]) for rows in self._rows]
+            replies = self._workers.call_each("step", args, self._timeout)
+        if self._objects:
+            self._take_objects(replies)
+
+    def _take_objects(self, replies: list[Any]) -> None:
+        for rows, reply in zip(self._rows, replies, strict=True):
+            for array, values in zip(self._objects, reply or (), strict=True):
+                array[rows] = np.fromiter(values, object, len(values))
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._reach("call", name, *args, **kwargs)
+
+    def get_attr(self, name: str) -> list[Any]:
+        return self._reach("get_attr", name)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        self._reach("set_attr", name, value)
+
+    def _reach(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        replies = self._workers.call_all("reach", method, args, kwargs, timeout=self._timeout)
+        return joined_results(replies, self._workers.names)
+
+    def _close(self) -> None:
+        self._workers.close()
+
+
+def name_envs(ids: range) -> str:
+    return f"env {ids[0]}" if len(ids) == 1 else f"envs {ids[0]} to {ids[-1]}"
+
+
+def reach(env: BatchedEnv, method: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    """In a worker, run `call`, `get_attr` or `set_attr`. An error is a result: the worker lives on."""
+    try:
+        results = getattr(env, method)(*args, **kwargs) or []
+        pack(results)
+    except Exception as error:
+        return [Failure.of(error)]
+    return results
+
+
+def joined_results(replies: list[Any], names: list[str]) -> list[Any]:
+    """In the parent, join what `reach` returned, or raise what it caught as a `SerialEnv` would have."""
+    for name, reply in zip(names, replies, strict=True):
+        if reply and isinstance(failure := reply[0], Failure):
+            error = failure.exception() or WorkerError("The call failed.")
+            error.add_note(f"{name} raised it:\n{failure.traceback}")
+            raise error
+    return [result for reply in replies for result in reply]
+
+
+def seed_global_streams(seed: int) -> None:
+    """Many envs draw from these instead of `self.np_random`. Seeded, their runs at least repeat."""
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+class _EnvServer:
+    """The worker's side."""
+
+    def __init__(self, build: Callable[[range], BatchedEnv], ids: range) -> None:
+        self.env, self.ids = build(ids), ids
+        if self.env.device is not None:
+            raise UsageError("An env that lives on a device is batched already. Use workers=0.")
+
+    def describe(self) -> tuple[Any, ...]:
+        env, template = self.env, self.env.out.map(lambda array: array[:0])
+        return (env.observation_space, env.action_space), template, env.partial_reset, env.partial_step
+
+    def connect(self, memory: SharedArrays) -> None:
+        env, rows = self.env, slice(self.ids.start, self.ids.stop)
+        out, self.action = _views(memory, env.out, spaces.zeros(env.action_space, 0), rows)
+        if type(env) is SerialEnv:  # any other env may hold on to the arrays that it has
+            env.write_into(out)
+        pairs = zip(out.leaves(), env.out.leaves(), strict=True)
+        self.copies = [(shared, own) for shared, own in pairs if shared is not own and _shareable(own)]
+        self.objects = _objects(env.out.leaves())
+
+    def reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> list[list[Any]] | None:
+        if seeds:
+            seed_global_streams(seeds[0])
+        self.env.reset(seed=seeds, mask=mask)
+        return self.publish()
+
+    def step(self, mask: np.ndarray | None = None, object_actions: Any = ()) -> list[list[Any]] | None:
+        if object_actions:
+            for array, values in zip(_objects(tree.leaves(self.action)), object_actions, strict=True):
+                array[:] = values
+        self.env.step(self.action, mask)
+        return self.publish()
+
+    def publish(self) -> list[list[Any]] | None:
+        for shared, own in self.copies:
+            shared[...] = own
+        return [array.tolist() for array in self.objects] if self.objects else None
+
+    def reach(self, method: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+        return reach(self.env, method, args, kwargs)
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _views(memory: SharedArrays, out: Step, action: Tree, rows: slice) -> tuple[Step, Tree]:
+    """Arrays nested like `out` and `action`: rows of `memory` for numbers, private ones for objects."""
+    shared = iter(memory.arrays)
+
+    def view(like: np.ndarray) -> np.ndarray:
+        return next(shared)[rows] if _shareable(like) else np.full(rows.stop - rows.start, None, object)
+
+    return out.map(view), tree.map_leaves(view, action)
+
+
+def _shareable(array: np.ndarray) -> bool:
+    return array.dtype != object
+
+
+def _objects(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    return [array for array in arrays if not _shareable(array)]
+
+
+def _part(mask: np.ndarray | None, rows: slice) -> np.ndarray | None:
+    return None if mask is None else mask[rows]

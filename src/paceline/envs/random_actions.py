@@ -1,0 +1,75 @@
+"""Acting uniformly at random."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from paceline import spaces, tree
+from paceline.envs import arrays
+from paceline.envs.base import BatchedEnv
+from paceline.tree import Tree
+
+
+class RandomActor:
+    """Draws a whole rollout's actions at once, in the env's own units. Masked ones wait for their step."""
+
+    def __init__(self, env: BatchedEnv, random: np.random.Generator) -> None:
+        self._env, self._random, self._spaces = env, random, spaces.unpack(env.action_space)
+        self._nested = isinstance(self._spaces, dict | tuple)
+        self._masks: list[Any] = []
+        if spaces.uses_action_mask(env.observation_space, env.action_space):
+            self._masks = tree.leaves(env.out.obs[spaces.ACTION_MASK])
+            sizes, starts = spaces.choices(env.action_space) or ((), ())
+            ends = np.cumsum(sizes).tolist()
+            self._choices = [(slice(e - n, e), int(s)) for e, n, s in zip(ends, sizes, starts, strict=True)]
+
+    def is_current(self) -> bool:
+        return True
+
+    def begin(self, steps: int) -> None:
+        shape, device, random = (steps, self._env.num_envs), self._env.device, self._random
+        self._actions = tree.map_leaves(
+            lambda leaf: arrays.place(_draw(leaf, shape, random), device), self._spaces
+        )
+        self.columns = {"action": self._actions}
+        if self._masks:
+            self._scores = arrays.place(
+                random.random((*shape, self._choices[-1][0].stop), np.float32), device
+            )
+
+    def act(self, t: int) -> Tree:
+        if self._masks:
+            self._choose_legal(t)
+        return tree.map_leaves(lambda array: array[t], self._actions) if self._nested else self._actions[t]
+
+    def _choose_legal(self, t: int) -> None:
+        scores = self._scores[t]
+        join = arrays.namespace(scores).concatenate
+        scores += 2 * (join([mask.reshape(len(scores), -1) for mask in self._masks], 1) != 0)
+        action = self._actions[t].reshape(len(scores), -1)
+        for entry, (options, start) in enumerate(self._choices):
+            action[:, entry] = scores[:, options].argmax(1) + start
+
+
+def _draw(space: Any, leading: tuple[int, int], random: np.random.Generator) -> np.ndarray:
+    if not spaces.is_numeric(space):
+        space.seed(int(random.integers(2**31)))
+        return np.fromiter((space.sample() for _ in range(leading[0] * leading[1])), object).reshape(leading)
+    shape = (*leading, *space.shape)
+    if choices := spaces.choices(space):
+        sizes, starts = (array.reshape(space.shape) for array in choices)
+        return (starts + random.random(shape) * sizes // 1).astype(space.dtype)
+    assert isinstance(space, Box)
+    if space.dtype.kind != "f":
+        return random.integers(space.low, space.high, shape, space.dtype, endpoint=True)
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    if space.is_bounded():
+        fraction = random.random(shape)
+        values = low * (1 - fraction) + high * fraction
+    else:  # as Gymnasium does: normal with no bound, exponential beyond a single one
+        below, above, tail = space.bounded_below, space.bounded_above, random.exponential(size=shape)
+        with np.errstate(invalid="ignore"):
+            cases = [low + (high - low) * random.random(shape), low + tail, high - tail]
+        values = np.select([below & above, below, above], cases, random.standard_normal(shape))
+    return values.clip(low, high).astype(space.dtype)

@@ -1,0 +1,146 @@
+"""Gymnasium envs, stepped one after another in this process."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from paceline import spaces, tree
+from paceline.envs.base import BatchedEnv, InfoKeys, Step, log
+from paceline.envs.convert import Mismatch, fit, info_writer, writer
+from paceline.errors import UsageError
+from paceline.tree import Tree
+
+_STEP_RESULT = "step() must return (obs, reward, terminated, truncated, info), as in Gymnasium"
+_RESET_RESULT = "reset() must return (obs, info), as in Gymnasium"
+
+
+class SerialEnv(BatchedEnv):
+    """A batch of Gymnasium envs in this process. `make_env` builds one from an id or a factory.
+
+    Args:
+        envs: the envs, or a function for each that returns it.
+        info_keys: the entries of `info` to keep; see `make_env`.
+    """
+
+    def __init__(
+        self, envs: Sequence[gymnasium.Env | Callable[[], gymnasium.Env]], *, info_keys: InfoKeys = ()
+    ) -> None:
+        self.envs: list[gymnasium.Env] = []
+        try:
+            for env in envs:
+                self.envs.append(env() if callable(env) else env)
+            _check_alike(self.envs)
+        except BaseException:
+            self._close()
+            raise
+        first = self.envs[0]
+        super().__init__(len(self.envs), first.observation_space, first.action_space, info_keys=info_keys)
+
+    def write_into(self, out: Step) -> None:
+        super().write_into(out)
+        self._write_obs = writer(out.obs, ("obs",))
+        self._write_next_obs = writer(out.next_obs, ("obs",))
+        self._write_info = info_writer(out.info) if out.info else None
+        self._obs_pairs = list(zip(tree.leaves(out.obs), tree.leaves(out.next_obs), strict=True))
+
+    def _reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> None:
+        for index in range(self.num_envs) if mask is None else np.flatnonzero(mask).tolist():
+            self._reset_one(index, seeds and seeds[index])
+
+    def _step(self, action: Tree, mask: np.ndarray | None) -> None:
+        out, envs, write_next_obs, write_info = self.out, self.envs, self._write_next_obs, self._write_info
+        rewards, terminations, truncations = out.reward, out.terminated, out.truncated
+        actions = _per_env(action, self.action_space)
+        ended = []
+        index = 0
+        try:
+            for index in range(self.num_envs) if mask is None else np.flatnonzero(mask).tolist():
+                result = envs[index].step(actions[index])
+                try:
+                    obs, rewards[index], terminations[index], truncations[index], info = result
+                except (TypeError, ValueError):
+                    obs, info = self._write_unusual(index, result)
+                write_next_obs(index, obs)
+                if write_info:
+                    write_info(index, info)
+                if result[2] or result[3]:
+                    ended.append(index)
+        except Mismatch as mismatch:
+            raise self._bad_data(index, mismatch) from None
+        except Exception as error:
+            error.add_note(f"Raised by env {self.first_id + index} in step().")
+            raise
+        for obs, next_obs in self._obs_pairs:
+            if mask is None:
+                obs[...] = next_obs
+            else:
+                obs[mask] = next_obs[mask]
+        for index in ended:
+            self._reset_one(index, None)
+
+    def _write_unusual(self, index: int, result: Any) -> tuple[Any, Any]:
+        """Take a reward or flag that comes as an array of one; explain anything else."""
+        if not isinstance(result, tuple | list) or len(result) != 5:
+            raise Mismatch(_STEP_RESULT)
+        for name, value in zip(("reward", "terminated", "truncated"), result[1:4], strict=True):
+            array = getattr(self.out, name)
+            array[index] = fit(np.ravel(value)[0] if np.size(value) == 1 else value, (), array.dtype, (name,))
+        return result[0], result[4]
+
+    def _reset_one(self, index: int, seed: Any) -> None:
+        try:
+            result = self.envs[index].reset(seed=seed)
+        except Exception as error:
+            error.add_note(f"Raised by env {self.first_id + index} in reset().")
+            raise
+        try:
+            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+                raise Mismatch(_RESET_RESULT)
+            self._write_obs(index, result[0])
+        except Mismatch as mismatch:
+            raise self._bad_data(index, mismatch) from None
+
+    def _simulators(self) -> list[Any]:
+        return self.envs
+
+    def _close(self) -> None:
+        for env in self.envs:
+            try:
+                getattr(env, "close", lambda: None)()
+            except Exception as error:
+                log.warning("Closing an env failed: %r", error)
+
+
+def _per_env(action: Tree, space: Any) -> Sequence[Any]:
+    """Split a batch of actions into values that each env may keep or change."""
+    if type(action) is np.ndarray:
+        if action.ndim > 1:
+            return action.copy()  # type: ignore[return-value]
+        return [np.array(one) for one in action] if type(space) is gymnasium.spaces.Box else action.tolist()
+    if isinstance(action, dict):
+        columns = [_per_env(part, space[key]) for key, part in action.items()]
+        return [dict(zip(action, row, strict=True)) for row in zip(*columns, strict=True)]
+    return list(zip(*map(_per_env, action, space), strict=True))
+
+
+def _check_alike(envs: list[Any]) -> None:
+    if not envs:
+        raise UsageError("A batch needs at least one env.")
+    if len({id(env) for env in envs}) < len(envs):
+        raise UsageError(
+            "The same env object is in the batch twice. A factory must build a new env each time."
+        )
+    for index, env in enumerate(envs):
+        for name in ("observation_space", "action_space"):
+            space = getattr(env, name, None)
+            if not isinstance(space, gymnasium.Space):
+                raise UsageError(
+                    f"{env!r:.80} is not a Gymnasium env: its {name} must be a space from gymnasium.spaces."
+                )
+            if index and not spaces.alike(space, getattr(envs[0], name)):
+                raise UsageError(
+                    f"All envs must have the same {name}, but env 0 has {getattr(envs[0], name)} "
+                    f"and env {index} has {space}."
+                )

@@ -1,0 +1,247 @@
+"""From what a user calls an env to a function that builds a batch of it."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+import gymnasium
+
+from paceline.envs.adapters import atari, dmc, pool
+from paceline.envs.adapters.vector import VectorAdapter
+from paceline.envs.base import BatchedEnv, InfoKeys
+from paceline.envs.serial import SerialEnv
+from paceline.errors import UsageError, nearest
+
+_NATIVE_IDS = ("native/CartPole-v1", "native/Pendulum-v1")
+
+
+def build(
+    source: Any, ids: range, info_keys: InfoKeys, options: dict[str, Any], in_worker: bool
+) -> BatchedEnv:
+    """Build the envs numbered `ids` of a source that has been through `resolve`."""
+    if isinstance(source, str):
+        family, _, name = source.partition("/")
+        threads: dict[str, Any] = {"num_threads": 1} if in_worker else {}
+        if _names_code(source):
+            return build(load(source), ids, info_keys, options, in_worker)
+        if family == "ALE":
+            return atari.make_atari(source, len(ids), info_keys, **threads | options)
+        if family == "envpool":
+            return pool.make_pool(name, len(ids), info_keys, **threads | options)
+        if family == "native":
+            from paceline.envs.native import NATIVE_ENVS
+
+            return build(NATIVE_ENVS[name], ids, info_keys, options, in_worker)
+        source = functools.partial(dmc.DMControl, name)
+    if isinstance(source, list):
+        return SerialEnv([_factory(source[index], options) for index in ids], info_keys=info_keys)
+
+    takes_count = "num_envs" in _parameters(source)
+    factory = _factory(source, options | ({"num_envs": len(ids)} if takes_count else {}))
+    first = factory()
+    if not is_batched(first):
+        return SerialEnv([lambda: first] + [factory] * (len(ids) - 1), info_keys=info_keys)
+    env = adapt(first, info_keys)
+    if env.num_envs != len(ids) and (in_worker or len(ids) > 1):
+        env.close()
+        raise UsageError(
+            f"The factory returns a batch of {env.num_envs} envs, but {len(ids)} are wanted. "
+            "Give it a num_envs argument, and it will be told how many to build."
+        )
+    return env
+
+
+def resolve(source: Any) -> Any:
+    """Check a source in this process, and return it in a form that means the same in a worker."""
+    if isinstance(source, Path):
+        source = str(source)
+    if isinstance(source, str):
+        return _resolve_name(source)
+    if isinstance(source, Sequence):
+        return [load(one) if isinstance(one, str) and _names_code(one) else resolve(one) for one in source]
+    if callable(source) or isinstance(source, gymnasium.Env):
+        return source
+    raise UsageError(
+        f"Cannot make an env from {source!r:.80}. Give an id such as 'CartPole-v1', 'file.py:name', "
+        "a function that returns an env, a list of those, or a vector env."
+    )
+
+
+def is_batched(env: Any) -> bool:
+    return not isinstance(env, type) and (
+        isinstance(env, BatchedEnv)
+        or _is_pool(env)
+        or (_has(env, "num_envs") and _has(env, "single_action_space"))
+    )
+
+
+def adapt(env: Any, info_keys: InfoKeys) -> BatchedEnv:
+    """Wrap something that `is_batched` in the adapter for its kind."""
+    if isinstance(env, BatchedEnv):
+        if missing := [key for key in info_keys if key not in env.out.info]:
+            raise UsageError(f"{type(env).__name__} does not report the info keys {missing}.")
+        return env
+    if _is_pool(env):
+        return pool.PoolAdapter(env, info_keys)
+    if isinstance(env, gymnasium.vector.VectorEnv) and not _has_torch_device(env):
+        return VectorAdapter(env, info_keys)
+    if not _has(env, "device"):
+        raise UsageError(
+            f"{type(env).__name__} looks batched, but is neither a gymnasium.vector.VectorEnv nor has the "
+            "`device` attribute of a simulator that works on tensors."
+        )
+    from paceline.envs.adapters.device import DeviceAdapter
+
+    return DeviceAdapter(env, info_keys)
+
+
+def load(reference: str) -> Any:
+    """The object that `path/to/file.py:name` or `package.module:name` refers to."""
+    where, _, name = reference.rpartition(":")
+    module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+    if hasattr(module, name):
+        if not callable(found := getattr(module, name)):
+            raise UsageError(f"{reference} must be an env class or a function that returns an env.")
+        return found
+    if name in gymnasium.registry:  # Gymnasium's own form: the module registers the id
+        return _registered(name)
+    public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+    raise UsageError(f"{where} defines no {name!r}.{nearest(name, public)}")
+
+
+def _resolve_name(source: str) -> Any:
+    family, _, name = source.partition("/")
+    if _names_code(source):
+        where, _, attribute = source.rpartition(":")
+        if where.endswith(".py"):
+            return f"{_existing(Path(where))}:{attribute}"
+    elif source.endswith(".py"):
+        raise UsageError(f"Name the env class or function too: {source}:name")
+    elif family == "dmc":
+        dmc.find_task(name)
+    elif family == "envpool":
+        pool.check_task(name)
+    elif source not in _NATIVE_IDS:
+        if family == "ALE" or "NoFrameskip" in source:
+            atari.register()
+        factory = _registered(source)
+        return source if family == "ALE" else factory
+    return source
+
+
+def _registered(env_id: str) -> Callable[..., gymnasium.Env]:
+    """A factory that holds the id's spec, since a worker has not run the script that registered it."""
+    if env_id not in gymnasium.registry:
+        hint = nearest(env_id, [*gymnasium.registry, *_NATIVE_IDS]) or (
+            " Give a Gymnasium id, dmc/cheetah-run, envpool/Pong-v5, native/CartPole-v1 or file.py:name."
+        )
+        raise UsageError(f"Unknown env {env_id!r}.{hint}")
+    return functools.partial(_make_registered, gymnasium.registry[env_id])
+
+
+def _make_registered(spec: Any, **options: Any) -> gymnasium.Env:
+    try:
+        return gymnasium.make(spec, **{"disable_env_checker": True, **options})  # every step is checked here
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise UsageError(f"{spec.id} cannot be made: {error}") from None
+    except TypeError as error:
+        if any(f"unexpected keyword argument {name!r}" in str(error) for name in options):
+            raise UsageError(f"{spec.id} cannot be made with these env_kwargs: {error.__cause__}") from None
+        raise
+    except ImportError as error:
+        if getattr(spec.entry_point, "__module__", "").startswith("gymnasium."):  # a retired version
+            raise UsageError(f"{spec.id} cannot be made: {error}") from None
+        raise
+
+
+def _factory(source: Any, options: dict[str, Any]) -> Callable[[], Any]:
+    if isinstance(source, str):
+        if not source.startswith("dmc/"):
+            raise UsageError(f"{source} is a batch already, so it cannot be one entry of a list.")
+        source = functools.partial(dmc.DMControl, source.partition("/")[2])
+    if not callable(source):
+        return lambda: source
+    try:
+        inspect.signature(source).bind(**options)
+    except TypeError as error:
+        name = getattr(getattr(source, "func", source), "__name__", "The env's factory")
+        raise UsageError(f"{name} cannot be called with the env_kwargs {options}: {error}.") from None
+    except ValueError:  # no signature to check against
+        pass
+    return functools.partial(source, **options)
+
+
+def _parameters(source: Any) -> Any:
+    try:
+        return inspect.signature(source).parameters
+    except (TypeError, ValueError):
+        return {}
+
+
+def _names_code(source: str) -> bool:
+    return ":" in source and source not in gymnasium.registry
+
+
+def _has(env: Any, name: str) -> bool:
+    return hasattr(env, name) or hasattr(getattr(env, "unwrapped", None), name)
+
+
+def _has_torch_device(env: Any) -> bool:
+    device = getattr(env, "device", None) or getattr(env.unwrapped, "device", None)
+    return isinstance(device, str) or type(device).__module__ == "torch"
+
+
+def _is_pool(env: Any) -> bool:
+    return any(base.__name__ == "EnvPoolMixin" for base in type(env).__mro__)
+
+
+def _existing(path: Path) -> Path:
+    path = path.expanduser()
+    if not path.is_file():
+        siblings = [str(other) for other in path.parent.glob("*.py")]
+        raise UsageError(f"There is no file {path}.{nearest(str(path), siblings)}")
+    return path.resolve()
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import a file once per content, under a name that every process arrives at."""
+    path = _existing(path)
+    name = f"_paceline_env_{zlib.crc32(bytes(path) + path.read_bytes()):08x}"
+    if name not in sys.modules:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # so that it can import the files beside it
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+        cloudpickle.register_pickle_by_value(module)
+    return sys.modules[name]
+
+
+def _import_module(name: str) -> ModuleType:
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)  # a console script, unlike `python`, does not look here
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise UsageError(f"There is no module {name!r}. For a file, write path/to/file.py:name.") from None
+    except (ValueError, TypeError):
+        if all(part.isidentifier() for part in name.split(".")):
+            raise
+        raise UsageError(
+            f"{name!r} is not a module's name. For a file, write path/to/file.py:name."
+        ) from None

@@ -1,0 +1,43 @@
+"""Transforms of a batched env: `make_env(source, transforms=[Grey(), FrameStack(4)])`, or `Grey()(env)`."""
+
+from paceline.envs.transforms.base import Transform
+from paceline.envs.transforms.control import (
+    ClipAction,
+    ClipReward,
+    MapAction,
+    MapReward,
+    RescaleAction,
+    ScaleReward,
+)
+from paceline.envs.transforms.observation import (
+    Cast,
+    Flatten,
+    Grey,
+    MapObservation,
+    ObservationTransform,
+    Rename,
+    Resize,
+    Select,
+)
+from paceline.envs.transforms.time import ActionRepeat, FrameStack, StepLimit
+
+__all__ = [
+    "ActionRepeat",
+    "Cast",
+    "ClipAction",
+    "ClipReward",
+    "Flatten",
+    "FrameStack",
+    "Grey",
+    "MapAction",
+    "MapObservation",
+    "MapReward",
+    "ObservationTransform",
+    "Rename",
+    "RescaleAction",
+    "Resize",
+    "ScaleReward",
+    "Select",
+    "StepLimit",
+    "Transform",
+]

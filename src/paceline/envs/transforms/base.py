@@ -1,0 +1,98 @@
+"""What all transforms share."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gymnasium import Space
+
+from paceline import spaces, tree
+from paceline.envs.arrays import Array
+from paceline.envs.base import BatchedEnv
+from paceline.errors import UsageError, nearest
+from paceline.tree import Path, Tree
+
+
+class Transform(BatchedEnv):
+    """Settings until it is called with an env; the call returns a copy that wraps that env, as `self.env`.
+
+    A subclass names the arrays of `out` that it writes itself in `owns`, and shares the rest with the
+    wrapped env. It overrides any of `_spaces`, `_attach`, `_reset` and `_step`.
+    """
+
+    owns: tuple[str, ...] = ()
+    env: BatchedEnv
+
+    def __init__(self) -> None:
+        pass
+
+    def __call__(self, env: BatchedEnv) -> BatchedEnv:
+        if not isinstance(env, BatchedEnv):
+            raise UsageError(f"{type(self).__name__} takes a batched env. Pass {env} through make_env first.")
+        wrapper = copy.copy(self)
+        wrapper.env = env
+        BatchedEnv.__init__(wrapper, env.num_envs, *wrapper._spaces(), device=env.device)
+        wrapper.write_into(dataclasses.replace(env.out, **{n: getattr(wrapper.out, n) for n in self.owns}))
+        wrapper._watched = [(path, array) for path, array in wrapper._watched if path[0] in self.owns]
+        wrapper.partial_reset, wrapper.partial_step = env.partial_reset, env.partial_step
+        wrapper.first_id, wrapper.seeds = env.first_id, env.seeds
+        wrapper._attach()
+        return wrapper
+
+    def _spaces(self) -> tuple[Space, Space]:
+        """The observation and action space, seen from outside."""
+        return self.env.observation_space, self.env.action_space
+
+    def _attach(self) -> None:
+        """Allocate whatever state the transform keeps."""
+
+    def _reset(self, seeds: list[int] | None, mask: Array | None) -> None:
+        self.env.reset(seed=seeds, mask=mask)
+
+    def _step(self, action: Tree, mask: Array | None) -> None:
+        self.env.step(action, mask)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        return self.env.call(name, *args, **kwargs)
+
+    def get_attr(self, name: str) -> list[Any]:
+        return self.env.get_attr(name)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        self.env.set_attr(name, value)
+
+    def _close(self) -> None:
+        self.env.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.env if hasattr(self, 'env') else ''})"
+
+
+def chosen_leaves(
+    transform: object, space: Space, keys: Sequence[str] | str | None, fits: Callable[[Any], bool]
+) -> list[Path]:
+    """The leaves under the dotted `keys`; with no keys, all that the transform `fits` but the action mask."""
+    leaves = dict(tree.items(spaces.unpack(space)))
+    who = type(transform).__name__
+    if keys is None:
+        chosen = [path for path, leaf in leaves.items() if fits(leaf) and path != (spaces.ACTION_MASK,)]
+        if not chosen:
+            raise UsageError(f"{who} finds nothing that it applies to in {space}.")
+        return chosen
+    chosen = []
+    for key in [keys] if isinstance(keys, str) else keys:
+        under = [path for path in leaves if f"{tree.name(path)}.".startswith(f"{key}.")]
+        if not under:
+            names = [tree.name(path) for path in leaves]
+            raise UsageError(f"{who}: the observation has no {key!r}, only {names}.{nearest(key, names)}")
+        chosen += under
+    for path in chosen:
+        if not fits(leaves[path]):
+            raise UsageError(f"{who} does not apply to {tree.name(path)!r}, which is {leaves[path]}.")
+    return chosen
+
+
+def replace_leaves(parts: Tree, paths: Sequence[Path], function: Callable[[Path, Any], Any]) -> Tree:
+    """`parts`, with `function(path, leaf)` in place of each leaf at `paths`."""
+    return tree.unflatten(parts, [function(p, leaf) if p in paths else leaf for p, leaf in tree.items(parts)])

@@ -1,0 +1,272 @@
+"""Transforms that are functions of one observation."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple, flatten_space
+
+from paceline import spaces, tree
+from paceline.envs.arrays import Array, cast, constant, may_be_set, namespace
+from paceline.envs.convert import Mismatch, writer
+from paceline.envs.transforms.base import Transform, chosen_leaves, replace_leaves
+from paceline.errors import UsageError, nearest, require_count
+from paceline.tree import Tree
+
+Keys = Sequence[str] | str | None
+
+
+class ObservationTransform(Transform):
+    """Subclass this with `output_space` and `apply`. Final observations are then taken care of."""
+
+    owns = ("obs", "next_obs")
+
+    def output_space(self, space: Space) -> Space:
+        """The space of the results, given that of the inputs. It is called once, before `apply`."""
+        raise NotImplementedError
+
+    def apply(self, obs: Tree) -> Tree:
+        """Transform a batch of observations of any size, leaving them as they are."""
+        raise NotImplementedError
+
+    def _spaces(self) -> tuple[Space, Space]:
+        return self.output_space(self.env.observation_space), self.env.action_space
+
+    def _attach(self) -> None:
+        if self.device is None:
+            self._writers = {name: writer(getattr(self.out, name), ("obs",), True) for name in self.owns}
+
+    def _reset(self, seeds: list[int] | None, mask: Array | None) -> None:
+        self._write("obs", self.env.reset(seed=seeds, mask=mask))
+
+    def _step(self, action: Tree, mask: Array | None) -> None:
+        inner = self.env.step(action, mask)
+        self._write("next_obs", inner.next_obs)
+        if mask is not None or self.device is not None:
+            self._write("obs", inner.obs)
+            return
+        tree.map_leaves(np.copyto, self.out.obs, self.out.next_obs)
+        if may_be_set(ended := inner.terminated | inner.truncated):
+            fresh = self.apply(tree.map_leaves(lambda array: array[ended], inner.obs))
+            tree.map_leaves(lambda own, new: own.__setitem__(ended, new), self.out.obs, fresh)
+
+    def _write(self, name: str, obs: Tree) -> None:
+        result = self.apply(obs)
+        if self.device is not None:
+            tree.map_leaves(lambda own, new: own.copy_(new.view(own.shape)), getattr(self.out, name), result)
+            return
+        try:
+            self._writers[name](..., result)
+        except Mismatch as mismatch:
+            raise UsageError(f"{type(self).__name__}'s {mismatch} when batched.") from None
+
+
+class MapObservation(ObservationTransform):
+    """Apply `function` to each batch of observations. `space` describes one result, if it differs."""
+
+    def __init__(self, function: Callable[[Tree], Tree], space: Space | None = None) -> None:
+        self.function, self.space = function, space
+
+    def output_space(self, space: Space) -> Space:
+        return space if self.space is None else self.space
+
+    def apply(self, obs: Tree) -> Tree:
+        return self.function(obs)
+
+
+class _LeafTransform(ObservationTransform):
+    """Changes the Boxes under `keys`, or all that it `_fits`, each by itself."""
+
+    keys: Keys
+
+    def _fits(self, leaf: Space) -> bool:
+        raise NotImplementedError
+
+    def _plan(self, leaf: Box) -> tuple[Box, Callable[[Array], Array]]:
+        """The new space of a leaf, and the function that takes a batch there."""
+        raise NotImplementedError
+
+    def output_space(self, space: Space) -> Space:
+        parts = spaces.unpack(space)
+        paths = chosen_leaves(self, space, self.keys, self._fits)
+        self._plans = {path: self._plan(tree.get(parts, path)) for path in paths}
+        return spaces.pack(replace_leaves(parts, paths, lambda path, _: self._plans[path][0]))
+
+    def apply(self, obs: Tree) -> Tree:
+        return replace_leaves(obs, list(self._plans), lambda path, array: self._plans[path][1](array))
+
+
+class Cast(_LeafTransform):
+    """Convert Boxes to a NumPy `dtype`."""
+
+    def __init__(self, dtype: Any, keys: Keys = None) -> None:
+        self.dtype, self.keys = np.dtype(dtype), keys
+
+    def _fits(self, leaf: Space) -> bool:
+        return isinstance(leaf, Box)
+
+    def _plan(self, leaf: Box) -> tuple[Box, Callable[[Array], Array]]:
+        if self.dtype.kind in "iu":
+            limits = np.iinfo(self.dtype)
+            if (leaf.low < limits.min).any() or (leaf.high > limits.max).any():
+                raise UsageError(f"Cast: {self.dtype} cannot hold the values of {leaf}.")
+        with np.errstate(over="ignore"):
+            space = Box(leaf.low.astype(self.dtype), leaf.high.astype(self.dtype), dtype=self.dtype.type)
+        return space, lambda array: cast(array, self.dtype)
+
+
+class Grey(_LeafTransform):
+    """Turn `[..., height, width, 3]` images into `[..., height, width]` brightness (ITU-R BT.601)."""
+
+    def __init__(self, keys: Keys = None) -> None:
+        self.keys = keys
+
+    def _fits(self, leaf: Any) -> bool:
+        return isinstance(leaf, Box) and len(leaf.shape) >= 3 and leaf.shape[-1] == 3
+
+    def _plan(self, leaf: Box) -> tuple[Box, Callable[[Array], Array]]:
+        weights = _Constant(np.array([0.299, 0.587, 0.114], np.float32))
+
+        def grey(images: Array) -> Array:
+            pixels = cast(images, np.float32).reshape(-1, 3)
+            return _back_into(leaf, (pixels @ weights.beside(images)).reshape(images.shape[:-1]))
+
+        return Box(leaf.low.min(), leaf.high.max(), leaf.shape[:-1], leaf.dtype.type), grey
+
+
+class Resize(_LeafTransform):
+    """Resize images by averaging over the area that each new pixel covers."""
+
+    def __init__(self, height: int, width: int | None = None, keys: Keys = None) -> None:
+        self.size = (
+            require_count("height", height),
+            require_count("width", height if width is None else width),
+        )
+        self.keys = keys
+
+    def _fits(self, leaf: Any) -> bool:
+        if self.keys is None:
+            return isinstance(leaf, Box) and (spaces.is_image(leaf) or len(leaf.shape) >= 3)
+        return isinstance(leaf, Box) and len(leaf.shape) >= 2
+
+    def _plan(self, leaf: Box) -> tuple[Box, Callable[[Array], Array]]:
+        colour = leaf.shape[-1:] if spaces.channels_last(leaf.shape) else ()
+        *frames, height, width = leaf.shape[: len(leaf.shape) - len(colour)]
+        shape, channels = (*frames, *self.size, *colour), math.prod(colour)
+        rows = _Constant(_area_weights(height, self.size[0]))
+        columns = _Constant(np.kron(_area_weights(width, self.size[1]).T, np.eye(channels, dtype=np.float32)))
+
+        def resize(images: Array) -> Array:
+            planes = cast(images, np.float32).reshape(-1, height, width * channels)
+            resized = rows.beside(images) @ planes @ columns.beside(images)
+            return _back_into(leaf, resized.reshape(len(images), *shape))
+
+        return Box(leaf.low.min(), leaf.high.max(), shape, leaf.dtype.type), resize
+
+
+class Select(ObservationTransform):
+    """Keep only these entries of a dict observation."""
+
+    def __init__(self, *keys: str) -> None:
+        self.keys = keys
+
+    def output_space(self, space: Space) -> Space:
+        if not self.keys:
+            raise UsageError("Select needs at least one key.")
+        return spaces.pack(self.apply(_entries(self, space, self.keys)))
+
+    def apply(self, obs: Tree) -> Tree:
+        return {key: obs[key] for key in self.keys}
+
+
+class Rename(ObservationTransform):
+    """Rename entries of a dict observation: `Rename({"old": "new"})`."""
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self.names = dict(names)
+
+    def output_space(self, space: Space) -> Space:
+        entries = _entries(self, space, list(self.names))
+        if len(renamed := self.apply(entries)) < len(entries):
+            raise UsageError(f"Rename({self.names}) would give two of {list(entries)} the same name.")
+        return spaces.pack(renamed)
+
+    def apply(self, obs: Tree) -> Tree:
+        return {self.names.get(key, key): value for key, value in obs.items()}
+
+
+class Flatten(ObservationTransform):
+    """Join all entries into one vector, with discrete ones one-hot, as `gymnasium.spaces.flatten` does.
+
+    An action mask stays apart, so that it is still obeyed: the vector then goes under `"observation"`.
+    """
+
+    def output_space(self, space: Space) -> Space:
+        parts = spaces.unpack(space)
+        self._masked = spaces.has_action_mask(space)
+        self._leaves = {p: leaf for p, leaf in tree.items(parts) if p != (spaces.ACTION_MASK,)}
+        for path, leaf in self._leaves.items():
+            if not spaces.is_numeric(leaf):
+                raise UsageError(
+                    f"Flatten cannot take {tree.name(path)!r}, which is {leaf}. Select the rest."
+                )
+        flat = flatten_space(Tuple(self._leaves.values()))
+        assert isinstance(flat, Box)
+        self._dtype = flat.dtype
+        self._hot = {
+            path: [_Constant(array) for array in spaces.one_hot_plan(leaf)]
+            for path, leaf in self._leaves.items()
+            if isinstance(leaf, Discrete | MultiDiscrete)
+        }
+        return Dict(observation=flat, action_mask=parts[spaces.ACTION_MASK]) if self._masked else flat
+
+    def apply(self, obs: Tree) -> Tree:
+        columns = []
+        for path in self._leaves:
+            array = tree.get(obs, path)
+            array = array.reshape(len(array), -1)
+            if path in self._hot:
+                entry, value = (part.beside(array) for part in self._hot[path])
+                array = array[:, entry] == value
+            columns.append(cast(array, self._dtype))
+        flat = namespace(columns[0]).concatenate(columns, axis=1)
+        return {"observation": flat, spaces.ACTION_MASK: obs[spaces.ACTION_MASK]} if self._masked else flat
+
+
+class _Constant:
+    """An array that is copied to a device the first time that it is needed there."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._values = values
+        self._copies: dict[Any, Array] = {}
+
+    def beside(self, array: Array) -> Array:
+        if array.device not in self._copies:
+            self._copies[array.device] = constant(self._values, array)
+        return self._copies[array.device]
+
+
+def _area_weights(old: int, new: int) -> np.ndarray:
+    """`[new, old]`: the share of each new pixel that each old one covers."""
+    edges, starts = np.linspace(0, old, new + 1)[:, None], np.arange(old)
+    overlap = np.minimum(edges[1:], starts + 1) - np.maximum(edges[:-1], starts)
+    return (overlap.clip(0) * new / old).astype(np.float32)
+
+
+def _back_into(leaf: Box, values: Array) -> Array:
+    if leaf.dtype.kind != "f":
+        return cast(values.round(), leaf.dtype)
+    return cast(values, leaf.dtype).clip(float(leaf.low.min()), float(leaf.high.max()))
+
+
+def _entries(transform: Transform, space: Space, keys: Sequence[str]) -> dict[str, Any]:
+    who = type(transform).__name__
+    if not isinstance(space, Dict):
+        raise UsageError(f"{who} needs a Dict observation, but the env's is {space}.")
+    for key in keys:
+        if key not in space.spaces:
+            names = list(space.spaces)
+            raise UsageError(f"{who}: the observation has no {key!r}, only {names}.{nearest(key, names)}")
+    return spaces.unpack(space)

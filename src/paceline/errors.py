@@ -1,0 +1,58 @@
+"""The errors that Paceline raises on purpose."""
+
+import difflib
+import importlib
+import numbers
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class PacelineError(Exception):
+    """An error whose message says all there is to say: the command prints it without a traceback."""
+
+
+class UsageError(PacelineError, ValueError):
+    """An argument, setting or file that cannot be used."""
+
+
+class EnvDataError(PacelineError, ValueError):
+    """An env returned something that its spaces rule out, or that is not finite."""
+
+
+class WorkerError(PacelineError, RuntimeError):
+    """A worker process raised, exited or was killed. The message names it and carries its traceback."""
+
+
+class WorkerTimeoutError(WorkerError, TimeoutError):
+    """A worker process did not answer in time."""
+
+
+class TrainingError(PacelineError, RuntimeError):
+    """Training cannot go on."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean ...?" for the known word closest to `word`, or "" if none is close."""
+    by_lower = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[matches[0]]}?" if matches else ""
+
+
+def require_count(name: str, value: object, least: int = 1) -> int:
+    """Return `value` as an int, or raise unless it is a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise UsageError(
+            f"This needs {error.name}, which comes with Paceline's '{extra}' extra. "
+            f"In Paceline's folder, run: pip install '.[{extra}]'"
+        ) from None

@@ -1,0 +1,165 @@
+"""Acting with a small built-in policy without torch's dispatch, which costs more than the arithmetic.
+
+The kernels read NumPy views of the policy's own parameters, so there is no copy to go stale.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from paceline import spaces, tree
+from paceline.nn import kernels
+from paceline.nn.heads import CategoricalHead, GaussianHead, SquashedHead
+from paceline.nn.policy import DeterministicPolicy, StochasticPolicy
+from paceline.tree import Tree
+
+# Multiply-adds per step above which torch's matrix products make up for its overhead.
+_MAX_WORK = 1_500_000
+_NONE = np.zeros(0, np.float32)
+
+
+def cpu_actor(policy: Any, obs: Tree, random: np.random.Generator) -> "CpuActor | None":
+    """An actor that reads the NumPy arrays `obs` at each step, or None if only torch can run `policy`."""
+    core = policy.policy if type(policy) is DeterministicPolicy else policy
+    if type(core) is not StochasticPolicy or core.encoder.images or len(core.actor) != 2:
+        return None
+    network = core.actor[0]
+    if not isinstance(network, nn.Sequential) or type(core.head) not in (
+        CategoricalHead,
+        GaussianHead,
+        SquashedHead,
+    ):
+        return None
+    layers: list[Any] = list(network)
+    if {type(layer) for layer in layers[::2]} != {nn.Linear} or len(layers) % 2 == 0:
+        return None
+    if {type(layer) for layer in layers[1::2]} not in (set(), {nn.Tanh}, {nn.ReLU}):
+        return None
+    if any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in policy.modules()):
+        return None
+    tensors = [tensor for layer in layers[::2] for tensor in (layer.weight, layer.bias)]
+    if not all(
+        x is not None and x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() for x in tensors
+    ):
+        return None
+    leaves = dict(tree.items(obs))
+    if any(p not in leaves or leaves[p].shape[1:] != leaf.shape for p, leaf in core.encoder.leaves.items()):
+        return None  # torch's path says what is wrong
+    rows = len(next(iter(leaves.values())))
+    if rows * sum(tensor.numel() for tensor in tensors) > _MAX_WORK or core.action_space.dtype == np.float16:
+        return None
+    return CpuActor(core, obs, rows, random if core is policy else None, list(policy.modules()))
+
+
+class CpuActor:
+    """After `begin`, `act(t)` fills row `t` of `columns` with what the policy's `forward` would return."""
+
+    def __init__(
+        self,
+        policy: StochasticPolicy,
+        obs: Tree,
+        rows: int,
+        random: np.random.Generator | None,
+        modules: list[nn.Module],
+    ) -> None:
+        self._registries = [
+            (vars(m), m._modules, m._forward_hooks, m._forward_pre_hooks, m._parameters, m._buffers)
+            for m in modules
+        ]
+        self._built_for = self._structure()
+        encoder, head = policy.encoder, policy.head
+        layers: list[Any] = list(policy.actor[0])  # type: ignore[call-overload]
+        self._copies: list[tuple[np.ndarray, np.ndarray]] = []
+        self._one_hots: list[tuple[np.ndarray, ...]] = []
+        features = self._plan_features(encoder, obs, rows)
+        outputs = np.empty((rows, head.size), np.float32)
+        statistics: tuple[Any, ...] = (_NONE, _NONE, 0.0)
+        if normalizer := encoder.normalizer:
+            statistics = (_view(normalizer.mean), _view(normalizer.var), float(normalizer.clip))
+        weights, biases = (tuple(_view(getattr(x, name)) for x in layers[::2]) for name in ("weight", "bias"))
+        is_tanh = any(type(layer) is nn.Tanh for layer in layers)
+        self._network = (features, *statistics, weights, biases, is_tanh, outputs)
+
+        self._shape, self._dtype = (rows, *head.shape), policy.action_space.dtype
+        self._width, self._one_choice = math.prod(head.shape), getattr(head, "single", False)
+        self._raw_dtype: Any
+        self._draw: Any
+        if isinstance(head, CategoricalHead):
+            mask = np.ones((rows, head.size), bool)
+            if policy.masked:
+                self._plan_copies(mask, tree.leaves(obs[spaces.ACTION_MASK]))
+            self._sample, self._raw_dtype, self._draw = (
+                kernels.categorical,
+                np.int64,
+                random and random.random,
+            )
+            self._head: tuple = (outputs, mask, np.array(head.sizes), _view(head.starts))
+        else:
+            self._sample, self._raw_dtype = kernels.gaussian, np.float32
+            self._draw = random and random.standard_normal
+            log_std = _view(head.log_std) if isinstance(head, GaussianHead) else _NONE
+            self._head = (outputs, log_std, _view(head.mapping))
+
+    def is_current(self) -> bool:
+        """False once a layer, a hook or a tensor's memory has been added or replaced."""
+        return self._structure() == self._built_for
+
+    def begin(self, steps: int) -> None:
+        shape = (steps, self._shape[0], self._width)
+        action, raw = np.empty(shape, self._dtype), np.empty(shape, self._raw_dtype)
+        log_prob = np.empty(shape[:2], np.float32)
+        self._arguments = (*self._head, self._draw and self._draw(shape), action, raw, log_prob)
+        self._action = action.reshape(steps, *self._shape)
+        self.columns = {"action": self._action}
+        if self._draw:
+            self.columns |= {"raw_action": raw[..., 0] if self._one_choice else raw, "log_prob": log_prob}
+
+    def act(self, t: int) -> np.ndarray:
+        for target, source in self._copies:
+            target[...] = source
+        for target, source, entry, value in self._one_hots:
+            target[...] = source[:, entry] == value
+        kernels.mlp(*self._network)
+        self._sample(t, *self._arguments)
+        return self._action[t]
+
+    def _structure(self) -> list[Any]:
+        found: list[Any] = []
+        for attributes, children, hooks, pre_hooks, parameters, buffers in self._registries:
+            found += (len(attributes), len(hooks), len(pre_hooks), *children.values())
+            if parameters or buffers:
+                found += [x.data_ptr() for x in (*parameters.values(), *buffers.values()) if x is not None]
+        return found
+
+    def _plan_features(self, encoder: Any, obs: Tree, rows: int) -> np.ndarray:
+        """The array that the network reads, and the copies that fill it, in the encoder's order."""
+        dense = [tree.get(obs, path) for path in (*encoder.boxes, *encoder.bits)]
+        if (
+            len(encoder.leaves) == len(dense) == 1
+            and dense[0].dtype == np.float32
+            and dense[0].flags.c_contiguous
+        ):
+            return dense[0].reshape(rows, -1)
+        features = np.empty((rows, encoder.size), np.float32)
+        start = self._plan_copies(features, dense)
+        for path, one_hot in zip(encoder.discrete, encoder.one_hots, strict=True):
+            entry, value = _view(one_hot.entry), _view(one_hot.value)
+            source = tree.get(obs, path).reshape(rows, -1, copy=False)
+            self._one_hots.append((features[:, start : start + len(entry)], source, entry, value))
+            start += len(entry)
+        return features
+
+    def _plan_copies(self, target: np.ndarray, sources: list[np.ndarray]) -> int:
+        start = 0
+        for source in sources:
+            width = math.prod(source.shape[1:])
+            self._copies.append((target[:, start : start + width].reshape(source.shape, copy=False), source))
+            start += width
+        return start
+
+
+def _view(tensor: Any) -> np.ndarray:
+    return tensor.detach().numpy()

@@ -1,0 +1,120 @@
+"""Action distributions. `log_prob` and `entropy` are summed over an action's entries.
+
+Unlike torch's they check no arguments, which would cost more than the maths and wait for the device.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
+TANH_LIMIT = 1 - 1e-6  # keeps atanh finite
+
+
+class Categorical:
+    """One of `logits.shape[-1]` choices. Where `mask` is false, a choice has probability zero."""
+
+    def __init__(self, logits: Tensor, mask: Tensor | None = None) -> None:
+        if mask is not None:  # finite, so that the entropy and its gradient are
+            logits = logits.masked_fill(~mask, torch.finfo(logits.dtype).min / 2)
+        self.logits, self.log_probs = logits, logits.log_softmax(-1)
+
+    def masked(self, mask: Tensor) -> "Categorical":
+        return Categorical(self.logits, mask)
+
+    @property
+    def mode(self) -> Tensor:
+        return self.log_probs.argmax(-1)
+
+    def sample(self) -> Tensor:
+        noise = torch.rand_like(self.log_probs, dtype=torch.float32).clamp_(min=1e-30)
+        return (self.log_probs.detach() - noise.log_().neg_().log_()).argmax(-1)
+
+    def log_prob(self, choice: Tensor) -> Tensor:
+        return self.log_probs.gather(-1, choice.unsqueeze(-1)).squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        return -(self.log_probs.exp() * self.log_probs).sum(-1)
+
+
+class MultiCategorical:
+    """Independent choices among `sizes` options each. `logits` and `mask` hold them end to end."""
+
+    def __init__(self, logits: Tensor, sizes: Sequence[int], mask: Tensor | None = None) -> None:
+        self.logits, self.sizes = logits, list(sizes)
+        masks = [None] * len(self.sizes) if mask is None else mask.split(self.sizes, -1)
+        self.parts = [Categorical(*part) for part in zip(logits.split(self.sizes, -1), masks, strict=True)]
+
+    def masked(self, mask: Tensor) -> "MultiCategorical":
+        return MultiCategorical(self.logits, self.sizes, mask)
+
+    @property
+    def mode(self) -> Tensor:
+        return torch.stack([part.mode for part in self.parts], -1)
+
+    def sample(self) -> Tensor:
+        return torch.stack([part.sample() for part in self.parts], -1)
+
+    def log_prob(self, choices: Tensor) -> Tensor:
+        return torch.stack([part.log_prob(choices[..., i]) for i, part in enumerate(self.parts)]).sum(0)
+
+    def entropy(self) -> Tensor:
+        return torch.stack([part.entropy() for part in self.parts]).sum(0)
+
+
+class Gaussian:
+    """A Gaussian with diagonal covariance over the last axis."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean, self.log_std = mean, log_std
+
+    @property
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def rsample(self) -> Tensor:
+        return self.mean + self.log_std.exp() * torch.randn_like(self.mean)
+
+    def sample(self) -> Tensor:
+        return self.rsample().detach()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        distance = (value - self.mean) * (-self.log_std).exp()
+        return -0.5 * distance.square().sum(-1) - (self.log_std + HALF_LOG_TAU).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + (0.5 + HALF_LOG_TAU)).sum(-1).expand(self.mean.shape[:-1])
+
+
+class SquashedGaussian:
+    """The tanh of a `Gaussian` (Haarnoja et al. 2018), which lies between -1 and 1."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.unsquashed = Gaussian(mean, log_std)
+
+    @property
+    def mode(self) -> Tensor:
+        return self.unsquashed.mean.tanh()
+
+    def rsample_with_log_prob(self) -> tuple[Tensor, Tensor]:
+        """A differentiable sample and its log density, which is exact even where tanh has saturated."""
+        inner = self.unsquashed.rsample()
+        return inner.tanh(), self._log_prob_before_tanh(inner)
+
+    def sample(self) -> Tensor:
+        return self.unsquashed.sample().tanh()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._log_prob_before_tanh(value.clamp(-TANH_LIMIT, TANH_LIMIT).atanh())
+
+    def entropy(self) -> Tensor:
+        """An estimate from one sample: there is no closed form."""
+        return -self.rsample_with_log_prob()[1]
+
+    def _log_prob_before_tanh(self, inner: Tensor) -> Tensor:
+        # log(1 - tanh(x)^2) = 2 (log 2 - x - softplus(-2x))
+        log_slope = 2 * (math.log(2) - inner - functional.softplus(-2 * inner))
+        return self.unsquashed.log_prob(inner) - log_slope.sum(-1)

@@ -1,0 +1,115 @@
+"""From an observation of any numeric space to one vector of features."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from torch import Tensor, nn
+
+from paceline import spaces, tree
+from paceline.errors import UsageError
+from paceline.nn.networks import CNN
+from paceline.nn.normalizer import Normalizer
+from paceline.tree import Path, Tree
+
+IMAGE_FEATURES = 512
+
+
+class OneHot(nn.Module):
+    entry: Tensor
+    value: Tensor
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        for name, array in zip(("entry", "value"), spaces.one_hot_plan(space), strict=True):
+            self.register_buffer(name, torch.from_numpy(array), persistent=False)
+
+    def forward(self, flat: Tensor) -> Tensor:
+        return flat[..., self.entry] == self.value
+
+
+class ObservationEncoder(nn.Module):
+    """Joins an observation's parts into `size` features, in this order:
+
+    Boxes, through the running `normalizer` if `normalize`; bits as they are; discrete parts one-hot; and
+    images through a `CNN` each. Observations may be tensors or NumPy arrays, with any leading axes.
+    """
+
+    anchor: Tensor
+
+    def __init__(self, space: Space, normalize: bool = True) -> None:
+        super().__init__()
+        self.leaves: dict[Path, Any] = dict(tree.items(spaces.unpack(space)))
+        self.boxes: list[Path] = []
+        self.bits: list[Path] = []
+        self.discrete: list[Path] = []
+        self.images: list[Path] = []
+        for path, leaf in self.leaves.items():
+            self._group_of(path, leaf).append(path)
+        box_size, bit_size = (
+            sum(math.prod(self.leaves[p].shape) for p in g) for g in (self.boxes, self.bits)
+        )
+        self.normalizer = Normalizer(box_size) if normalize and box_size else None
+        self.one_hots = nn.ModuleList(OneHot(self.leaves[path]) for path in self.discrete)
+        self.cnns = nn.ModuleList(CNN(self.leaves[path].shape, IMAGE_FEATURES) for path in self.images)
+        hot_size = sum(len(spaces.one_hot_plan(self.leaves[path])[0]) for path in self.discrete)
+        self.size: int = box_size + bit_size + hot_size + IMAGE_FEATURES * len(self.images)
+        # Follows the module to its device and dtype, which it may have no parameter to tell by.
+        self.register_buffer("anchor", torch.zeros(0), persistent=False)
+
+    def forward(self, obs: Tree) -> Tensor:
+        parts = []
+        if self.boxes:
+            boxes = self._joined(obs, self.boxes)
+            parts.append(boxes if self.normalizer is None else self.normalizer(boxes))
+        if self.bits:
+            parts.append(self._joined(obs, self.bits))
+        if self.discrete:
+            encoded = zip(self.one_hots, self.discrete, strict=True)
+            parts += [one_hot(self._flat(obs, path)).to(self.anchor.dtype) for one_hot, path in encoded]
+        if self.images:
+            parts += [cnn(self.leaf(obs, path)) for cnn, path in zip(self.cnns, self.images, strict=True)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def update(self, obs: Tree) -> None:
+        """Add a batch of observations to the normaliser's statistics."""
+        if self.normalizer is not None:
+            self.normalizer.update(self._joined(obs, self.boxes))
+
+    def leaf(self, obs: Tree, path: Path) -> Tensor:
+        """One part of `obs`, as a tensor on this module's device."""
+        name, shape = tree.name(("obs", *path)), self.leaves[path].shape
+        try:
+            value = tree.get(obs, path)
+        except (KeyError, IndexError, TypeError):
+            raise UsageError(f"The observation has no {name}, which the policy needs.") from None
+        if not isinstance(value, Tensor):
+            value = torch.from_numpy(np.array(value))
+        if value.ndim < len(shape) or value.shape[value.ndim - len(shape) :] != shape:
+            raise UsageError(
+                f"{name} has shape {tuple(value.shape)}, but the policy takes a batch of {shape}."
+            )
+        return value.to(self.anchor.device)
+
+    def _flat(self, obs: Tree, path: Path) -> Tensor:
+        value, axes = self.leaf(obs, path), len(self.leaves[path].shape)
+        return value.flatten(-axes) if axes else value.unsqueeze(-1)
+
+    def _joined(self, obs: Tree, paths: list[Path]) -> Tensor:
+        parts = [self._flat(obs, path).to(self.anchor.dtype) for path in paths]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def _group_of(self, path: Path, leaf: Space) -> list[Path]:
+        if not spaces.is_numeric(leaf):
+            raise UsageError(
+                f"The built-in networks take numbers, but {tree.name(('obs', *path))} is {leaf}. Encode it, "
+                "or drop it with gymnasium.wrappers.FilterObservation."
+            )
+        if isinstance(leaf, Discrete | MultiDiscrete):
+            return self.discrete
+        if not isinstance(leaf, Box) or leaf.dtype == bool or path[:1] == (spaces.ACTION_MASK,):
+            return self.bits
+        return self.images if spaces.is_image(leaf) else self.boxes

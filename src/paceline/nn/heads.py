@@ -1,0 +1,111 @@
+"""Between a network's outputs and an action space.
+
+A head turns `size` outputs into a distribution over *raw* actions: choices counted from 0, or numbers
+scaled so that the space's bounds are -1 and 1. `to_action` takes a raw action into the space itself.
+"""
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor, nn
+
+from paceline import spaces
+from paceline.errors import UsageError
+from paceline.nn.distributions import Categorical, Gaussian, MultiCategorical, SquashedGaussian
+
+LOG_STD_RANGE = (-5.0, 2.0)
+_AS_GOOD_AS_UNBOUNDED = 1e30  # envs write float32's maximum for "no bound"
+
+
+class Head(nn.Module):
+    size: int
+
+    def __init__(self, space: Space, **constants: np.ndarray) -> None:
+        super().__init__()
+        self.shape: tuple[int, ...] = space.shape or ()
+        self.dtype = torch.from_numpy(np.zeros(0, space.dtype)).dtype
+        for name, array in constants.items():
+            self.register_buffer(name, torch.from_numpy(array), persistent=False)
+
+    def to_action(self, raw: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class CategoricalHead(Head):
+    starts: Tensor
+
+    def __init__(self, space: Space, sizes: np.ndarray, starts: np.ndarray) -> None:
+        super().__init__(space, starts=starts)
+        self.sizes, self.size, self.single = sizes.tolist(), int(sizes.sum()), isinstance(space, Discrete)
+
+    def forward(self, logits: Tensor) -> Categorical | MultiCategorical:
+        return Categorical(logits) if self.single else MultiCategorical(logits, self.sizes)
+
+    def to_action(self, raw: Tensor) -> Tensor:
+        raw = raw.unsqueeze(-1) if self.single else raw
+        return (raw + self.starts).reshape(raw.shape[:-1] + self.shape).to(self.dtype)
+
+
+class BoxHead(Head):
+    """An entry that lacks a bound is not scaled, only kept on the right side of the bound it has."""
+
+    def __init__(self, space: Box) -> None:
+        super().__init__(space)
+        low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
+        self.bounded = (low > -_AS_GOOD_AS_UNBOUNDED) & (high < _AS_GOOD_AS_UNBOUNDED)
+        near, far = np.where(self.bounded, low, -1), np.where(self.bounded, high, 1)
+        centre = np.where(self.bounded, (near + far) / 2, np.clip(0, low + 1, high - 1))
+        # Rows: centre, half width, low, high. Kept as bits, so that casting the module to a coarser dtype
+        # cannot round a bound outwards.
+        mapping = np.stack([centre, (far - near) / 2, low, high])
+        wide = mapping if space.dtype == np.float64 else mapping.astype(np.float32)
+        self.float_dtype = torch.from_numpy(wide).dtype
+        self.mapping_bits: Tensor
+        self.register_buffer("mapping_bits", torch.from_numpy(wide.view(np.int32)), persistent=False)
+
+    @property
+    def mapping(self) -> Tensor:
+        return self.mapping_bits.view(self.float_dtype)
+
+    def to_action(self, raw: Tensor) -> Tensor:
+        centre, half_width, low, high = self.mapping
+        action = (centre + half_width * raw.to(self.float_dtype)).clamp(low, high)
+        return action.reshape(raw.shape[:-1] + self.shape).to(self.dtype)
+
+
+class GaussianHead(BoxHead):
+    """The network gives the mean; the deviation is a parameter of its own. Samples are clipped."""
+
+    def __init__(self, space: Box, log_std: float) -> None:
+        super().__init__(space)
+        self.size = len(self.bounded)
+        self.log_std = nn.Parameter(torch.full((self.size,), float(log_std)))
+
+    def forward(self, mean: Tensor) -> Gaussian:
+        return Gaussian(mean, self.log_std)
+
+
+class SquashedHead(BoxHead):
+    """The network gives the mean and the log deviation. Samples go through tanh."""
+
+    def __init__(self, space: Box) -> None:
+        super().__init__(space)
+        if not self.bounded.all():
+            raise UsageError(f"A squashed Gaussian needs bounded actions, but the action space is {space}.")
+        self.size = 2 * len(self.bounded)
+
+    def forward(self, outputs: Tensor) -> SquashedGaussian:
+        mean, log_std = outputs.chunk(2, -1)
+        return SquashedGaussian(mean, log_std.clamp(*LOG_STD_RANGE))
+
+
+def head_for(space: Space, squash: bool, log_std: float) -> Head:
+    if choices := spaces.choices(space):
+        return CategoricalHead(space, *choices)
+    if isinstance(space, Box) and space.dtype.kind == "f":
+        return SquashedHead(space) if squash else GaussianHead(space, log_std)
+    raise UsageError(
+        f"The built-in policies cannot act in {space}. They take a Discrete, MultiDiscrete, MultiBinary or "
+        "floating-point Box; a gymnasium.ActionWrapper can present the env's actions as one of those."
+    )

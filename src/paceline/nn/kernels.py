@@ -1,0 +1,160 @@
+"""The built-in policies' forward pass, for a few rows on the CPU.
+
+The sampling kernels take their noise as an argument; None asks for the likeliest action.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from paceline.jit import kernel, vector_kernel
+from paceline.nn.distributions import HALF_LOG_TAU, TANH_LIMIT
+from paceline.nn.heads import LOG_STD_RANGE
+from paceline.nn.normalizer import EPSILON
+
+Array = np.ndarray
+f32 = np.float32
+
+
+def rational_tanh(x: Any) -> Any:
+    """tanh of a number or tensor between -9 and 9, within 3e-7, in operations that vectorise.
+
+    This is Lambert's continued fraction for tanh(x / 2), put through the double-angle formula.
+    """
+    half = x * f32(0.5)
+    square = half * half
+    above = half * (square * (square * (square + f32(378)) + f32(17325)) + f32(135135))
+    below = square * (square * (square * f32(28) + f32(3150)) + f32(62370)) + f32(135135)
+    return above * below * f32(2) / (above * above + below * below)
+
+
+_tanh = vector_kernel(rational_tanh)
+
+
+@vector_kernel
+def _linear(x: Array, weight: Array, bias: Array) -> Array:
+    outputs, inputs = weight.shape
+    y = np.empty((len(x), outputs), f32)
+    for j in range(0, outputs - 3, 4):  # four at once: each input is loaded once, and the sums overlap
+        for row in range(len(x)):
+            a, b, c, d = bias[j], bias[j + 1], bias[j + 2], bias[j + 3]
+            for i in range(inputs):
+                a += weight[j, i] * x[row, i]
+                b += weight[j + 1, i] * x[row, i]
+                c += weight[j + 2, i] * x[row, i]
+                d += weight[j + 3, i] * x[row, i]
+            y[row, j], y[row, j + 1], y[row, j + 2], y[row, j + 3] = a, b, c, d
+    for j in range(outputs - outputs % 4, outputs):
+        for row in range(len(x)):
+            a = bias[j]
+            for i in range(inputs):
+                a += weight[j, i] * x[row, i]
+            y[row, j] = a
+    return y
+
+
+@kernel
+def mlp(
+    features: Array,
+    mean: Array,
+    var: Array,
+    clip: float,
+    weights: tuple,
+    biases: tuple,
+    tanh: bool,
+    out: Array,
+) -> None:
+    """Normalise the first `len(mean)` features, and run the layers."""
+    x = features.copy()
+    for i in range(len(mean)):
+        scale = 1 / math.sqrt(var[i] + EPSILON)
+        for row in range(len(x)):
+            x[row, i] = min(max((x[row, i] - mean[i]) * scale, -clip), clip)
+    for layer in range(len(weights) - 1):
+        x = _linear(x, weights[layer], biases[layer])
+        flat = x.reshape(-1)
+        if tanh:
+            for i in range(len(flat)):
+                flat[i] = _tanh(f32(9) if flat[i] > 9 else f32(-9) if flat[i] < -9 else flat[i])
+        else:
+            for i in range(len(flat)):
+                flat[i] = f32(0) if flat[i] < 0 else flat[i]
+    x = _linear(x, weights[-1], biases[-1])
+    for row, j in np.ndindex(x.shape):
+        out[row, j] = x[row, j]
+
+
+@kernel
+def categorical(
+    t: int,
+    logits: Array,
+    mask: Array,
+    sizes: Array,
+    starts: Array,
+    uniform: Array | None,
+    action: Array,
+    raw: Array,
+    log_prob: Array,
+) -> None:
+    for row in range(len(logits)):
+        begin, total_log_prob = 0, 0.0
+        for entry in range(len(sizes)):
+            scores, legal = logits[row, begin : begin + sizes[entry]], mask[row, begin : begin + sizes[entry]]
+            choice, total = -1, 0.0
+            for i in range(len(scores)):
+                if legal[i] and (choice < 0 or scores[i] > scores[choice]):
+                    choice = i
+            if choice < 0:  # nothing is legal: all count alike, as in torch
+                choice, total_log_prob = 0, total_log_prob - math.log(len(scores))
+                if uniform is not None:
+                    choice = int(uniform[t, row, entry] * len(scores))
+            elif uniform is not None:
+                top = scores[choice]
+                for i in range(len(scores)):
+                    total += math.exp(scores[i] - top) if legal[i] else 0.0
+                left = uniform[t, row, entry] * total
+                for i in range(len(scores)):
+                    if legal[i] and (left := left - math.exp(scores[i] - top)) < 0:
+                        choice = i
+                        break
+                total_log_prob += scores[choice] - top - math.log(total)
+            raw[t, row, entry], action[t, row, entry] = choice, choice + starts[entry]
+            begin += sizes[entry]
+        log_prob[t, row] = total_log_prob
+
+
+@kernel
+def gaussian(
+    t: int,
+    outputs: Array,
+    log_std: Array,
+    mapping: Array,
+    normal: Array | None,
+    action: Array,
+    raw: Array,
+    log_prob: Array,
+) -> None:
+    """With an empty `log_std`, the squashed form: `outputs` then holds the log deviations too."""
+    size, squash = mapping.shape[1], len(log_std) == 0
+    for row in range(len(outputs)):
+        total = 0.0
+        for i in range(size):
+            mean = value = float(outputs[row, i])
+            spread = (
+                min(max(outputs[row, size + i], LOG_STD_RANGE[0]), LOG_STD_RANGE[1]) if squash else log_std[i]
+            )
+            if normal is not None:
+                value += math.exp(spread) * normal[t, row, i]
+            raw[t, row, i] = math.tanh(value) if squash else value
+            # The density of what was stored, after rounding, since that is what a loss will see.
+            value = stored = raw[t, row, i]
+            if squash:
+                stored = min(max(stored, f32(-TANH_LIMIT)), f32(TANH_LIMIT))
+                value = math.atanh(stored)
+                total -= math.log1p(-(float(stored) ** 2))
+            total -= 0.5 * ((value - mean) / math.exp(spread)) ** 2 + spread + HALF_LOG_TAU
+            scaled = mapping[0, i] + mapping[1, i] * raw[t, row, i]
+            low, high = mapping[2, i], mapping[3, i]
+            action[t, row, i] = low if scaled < low else high if scaled > high else scaled
+        log_prob[t, row] = total

@@ -1,0 +1,87 @@
+"""Running statistics. They are buffers, so they travel with the weights, and only `update` changes them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from paceline.jit import kernel
+
+# Far below the usual 1e-8, which would flatten a quantity that is measured in millionths.
+EPSILON = 1e-20
+
+
+class Normalizer(nn.Module):
+    """`(x - mean) / std` over the last axis, clipped to `clip` deviations."""
+
+    count: Tensor
+    mean: Tensor
+    var: Tensor
+
+    def __init__(self, size: int, clip: float = 10.0) -> None:
+        super().__init__()
+        self.clip = clip
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("var", torch.ones(size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) * (self.var + EPSILON).rsqrt()).clamp(-self.clip, self.clip)
+
+    @torch.no_grad()
+    def update(self, x: Tensor) -> None:
+        """Merge in a batch of shape `[..., size]` (Chan et al. 1979)."""
+        x = x.reshape(-1, len(self.mean)).to(self.mean)
+        if not len(x):
+            return
+        var, mean = torch.var_mean(x, 0, correction=0)
+        self.count += len(x)
+        share, shift = len(x) / self.count, mean - self.mean
+        self.var.copy_((1 - share) * self.var + share * var + (share * (1 - share) * shift) * shift)
+        self.mean += share * shift
+
+
+class RewardNormalizer(nn.Module):
+    """Divides rewards by the deviation of the discounted return so far, so values stay near unit scale."""
+
+    running: Tensor
+
+    def __init__(self, num_envs: int, gamma: float, clip: float = 10.0) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.returns = Normalizer(1, clip)
+        self.register_buffer("running", torch.zeros(num_envs, dtype=torch.float64))
+
+    def forward(self, reward: Tensor) -> Tensor:
+        mean, var = self.returns.mean.item(), self.returns.var.item()
+        # Returns that barely vary would otherwise blow every reward up to the clip.
+        scale = max(var**0.5, 0.01 * abs(mean)) or 1.0
+        return (reward / scale).clamp(-self.returns.clip, self.returns.clip)
+
+    def update(self, rollout: Mapping[str, Tensor]) -> None:
+        """Count a rollout's valid rows. Each env's return carries over from one rollout to the next."""
+        columns = (rollout[key].cpu().numpy() for key in ("reward", "first", "valid", "env_id"))
+        self.returns.update(torch.from_numpy(_returns_so_far(*columns, self.running.numpy(), self.gamma)))
+
+
+@kernel
+def _returns_so_far(
+    reward: np.ndarray,
+    first: np.ndarray,
+    valid: np.ndarray,
+    env_id: np.ndarray,
+    running: np.ndarray,
+    gamma: float,
+) -> np.ndarray:
+    returns, count = np.empty(reward.size), 0
+    for t, column in np.ndindex(reward.shape):
+        if valid[t, column]:
+            env = env_id[t, column]
+            if not 0 <= env < len(running):
+                raise IndexError("The rollout has more envs than the RewardNormalizer was made for.")
+            returns[count] = running[env] = reward[t, column] + (
+                0.0 if first[t, column] else gamma * running[env]
+            )
+            count += 1
+    return returns[:count]

@@ -1,0 +1,71 @@
+"""The backward recurrence that every multi-step estimator comes down to."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.returns import kernels
+
+_FLOATS, _BOOL = (np.dtype(np.float32), np.dtype(np.float64)), np.dtype(bool)
+
+
+def reverse_scan(factor: Tensor, term: Tensor) -> Tensor:
+    """Solve `x[t] = term[t] + factor[t] * x[t + 1]`, with nothing after the last step. Differentiable."""
+    return _ReverseScan.apply(factor, term)
+
+
+def host_matrices(numbers: list[Any], flags: list[Any]) -> list[np.ndarray] | None:
+    """`[T, M]` NumPy views of CPU tensors of one shape: floats of one dtype, then bools. Otherwise None."""
+    if type(numbers[0]) is not Tensor or torch.compiler.is_compiling():
+        return None
+    try:
+        arrays = [tensor.numpy() for tensor in numbers + flags]
+    except (RuntimeError, TypeError, AttributeError):  # needs a gradient, is on a device, or is being traced
+        return None
+    shape, dtype = arrays[0].shape, arrays[0].dtype
+    if dtype not in _FLOATS or not shape or not arrays[0].size:
+        return None
+    for index, array in enumerate(arrays):
+        if array.shape != shape or array.dtype is not (dtype if index < len(numbers) else _BOOL):
+            return None
+        if len(shape) != 2 or not array.flags.c_contiguous:
+            arrays[index] = np.ascontiguousarray(array).reshape(shape[0], -1)
+    return arrays
+
+
+def parallel_scan(factor: Tensor, term: Tensor) -> Tensor:
+    """The same in log2(T) rounds of whole-tensor operations, none of which waits for a device."""
+    reach = 1
+    while reach < len(term):
+        near = factor[:-reach]
+        term = torch.cat([term[:-reach] + torch.where(near == 0, 0, near * term[reach:]), term[-reach:]])
+        factor = torch.cat([near * factor[reach:], factor[-reach:]])
+        reach *= 2
+    return term
+
+
+class _ReverseScan(torch.autograd.Function):
+    """Left to autograd, every round would be kept, and memory would grow as T log T."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(factor: Tensor, term: Tensor) -> Tensor:
+        if arrays := host_matrices([factor.detach(), term.detach()], []):
+            return torch.from_numpy(kernels.scan(*arrays).reshape(term.shape))
+        return parallel_scan(factor, term) if len(term) > 1 else term.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0], output)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor]:
+        factor, result = ctx.saved_tensors
+        # The same recurrence forwards in time: g[t] = gradient[t] + factor[t - 1] * g[t - 1].
+        of_term = reverse_scan(factor.roll(1, 0).flip(0), gradient.flip(0)).flip(0)
+        if not ctx.needs_input_grad[0]:
+            return None, of_term
+        return of_term * torch.cat([result[1:], torch.zeros_like(result[:1])]), of_term

@@ -1,0 +1,26 @@
+"""Independent random streams from one seed."""
+
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+# Some simulators take only what fits a signed 32-bit integer.
+_SEED_RANGE = 2**31
+# Odd, so that stepping by it visits every seed in the range before any comes again.
+_STRIDE = 1_327_217_885
+
+
+def derive(seed: int | Sequence[int] | None, purpose: str) -> int:
+    """A seed for one purpose, unrelated to those for other purposes. `None` draws from the system."""
+    sequence = np.random.SeedSequence(seed, spawn_key=[zlib.crc32(purpose.encode())])
+    return int(sequence.generate_state(1)[0]) % _SEED_RANGE
+
+
+def env_seeds(seed: int | None, count: int) -> list[int]:
+    """A distinct seed for each env. Env `i` gets the same one whatever `count` is.
+
+    The usual `seed + i` would give runs with seeds 0 and 1 all but one of their envs in common.
+    """
+    start = derive(seed, "envs")
+    return [(start + index * _STRIDE) % _SEED_RANGE for index in range(count)]

@@ -1,0 +1,145 @@
+"""Gymnasium's spaces as array layouts."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from paceline import tree
+from paceline.errors import UsageError
+from paceline.tree import Tree
+
+ACTION_MASK = "action_mask"
+
+
+def unpack(space: Space) -> Tree:
+    """Turn Dict and Tuple spaces into dicts and tuples of the spaces in them."""
+    if isinstance(space, Dict):
+        return {key: unpack(part) for key, part in space.spaces.items()}
+    if isinstance(space, Tuple):
+        return tuple(unpack(part) for part in space.spaces)
+    return space
+
+
+def pack(parts: Tree) -> Space:
+    """The inverse of `unpack`."""
+    if isinstance(parts, dict):
+        return Dict([(key, pack(part)) for key, part in parts.items()])  # a list keeps the order
+    if isinstance(parts, tuple):
+        return Tuple([pack(part) for part in parts])
+    return parts
+
+
+def is_numeric(space: Space) -> bool:
+    """Whether values fit a tensor. All others (Text, Sequence, ...) travel as Python objects."""
+    return isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary)
+
+
+def alike(one: Space, other: Space) -> bool:
+    """Whether two spaces are equal. A space of the user's own, which may lack `==`, goes by its type."""
+    ours, theirs = dict(tree.items(unpack(one))), dict(tree.items(unpack(other)))
+    return ours.keys() == theirs.keys() and all(
+        leaf == theirs[path] if is_numeric(leaf) else type(leaf).__name__ == type(theirs[path]).__name__
+        for path, leaf in ours.items()
+    )
+
+
+def has_action_mask(space: Space) -> bool:
+    return isinstance(space, Dict) and ACTION_MASK in space.spaces
+
+
+def uses_action_mask(observation_space: Space, action_space: Space) -> bool:
+    """Whether observations carry a mask for these actions: one entry per option, choices end to end."""
+    sizes = choices(action_space)
+    if sizes is None or not has_action_mask(observation_space):
+        return False
+    parts = tree.leaves(unpack(observation_space)[ACTION_MASK])
+    entries = sum(int(np.prod(part.shape or ())) for part in parts)
+    if entries != sizes[0].sum():
+        raise UsageError(
+            f"The observation's action_mask has {entries} entries, but {action_space} needs {sizes[0].sum()}."
+        )
+    return True
+
+
+def is_image(space: Space) -> bool:
+    """Whether `space` holds pictures: `uint8`, and at least 8 pixels each way."""
+    if not isinstance(space, Box) or space.dtype != np.uint8 or len(space.shape) < 2:
+        return False
+    return min(space.shape[-3:-1] if channels_last(space.shape) else space.shape[-2:]) >= 8
+
+
+def channels_last(shape: tuple[int, ...]) -> bool:
+    """Whether an image ends in (height, width, colour), rather than in (height, width)."""
+    return len(shape) >= 3 and shape[-1] <= 4
+
+
+def zeros(space: Space, *leading: int) -> Tree:
+    """NumPy arrays that hold `leading` values of `space`."""
+
+    def allocate(leaf: Any) -> np.ndarray:
+        if is_numeric(leaf):
+            return np.zeros((*leading, *leaf.shape), leaf.dtype)
+        return np.full(leading, None, object)
+
+    return tree.map_leaves(allocate, unpack(space))
+
+
+def choices(space: Space) -> tuple[np.ndarray, np.ndarray] | None:
+    """For a discrete space, each entry's number of values and its lowest value, flattened."""
+    if isinstance(space, Discrete):
+        return np.array([space.n], np.int64), np.array([space.start], np.int64)
+    if isinstance(space, MultiDiscrete):
+        return space.nvec.astype(np.int64).ravel(), space.start.astype(np.int64).ravel()
+    if isinstance(space, MultiBinary):
+        size = int(np.prod(space.shape))
+        return np.full(size, 2, np.int64), np.zeros(size, np.int64)
+    return None
+
+
+def one_hot_plan(space: Space) -> tuple[np.ndarray, np.ndarray]:
+    """`(entry, value)`, such that `flat[:, entry] == value` is the one-hot form of a discrete batch."""
+    sizes, starts = choices(space) or ((), ())
+    values = [np.arange(start, start + size) for size, start in zip(sizes, starts, strict=True)]
+    return np.repeat(np.arange(len(sizes)), sizes), np.concatenate(values)
+
+
+def to_json(space: Space) -> dict[str, Any]:
+    """Describe a numeric space, or a nesting of them, in what JSON can hold."""
+    if isinstance(space, Dict):
+        return {"type": "Dict", "spaces": [[key, to_json(part)] for key, part in space.spaces.items()]}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "spaces": [to_json(part) for part in space.spaces]}
+    dtype = str(space.dtype)
+    if isinstance(space, Box):
+        # One number stands for a bound that is the same everywhere, as an image's is.
+        low, high = (b.flat[0] if b.size and (b == b.flat[0]).all() else b for b in (space.low, space.high))
+        bounds = {"low": low.tolist(), "high": high.tolist()}
+        return {"type": "Box", "shape": list(space.shape), "dtype": dtype, **bounds}
+    if isinstance(space, Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
+    if isinstance(space, MultiDiscrete):
+        values = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "MultiDiscrete", "dtype": dtype, **values}
+    if isinstance(space, MultiBinary):
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    raise UsageError(f"The space {space} cannot be saved.")
+
+
+def from_json(data: dict[str, Any]) -> Space:
+    match data["type"]:
+        case "Dict":
+            return Dict([(key, from_json(part)) for key, part in data["spaces"]])
+        case "Tuple":
+            return Tuple([from_json(part) for part in data["spaces"]])
+        case "Box":
+            low, high = (np.full(data["shape"], data[key], data["dtype"]) for key in ("low", "high"))
+            return Box(low, high, dtype=data["dtype"])
+        case "Discrete":
+            return Discrete(data["n"], start=data["start"], dtype=data["dtype"])
+        case "MultiDiscrete":
+            return MultiDiscrete(data["nvec"], dtype=data["dtype"], start=data["start"])
+        case "MultiBinary":
+            return MultiBinary(data["n"])
+    raise UsageError(f"Unknown kind of space: {data['type']!r}.")

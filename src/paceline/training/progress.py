@@ -1,0 +1,48 @@
+"""Showing how a run is going: a bar on a terminal, plain lines anywhere else."""
+
+import datetime
+import sys
+import time
+from typing import Any
+
+_SECONDS_BETWEEN_LINES = 30.0
+
+
+class Progress:
+    def __init__(self, title: str, total: int, quiet: bool) -> None:
+        self._total, self._quiet = total, quiet
+        self._started = self._printed_at = time.monotonic()
+        self._printed_tenth = 0
+        self._bar: Any = None
+        if not quiet and sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TextColumn
+
+            columns = (TextColumn("{task.description}", markup=False), BarColumn(), "{task.fields[status]}")
+            self._bar = Progress(
+                *columns,
+                console=Console(stderr=True),
+                refresh_per_second=4,
+                redirect_stdout=sys.stdout.isatty(),
+            )
+            self._task = self._bar.add_task(title, total=total, status="starting")
+            self._bar.start()
+
+    def show(self, step: int, mean_return: float | None) -> None:
+        now, tenth = time.monotonic(), 10 * step // self._total
+        line_is_due = tenth > self._printed_tenth or now - self._printed_at > _SECONDS_BETWEEN_LINES
+        if self._quiet or not (self._bar or line_is_due):
+            return
+        speed = step / max(now - self._started, 1e-9)
+        left = datetime.timedelta(seconds=round(max(self._total - step, 0) / speed)) if step else "?"
+        shown = "-" if mean_return is None else f"{mean_return:.5g}"
+        status = f"{step:,}/{self._total:,} steps  return {shown}  {speed:,.0f} steps/s  {left} left"
+        if self._bar:
+            self._bar.update(self._task, completed=step, status=status)
+        else:
+            print(status, file=sys.stderr, flush=True)
+            self._printed_at, self._printed_tenth = now, tenth
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()

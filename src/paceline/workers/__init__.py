@@ -1,0 +1,6 @@
+"""Starting, watching and stopping processes, and the memory that they share."""
+
+from paceline.workers.group import WorkerGroup
+from paceline.workers.shared import SharedArrays
+
+__all__ = ["SharedArrays", "WorkerGroup"]

@@ -1,0 +1,129 @@
+"""`paceline.train`, the run folder and `load_policy`."""
+
+import functools
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import yaml
+from gymnasium.spaces import Box
+
+import paceline
+from paceline import spaces
+from paceline.training.checkpoint import save_checkpoint
+from processes import run_python
+from toys import Count, Faulty, Nested
+
+SHORT = {"steps": 256, "num_envs": 4, "rollout_steps": 16, "epochs": 2, "batch_size": 32, "eval_episodes": 2}
+
+
+def train(env="Pendulum-v1", **settings):
+    return paceline.train("ppo", env, **{**SHORT, "quiet": True, "device": "cpu", **settings})
+
+
+def weights_file(run):
+    [path] = Path(run).glob("checkpoints/*/policy.safetensors")
+    return path
+
+
+def test_the_run_folder():
+    result = train(out="a")
+    config = yaml.safe_load(Path("a/config.yaml").read_text())
+    assert config.items() >= {"format_version": 1, "algorithm": "ppo", "env": "Pendulum-v1", **SHORT}.items()
+    assert (config["threads"], config["compile"], config["hidden"]) == (1, False, [64, 64])
+    lines = [json.loads(line) for line in Path("a/metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == [64, 128, 192, 256] and "value_loss" in lines[-1]
+    assert safetensors.torch.load_file(weights_file("a"))["encoder.normalizer.count"] == 256
+    assert paceline.evaluate_run("a", 2) == pytest.approx(result.returns)
+
+
+def test_one_seed_gives_the_same_weights_in_any_process_and_with_any_workers():
+    train(out="a", seed=7)
+    train(out="workers", seed=7, workers=2)
+    train(out="other", seed=8)
+    script = "import paceline; paceline.train('ppo', 'Pendulum-v1', config='a/config.yaml', out='again')"
+    assert run_python("-c", script).returncode == 0
+    a, workers, again, other = (weights_file(run).read_bytes() for run in ("a", "workers", "again", "other"))
+    assert a == workers == again != other
+
+
+def test_the_callers_streams_and_threads_are_left_alone():
+    def state():
+        return (
+            torch.get_rng_state().tolist(),
+            np.random.get_state()[1].tolist(),
+            random.getstate(),
+            torch.get_num_threads(),
+        )
+
+    before = state()
+    paceline.load_policy(train(threads=2).path)
+    assert state() == before
+
+
+def test_keywords_beat_the_file():
+    Path("c.yaml").write_text("algorithm: PPO\nlr: 5e-4\nsteps: 1e9\n")
+    config = yaml.safe_load((train(config="c.yaml").path / "config.yaml").read_text())
+    assert (config["lr"], config["steps"]) == (5e-4, 256)
+
+
+def test_a_loaded_policy_holds_its_normaliser_and_runs_in_a_fresh_process():
+    unbounded = Box(-np.inf, np.inf, (1,))
+    policy = paceline.nn.StochasticPolicy(unbounded, unbounded, hidden=())
+    torch.nn.init.ones_(policy.actor[0][0].weight)
+    policy.encoder.update(torch.tensor([[98.0], [102]]))
+    save_checkpoint(Path("run"), 1, policy)
+    script = (
+        "import paceline; policy = paceline.load_policy('run'); print([policy([[104]]).item() for _ in 'ab'])"
+    )
+    assert run_python("-c", script).stdout == "[2.0, 2.0]\n"
+
+
+def test_spaces_survive_json():
+    for space in (Nested().observation_space, Nested().action_space, Box(np.float32([0, -np.inf]), np.inf)):
+        assert spaces.from_json(json.loads(json.dumps(spaces.to_json(space)))) == space
+
+
+def test_loading_a_policy_does_not_import_the_env():
+    Path("env.py").write_text("from toys import Count\nopen('imported', 'w').close()")
+    train("env.py:Count", out="a")
+    Path("imported").unlink()
+    assert run_python("-c", "import paceline; paceline.load_policy('a')").returncode == 0
+    assert not Path("imported").exists()
+
+
+def test_an_env_without_a_name_must_be_given_again():
+    path = train(lambda: Count(4)).path
+    with pytest.raises(paceline.UsageError, match="no importable name"):
+        paceline.evaluate_run(path)
+    assert paceline.evaluate_run(path, 2, env=Count) == [3, 3]
+    with pytest.raises(paceline.UsageError, match="policy's observation_space"):
+        paceline.evaluate_run(path, env="CartPole-v1")
+
+
+def test_what_was_learned_before_an_envs_exception_is_kept():
+    with pytest.raises(ZeroDivisionError):
+        train(functools.partial(Faulty, "raise"), rollout_steps=2, out="a")
+    assert weights_file("a").parent.name == "000000000016"
+
+
+def test_a_loss_that_is_not_finite_stops_the_run():
+    with pytest.raises(paceline.TrainingError, match=r"The loss is (nan|inf) at step 128"):
+        train(lr=1e30, max_grad_norm=None)
+
+
+def test_damaged_and_newer_checkpoints_are_refused():
+    path = weights_file(train(out="a").path)
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-10])
+    with pytest.raises(paceline.UsageError, match="is damaged"):
+        paceline.load_policy("a")
+    path.write_bytes(whole.replace(b'format_version\\": 1', b'format_version\\": 2'))
+    with pytest.raises(paceline.UsageError, match="format version 2"):
+        paceline.load_policy("a")
+    with pytest.raises(paceline.UsageError, match="no run folder"):
+        paceline.load_policy("b")

@@ -1,0 +1,47 @@
+import functools
+import random
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+
+import paceline
+from backends import TorchCount
+from toys import Echo, Faulty, Masked, Nested, Reach
+
+
+@pytest.mark.parametrize(
+    "source", ["CartPole-v1", "native/Pendulum-v1", "dmc/cartpole-balance", Masked, Nested]
+)
+def test_a_sound_env_passes(source):
+    report = paceline.check_env(source, steps=50)
+    assert report.problems == [] and report.steps_per_second > 0
+    assert "No problems found" in str(report)
+
+
+def test_an_observation_outside_its_space():
+    env = Reach(offset=5)
+    env.observation_space = Box(np.float32([-9, -1]), np.float32([9, 1]))
+    [problem] = paceline.check_env(env, 10).problems
+    assert problem.startswith("obs[1] is ") and problem.endswith(
+        "outside its space's -1.0 to 1.0, at step 0."
+    )
+
+
+def test_seeding_that_does_not_reproduce():
+    env = Reach()
+    env.observe = lambda: np.float32([random.random(), 0])
+    assert "obs differs after the reset" in paceline.check_env(env, 10).problems[0]
+    assert "Seeding does not reproduce" in paceline.check_env(TorchCount(2), 10).problems[0]
+
+
+def test_bad_data_is_a_problem_and_oddities_are_notes():
+    assert paceline.check_env(functools.partial(Faulty, "nan obs")).problems == [
+        "obs holds nan; it must be finite."
+    ]
+    notes = " ".join(paceline.check_env(Echo, 10).notes)
+    assert (
+        "different seeds gave the same" in notes
+        and "No episode ended" in notes
+        and "Every reward was 0" in notes
+    )

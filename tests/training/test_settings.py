@@ -1,0 +1,79 @@
+"""Settings from keywords and from files as people write them."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+
+import paceline
+from paceline.algorithms.ppo import PPOSettings
+from paceline.training.config_file import config_text, read_config
+
+CLEAN = "steps: 100000\nlr: 0.0003\nhidden: [32, 16]\nanneal_lr: false\n"
+EXPECTED = PPOSettings(steps=100_000, lr=3e-4, hidden=(32, 16), anneal_lr=False)
+
+
+def from_file(content):
+    Path("réglages 1.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return PPOSettings.read(read_config("réglages 1.yaml"))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "# mine\nsteps: 1e5  # many\nlr: 3e-4\nhidden:\n  - 32\n  - 16\nanneal-lr: No\n",
+        "Steps: 100_000\nlr: '3E-4'\nhidden: 32, 16\nanneal_lr: off\n",
+        '{\n\t"steps": 1e5,\n\t"lr": 3e-4,\n\t"hidden": [32, 16],\n\t"anneal_lr": false\n}',
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-be"),
+    ],
+)
+def test_every_spelling_gives_the_same_settings(content):
+    assert from_file(content) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("stepz: 1", "Unknown setting 'stepz'. Did you mean steps"),
+        ("num_envs: 1\nnum-envs: 2", "line 2: num_envs is set a second time"),
+        ("gamma: 1.5", "gamma must be a number of at least 0 and at most 1, not '1.5'"),
+        ("steps: 1.5", "steps must be a whole number"),
+        ("steps: 1e999999999", "steps must be"),
+        ("steps: 100,000", "steps must be"),
+        ("lr: nan", "lr must be"),
+        ("lr:", "lr must be"),
+        ("lr: [1]", "lr must be"),
+        ("activation: swish", "tanh or relu"),
+        ("lr: 1\n  gamma: 2", "line 2"),
+        ("- lr", "line 1: a config file holds"),
+        ("lr: !!python/object/apply:os.mkdir [made]", "tags"),
+        ("a: &a [1]\nb: [*a, *a]", "aliases"),
+        ("lr: " + "[" * 5000, "nested more than"),
+        ("#" * 200_000, "too large"),
+        (b"# caf\xe9", "not UTF-8"),
+        (b"PK\x03\x04", "not a text file"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_bad_file_names_the_key_or_line(content, message):
+    with pytest.raises(paceline.UsageError, match=message):
+        from_file(content)
+
+
+def test_settings_survive_being_written_and_text_stays_text():
+    arguments = {
+        "a": "007",
+        "b": "no",
+        "c": "1e3",
+        "d": 1e-8,
+        "e": None,
+        "f": {"g": [1, True]},
+        "h": "é: #",
+        "i": "None",
+    }
+    settings = dataclasses.replace(EXPECTED, env_kwargs=arguments, max_grad_norm=None, seed=2**63)
+    assert from_file(config_text(dataclasses.asdict(settings))) == settings
+    assert from_file("env_kwargs: {a: no, b: 010, c: 3e-4}").env_kwargs == {"a": "no", "b": "010", "c": 3e-4}

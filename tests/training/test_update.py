@@ -1,0 +1,157 @@
+"""`Update` against a hand-written loop, eagerly and compiled."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import paceline
+
+
+class Loss(nn.Module):
+    """Has a target network, a scheduled buffer, noise, and a parameter that nothing uses."""
+
+    def __init__(self):
+        super().__init__()
+        self.network = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
+        self.target = copy.deepcopy(self.network).requires_grad_(False)
+        self.unused = nn.Parameter(torch.ones(2))
+        self.register_buffer("pull", torch.tensor(0.5))
+
+    def forward(self, batch):
+        x = batch["in"]["x"]
+        prediction = self.network(x + 0.1 * torch.randn_like(x))[:, 0]
+        error = (prediction - batch["y"]).square().mean()
+        return error + self.pull * (prediction - self.target(x)[:, 0]).square().mean(), {"error": error}
+
+
+def batches(count, device="cpu"):
+    generator = torch.Generator().manual_seed(1)
+    data = torch.randn(count, 16, 4, generator=generator).to(device)
+    return [{"in": {"x": part[:, :3]}, "y": 5 * part[:, 3], "note": "text"} for part in data]
+
+
+def by_hand(loss, optimizer):
+    def step(batch):
+        optimizer.zero_grad()
+        value, metrics = loss(batch)
+        value.backward()
+        norm = nn.utils.clip_grad_norm_(loss.network.parameters(), 2.0)
+        optimizer.step()
+        with torch.no_grad():
+            for online, target in zip(loss.network.parameters(), loss.target.parameters(), strict=True):
+                target.copy_(0.9 * target + 0.1 * online)
+        return {**metrics, "loss": value, "grad_norm": norm}
+
+    return step
+
+
+def updating(loss, optimizer, compile):
+    update = paceline.Update(
+        loss, optimizer, max_grad_norm=2.0, targets=[(loss.network, loss.target)], tau=0.1, compile=compile
+    )
+    assert update.compiled == compile
+    return update
+
+
+OPTIMIZERS = {
+    "adam": functools.partial(torch.optim.Adam, lr=0.01, weight_decay=0.01, fused=True),
+    "adamw": functools.partial(torch.optim.AdamW, lr=0.01),
+    "rmsprop": functools.partial(torch.optim.RMSprop, lr=0.003),
+    "sgd": functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9, nesterov=True),
+}
+
+
+def trained(make_step, name, device="cpu"):
+    """Six steps under schedules, then one by hand, which shows that the optimiser holds the state."""
+    torch.manual_seed(0)
+    loss = Loss().to(device)
+    optimizer = OPTIMIZERS[name]([*loss.network.parameters(), loss.unused])
+    step, schedule = make_step(loss, optimizer), torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
+    *scheduled, last = batches(7, device)
+    metrics = []
+    for index, batch in enumerate(scheduled):
+        loss.pull.fill_(index)
+        metrics.append(step(batch))
+        schedule.step()
+        if index == 2:  # this replaces every tensor of the state
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    by_hand(loss, optimizer)(last)
+    return step, (loss.state_dict(), [optimizer.state[p] for p in loss.network.parameters()], metrics)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_it_equals_a_hand_written_loop_and_schedules_do_not_recompile(name, compile, device):
+    update, ours = trained(functools.partial(updating, compile=compile), name, device)
+    assert_close(ours, trained(by_hand, name, device)[1], atol=1e-5, rtol=1e-4)
+    assert not compile or len(update._graph._graphs) == 1
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_warm_up_trains_nothing(compile):
+    loss = Loss()
+    optimizer = OPTIMIZERS["adam"]([*loss.network.parameters(), loss.unused])
+    update, before, stream = (
+        updating(loss, optimizer, compile),
+        copy.deepcopy(loss.state_dict()),
+        torch.get_rng_state(),
+    )
+    update.warm_up(batches(1)[0])
+    assert_close(loss.state_dict(), before, atol=0, rtol=0)
+    assert not optimizer.state and torch.equal(stream, torch.get_rng_state())
+    assert not compile or len(update._graph._graphs) == 1
+    update(batches(1)[0])
+    assert not torch.equal(loss.network[0].weight, before["network.0.weight"])
+    assert not compile or len(update._graph._graphs) == 1
+
+
+class Line(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(()))
+        self.inner = nn.Module()
+        self.inner.slope = 3.0
+
+    def forward(self, batch):
+        return (self.inner.slope * self.a + 4 * self.b) * batch["x"].mean(), {}
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_several_optimizers_are_clipped_apart_and_plain_attributes_are_not_frozen(compile):
+    loss = Line()
+    optimizers = [torch.optim.SGD([loss.a], 1.0), torch.optim.SGD([loss.b], 0.1)]
+    update = paceline.Update(loss, optimizers, max_grad_norm=2, compile=compile)
+    assert update({"x": torch.ones(2)})["grad_norm"] == 5
+    assert (loss.a.item(), loss.b.item()) == pytest.approx((-2, -0.2))
+    loss.inner.slope = -1.0
+    update({"x": torch.ones(2)})
+    assert loss.a.item() == pytest.approx(-1)
+
+
+def test_without_a_compiler_it_says_so_and_runs_eagerly(monkeypatch, caplog):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    loss = Line()
+    update = paceline.Update(loss, torch.optim.SGD(loss.parameters(), 1.0), compile=True)
+    update({"x": torch.ones(2)})
+    assert not update.compiled and loss.a == -3 and "No C++ compiler" in caplog.text
+
+
+def test_what_cannot_be_compiled_is_explained():
+    loss = Line()
+    with pytest.raises(paceline.UsageError, match="not Adagrad"):
+        paceline.Update(loss, torch.optim.Adagrad(loss.parameters()), compile=True)
+    with pytest.raises(paceline.UsageError, match="amsgrad"):
+        paceline.Update(loss, torch.optim.Adam(loss.parameters(), amsgrad=True), compile=True)
+    with pytest.raises(paceline.UsageError, match="must be part of the loss"):
+        paceline.Update(loss, torch.optim.Adam(Line().parameters()), compile=True)
+    loss.forward = lambda batch: (loss.a if batch["x"].sum() > 0 else loss.b, {})
+    with pytest.raises(paceline.UsageError, match="reads a tensor's value"):
+        paceline.Update(loss, torch.optim.Adam(loss.parameters()), compile=True)({"x": torch.ones(2)})
+    loss.forward = lambda batch: loss.a
+    with pytest.raises(paceline.UsageError, match=r"must return \(scalar, metrics\)"):
+        paceline.Update(loss, torch.optim.Adam(loss.parameters()))({})
