@@ -11,7 +11,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false intra_op_
 import pytest
 
 SAMPLE_SECONDS = 0.05
-_rows = []
+_rows, _notes = [], []
 
 
 def _timed(function, calls):
@@ -64,6 +64,12 @@ def compare(benchmark, request):
     return run
 
 
+@pytest.fixture
+def note(request):
+    """Add a line of text to the table, for a figure that is not a ratio."""
+    return lambda text: _notes.append(f"{request.node.name.removeprefix('test_')}: {text}")
+
+
 def _shown(side, work):
     seconds = side["seconds"]
     text = f"{seconds * 1e3:,.3f} ms" if seconds < 0.1 else f"{seconds * 1e3:,.0f} ms"
@@ -73,6 +79,8 @@ def _shown(side, work):
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.section("beside the peers: medians, sides taken in turn")
+    for text in _notes:
+        terminalreporter.line(text, bold=True)
     for name, row in _rows:
         terminalreporter.line(f"{name}: {_shown(row, row['work'])}", bold=True)
         for peer, side in row["others"].items():

@@ -37,7 +37,7 @@ def against_torchrl(compare, ours, name, arguments, target):
             peers[f"TorchRL {form}"] = peer = functools.partial(getattr(functional, form), **arguments)
             mine, theirs = (result[0] if isinstance(result, tuple) else result for result in (ours(), peer()))
             torch.testing.assert_close(batch_first(mine), theirs, atol=1e-3, rtol=1e-3)
-    compare(ours, peers, dict.fromkeys(peers, target))
+    compare(ours, peers, dict.fromkeys(peers, target), rounds=7)
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,16 @@ def test_gae(compare, envs, steps, discount):
     theirs |= {"gamma": gamma if discount == "scalar" else batch_first(gamma), "lmbda": 0.95}
     run = functools.partial(paceline.gae, **ours, gamma=gamma, lam=0.95)
     against_torchrl(compare, run, "generalized_advantage_estimate", theirs, 20)
+
+
+def test_vtrace_agrees_with_torchrl():
+    ours, theirs = make_data(8, 50)
+    log_ratio = torch.randn(50, 8)
+    theirs |= {"gamma": 0.9, "log_pi": batch_first(log_ratio), "log_mu": torch.zeros(8, 50, 1)}
+    advantage, target = map(batch_first, paceline.vtrace(**ours, log_ratio=log_ratio, gamma=0.9))
+    expected_advantage, expected_target = functional.vtrace_advantage_estimate(**theirs)
+    torch.testing.assert_close(target, expected_target, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(advantage, expected_advantage, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "target"), [("td0", 1), ("td1", 20), ("td_lambda", 20)])

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from paceline.collect import *  # noqa: F403
     from paceline.envs import *  # noqa: F403
     from paceline.errors import PacelineError as PacelineError
+    from paceline.replay import *  # noqa: F403
     from paceline.returns import *  # noqa: F403
     from paceline.training import *  # noqa: F403
 
@@ -27,6 +28,17 @@ _EXPORTS = {
         "UsageError",
         "WorkerError",
         "WorkerTimeoutError",
+    ],
+    "replay": [
+        "ListStorage",
+        "MemmapStorage",
+        "PrioritizedSampler",
+        "ReplayBuffer",
+        "SharedStorage",
+        "SliceSampler",
+        "TensorStorage",
+        "UniformSampler",
+        "WithoutReplacementSampler",
     ],
     "returns": ["discounted_returns", "gae", "n_step", "td0", "td1", "td_lambda", "vtrace"],
     "training": ["Update", "load_policy"],

@@ -17,6 +17,11 @@ def kernel(function: Kernel, **options: Any) -> Kernel:
         return numba.njit(function, **options)
 
 
+def in_place_kernel(function: Kernel) -> Kernel:
+    """A `kernel` that makes no arrays, and so need not count references to those that it passes around."""
+    return kernel(function, _nrt=False)
+
+
 def vector_kernel(function: Kernel) -> Kernel:
     """A `kernel` whose sums may be reordered, so that they vectorise. NaN and infinity still propagate."""
     return kernel(function, fastmath={"reassoc", "contract", "nsz", "arcp"})

@@ -25,7 +25,7 @@ class PPOSettings(Settings):
     rollout_steps: int = setting(128, "steps per env between rounds of updates", least=1)
     epochs: int = setting(10, "passes over each rollout", least=1)
     batch_size: int = setting(256, "rows per update", least=2)
-    lr: float = setting(1e-3, "Adam's learning rate", least=0)
+    lr: float = setting(1.5e-3, "Adam's learning rate", least=0)
     anneal_lr: bool = setting(True, "lower the learning rate linearly to 0")
     gamma: float = setting(0.99, "the discount", least=0, most=1)
     lam: float = setting(0.95, "GAE's lambda", least=0, most=1)
@@ -36,7 +36,7 @@ class PPOSettings(Settings):
     max_grad_norm: float | None = setting(0.5, "the norm that gradients are clipped to", above=0)
     hidden: tuple[int, ...] = setting((64, 64), "the layer widths of actor and critic", least=1)
     activation: Literal["tanh", "relu"] = setting("tanh", "their activation: tanh or relu")
-    log_std: float = setting(-0.5, "continuous actions' initial log deviation; their bounds are -1 and 1")
+    log_std: float = setting(0.0, "continuous actions' initial log deviation; their bounds are -1 and 1")
     normalize_obs: bool = setting(True, "standardise observations by running statistics")
     normalize_reward: bool = setting(True, "scale rewards by the deviation of the discounted return")
 

@@ -14,9 +14,10 @@ from paceline.envs.base import BatchedEnv, Step
 from paceline.envs.serial import SerialEnv
 from paceline.errors import UsageError, WorkerError, require_count
 from paceline.tree import Tree
-from paceline.workers import SharedArrays, WorkerGroup
+from paceline.workers import SharedMemory, WorkerGroup
 from paceline.workers.channel import pack
 from paceline.workers.child import Failure
+from paceline.workers.shared import Layout
 
 
 class ParallelEnv(BatchedEnv):
@@ -72,15 +73,15 @@ class ParallelEnv(BatchedEnv):
                 )
         super().__init__(num_envs, *both_spaces)
         numeric = [array for array in [*template.leaves(), *tree.leaves(self._action)] if _shareable(array)]
-        memory = SharedArrays([((num_envs, *array.shape[1:]), array.dtype) for array in numeric])
-        out, action = _views(memory, template, self._action, slice(0, num_envs))
+        memory, layout = SharedMemory(), [((num_envs, *array.shape[1:]), array.dtype) for array in numeric]
+        out, action = _views(memory.map(layout), template, self._action, slice(0, num_envs))
         out.valid[:] = True
         self.write_into(out)
         self._receive_actions_in(action)
         self._watched = self._watched_at_reset = []  # the workers have checked
         self._objects = _objects(out.leaves())
         self._object_actions = _objects(tree.leaves(action))
-        self._workers.call_all("connect", memory)
+        self._workers.call_all("connect", memory, layout)
 
     def _reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> None:
         args = [(seeds and seeds[rows], _part(mask, rows)) for rows in self._rows]
@@ -159,9 +160,9 @@ class _EnvServer:
         env, template = self.env, self.env.out.map(lambda array: array[:0])
         return (env.observation_space, env.action_space), template, env.partial_reset, env.partial_step
 
-    def connect(self, memory: SharedArrays) -> None:
+    def connect(self, memory: SharedMemory, layout: Layout) -> None:
         env, rows = self.env, slice(self.ids.start, self.ids.stop)
-        out, self.action = _views(memory, env.out, spaces.zeros(env.action_space, 0), rows)
+        out, self.action = _views(memory.map(layout), env.out, spaces.zeros(env.action_space, 0), rows)
         if type(env) is SerialEnv:  # any other env may hold on to the arrays that it has
             env.write_into(out)
         pairs = zip(out.leaves(), env.out.leaves(), strict=True)
@@ -193,9 +194,9 @@ class _EnvServer:
         self.env.close()
 
 
-def _views(memory: SharedArrays, out: Step, action: Tree, rows: slice) -> tuple[Step, Tree]:
-    """Arrays nested like `out` and `action`: rows of `memory` for numbers, private ones for objects."""
-    shared = iter(memory.arrays)
+def _views(arrays: list[np.ndarray], out: Step, action: Tree, rows: slice) -> tuple[Step, Tree]:
+    """Arrays nested like `out` and `action`: rows of `arrays` for numbers, private ones for objects."""
+    shared = iter(arrays)
 
     def view(like: np.ndarray) -> np.ndarray:
         return next(shared)[rows] if _shareable(like) else np.full(rows.stop - rows.start, None, object)

@@ -1,6 +1,6 @@
 """Starting, watching and stopping processes, and the memory that they share."""
 
 from paceline.workers.group import WorkerGroup
-from paceline.workers.shared import SharedArrays
+from paceline.workers.shared import ProcessLock, SharedMemory
 
-__all__ = ["SharedArrays", "WorkerGroup"]
+__all__ = ["ProcessLock", "SharedMemory", "WorkerGroup"]

@@ -9,13 +9,14 @@ import math
 import mmap
 import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-Layout = list[tuple[tuple[int, ...], np.dtype]]
+Layout = Sequence[tuple[tuple[int, ...], Any]]
 
 descriptors_in_message: contextvars.ContextVar[list[int]] = contextvars.ContextVar("descriptors")
 """While a channel pickles or unpickles a message: the descriptors that travel beside it."""
@@ -23,45 +24,74 @@ descriptors_in_message: contextvars.ContextVar[list[int]] = contextvars.ContextV
 _CACHE_LINE = 64
 
 
-class SharedArrays:
-    """Zeroed NumPy `arrays` of the given shapes and dtypes. Sent to a worker, they are shared, not copied."""
+class SharedMemory:
+    """Starts empty and grows as it is mapped. Sent to a worker, it is shared, not copied."""
 
-    def __init__(self, layout: Sequence[tuple[Sequence[int], Any]], descriptor: int | None = None) -> None:
-        self.layout: Layout = [(tuple(shape), np.dtype(dtype)) for shape, dtype in layout]
-        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self.layout]
-        offsets = np.cumsum([0] + [-(-size // _CACHE_LINE) * _CACHE_LINE for size in sizes]).tolist()
-        total = max(offsets[-1], 1)
-        self.descriptor = _nameless_file(total) if descriptor is None else descriptor
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = nameless_file() if descriptor is None else descriptor
         weakref.finalize(self, os.close, self.descriptor)
+
+    def map(self, layout: Layout) -> list[np.ndarray]:
+        """Arrays of these shapes and dtypes, zero at first. One layout gives all processes the same."""
+        starts = [0]
+        for shape, dtype in layout:
+            starts.append(starts[-1] + -(-size_of([(shape, dtype)]) // _CACHE_LINE) * _CACHE_LINE)
+        total = max(starts.pop(), 1)
+        if os.fstat(self.descriptor).st_size < total:
+            os.ftruncate(self.descriptor, total)
         memory = mmap.mmap(self.descriptor, total)
-        self.arrays: list[np.ndarray] = [
-            np.ndarray(shape, dtype, memory, offset)
-            for (shape, dtype), offset in zip(self.layout, offsets, strict=False)
-        ]
+        return [np.ndarray(*entry, memory, start) for entry, start in zip(layout, starts, strict=True)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         outgoing = descriptors_in_message.get(None)
         if outgoing is None:  # not one of our channels: assume the user's own `multiprocessing`
             from multiprocessing.reduction import DupFd
 
-            return _from_multiprocessing, (self.layout, DupFd(self.descriptor))
+            return _from_multiprocessing, (DupFd(self.descriptor),)
         outgoing.append(self.descriptor)
-        return _from_message, (self.layout, len(outgoing) - 1)
+        return _from_message, (len(outgoing) - 1,)
 
 
-def _from_message(layout: Layout, position: int) -> SharedArrays:
-    return SharedArrays(layout, descriptors_in_message.get()[position])
+class ProcessLock:
+    """Excludes threads and processes. The kernel releases it if its holder dies."""
+
+    def __init__(self, file: SharedMemory | None = None) -> None:
+        # A file of its own: closing any descriptor of a locked file, as unmapping does, drops the lock.
+        self._file, self._threads = file or SharedMemory(), threading.Lock()
+
+    def __enter__(self) -> None:
+        self._threads.acquire()
+        try:
+            os.lockf(self._file.descriptor, os.F_LOCK, 0)
+        except BaseException:
+            self._threads.release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            os.lockf(self._file.descriptor, os.F_ULOCK, 0)
+        finally:
+            self._threads.release()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcessLock, (self._file,)
 
 
-def _from_multiprocessing(layout: Layout, duplicate: Any) -> SharedArrays:
-    return SharedArrays(layout, duplicate.detach())
+def size_of(layout: Layout) -> int:
+    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout)
 
 
-def _nameless_file(size: int) -> int:
-    if hasattr(os, "memfd_create"):  # also free of the small /dev/shm that containers have
-        descriptor = os.memfd_create("paceline")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, size)
-    return descriptor
+def _from_message(position: int) -> SharedMemory:
+    return SharedMemory(descriptors_in_message.get()[position])
+
+
+def _from_multiprocessing(duplicate: Any) -> SharedMemory:
+    return SharedMemory(duplicate.detach())
+
+
+def nameless_file(folder: str | os.PathLike[str] | None = None) -> int:
+    """The descriptor of an empty file: in memory, or on the disk that holds `folder`."""
+    if folder is None and hasattr(os, "memfd_create"):  # also free of the small /dev/shm that containers have
+        return os.memfd_create("paceline")
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return os.dup(file.fileno())

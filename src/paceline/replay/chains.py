@@ -1,0 +1,176 @@
+"""Rollouts into the ring with each observation stored once, and transitions back out of it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from paceline import spaces, tree
+from paceline.errors import UsageError
+from paceline.replay import blocks, walks
+from paceline.replay import ring as rings
+from paceline.replay.blocks import Block
+from paceline.replay.ring import Ring
+from paceline.replay.table import Schema, Table
+from paceline.tree import Path, Tree
+
+_REQUIRED = ("obs", "next_obs", "reward", "terminated", "truncated")
+_REWARD, _TERMINATED, _TRUNCATED = ("reward",), ("terminated",), ("truncated",)
+
+
+class Steps:
+    """The valid rows of a rollout, in order of time."""
+
+    def __init__(self, data: dict[str, Tree], num_envs: int) -> None:
+        if missing := [key for key in _REQUIRED if key not in data]:
+            raise UsageError(f"The rollout lacks {', '.join(missing)}. For rows of other keys, use extend.")
+        count = len(data["reward"])
+        self.envs = _per_row(data, "env_id", np.int64) if "env_id" in data else np.arange(count) % num_envs
+        if "valid" in data:
+            valid = _per_row(data, "valid", bool)
+            data = {key: value for key, value in data.items() if key != "valid"}
+            if np.count_nonzero(valid) < count:
+                data, self.envs = tree.map_leaves(lambda block: block[valid], data), self.envs[valid]
+        self.ended = _per_row(data, "terminated", bool) | _per_row(data, "truncated", bool)
+        self.follows = ~_per_row(data, "first", bool) if "first" in data else np.ones(len(self.envs), bool)
+        self.next_obs = dict(tree.items(data["next_obs"], ("obs",)))
+        self.nested = {key: value for key, value in data.items() if key != "next_obs"}
+        self.leaves = dict(tree.items(self.nested))
+        self.env_limit = int(self.envs.view(np.uint64).max(initial=0)) + 1  # negative ones come out huge
+        if self.env_limit > rings.MAX_ENVS:
+            raise UsageError(f"env_id must be from 0 to {rings.MAX_ENVS - 1:,}.")
+
+    def schema(self, frames: int, keys: Sequence[str] | None) -> Schema:
+        stacked = []
+        for path, block in tree.items(self.nested["obs"], ("obs",)) if frames > 1 else ():
+            named = keys is not None and any(f"{tree.name(path[1:])}.".startswith(f"{key}.") for key in keys)
+            numeric = blocks.dtype_of(block) != blocks.OBJECT
+            if named or (keys is None and numeric and path[1:2] != (spaces.ACTION_MASK,)):
+                if block.shape[1:2] != (frames,):
+                    raise UsageError(
+                        f"frame_stack is {frames}, but {tree.name(path)} is {list(block.shape[1:])}. "
+                        "Observations must be stacked already; stacked_keys says which are."
+                    )
+                stacked.append(path)
+        if frames > 1 and not stacked:
+            raise UsageError(f"frame_stack is {frames}, but the observation has no tensor named in {keys}.")
+        return Schema.of(self.nested, chained=True, stacked=stacked)
+
+
+class Chains:
+    def __init__(self, ring: Ring, table: Table) -> None:
+        self._ring, self._table = ring, table
+        self._obs_paths = [path for path in table.paths if path[0] == "obs"]
+        self._step_paths = [path for path in table.paths if path[0] != "obs"]
+        self._stacked = set(table.schema.stacked)
+
+    def write(self, steps: Steps) -> None:
+        ring, table = self._ring, self._table
+        table.check(steps.leaves)
+        if list(steps.next_obs) != self._obs_paths and set(steps.next_obs) != set(self._obs_paths):
+            raise UsageError("next_obs must have the same keys as obs.")
+        table.check(steps.next_obs, whole=False, shown_as="next_obs")
+        self._check_stacks(steps)
+        fields = [table.encode(path, steps.leaves[path]) for path in self._step_paths]
+        successors = [table.encode(p, self._frame(p, steps.next_obs[p], -1)) for p in self._obs_paths]
+        for path in self._obs_paths:
+            if table.dtypes[path] == blocks.OBJECT:
+                table.encode(path, steps.leaves[path])
+        follows = self._really_follows(steps)
+
+        ring.counters[rings.UNFINISHED] = ring.counters[rings.WRITTEN] + 1
+        slots = np.empty((3 + ring.history, len(follows)), np.int64)
+        overwritten = rings.add_steps(ring, steps.envs, follows, steps.ended, slots)
+        for paths, values, targets in (
+            (self._step_paths, fields, slots[0]),
+            (self._obs_paths, successors, slots[1]),
+        ):
+            kept = targets >= 0 if overwritten else None
+            for path, block in zip(paths, values, strict=True):
+                table.put(path, *((targets, block) if kept is None else (targets[kept], block[kept])))
+        for frame, targets in enumerate(slots[2:]):
+            if len(starts := (targets >= 0).nonzero()[0]):
+                for path in self._obs_paths:
+                    block = self._frame(path, steps.leaves[path], frame)[starts]
+                    table.put(path, targets[starts], table.encode(path, block))
+        ring.counters[rings.UNFINISHED] = 0
+
+    def read(self, serials: np.ndarray, n_step: int, gamma: float) -> dict[str, Tree]:
+        """Transitions of up to `n_step` steps, in the shape of `serials`."""
+        table, shape, count = self._table, serials.shape, serials.size
+        window, factors = np.empty((n_step, count), np.int64), np.empty((n_step + 1, count), np.float32)
+        successors = np.empty(count, np.int64)
+        walks.look_ahead(self._ring, serials.reshape(-1), gamma, window, factors, successors)
+        window, factors = window.reshape(-1, *shape), factors.reshape(-1, *shape)
+        slots, leaves = window[0], self._observations(serials)
+        for path in self._step_paths:
+            leaves[path] = table.take(path, window[-1] if path in (_TERMINATED, _TRUNCATED) else slots)
+        weights: Any = factors if table.device is None else blocks.to_tensor(factors).to(table.device)
+        if n_step > 1:
+            rewards = table.take(_REWARD, window)
+            leaves[_REWARD] = (
+                rewards * weights[:-1].reshape(*window.shape, *[1] * (rewards.ndim - window.ndim))
+            ).sum(0)
+        batch = tree.unflatten(table.schema.nesting, [leaves[path] for path in table.paths])
+        next_obs = self._observations(successors.reshape(shape))
+        batch["next_obs"] = tree.unflatten(table.schema.nesting["obs"], list(next_obs.values()))
+        batch["discount"] = weights[-1] * (batch["terminated"] == 0)
+        if self._ring.across and serials.ndim == 2:
+            self._mark_breaks(batch, serials, slots)
+        return batch
+
+    def _observations(self, serials: np.ndarray) -> dict[Path, Block]:
+        ring, take = self._ring, self._table.take
+        if not ring.history:
+            slots = serials % len(ring.kinds)
+            return {path: take(path, slots) for path in self._obs_paths}
+        frames = np.empty((*serials.shape, ring.history + 1), np.int64)
+        walks.frames(ring, serials.reshape(-1), frames.reshape(-1, ring.history + 1))
+        return {
+            path: take(path, frames if path in self._stacked else frames[..., -1]) for path in self._obs_paths
+        }
+
+    def _mark_breaks(self, batch: dict[str, Tree], serials: np.ndarray, slots: np.ndarray) -> None:
+        """A restarted worker or a skipped rollout breaks a sequence as an episode's start does."""
+        breaks: Any = np.zeros(serials.shape, bool)
+        breaks[1:] = self._ring.links[slots[:-1], rings.AFTER] != serials[1:]
+        breaks = breaks if self._table.device is None else blocks.to_tensor(breaks).to(self._table.device)
+        batch["first"] = breaks | (batch["first"] != 0) if "first" in batch else breaks
+
+    def _frame(self, path: Path, block: Block, frame: int) -> Block:
+        return block[:, frame] if path in self._stacked else block
+
+    def _really_follows(self, steps: Steps) -> np.ndarray:
+        """Which observations are their env's last successor. They are compared, so none is taken on trust."""
+        count = len(steps.envs)
+        earlier, tails, rows = np.empty(count, np.int64), np.empty(count, np.int64), np.arange(count)
+        walks.predecessors(self._ring, steps.envs, np.full(steps.env_limit, -1), earlier, tails)
+        follows = steps.follows & (earlier >= 0)
+        for path in self._obs_paths if np.count_nonzero(follows) else ():
+            blocks.rows_equal(steps.leaves[path], rows, steps.next_obs[path], earlier, follows)
+        if len(resuming := (tails >= 0).nonzero()[0]):
+            same = steps.follows[resuming]
+            for path, stored in self._observations(tails[resuming]).items():
+                blocks.rows_equal(steps.leaves[path], resuming, stored, rows[: len(resuming)], same)
+            follows[resuming] = same
+        return follows
+
+    def _check_stacks(self, steps: Steps) -> None:
+        for path in self._stacked:
+            obs, next_obs = (b.reshape(-1, *b.shape[2:]) for b in (steps.leaves[path], steps.next_obs[path]))
+            older = np.arange(len(obs)).reshape(len(steps.envs), -1)[:, :-1].ravel()
+            blocks.rows_equal(obs, older + 1, next_obs, older, same := np.ones(len(older), bool))
+            if not same.all():
+                raise UsageError(
+                    f"{tree.name(path)} is not a frame stack: next_obs is not obs moved on by one frame. "
+                    "Name the stacked entries in stacked_keys, or leave frame_stack out."
+                )
+
+
+def _per_row(data: dict[str, Tree], key: str, dtype: Any) -> np.ndarray:
+    values = blocks.to_host(data[key])
+    if values.ndim != 1:
+        raise UsageError(
+            f"{key} must have shape [T, N], with nothing after, but rows of it are {list(values.shape[1:])}."
+        )
+    return np.ascontiguousarray(values, dtype)

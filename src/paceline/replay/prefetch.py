@@ -1,0 +1,52 @@
+"""Preparing batches in a background thread."""
+
+import collections
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+Batch = dict[str, Any]
+
+
+class Prefetcher:
+    """Keeps `depth` batches on their way: each is drawn, and then finished (transformed, pinned, moved).
+
+    One thread works in order, and a write first waits for the draws under way. So the batches depend on
+    the order of the caller's calls alone, never on timing.
+    """
+
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
+        self._thread = ThreadPoolExecutor(1, "paceline-prefetch")
+        self._queue: collections.deque[tuple[Future, Future]] = collections.deque()
+
+    def next(self, draw: Callable[[], Batch | None], finish: Callable[[Batch], Batch]) -> Batch | None:
+        """The oldest batch. None where `draw` gave None."""
+        while len(self._queue) <= self.depth:
+            self.add(draw, finish)
+        try:
+            return self._queue.popleft()[1].result()
+        except Exception:  # those behind it have most likely failed too, for a reason that may pass
+            self.clear()
+            raise
+
+    def add(self, draw: Callable[[], Batch | None], finish: Callable[[Batch], Batch]) -> None:
+        drawn: Future = Future()
+
+        def job() -> Batch | None:
+            batch = None
+            try:
+                batch = draw()
+            finally:
+                drawn.set_result(batch)
+            return batch and finish(batch)
+
+        self._queue.append((drawn, self._thread.submit(job)))
+
+    def drawn(self) -> list[Batch]:
+        """Wait for the draws under way, and return all that have not been handed out, unfinished."""
+        return [batch for drawn, _ in self._queue if (batch := drawn.result()) is not None]
+
+    def clear(self) -> None:
+        wait([finished for _, finished in self._queue])
+        self._queue.clear()

@@ -1,0 +1,180 @@
+"""Where a buffer's rows are kept. A storage is only settings, like a sampler."""
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline.errors import UsageError
+from paceline.replay import blocks
+from paceline.replay.blocks import OBJECT, Block
+from paceline.workers.shared import Layout, SharedMemory, nameless_file, size_of
+
+_WORTH_CHECKING = 2**26  # bytes; below this, finding out how much is free costs more than the allocation
+
+
+class Storage:
+    def _device(self) -> torch.device | None:
+        """Where the columns are tensors; None where they are NumPy arrays."""
+        return None
+
+    def _allocate(self, layout: Layout, memory: SharedMemory | None) -> list[Any]:
+        """Zeroed columns. `memory` is what the buffer shares with other processes, if anything."""
+        return allocate_in_memory(layout, memory)
+
+    def _encode(self, block: Block, name: str) -> Block:
+        """A block as its column holds it. This may raise; writing the result must not."""
+        return block
+
+    def _decode(self, block: Block, dtype: np.dtype) -> Block:
+        return block
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorStorage(Storage):
+    """Tensors in the memory of `device`."""
+
+    device: str | torch.device = "cpu"
+
+    def _device(self) -> torch.device | None:
+        return None if torch.device(self.device).type == "cpu" else torch.device(self.device)
+
+    def _allocate(self, layout: Layout, memory: SharedMemory | None) -> list[Any]:
+        if (device := self._device()) is None:
+            return allocate_in_memory(layout, memory)
+        try:
+            return [
+                np.empty(shape, object)
+                if dtype == OBJECT
+                else blocks.to_tensor(np.empty(0, dtype)).new_zeros(shape, device=device)
+                for shape, dtype in layout
+            ]
+        except torch.OutOfMemoryError:
+            raise _too_large(size_of(layout), f"{device}'s memory") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class MemmapStorage(Storage):
+    """A memory-mapped file, which may be larger than memory. Python objects stay in memory.
+
+    The file has no name, so it is gone when the process ends, however it ends; `save` keeps a buffer.
+
+    Args:
+        folder: a folder on the disk to use. By default, the system's temporary one.
+    """
+
+    folder: str | os.PathLike[str] | None = None
+
+    def _allocate(self, layout: Layout, memory: SharedMemory | None) -> list[Any]:
+        folder = Path(self.folder or tempfile.gettempdir()).expanduser()
+        numeric = [entry for entry in layout if entry[1] != OBJECT]
+        needed = size_of(numeric)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if needed > (free := shutil.disk_usage(folder).free):
+                raise _too_large(needed, f"the {free:,} free on the disk of {folder}")
+            file = SharedMemory(nameless_file(folder))
+            if needed and hasattr(os, "posix_fallocate"):  # or a disk that fills up later would be a SIGBUS
+                os.posix_fallocate(file.descriptor, 0, needed)
+            mapped = iter(file.map(numeric))
+        except OSError as error:
+            raise UsageError(
+                f"Cannot keep the buffer's {needed:,} bytes in {folder}: {error.strerror}."
+            ) from None
+        return [np.empty(shape, object) if dtype == OBJECT else next(mapped) for shape, dtype in layout]
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedStorage(Storage):
+    """Memory that processes share: pass the buffer to each, and any of them may write or sample.
+
+    Args:
+        object_bytes: the room for each value that is not a tensor, once pickled.
+    """
+
+    object_bytes: int = 256
+
+    def _allocate(self, layout: Layout, memory: SharedMemory | None) -> list[Any]:
+        layout = [
+            ((*shape, self.object_bytes), np.uint8) if d == OBJECT else (shape, d) for shape, d in layout
+        ]
+        return allocate_in_memory(layout, memory)
+
+    def _encode(self, block: Block, name: str) -> Block:
+        if isinstance(block, list) or block.dtype != OBJECT:
+            return block
+        try:
+            pickled = [pickle.dumps(value) for value in block.flat]
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise UsageError(f"{name} cannot be shared between processes: {error}.") from None
+        if (longest := max(map(len, pickled), default=0)) > self.object_bytes:
+            raise UsageError(
+                f"A value of {name} takes {longest} bytes. Raise SharedStorage's object_bytes to that."
+            )
+        return (
+            np.array(pickled, f"S{self.object_bytes}").view(np.uint8).reshape(*block.shape, self.object_bytes)
+        )
+
+    def _decode(self, block: Block, dtype: np.dtype) -> Block:
+        if dtype != OBJECT:
+            return block
+        values = [pickle.loads(row) if row[0] else None for row in block.reshape(-1, self.object_bytes)]
+        return blocks.objects(values).reshape(block.shape[:-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class ListStorage(Storage):
+    """Python objects, one for each row and key, so that shapes and types may differ from row to row.
+
+    A batch stacks a key's values into a tensor if they are alike, and otherwise holds an array of them.
+    """
+
+    def _encode(self, block: Block, name: str) -> Block:
+        return block if block.dtype == OBJECT and block.ndim == 1 else _split(block.copy())
+
+    def _decode(self, block: Block, dtype: np.dtype) -> Block:
+        values = block.ravel().tolist()
+        if not values or not all(type(value) is np.ndarray for value in values):
+            return block
+        shape, kind = values[0].shape, values[0].dtype
+        if all(value.shape == shape and value.dtype == kind for value in values):
+            return np.array(values).reshape(*block.shape, *shape)
+        return blocks.objects([blocks.to_tensor(value.copy()) for value in values]).reshape(block.shape)
+
+
+def _split(array: np.ndarray) -> np.ndarray:
+    return blocks.objects([array[row, ...] for row in range(len(array))])
+
+
+def allocate_in_memory(layout: Layout, memory: SharedMemory | None) -> list[np.ndarray]:
+    needed = size_of(layout)
+    exists = memory is not None and os.fstat(memory.descriptor).st_size >= needed
+    if needed > _WORTH_CHECKING and not exists and needed > (free := _free_memory()):
+        raise _too_large(needed, f"the {free:,} of free memory", ", or use MemmapStorage")
+    if memory:
+        return memory.map(layout)
+    return [np.empty(shape, object) if dtype == OBJECT else np.zeros(shape, dtype) for shape, dtype in layout]
+
+
+def _free_memory() -> int:
+    """Pages are given out only when touched, so without this a buffer would fail hours later, as it fills."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")] if hasattr(os, "sysconf") else [2**62]
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        limits.append(1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]))
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
+
+
+def _too_large(needed: int, available: str, alternative: str = "") -> UsageError:
+    return UsageError(
+        f"The buffer needs {needed:,} bytes ({needed / 1e9:,.1f} GB), more than {available}. "
+        f"Lower its capacity{alternative}."
+    )
