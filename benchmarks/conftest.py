@@ -65,6 +65,14 @@ def compare(benchmark, request):
 
 
 @pytest.fixture
+def closing():
+    opened = []
+    yield lambda env: opened.append(env) or env
+    for env in opened:
+        env.close()
+
+
+@pytest.fixture
 def note(request):
     """Add a line of text to the table, for a figure that is not a ratio."""
     return lambda text: _notes.append(f"{request.node.name.removeprefix('test_')}: {text}")

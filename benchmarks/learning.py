@@ -18,7 +18,7 @@ SMALL = {"scale": 1e-5, "low": -1e-3, "high": 2e-3, "pay": 1e-4}
 TASKS = {
     "CartPole-v1": ("CartPole-v1", {}, 100_000, 10, 475),
     "Acrobot-v1": ("Acrobot-v1", {}, 100_000, 5, -100),
-    "Pendulum-v1": ("Pendulum-v1", {}, 200_000, 5, -200),
+    "Pendulum-v1": ("Pendulum-v1", {}, 100_000, 5, -200),
     "Reach-large": (Reach, LARGE, 40_000, 3, -3),
     "Reach-small": (Reach, SMALL, 40_000, 3, -3),
 }

@@ -15,13 +15,16 @@ class Idle(gymnasium.Env):
         space.seed(0)
         self.obs = space.sample()
 
+    def observe(self):
+        return dict(self.obs) if type(self.obs) is dict else self.obs  # TorchRL writes into the dict
+
     def reset(self, *, seed=None, options=None):
         self.t = 0
-        return self.obs, {}
+        return self.observe(), {}
 
     def step(self, action):
         self.t += 1
-        return self.obs, 0.0, self.t == self.length, False, {}
+        return self.observe(), 0.0, self.t == self.length, False, {}
 
 
 def flat():

@@ -17,14 +17,6 @@ from paceline.transforms import StepLimit
 STEPS = 1000
 
 
-@pytest.fixture
-def closing():
-    opened = []
-    yield lambda env: opened.append(env) or env
-    for env in opened:
-        env.close()
-
-
 def torchrl_batch(make, num_envs, workers):
     if workers:
         return torchrl_envs.ParallelEnv(num_envs, make, mp_start_method="fork")

@@ -183,3 +183,28 @@ class Growing(Count):
         self.seen = self.seen if self.t else []
         self.seen.append(self.t)
         return self.seen
+
+
+class Slow(Count):
+    def __init__(self, seconds):
+        super().__init__()
+        self.seconds = seconds
+
+    def step(self, action):
+        time.sleep(self.seconds)
+        return super().step(action)
+
+
+class Drift(Count):
+    """A `Count` that takes any real action, and whose reward is `goal` plus a number drawn at each reset."""
+
+    action_space = Box(-np.inf, np.inf, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.luck = self.np_random.random()
+        return result
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward + self.luck, *rest

@@ -19,7 +19,15 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "algorithms": ["PPOLoss", "TrainResult", "evaluate_run", "train"],
-    "collect": ["Collector", "Episodes", "evaluate"],
+    "collect": [
+        "Collector",
+        "Episodes",
+        "MultiAsyncCollector",
+        "MultiSyncCollector",
+        "evaluate",
+        "share_gpus",
+        "weights_checksum",
+    ],
     "envs": ["BatchedEnv", "ParallelEnv", "SerialEnv", "Step", "check_env", "make_env"],
     "errors": [
         "EnvDataError",

@@ -22,6 +22,8 @@ class EnvDataError(PacelineError, ValueError):
 class WorkerError(PacelineError, RuntimeError):
     """A worker process raised, exited or was killed. The message names it and carries its traceback."""
 
+    worker: int
+
 
 class WorkerTimeoutError(WorkerError, TimeoutError):
     """A worker process did not answer in time."""
@@ -40,6 +42,8 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 def require_count(name: str, value: object, least: int = 1) -> int:
     """Return `value` as an int, or raise unless it is a whole number of at least `least`."""
+    if type(value) is int and value >= least:
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(value)

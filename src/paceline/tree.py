@@ -1,42 +1,51 @@
-"""Nested mappings and tuples of arrays. Anything else, a list included, is a leaf."""
+"""Nested mappings and tuples of arrays. Anything else, a list included, is a leaf.
+
+These run for every rollout and batch, so a leaf costs them one dict look-up and no call of their own.
+"""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 Tree = Any
 Path = tuple[str | int, ...]
 
 
-# Slow for an abstract class, and asked at every leaf.
-_is_mapping_type: Callable[[type], bool] = functools.cache(lambda kind: issubclass(kind, Mapping))
+class _IsBranch(dict[type, bool]):
+    def __missing__(self, kind: type) -> bool:
+        self[kind] = issubclass(kind, Mapping | tuple)
+        return self[kind]
+
+
+_is_branch = _IsBranch()
 
 
 def is_mapping(value: object) -> bool:
-    return _is_mapping_type(type(value))
+    return _is_branch[type(value)] and not isinstance(value, tuple)
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to each leaf of `tree` and to the leaves at the same place in `others`."""
+    if not _is_branch[type(tree)]:
+        return function(tree, *others)
     if isinstance(tree, tuple):
         return tuple(map_leaves(function, *parts) for parts in zip(tree, *others, strict=True))
-    if _is_mapping_type(type(tree)):
-        if not others:
-            return {key: map_leaves(function, part) for key, part in tree.items()}
+    if others:
         return {key: map_leaves(function, part, *(o[key] for o in others)) for key, part in tree.items()}
-    return function(tree, *others)
+    return {key: map_leaves(function, x) if _is_branch[type(x)] else function(x) for key, x in tree.items()}
 
 
-def items(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Yield each leaf with the keys that lead to it."""
-    if isinstance(tree, tuple):
-        for index, part in enumerate(tree):
-            yield from items(part, (*path, index))
-    elif is_mapping(tree):
-        for key, part in tree.items():
-            yield from items(part, (*path, key))
-    else:
-        yield path, tree
+def items(tree: Tree, path: Path = ()) -> list[tuple[Path, Any]]:
+    """Each leaf, with the keys that lead to it."""
+    if not _is_branch[type(tree)]:
+        return [(path, tree)]
+    found = []
+    for key, part in enumerate(tree) if isinstance(tree, tuple) else tree.items():
+        if _is_branch[type(part)]:
+            found += items(part, (*path, key))
+        else:
+            found.append(((*path, key), part))
+    return found
 
 
 def leaves(tree: Tree) -> list[Any]:
@@ -45,8 +54,7 @@ def leaves(tree: Tree) -> list[Any]:
 
 def unflatten(like: Tree, values: list[Any]) -> Tree:
     """Arrange `values` as the leaves of `like` are arranged."""
-    remaining = iter(values)
-    return map_leaves(lambda _: next(remaining), like)
+    return map_leaves(functools.partial(next, iter(values)), like)
 
 
 def get(tree: Tree, path: Path) -> Any:

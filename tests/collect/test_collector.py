@@ -165,14 +165,6 @@ def test_after_someone_else_uses_the_env_episodes_start_afresh():
     assert real(rollout, "first") == [True, False, False] and collector.episodes.lengths.tolist() == [3]
 
 
-def test_the_policy_can_be_swapped_without_ending_episodes():
-    collector = paceline.Collector(Count, None, 2)
-    collector.collect()
-    collector.policy = lambda obs: zeros(obs) + 1
-    rollout = collector.collect()
-    assert (real(rollout, "obs"), real(rollout, "action")) == ([2, 100], [1, 1])
-
-
 def test_a_collector_closes_only_an_env_that_it_built():
     env = paceline.make_env(Count)
     with paceline.Collector(env), paceline.Collector(Count) as owner:

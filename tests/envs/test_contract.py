@@ -5,6 +5,7 @@ import torch
 from gymnasium.spaces import Discrete
 
 import paceline
+from actors import Counter
 from backends import BACKENDS, assert_same, joined, real
 from paceline.nn import RewardNormalizer
 from paceline.transforms import FrameStack, ScaleReward, StepLimit
@@ -74,14 +75,6 @@ def test_reward_normalizer_sees_the_same_samples(make):
     assert normalizer.returns.count == 24
     assert normalizer.returns.mean.item() == pytest.approx(returns.mean())
     assert normalizer.returns.var.item() == pytest.approx(returns.var(correction=0).item(), rel=1e-5)
-
-
-class Counter:
-    def initial_state(self, num_envs):
-        return torch.zeros(num_envs, 1)
-
-    def __call__(self, obs, state):
-        return {"action": torch.zeros(len(obs), dtype=torch.int64), "state": state.add_(1)}
 
 
 def test_recurrent_state_carries_over_rollouts_and_resets_with_the_episode(make):

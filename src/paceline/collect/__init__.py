@@ -1,7 +1,18 @@
-"""Running policies in envs."""
+"""Running policies in envs: in this process, or in workers."""
 
 from paceline.collect.collector import Collector
 from paceline.collect.episodes import Episodes
 from paceline.collect.evaluation import evaluate
+from paceline.collect.multi import MultiAsyncCollector, MultiSyncCollector
+from paceline.collect.placement import share_gpus
+from paceline.collect.weights import weights_checksum
 
-__all__ = ["Collector", "Episodes", "evaluate"]
+__all__ = [
+    "Collector",
+    "Episodes",
+    "MultiAsyncCollector",
+    "MultiSyncCollector",
+    "evaluate",
+    "share_gpus",
+    "weights_checksum",
+]

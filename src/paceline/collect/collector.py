@@ -1,23 +1,31 @@
 """Rollouts from a policy and a batched env, in this process."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from paceline import seeding, tree
-from paceline.collect.columns import Rollout, as_tensor, column_for, episodes_as_columns
+from paceline.collect import policies
+from paceline.collect.base import WARM_UP_VERSION, BaseCollector
+from paceline.collect.columns import Rollout, as_tensor, blank_column, episodes_as_columns
 from paceline.collect.episodes import Episodes, EpisodeTracker
+from paceline.collect.placement import CPU, Device, Placement, device_of, same_device
 from paceline.collect.policy_actor import Memory, PolicyActor
-from paceline.envs import BatchedEnv, arrays, make_env
+from paceline.collect.recorder import Recorder
+from paceline.collect.weights import Publisher, check_fit, layout_of
+from paceline.envs import BatchedEnv, arrays, make_env, sources
 from paceline.envs.arrays import Array
 from paceline.envs.random_actions import RandomActor
 from paceline.errors import EnvDataError, UsageError, require_count
 from paceline.nn.cpu_actor import cpu_actor
 
+Policy = Callable[..., Any]
 
-class Collector:
+
+class Collector(BaseCollector):
     """Steps an env with a policy, and returns what happened as a dict of `[steps, num_envs, ...]` tensors.
 
     Episodes, and a recurrent policy's state, carry on from one rollout to the next.
@@ -29,41 +37,60 @@ class Collector:
             is called as `policy(obs, state)` and returns the next state under `"state"`.
         steps: per env, in each rollout.
         seed: of random actions and built-in policies' sampling. By default it follows from the env's.
+        policy_factory: builds the policy that acts. `policy`, if also given, is the source of its weights.
+        policy_device, policy_dtype: where and how the policy acts; if need be, as a copy of `policy`.
+        env_device: passed to an env factory that takes `device`; any other env must be there already.
+        storing_device: where rollouts end up. By default, where the env is.
+        no_cuda_sync: never synchronise CUDA explicitly, and refuse a placement that would need it.
+        warmup_steps: act at random until this many steps, rounded up to whole rollouts, have been taken.
+        total_steps: the budget over all envs, at which iteration ends.
     """
 
     def __init__(
-        self, env: Any, policy: Callable[..., Any] | None = None, steps: int = 128, *, seed: int | None = None
+        self,
+        env: Any,
+        policy: Policy | None = None,
+        steps: int = 128,
+        *,
+        seed: int | None = None,
+        policy_factory: Callable[[], Policy] | None = None,
+        policy_device: Device = None,
+        policy_dtype: torch.dtype | None = None,
+        env_device: Device = None,
+        storing_device: Device = None,
+        no_cuda_sync: bool = False,
+        warmup_steps: int = 0,
+        total_steps: int | None = None,
     ) -> None:
+        super().__init__(steps, warmup_steps, total_steps)
         if policy is not None and not callable(policy):
             raise UsageError(f"policy must be callable, or None for random actions, not {policy!r:.80}.")
-        self.steps = require_count("steps", steps)
-        self._policy = policy
-        self._actor: Any = None
-        self._starts: Array = None  # the envs whose next observation starts an episode
+        self._placement = Placement(policy_device, policy_dtype, env_device, storing_device, no_cuda_sync)
+        self._placement.check(None, None if torch.cuda.is_available() else CPU)
         self._owns_env = isinstance(env, type) or not hasattr(env, "step")
-        self.env = env if isinstance(env, BatchedEnv) else make_env(env, seed=seed)
-        self._random = np.random.default_rng(
-            seeding.derive(self.env.seeds if seed is None else seed, "actions")
-        )
-        self._version = -1
+        if not isinstance(env, BatchedEnv):
+            env = make_env(env, seed=seed, env_kwargs=sources.device_option(env, env_device))
+        self.env: BatchedEnv = env
+        self._random = np.random.default_rng(seeding.derive(env.seeds if seed is None else seed, "actions"))
+        self._given = policy
+        self._publisher: Publisher | None = None  # only if what acts is not `policy` itself
+        self._actor: Any = None
+        self._version, self._announced = 0, False
+        try:
+            self._place(policy, policy_factory)
+        except BaseException:
+            self.close()
+            raise
         self._ticks = -1
-        self._tracker = EpisodeTracker(self.env.num_envs, self.env.first_id, self.env.device)
-        self._env_ids = arrays.place(self.env.first_id + np.arange(self.env.num_envs), self.env.device)
-        out = self.env.out
-        names = ["obs", "next_obs", "reward", "terminated", "truncated", "valid"]
-        names += ["score"] * (out.score is not out.reward) + ["info"] * bool(out.info)
-        self._layout = {name: getattr(out, name) for name in names}
-        self._rows, self._obs_count = tree.leaves(self._layout), len(tree.leaves(out.obs))
+        self._starts: Array = None  # the envs whose next observation starts an episode
+        self._tracker = EpisodeTracker(env.num_envs, env.first_id, env.device)
+        self._env_ids = arrays.place(env.first_id + np.arange(env.num_envs), env.device)
+        self._recorder = Recorder(env.out)
 
     @property
-    def policy(self) -> Callable[..., Any] | None:
+    def policy(self) -> Policy | None:
+        """The policy that acts."""
         return self._policy
-
-    @policy.setter
-    def policy(self, policy: Callable[..., Any] | None) -> None:
-        """Act with another policy from the next rollout on. Episodes carry on, but memory starts afresh."""
-        self._policy, self._actor = policy, None
-        self._memory = Memory(policy, self.env) if hasattr(policy, "initial_state") else None
 
     @property
     def episodes(self) -> Episodes:
@@ -74,6 +101,18 @@ class Collector:
         """Drop the episodes in progress: the next rollout starts new ones."""
         self._ticks = -1
 
+    def update_policy_weights(self, weights: nn.Module | Mapping[str, Any] | None = None) -> int:
+        """Act with these weights, by default `policy`'s, from the next rollout on. Returns their version.
+
+        `collect` picks up changes to `policy` by itself. Other weights never change `policy`: a copy acts.
+        """
+        if self._publisher is None and weights is not None and weights is not self._given:
+            self._act_with(policies.copier(self._given)() if self._given is not None else None)
+        if self._publisher:
+            return self._publisher.publish(weights)
+        self._version, self._announced = self._version + 1, True
+        return self._version
+
     def collect(self, steps: int | None = None, *, stop_at_episode_end: bool = False) -> Rollout:
         """Return the next rollout, which is the caller's to keep.
 
@@ -81,23 +120,19 @@ class Collector:
             steps: its length, if not the usual one.
             stop_at_episode_end: end it early, after the first step at which any episode ends.
         """
-        steps = self.steps if steps is None else require_count("steps", steps)
-        env = self.env
-        if env.ticks != self._ticks:  # the first time; after an error; or someone else has used the env
-            self._start_episodes()
-        self._ticks = -1
-        self._version += 1
-        with torch.no_grad():
-            columns = self._fill(steps, stop_at_episode_end)
-        ended, valid = columns["terminated"] | columns["truncated"], columns["valid"]
-        self._tracker.update(columns.pop("score", columns["reward"]), ended, valid)
-        starts = arrays.namespace(ended).concatenate([self._starts[None], ended | ~valid])
-        self._starts, self._ticks = starts[-1], env.ticks
-        columns["first"] = starts[:-1] & valid
-        columns["env_id"] = arrays.cast(valid, np.int64)
-        columns["env_id"][:] = self._env_ids
-        columns["policy_version"] = arrays.namespace(valid).full_like(columns["env_id"], self._version)
-        return tree.map_leaves(as_tensor, columns)
+        self._require_budget()
+        steps = self._length(
+            self.steps if steps is None else require_count("steps", steps), self.env.num_envs
+        )
+        if self._publisher:
+            self._publisher.publish_changes()
+            self._version = self._publisher.snapshot.load_into(self._module, self._version)
+        elif self._policy is not None and not self._announced:
+            self._version += 1  # `policy` itself acts, and may have changed
+        self._announced = False
+        return self._rollout(
+            steps, self._version, self.steps_collected < self.warmup_steps, stop_at_episode_end
+        )
 
     def collect_episodes(self, count: int) -> Rollout:
         """Return exactly `count` whole episodes, one to a column, padded at the end with rows not `valid`.
@@ -121,37 +156,92 @@ class Collector:
         if self._owns_env:
             self.env.close()
 
-    def __iter__(self) -> Iterator[Rollout]:
-        while True:
-            yield self.collect()
+    def _reach(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return getattr(self.env, method)(*args, **kwargs)
 
-    def __enter__(self) -> Self:
-        return self
+    def _place(self, policy: Policy | None, factory: Callable[[], Policy] | None) -> None:
+        placement, env_device = self._placement, self.env.device or CPU
+        if placement.env_device is not None and not same_device(placement.env_device, env_device):
+            raise UsageError(
+                f"env_device is {placement.env_device}, but the env is on {env_device}. Only a simulator "
+                "that works on tensors can move: give its factory a `device` argument."
+            )
+        acting = policy if factory is None else policies.build(factory)
+        placement.check(device_of(acting), env_device)
+        elsewhere = placement.policy_device is not None and not same_device(
+            placement.policy_device, device_of(policy)
+        )
+        if factory is not None:
+            self._act_with(acting)
+        elif policy is not None and (elsewhere or placement.policy_dtype is not None):
+            self._act_with(policies.copier(policy)())
+        else:
+            self._policy = policy
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _act_with(self, own: Policy | None) -> None:
+        """Act with a policy that is not the caller's. It is cast before anything refers to its tensors."""
+        self._policy, self._module, source = own, policies.module_in(own), policies.module_in(self._given)
+        layout = layout_of(self._module if source is None else source)
+        check_fit(layout_of(self._module), layout, "The factory's policy")
+        self._publisher = Publisher(source, layout, shared=False, version=self._version)
+        if self._module is not None:
+            self._module.to(device=self._placement.policy_device, dtype=self._placement.policy_dtype)
+        self._actor = None
+
+    def _rollout(self, steps: int, version: int, warm_up: bool, stop_at_episode_end: bool = False) -> Rollout:
+        env = self.env
+        if env.ticks != self._ticks:  # the first time; after an error; or someone else has used the env
+            self._start_episodes()
+        self._ticks = -1
+        if self._actor is None or not self._actor.is_current():
+            self._actor = self._new_actor()
+        with torch.no_grad():
+            if warm_up and self._policy is not None:
+                columns, version = self._warm_up(steps, stop_at_episode_end), WARM_UP_VERSION
+            else:
+                columns = self._fill(self._actor, steps, stop_at_episode_end, self._memory is not None)
+        ended, valid = columns["terminated"] | columns["truncated"], columns["valid"]
+        self._tracker.update(columns.pop("score", columns["reward"]), ended, valid)
+        starts = arrays.namespace(ended).concatenate([self._starts[None], ended | ~valid])
+        self._starts, self._ticks = starts[-1], env.ticks
+        self.steps_collected += int(np.count_nonzero(valid)) if env.device is None else valid.numel()
+        columns["first"] = starts[:-1] & valid
+        columns["env_id"] = arrays.cast(valid, np.int64)
+        columns["env_id"][:] = self._env_ids
+        columns["policy_version"] = arrays.namespace(valid).full_like(columns["env_id"], version)
+        rollout = tree.map_leaves(as_tensor, columns)
+        apart = getattr(self._actor, "device", None) is not None  # then its extra outputs are on that device
+        device = self._placement.storing_device or ((env.device or CPU) if apart else None)
+        return self._placement.move(rollout, device)
+
+    def _warm_up(self, steps: int, stop_at_episode_end: bool) -> Rollout:
+        """Random steps with the keys of the policy's, so that both fit one buffer. Its outputs are blank."""
+        self._actor.begin(1)
+        self._actor.act(0)
+        columns = self._fill(RandomActor(self.env, self._random), steps, stop_at_episode_end, False)
+        length = len(columns["reward"])
+        return tree.map_leaves(lambda column: blank_column(column[0], length), self._actor.columns) | columns
 
     def _start_episodes(self) -> None:
         env = self.env
         env.reset()
         self._starts = arrays.place(np.ones(env.num_envs, bool), env.device)
         self._tracker = EpisodeTracker(env.num_envs, env.first_id, env.device)
-        self.policy = self._policy
+        self._memory = Memory(env) if hasattr(self._policy, "initial_state") else None
+        self._actor = None
 
     def _new_actor(self) -> Any:
-        if self.policy is None:
-            return RandomActor(self.env, self._random)
-        fast = self.env.device is None and cpu_actor(self.policy, self.env.out.obs, self._random)
-        return fast or PolicyActor(self.policy, self.env, self._memory)
+        policy, env, placement = self._policy, self.env, self._placement
+        if policy is None:
+            return RandomActor(env, self._random)
+        fast = env.device is None and cpu_actor(policy, env.out.obs, self._random)
+        device = placement.policy_device and torch.device(placement.policy_device)
+        return fast or PolicyActor(policy, env, self._memory, device, placement.policy_dtype)
 
-    def _fill(self, steps: int, stop_at_episode_end: bool) -> Rollout:
-        if self._actor is None or not self._actor.is_current():
-            self._actor = self._new_actor()
-        out, actor = self.env.out, self._actor
+    def _fill(self, actor: Any, steps: int, stop_at_episode_end: bool, recurrent: bool) -> Rollout:
         actor.begin(steps)
-        pairs = [(column_for(row, steps), row) for row in self._rows]
-        before, after = pairs[: self._obs_count], pairs[self._obs_count :]
-        act, step, recurrent = actor.act, self.env.step, self._memory is not None
+        before, after = self._recorder.begin(steps)
+        act, step, out = actor.act, self.env.step, self.env.out
         for t in range(steps):
             for column, row in before:
                 column[t] = row
@@ -166,8 +256,10 @@ class Collector:
                 actor.finish_step()
             if stop_at_episode_end and (out.terminated.any() or out.truncated.any()):
                 break
-        rollout = tree.unflatten(self._layout, [column for column, _ in pairs]) | actor.columns
-        return rollout if t + 1 == steps else tree.map_leaves(lambda column: column[: t + 1], rollout)
+        rollout = self._recorder.finish(t + 1)
+        return rollout | (
+            actor.columns if t + 1 == steps else tree.map_leaves(lambda x: x[: t + 1], actor.columns)
+        )
 
 
 def _blame(error: EnvDataError, action: Any) -> Exception:

@@ -18,6 +18,14 @@ def column_for(row: Array, steps: int) -> Array:
     return row.new_empty((steps, *row.shape))
 
 
+def blank_column(row: Array, steps: int) -> Array:
+    """Like `column_for`, filled with what cannot be mistaken for data: NaN, -1 or None."""
+    column = as_tensor(column_for(row, steps))
+    if isinstance(column, np.ndarray):
+        return column
+    return column.fill_(torch.nan if column.is_floating_point() else -1 if column.dtype.is_signed else 0)
+
+
 def as_tensor(array: Array) -> Array:
     """A tensor that shares the array's memory. Python objects stay in their NumPy array."""
     return torch.from_numpy(array) if isinstance(array, np.ndarray) and array.dtype != object else array

@@ -1,14 +1,14 @@
 """Acting with any callable."""
 
-import itertools
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from paceline import spaces, tree
 from paceline.collect.columns import as_tensor, column_for
+from paceline.collect.placement import device_of, same_device
 from paceline.envs import BatchedEnv, arrays
 from paceline.envs.convert import Mismatch, writer
 from paceline.errors import UsageError
@@ -26,25 +26,17 @@ _RESERVED = {
     "policy_version",
     "info",
 }
-_CPU = torch.device("cpu")
-
-
-def device_of(policy: Any) -> torch.device | None:
-    if isinstance(policy, nn.Module):
-        for tensor in itertools.chain(policy.parameters(), policy.buffers()):
-            return tensor.device
-    return None
 
 
 class Memory:
     """The state of a recurrent policy: one that has `initial_state(num_envs)` and takes `(obs, state)`."""
 
-    def __init__(self, policy: Any, env: BatchedEnv) -> None:
-        self._policy, self._env = policy, env
+    def __init__(self, env: BatchedEnv) -> None:
+        self._env = env
         self.state: Tree = None
 
-    def begin_rollout(self) -> None:
-        self._initial = self._policy.initial_state(self._env.num_envs)  # anew, since it may be learned
+    def begin_rollout(self, policy: Any) -> None:
+        self._initial = policy.initial_state(self._env.num_envs)  # anew, since it may be learned
         if self.state is None:
             self.state = tree.map_leaves(torch.clone, self._initial)
 
@@ -65,8 +57,9 @@ class Memory:
 class PolicyActor:
     """After `begin`, `act(t)` calls the policy and fills row `t` of `columns` with all that it returns."""
 
-    def __init__(self, policy: Any, env: BatchedEnv, memory: Memory | None) -> None:
-        self._policy, self._env, self._memory = policy, env, memory
+    def __init__(self, policy: Any, env: BatchedEnv, memory: Memory | None, device: Any, dtype: Any) -> None:
+        self._policy, self._env, self._memory, self._dtype = policy, env, memory, dtype
+        self._given_device = device
         self._obs, self._nested_obs = env.out.obs, isinstance(env.out.obs, dict | tuple)
         row = spaces.zeros(env.action_space, env.num_envs)
         self._action_row = tree.map_leaves(lambda array: arrays.place(array, env.device), row)
@@ -80,26 +73,31 @@ class PolicyActor:
         return True
 
     def begin(self, steps: int) -> None:
-        env, device = self._env, device_of(self._policy)
-        self._steps, self._device = steps, None if device == (env.device or _CPU) else device
+        env, device = self._env, self._given_device or device_of(self._policy)
+        self._steps, self.device = (
+            steps,
+            None if device is None or same_device(device, env.device) else device,
+        )
         self._actions = tree.map_leaves(lambda row: column_for(row, steps), self._action_row)
         self._write_action = writer(self._actions, ("action",)) if env.device is None else self._copy_action
         self.columns: dict[str, Tree] = {"action": self._actions}
         self._extras, self._output_count = [], 0
         if self._memory:
-            self._memory.begin_rollout()
+            self._memory.begin_rollout(self._policy)
 
     def act(self, t: int) -> Tree:
         obs = tree.map_leaves(self._give, self._obs) if self._nested_obs else self._give(self._obs)
         output: Any = self._call_recurrent(self._memory, obs, t) if self._memory else self._policy(obs)
+        if self._dtype is not None:
+            output = tree.map_leaves(self._widened, output)
         action = output
         if type(output) is not Tensor and self._is_record(output):
             action = output["action"]
             self._record(output, t)
         elif self._extras:
             raise UsageError("The policy returned a dict at one step and a bare action at another.")
-        if type(action) is Tensor and self._env.device is None and action.dtype is not torch.bfloat16:
-            action = action.numpy(force=True)
+        if type(action) is Tensor and self._env.device is None:
+            action = (action.float() if action.dtype is torch.bfloat16 else action).numpy(force=True)
         try:
             self._write_action(t, action)
         except Mismatch as mismatch:
@@ -119,9 +117,16 @@ class PolicyActor:
 
     def _give(self, array: Any) -> Any:
         """A copy that the policy may keep or change, without touching the env or the rollout."""
-        if self._device is not None and array.dtype != object:
-            return as_tensor(array).to(self._device)
-        return as_tensor(array.copy()) if isinstance(array, np.ndarray) else array.clone()
+        value = as_tensor(array.copy()) if isinstance(array, np.ndarray) else array.clone()
+        if self.device is not None and isinstance(value, Tensor):
+            value = value.to(self.device, non_blocking=self.device.type == "cuda")
+        if self._dtype is not None and isinstance(value, Tensor) and value.is_floating_point():
+            return value.to(self._dtype)
+        return value
+
+    def _widened(self, value: Any) -> Any:
+        """Outputs in `policy_dtype` are recorded as float32, so that all workers' rollouts are alike."""
+        return value.float() if isinstance(value, Tensor) and value.dtype is self._dtype else value
 
     def _call_recurrent(self, memory: Memory, obs: Tree, t: int) -> dict[str, Any]:
         output = self._policy(obs, tree.map_leaves(torch.clone, memory.state))

@@ -7,6 +7,8 @@ import numpy as np
 
 Array = Any  # a NumPy array; a tensor in an env that lives on a device
 
+_SMALL_BYTES = 4096
+
 
 def namespace(array: Array) -> Any:
     """The module, `numpy` or `torch`, whose functions take `array`."""
@@ -61,3 +63,45 @@ def host_floats(array: Array) -> np.ndarray | None:
     with contextlib.suppress(TypeError, RuntimeError):
         return host_floats(array.numpy())
     return None
+
+
+def side_by_side(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """Move the small ones into one block of bytes, like dtypes together.
+
+    NumPy takes as long over a call as over kilobytes. A block can be checked, or recorded, in one call.
+    """
+    small = [
+        i for i, array in enumerate(arrays) if array.dtype != object and 0 < array.nbytes <= _SMALL_BYTES
+    ]
+    block, start, placed = np.zeros(sum(arrays[i].nbytes for i in small), np.uint8), 0, list(arrays)
+    for i in sorted(small, key=lambda i: (-arrays[i].itemsize, arrays[i].dtype.kind)):  # so all are aligned
+        placed[i] = np.ndarray(arrays[i].shape, arrays[i].dtype, block, start)
+        placed[i][...] = arrays[i]
+        start += arrays[i].nbytes
+    return placed
+
+
+def block_of(array: Array) -> tuple[np.ndarray, int] | None:
+    """The block that `side_by_side` put `array` in, if any, and its offset there."""
+    block = getattr(array, "base", None)
+    if type(block) is np.ndarray and block.dtype == np.uint8 and block.ndim == 1 and array.flags.c_contiguous:
+        return block, array.ctypes.data - block.ctypes.data
+    return None
+
+
+def merged(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """As few arrays as cover the same numbers: neighbours in a block become one."""
+    result: list[np.ndarray] = []
+    for array in sorted(arrays, key=lambda array: array.ctypes.data):
+        here, before = block_of(array), block_of(result[-1]) if result else None
+        if (
+            here
+            and before
+            and here[0] is before[0]
+            and array.dtype == result[-1].dtype
+            and before[1] + result[-1].nbytes == here[1]
+        ):
+            result[-1] = np.ndarray(result[-1].size + array.size, array.dtype, *before)
+        else:
+            result.append(array)
+    return result

@@ -96,7 +96,11 @@ class BatchedEnv:
             score=reward,
             info={key: spaces.zeros(Space() if s is None else s, num_envs) for key, s in typed.items()},
         )
-        self.write_into(out.map(lambda array: arrays.place(array, device)))
+        if device is None:
+            placed = iter(arrays.side_by_side(out.leaves()))
+            self.write_into(out.map(lambda _: next(placed)))
+        else:
+            self.write_into(out.map(lambda array: arrays.place(array, device)))
         self.device: Any = None if device is None else self.out.reward.device
         self._receive_actions_in(spaces.zeros(action_space, num_envs))
 
@@ -134,7 +138,7 @@ class BatchedEnv:
         self._reset(self.seeds if self._reseed else None, mask)
         self._reseed = False
         self.ticks += 1
-        self._check_finite(self._watched_at_reset)
+        self._check_finite("obs")
         return self.out.obs
 
     def step(self, action: Tree, mask: Array | None = None) -> Step:
@@ -149,7 +153,10 @@ class BatchedEnv:
             action = self._action
         self.ticks += 1
         self._step(action, mask)
-        self._check_finite(self._watched)
+        for floats in self._watched:
+            # A dot product costs a quarter of isfinite().all(), and is finite only if every entry is.
+            if not math.isfinite(np.vdot(floats, floats)):
+                self._check_finite("next_obs", "reward", "obs")
         return self.out
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -168,10 +175,7 @@ class BatchedEnv:
     def write_into(self, out: Step) -> None:
         """Make `out` the arrays that this env writes into."""
         self.out = out
-        named = tree.items({"obs": out.obs, "reward": out.reward, "next_obs": out.next_obs})
-        on_host = [(path, view) for path, array in named if (view := arrays.host_floats(array)) is not None]
-        self._watched = on_host[::-1]  # next_obs first: it is what the env's step returned
-        self._watched_at_reset = [(path, array) for path, array in on_host if path[0] == "obs"]
+        self._watch("obs", "next_obs", "reward")
 
     def close(self) -> None:
         """Free the env's resources. This never raises, and may be called again."""
@@ -220,13 +224,19 @@ class BatchedEnv:
         if tuple(getattr(mask, "shape", ())) != (self.num_envs,) or "bool" not in str(mask.dtype):  # type: ignore[union-attr]
             raise UsageError(f"mask must be a bool array of shape ({self.num_envs},).")
 
-    def _check_finite(self, watched: list[tuple[tree.Path, np.ndarray]]) -> None:
-        for path, array in watched:
-            # A dot product costs a quarter of isfinite().all(), and is finite only if every entry is.
-            if not math.isfinite(np.vdot(array, array)) and not np.isfinite(array).all():
-                index = tuple(np.argwhere(~np.isfinite(array))[0])
-                name = tree.name(("obs", *path[1:]) if path[0] == "next_obs" else path)
-                raise self._bad_data(index[0], f"{name} holds {array[index]}; it must be finite")
+    def _watch(self, *names: str) -> None:
+        """Check these parts of `out`, and no others, for NaN and infinity after each step."""
+        floats = map(arrays.host_floats, tree.leaves(tuple(getattr(self.out, name) for name in names)))
+        self._watched = arrays.merged([array for array in floats if array is not None])
+
+    def _check_finite(self, *names: str) -> None:
+        for name in names if self._watched else ():
+            for path, leaf in tree.items(getattr(self.out, name), (name.removeprefix("next_"),)):
+                if (array := arrays.host_floats(leaf)) is not None and not np.isfinite(array).all():
+                    index = tuple(np.argwhere(~np.isfinite(array))[0])
+                    raise self._bad_data(
+                        index[0], f"{tree.name(path)} holds {array[index]}; it must be finite"
+                    )
 
     def _bad_data(self, index: int, problem: object) -> EnvDataError:
         return EnvDataError(f"Env {self.first_id + index}: {problem}.")

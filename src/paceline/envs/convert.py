@@ -21,6 +21,7 @@ def fit(value: Any, shape: tuple[int, ...], dtype: np.dtype, path: Path) -> np.n
     name = tree.name(path)
     if hasattr(value, "detach"):
         value = value.detach().cpu()
+        value = value.float() if "bfloat16" in str(value.dtype) else value
     try:
         array = np.asarray(value)
     except ValueError:

@@ -78,7 +78,7 @@ class ParallelEnv(BatchedEnv):
         out.valid[:] = True
         self.write_into(out)
         self._receive_actions_in(action)
-        self._watched = self._watched_at_reset = []  # the workers have checked
+        self._watch()  # the workers have checked
         self._objects = _objects(out.leaves())
         self._object_actions = _objects(tree.leaves(action))
         self._workers.call_all("connect", memory, layout)

@@ -75,6 +75,17 @@ def resolve(source: Any) -> Any:
     )
 
 
+def device_option(source: Any, device: Any) -> dict[str, Any]:
+    """`{"device": device}` if one is wanted and the source's factory takes it."""
+    if device is not None and isinstance(source, str) and _names_code(source):
+        source = load(source)
+    return (
+        {"device": device}
+        if device is not None and callable(source) and "device" in _parameters(source)
+        else {}
+    )
+
+
 def is_batched(env: Any) -> bool:
     return not isinstance(env, type) and (
         isinstance(env, BatchedEnv)

@@ -22,19 +22,24 @@ OBJECT = np.dtype(object)
 
 def from_tensor(tensor: Tensor, device: torch.device | None = None) -> Block:
     """A view of `tensor` if possible. It leaves its device only if the storage has no `device`."""
+    try:
+        return tensor.numpy()
+    except (TypeError, RuntimeError):  # on a device, of bfloat16, or needing a gradient
+        pass
     if device is not None and not tensor.is_cpu:
         return tensor.detach()
     if tensor.dtype is torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
-    return tensor.numpy(force=True) if tensor.requires_grad or not tensor.is_cpu else tensor.numpy()
+    return tensor.numpy(force=True)
 
 
 def to_tensor(block: Block) -> Any:
-    if type(block) is not np.ndarray or block.dtype is OBJECT:
+    try:
+        return torch.from_numpy(block)
+    except TypeError:  # a tensor already, objects, or bfloat16
+        if type(block) is np.ndarray and block.dtype.kind == "V":
+            return torch.from_numpy(block.view(np.int16)).view(torch.bfloat16)
         return block
-    if block.dtype.kind == "V":
-        return torch.from_numpy(block.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(block)
 
 
 def to_host(block: Block) -> np.ndarray:

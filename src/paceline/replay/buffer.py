@@ -1,5 +1,6 @@
 """The replay buffer."""
 
+import copy
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -98,6 +99,7 @@ class ReplayBuffer:
             self.storage._device(),
         )
         self._prefetcher = Prefetcher(prefetch) if prefetch else None
+        self._writers_error: BaseException | None = None  # set by a collector that was filling this
 
     def __len__(self) -> int:
         """The number of transitions, or of rows from `extend`."""
@@ -142,6 +144,9 @@ class ReplayBuffer:
     def sample(self, batch_size: int | None = None) -> Batch:
         """A batch with its `index`: `[batch_size, ...]`, or of slices, `[length, batch_size, ...]`."""
         size = self._size(batch_size)
+        if self._writers_error:  # once, so that a learner cannot go on in silence, but may go on
+            error, self._writers_error = self._writers_error, None
+            raise error
         if self._prefetcher and size == self.batch_size:
             batch = self._prefetcher.next(functools.partial(self._draw, size), self._finish)
         else:
@@ -278,6 +283,12 @@ class ReplayBuffer:
         """Another process gets the same contents, a random stream of its own and no prefetching."""
         return vars(self) | {"_prefetcher": None, "_random": self._random.spawn(1)[0]}
 
+    def _for_writers(self) -> Self:
+        """A copy to send to a worker, without what only sampling needs, such as a GPU."""
+        writer = copy.copy(self)
+        writer._on_sample, writer._device = Hooks(None, "on_sample"), None
+        return writer
+
     def _settings(self) -> dict[str, Any]:
         names = ("capacity", "n_step", "gamma", "frame_stack", "stacked_keys", "batch_size")
         return {name: getattr(self, name) for name in names} | {
@@ -287,9 +298,11 @@ class ReplayBuffer:
         }
 
     def _size(self, batch_size: int | None) -> int:
-        if batch_size is None and self.batch_size is None:
+        if batch_size is not None:
+            return require_count("batch_size", batch_size)
+        if self.batch_size is None:
             raise UsageError("Give a batch size: to sample() or batches(), or as the buffer's batch_size.")
-        return require_count("batch_size", self.batch_size if batch_size is None else batch_size)
+        return self.batch_size
 
     def _settle(self) -> None:
         if self._prefetcher:
@@ -345,8 +358,9 @@ class ReplayBuffer:
     def _finish(self, drawn: Batch) -> Batch:
         """Tensors, on their device, transformed. `index` stays on the host, where it will be needed."""
         # A prefetched batch may yet be saved, so the transforms must not change it.
-        copied = self._prefetcher is not None and bool(self._on_sample)
-        batch = tree.map_leaves(lambda b: blocks.to_tensor(blocks.copied(b) if copied else b), drawn)
+        if self._prefetcher and self._on_sample:
+            drawn = tree.map_leaves(blocks.copied, drawn)
+        batch = tree.map_leaves(blocks.to_tensor, drawn)
         if (device := self._device or self._storage_device) is not None:
             batch = tree.map_leaves(functools.partial(_moved, device), batch) | {"index": batch["index"]}
         return self._on_sample(batch, batch["index"].ndim) if self._on_sample else batch

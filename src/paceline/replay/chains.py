@@ -36,7 +36,7 @@ class Steps:
         self.next_obs = dict(tree.items(data["next_obs"], ("obs",)))
         self.nested = {key: value for key, value in data.items() if key != "next_obs"}
         self.leaves = dict(tree.items(self.nested))
-        self.env_limit = int(self.envs.view(np.uint64).max(initial=0)) + 1  # negative ones come out huge
+        self.env_limit = walks.env_limit(self.envs)
         if self.env_limit > rings.MAX_ENVS:
             raise UsageError(f"env_id must be from 0 to {rings.MAX_ENVS - 1:,}.")
 
@@ -80,7 +80,7 @@ class Chains:
 
         ring.counters[rings.UNFINISHED] = ring.counters[rings.WRITTEN] + 1
         slots = np.empty((3 + ring.history, len(follows)), np.int64)
-        overwritten = rings.add_steps(ring, steps.envs, follows, steps.ended, slots)
+        started, overwritten = rings.add_steps(ring, steps.envs, follows, steps.ended, slots)
         for paths, values, targets in (
             (self._step_paths, fields, slots[0]),
             (self._obs_paths, successors, slots[1]),
@@ -88,11 +88,11 @@ class Chains:
             kept = targets >= 0 if overwritten else None
             for path, block in zip(paths, values, strict=True):
                 table.put(path, *((targets, block) if kept is None else (targets[kept], block[kept])))
-        for frame, targets in enumerate(slots[2:]):
-            if len(starts := (targets >= 0).nonzero()[0]):
-                for path in self._obs_paths:
-                    block = self._frame(path, steps.leaves[path], frame)[starts]
-                    table.put(path, targets[starts], table.encode(path, block))
+        for frame, targets in enumerate(slots[2:]) if started else ():
+            starts = (targets >= 0).nonzero()[0]
+            for path in self._obs_paths:
+                block = self._frame(path, steps.leaves[path], frame)[starts]
+                table.put(path, targets[starts], table.encode(path, block))
         ring.counters[rings.UNFINISHED] = 0
 
     def read(self, serials: np.ndarray, n_step: int, gamma: float) -> dict[str, Tree]:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from paceline import tree
-from paceline.envs import arrays
 from paceline.errors import UsageError
 from paceline.replay import plain
 from paceline.replay import ring as rings
@@ -143,9 +142,9 @@ class Contents:
             return self.chains.read(serials, n_step, gamma)
         assert self.table
         table, slots = self.table, serials % self.capacity
-        batch = tree.unflatten(table.schema.nesting, [table.take(path, slots) for path in table.paths])
+        batch = tree.unflatten(table.schema.nesting, table.take_all(slots))
         if ("terminated",) in table.columns and "discount" not in batch:
-            batch["discount"] = arrays.cast(batch["terminated"] == 0, np.float32) * gamma
+            batch["discount"] = _discount(batch["terminated"], gamma)
         return batch
 
     def held(self, serials: np.ndarray) -> np.ndarray:
@@ -154,3 +153,9 @@ class Contents:
         if serials.size and not 0 <= serials.min() <= serials.max() < written:
             raise UsageError('index must come from this buffer: from a batch\'s "index", or from indices().')
         return (serials >= written - self.capacity) & (self.ring.kinds[serials % self.capacity] == rings.STEP)
+
+
+def _discount(terminated: Any, gamma: float) -> Any:
+    if type(terminated) is np.ndarray:
+        return np.logical_not(terminated) * np.float32(gamma)
+    return terminated.logical_not() * gamma

@@ -40,9 +40,10 @@ def from_block(
         block = (
             blocks.from_tensor(leaf, device) if type(leaf) is Tensor else _block(leaf, path, device, dtypes)
         )
-        if leading is None and block.ndim >= axes:
-            leading, first = tuple(block.shape[:axes]), path
-        if block.shape[:axes] != leading:
+        shape = block.shape
+        if leading is None and len(shape) >= axes:
+            leading, first = tuple(shape[:axes]), path
+        if shape[:axes] != leading:
             wanted = (
                 f"{list(leading)}, as {tree.name(first)} does"
                 if leading and first
@@ -54,9 +55,7 @@ def from_block(
             raise UsageError(
                 f"{tree.name(path)} has shape {list(block.shape)}, but must start with {wanted}.{mend}"
             )
-        found.append(
-            block if axes == 1 else block.reshape(math.prod(block.shape[:axes]), *block.shape[axes:])
-        )
+        found.append(block if axes == 1 else block.reshape(math.prod(shape[:axes]), *shape[axes:]))
     if leading is None:
         raise UsageError("There is no data to add: the dict is empty.")
     return tree.unflatten(data, found), leading

@@ -70,7 +70,8 @@ def oldest(ring: Ring) -> int:
 @in_place_kernel
 def serial_of(ring: Ring, slot: int) -> int:
     newest = ring.counters[WRITTEN] - 1
-    return newest - (newest - slot) % len(ring.kinds)
+    serial = newest - newest % len(ring.kinds) + slot  # in a loop over slots, this divides only once
+    return serial if serial <= newest else serial - len(ring.kinds)
 
 
 @in_place_kernel
@@ -168,11 +169,12 @@ def _append(ring: Ring, before: int, kind: int) -> int:
 
 
 @in_place_kernel
-def add_steps(ring: Ring, envs: Array, follows: Array, ended: Array, slots: Array) -> bool:
+def add_steps(ring: Ring, envs: Array, follows: Array, ended: Array, slots: Array) -> tuple[bool, bool]:
     """Chain steps on. `follows[i]`: step i's observation is the successor in its env's step before.
 
     Fills `slots[:, i]` with where to write the step, its successor and, if it starts a run, the frames of
-    its own observation; -1 where there is nothing to write. Returns whether any step is already overwritten.
+    its own observation; -1 where there is nothing to write.
+    Returns whether any step starts a run, and whether any is overwritten already.
     """
     capacity = len(ring.kinds)
     for i in range(len(envs)):
@@ -189,12 +191,13 @@ def add_steps(ring: Ring, envs: Array, follows: Array, ended: Array, slots: Arra
             if len(ring.sums):
                 ring.priorities[tail % capacity] = ring.highest[0] or 1.0
             _admit_span_ending_at(ring, tail)
-    overwritten = False
+    started = overwritten = False
     for i in range(len(envs)):
+        started |= slots[2, i] >= 0
         overwritten |= slots[0, i] < oldest(ring)
         for part in range(len(slots)):
             slots[part, i] = slots[part, i] % capacity if slots[part, i] >= oldest(ring) else -1
-    return overwritten
+    return started, overwritten
 
 
 @in_place_kernel

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 import os
 import pickle
 import shutil
@@ -18,6 +19,7 @@ from paceline.replay.blocks import OBJECT, Block
 from paceline.workers.shared import Layout, SharedMemory, nameless_file, size_of
 
 _WORTH_CHECKING = 2**26  # bytes; below this, finding out how much is free costs more than the allocation
+_SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 
 
 class Storage:
@@ -141,11 +143,10 @@ class ListStorage(Storage):
 
     def _decode(self, block: Block, dtype: np.dtype) -> Block:
         values = block.ravel().tolist()
-        if not values or not all(type(value) is np.ndarray for value in values):
+        if set(map(type, values)) != {np.ndarray}:
             return block
-        shape, kind = values[0].shape, values[0].dtype
-        if all(value.shape == shape and value.dtype == kind for value in values):
-            return np.array(values).reshape(*block.shape, *shape)
+        if len(set(map(_SHAPE_AND_DTYPE, values))) == 1:
+            return np.array(values, values[0].dtype).reshape(*block.shape, *values[0].shape)
         return blocks.objects([blocks.to_tensor(value.copy()) for value in values]).reshape(block.shape)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline import tree
 from paceline.errors import UsageError
-from paceline.replay import blocks
+from paceline.replay import blocks, cache
 from paceline.replay.blocks import OBJECT, Block
 from paceline.replay.intake import Unstacked
 from paceline.replay.storages import ListStorage, Storage
@@ -52,6 +52,9 @@ class Table:
             for p in self.paths
         ]
         self.columns = dict(zip(self.paths, storage._allocate(layout, memory), strict=True))
+        self._far_apart = (
+            None if self._coded or self.device else cache.worth_fetching(list(self.columns.values()))
+        )
 
     def row_shape(self, path: Path) -> tuple[int, ...]:
         return self.shapes[path][1:] if path in self.schema.stacked else self.shapes[path]
@@ -107,6 +110,13 @@ class Table:
                 target[...] = row
         else:
             column[slots] = encoded
+
+    def take_all(self, slots: np.ndarray) -> list[Block]:
+        if self._coded or self.device:
+            return [self.take(path, slots) for path in self.paths]
+        if self._far_apart is not None:
+            cache.fetch(self._far_apart, slots.reshape(-1))
+        return [column.take(slots, 0) for column in self.columns.values()]
 
     def take(self, path: Path, slots: np.ndarray) -> Block:
         column = self.columns[path]

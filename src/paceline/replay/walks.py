@@ -7,8 +7,10 @@ from paceline.replay.ring import (
     AFTER,
     BEFORE,
     DRAWN,
+    MAX_ENVS,
     MEMBERS,
     OPEN,
+    WRITTEN,
     Ring,
     has_history,
     next_step,
@@ -21,8 +23,11 @@ Array = np.ndarray
 
 @in_place_kernel
 def draw_uniformly(ring: Ring, uniform: Array, slots: Array) -> None:
+    count = ring.counters[MEMBERS]
+    every_slot = count == min(ring.counters[WRITTEN], len(ring.kinds))  # then a look-up would only cost time
     for i in range(len(slots)):
-        slots[i] = ring.members[int(uniform[i] * ring.counters[MEMBERS])]
+        place = int(uniform[i] * count)
+        slots[i] = place if every_slot else ring.members[place]
 
 
 @in_place_kernel
@@ -74,6 +79,15 @@ def frames(ring: Ring, serials: Array, slots: Array) -> None:
         for frame in range(ring.history, -1, -1):
             slots[i, frame] = serial % len(ring.kinds)
             serial = ring.links[slots[i, frame], BEFORE] if frame else -1
+
+
+@in_place_kernel
+def env_limit(envs: Array) -> int:
+    """One more than the highest id; too high if any is negative."""
+    limit = 0
+    for env in envs:
+        limit = max(limit, env + 1 if 0 <= env < MAX_ENVS else MAX_ENVS + 1)
+    return limit
 
 
 @in_place_kernel

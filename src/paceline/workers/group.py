@@ -15,6 +15,7 @@ from paceline.workers.process import WorkerProcess
 
 _GRACE_SECONDS = 2.0
 _LIVENESS_SECONDS = 0.25  # a dead worker's connection stays open if a child that it forked holds it
+_STOPPED = "The workers have been stopped, by close() or by an earlier error."
 
 
 class WorkerGroup:
@@ -30,17 +31,20 @@ class WorkerGroup:
 
     def __init__(self, factories: Sequence[Callable[[], Any]], names: Sequence[str]) -> None:
         self.names = list(names)
-        self._factories = [pack(factory) for factory in factories]
+        packed = [pack(factory) for factory in factories]
         self._workers: list[WorkerProcess] = []
         self._index_of: dict[int, int] = {}
         self._poller = select.poll()
         self._asked_at: dict[int, float] = {}  # the workers that owe a reply
+        self._next_check = 0.0
+        self.pulses: Any = [0.0] * len(factories)
+        """When each last showed a sign of life, on the monotonic clock. It may be set to a shared array."""
         self._stop = weakref.finalize(self, _stop_all, self._workers)
         try:
             for index in range(len(factories)):
                 self._workers.append(WorkerProcess())
                 self._watch(index)
-            for index, factory in enumerate(self._factories):
+            for index, factory in enumerate(packed):
                 self._send_packed(index, factory)
             self.gather()
         except BaseException:
@@ -56,27 +60,44 @@ class WorkerGroup:
 
     def send(self, index: int, method: str | None = None, *args: Any) -> None:
         """Ask a worker to call a method, and return without waiting."""
+        if not self._stop.alive:
+            raise UsageError(_STOPPED)
         self._send_packed(index, None if method is None else pack((method, args)))
 
-    def receive(self, timeout: float | None = None) -> tuple[int, Any]:
-        """The next reply from any worker, with its index. Each has `timeout` seconds from its request.
+    def receive(self, timeout: float | None = None, patience: float | None = None) -> tuple[int, Any] | None:
+        """The index and reply of the ready worker that was asked first; None once `patience` has run out.
 
-        Whatever went wrong in a worker is raised here, with the worker's index in `error.worker`.
+        A worker may be silent for `timeout` seconds, from its request or its latest pulse. Whatever went
+        wrong in one is raised here, with its index in `error.worker`.
         """
+        if not self._stop.alive:
+            raise UsageError(_STOPPED)
+        began = time.monotonic()
         while True:
-            for descriptor, _ in wait(self._poller, min(_LIVENESS_SECONDS, timeout or math.inf)):
-                return self._read(self._index_of[descriptor])
-            for index, asked_at in self._asked_at.items():
-                if not self._workers[index].is_alive():
-                    raise self._died(index)
-                if timeout is not None and time.monotonic() - asked_at > timeout:
-                    raise self._error(WorkerTimeoutError, index, f"did not answer within {timeout:g} s.")
+            seconds = _LIVENESS_SECONDS if patience is None else min(_LIVENESS_SECONDS, patience)
+            ready = [self._index_of[descriptor] for descriptor, _ in wait(self._poller, seconds)]
+            now = time.monotonic()
+            if now >= self._next_check:  # also while others keep answering
+                self._check_on(self._asked_at.keys() - ready, now, timeout)
+            if ready:
+                return self._read(ready[0] if len(ready) == 1 else min(ready, key=self._seniority))
+            if patience is not None and now - began >= patience:
+                return None
+
+    def restart(self, index: int, factory: Callable[[], Any]) -> None:
+        """Kill a worker and start another. It replies None once it has built its object."""
+        self._poller.unregister(self._workers[index].descriptor)
+        self._workers[index].end(deadline=0.0)
+        self._workers[index] = WorkerProcess()
+        self._watch(index)
+        self._send_packed(index, pack(factory))
+        self._asked_at[index] = math.inf  # starting is not timed
 
     def gather(self, timeout: float | None = None) -> list[Any]:
         """Wait for every reply that is owed, and return them by worker."""
         replies = [None] * len(self.names)
         while self._asked_at:
-            index, replies[index] = self.receive(timeout)
+            index, replies[index] = self.receive(timeout)  # type: ignore[misc]
         return replies
 
     def call_all(self, method: str | None = None, *args: Any, timeout: float | None = None) -> list[Any]:
@@ -93,7 +114,7 @@ class WorkerGroup:
 
     def _exchange(self, requests: list[Packed | None], timeout: float | None) -> list[Any]:
         if not self._stop.alive:
-            raise UsageError("The workers have been stopped, by close() or by an earlier error.")
+            raise UsageError(_STOPPED)
         try:
             for index, request in enumerate(requests):
                 self._send_packed(index, request)
@@ -101,6 +122,17 @@ class WorkerGroup:
         except BaseException:  # requests and replies are out of step now
             self.close()
             raise
+
+    def _seniority(self, index: int) -> float:
+        return self._asked_at.get(index, 0.0)
+
+    def _check_on(self, silent: set[int], now: float, timeout: float | None) -> None:
+        for index in silent:
+            if not self._workers[index].is_alive():
+                raise self._died(index)
+            if timeout is not None and now - max(self._asked_at[index], self.pulses[index]) > timeout:
+                raise self._error(WorkerTimeoutError, index, f"did not answer within {timeout:g} s.")
+        self._next_check = now + _LIVENESS_SECONDS / 2
 
     def _watch(self, index: int) -> None:
         descriptor = self._workers[index].descriptor
@@ -132,7 +164,8 @@ class WorkerGroup:
 
     def _error(self, kind: type[PacelineError], index: int, what: str) -> PacelineError:
         error = kind(f"{self.names[index]} {what}")
-        error.worker = index  # type: ignore[attr-defined]
+        if isinstance(error, WorkerError):
+            error.worker = index
         return error
 
 

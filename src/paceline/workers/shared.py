@@ -4,6 +4,7 @@ The memory has no name. Processes pass its file descriptor, and the kernel frees
 them ends, so nothing can be left behind however they end.
 """
 
+import contextlib
 import contextvars
 import math
 import mmap
@@ -11,7 +12,7 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,18 @@ class ProcessLock:
             os.lockf(self._file.descriptor, os.F_ULOCK, 0)
         finally:
             self._threads.release()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Exclude those who hold the lock itself, but not other processes that are reading."""
+        import fcntl
+
+        with self._threads:
+            try:
+                fcntl.lockf(self._file.descriptor, fcntl.LOCK_SH)
+                yield
+            finally:
+                os.lockf(self._file.descriptor, os.F_ULOCK, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessLock, (self._file,)

@@ -101,7 +101,7 @@ class FrameStack(Transform):
             replace_leaves(theirs, self._stacked, lambda path, _, ours=ours: tree.get(ours, path))  # type: ignore[misc]
             for ours, theirs in ((out.obs, inner.obs), (out.next_obs, inner.next_obs))
         )
-        self._watched = []  # copies of what the wrapped env has checked
+        self._watch()  # copies of what the wrapped env has checked
 
     def _reset(self, seeds: list[int] | None, mask: Array | None) -> None:
         self.env.reset(seed=seeds, mask=mask)

@@ -1,0 +1,70 @@
+"""What all collectors share: a budget of steps, iteration, and reaching the envs."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+from paceline.collect.columns import Rollout
+from paceline.errors import UsageError, require_count
+from paceline.replay import ReplayBuffer
+
+WARM_UP_VERSION = -1
+
+
+class BaseCollector:
+    def __init__(self, steps: int, warmup_steps: int, total_steps: int | None) -> None:
+        self.steps = require_count("steps", steps)
+        self.warmup_steps = require_count("warmup_steps", warmup_steps, 0)
+        self.total_steps = None if total_steps is None else require_count("total_steps", total_steps)
+        self.steps_collected = 0
+        """Over all envs. Filler rows are not counted."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether `total_steps` have been collected."""
+        return self.total_steps is not None and self.steps_collected >= self.total_steps
+
+    def collect(self) -> Rollout:
+        raise NotImplementedError
+
+    def collect_into(self, buffer: ReplayBuffer) -> int:
+        """Add the next rollout to `buffer`, and return its number of steps."""
+        before = self.steps_collected
+        buffer.add_rollout(self.collect())
+        return self.steps_collected - before
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every env, and return the results."""
+        return self._reach("call", name, *args, **kwargs)
+
+    def get_attr(self, name: str) -> list[Any]:
+        return self._reach("get_attr", name)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an attribute in every env, for the rollouts that start from now on."""
+        self._reach("set_attr", name, value)
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Rollout]:
+        while not self.finished:
+            yield self.collect()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _reach(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        raise NotImplementedError
+
+    def _length(self, steps: int, num_envs: int, promised: int = 0) -> int:
+        """`steps`, or as few as use up the budget, of which `promised` steps are on their way already."""
+        if self.total_steps is None:
+            return steps
+        return max(0, min(steps, -(-(self.total_steps - self.steps_collected - promised) // num_envs)))
+
+    def _require_budget(self) -> None:
+        if self.finished:
+            raise UsageError(f"The collector has taken its total_steps, {self.total_steps:,}.")

@@ -1,0 +1,196 @@
+"""The parent's side of the collector workers: requests out, reports in, and replacing those that fail."""
+
+import dataclasses
+import functools
+import logging
+import pickle
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+from paceline import seeding, spaces
+from paceline.collect.episodes import Episodes
+from paceline.collect.weights import Publisher, Snapshot, check_fit, layout_of
+from paceline.collect.worker import CollectorWorker, Parcel, Recipe, Report, Request
+from paceline.envs.parallel import joined_results, name_envs
+from paceline.errors import UsageError, WorkerError
+from paceline.replay import ReplayBuffer
+from paceline.workers import SharedMemory, WorkerGroup
+
+log = logging.getLogger("paceline")
+
+
+class Arrival(NamedTuple):
+    worker: int
+    steps: int
+    version: int
+    episodes: Episodes
+    nesting: Any
+    leaves: list[Any]  # views, which last until the worker's next request
+
+
+class Fleet:
+    """A worker has one request at a time. Only `publish` may be called beside another thread's use."""
+
+    def __init__(
+        self,
+        recipes: Sequence[Recipe],
+        source: nn.Module | None,
+        shared_weights: bool,
+        step_timeout: float | None,
+        max_restarts: int,
+    ) -> None:
+        count, memory = len(recipes), SharedMemory() if step_timeout else None
+        self._recipes = [
+            dataclasses.replace(r, pulse=(memory, count, i) if memory else None)
+            for i, r in enumerate(recipes)
+        ]
+        self._shared_weights, self._timeout, self._max_restarts = shared_weights, step_timeout, max_restarts
+        self.restarts = 0
+        self.pending: dict[int, tuple[Request, int]] = {}
+        """For each busy worker, its request and the version that had been published by then."""
+        self._sent: list[int | None] = [None] * count  # the version of the snapshot that each was last sent
+        self._starting: set[int] = set()
+        self._parcels: dict[int, Parcel] = {}
+        self._buffer: ReplayBuffer | None = None
+        self._attributes: dict[str, Any] = {}
+        self._publishing = threading.Lock()
+        names = [f"Worker {index} ({name_envs(recipe.ids)})" for index, recipe in enumerate(recipes)]
+        try:
+            self._group = WorkerGroup([functools.partial(CollectorWorker, r) for r in self._recipes], names)
+        except (pickle.PicklingError, TypeError) as error:
+            raise UsageError(
+                f"The env's factory or policy_factory cannot be sent to a worker: {error}. "
+                "Have it build what it needs, instead of referring to it."
+            ) from None
+        if memory:
+            self._group.pulses = memory.map([((count,), np.float64)])[0]
+        try:
+            self._agree(source)
+        except BaseException:
+            self.close()
+            raise
+
+    def _agree(self, source: nn.Module | None) -> None:
+        described = self._group.call_all("describe")
+        self.observation_space, self.action_space, _, layout = described[0]
+        layout = layout if source is None else layout_of(source)
+        for name, recipe, (*both, count, theirs) in zip(
+            self._group.names, self._recipes, described, strict=True
+        ):
+            if count != len(recipe.ids):
+                raise UsageError(f"{name} built {count} envs. Set envs_per_worker to that.")
+            if not all(map(spaces.alike, both, described[0][:2])):
+                raise UsageError(
+                    f"All envs must have the same spaces, but {name} has {both}, unlike worker 0."
+                )
+            check_fit(theirs, layout, f"The policy of {name}")
+        self.publisher = Publisher(source, layout, self._shared_weights)
+
+    def __len__(self) -> int:
+        return len(self._recipes)
+
+    def publish(self, weights: nn.Module | Mapping[str, Any] | None) -> int:
+        with self._publishing:
+            return self.publisher.publish(weights)
+
+    def publish_changes(self) -> None:
+        with self._publishing:
+            self.publisher.publish_changes()
+
+    def ask(self, worker: int, steps: int, warm_up: bool, into_buffer: bool = False) -> None:
+        request = Request(steps, warm_up, into_buffer, log.isEnabledFor(logging.DEBUG))
+        with self._publishing:
+            self.pending[worker] = request, self.publisher.version
+            if worker not in self._starting:
+                self._group.send(worker, "collect", self._news_for(worker), *request)
+
+    def receive(self, patience: float | None = None) -> Arrival | None:
+        """The next rollout to be ready; None if there is none within `patience` seconds."""
+        while True:
+            try:
+                reply = self._group.receive(self._timeout, patience)
+            except WorkerError as error:
+                self._replace(error)
+                continue
+            if reply is None:
+                return None
+            worker, report = reply
+            if report is not None:
+                return self._arrival(worker, report)
+            self._starting.remove(worker)
+            if worker in self.pending:  # a replacement is ready for the request that was lost
+                self.ask(worker, *self.pending[worker][0][:3])
+
+    def settle(self) -> list[Arrival]:
+        """Wait until no worker is busy or still starting."""
+        arrivals = []
+        while self.pending or self._starting:
+            arrivals.append(self.receive(None if self.pending else 0.05))
+        return [arrival for arrival in arrivals if arrival]
+
+    def attach(self, buffer: ReplayBuffer) -> None:
+        if buffer is not self._buffer:
+            self._group.call_all("attach", buffer._for_writers())
+            self._buffer = buffer
+
+    def status(self) -> list[dict[str, Any]]:
+        return self._group.call_each("status", [(self._news_for(index),) for index in range(len(self))])
+
+    def load(self) -> None:
+        """Have every worker load the newest weights now, as it otherwise would for its next rollout."""
+        self._group.call_each("load", [(self._news_for(index),) for index in range(len(self))])
+
+    def reach(self, method: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+        replies = self._group.call_all("reach", method, args, kwargs, timeout=self._timeout)
+        results = joined_results(replies, self._group.names)
+        if method == "set_attr":
+            self._attributes[args[0]] = args[1]
+        return results
+
+    def close(self) -> None:
+        self._group.close()
+
+    def _news_for(self, worker: int) -> Snapshot | None:
+        """The snapshot, if the worker needs it: a shared one once, and any other whenever it has changed."""
+        sent, self._sent[worker] = self._sent[worker], self.publisher.version
+        needed = sent is None or (sent != self.publisher.version and not self._shared_weights)
+        return self.publisher.snapshot if needed else None
+
+    def _arrival(self, worker: int, report: Report) -> Arrival:
+        request, _ = self.pending.pop(worker)
+        if report.checksum:
+            name = self._group.names[worker]
+            log.debug("%s acted with version %d, checksum %s.", name, report.version, report.checksum)
+        if report.parcel:
+            self._parcels[worker] = report.parcel
+        returns, lengths, env_ids = report.episodes
+        episodes = Episodes(
+            np.array(returns, np.float64), np.array(lengths, np.int64), np.array(env_ids, np.int64)
+        )
+        if request.into_buffer:
+            return Arrival(worker, report.steps, report.version, episodes, None, [])
+        parcel = self._parcels[worker]
+        return Arrival(
+            worker, report.steps, report.version, episodes, parcel.nesting, parcel.leaves(report.objects)
+        )
+
+    def _replace(self, error: WorkerError) -> None:
+        """Start another in a failed worker's place, with all that the first had been told."""
+        if self.restarts >= self._max_restarts:
+            if self.restarts:
+                error.add_note(f"All {self._max_restarts} of max_restarts have been used.")
+            raise error
+        self.restarts += 1
+        worker = error.worker
+        log.warning("%s\nReplacing it: restart %d of %d.", error, self.restarts, self._max_restarts)
+        recipe = self._recipes[worker]
+        seeds = seeding.env_seeds(seeding.derive(recipe.seeds, "restart"), len(recipe.ids))
+        self._recipes[worker] = recipe = dataclasses.replace(recipe, seeds=seeds)
+        self._sent[worker] = None
+        self._starting.add(worker)
+        buffer = None if self._buffer is None else self._buffer._for_writers()
+        self._group.restart(worker, functools.partial(CollectorWorker, recipe, buffer, self._attributes))

@@ -1,0 +1,56 @@
+"""Copying an env's arrays into a rollout's, with as few calls per step as can be."""
+
+import numpy as np
+
+from paceline import tree
+from paceline.collect.columns import Rollout, column_for
+from paceline.envs import Step, arrays
+from paceline.envs.arrays import Array
+
+Copies = list[tuple[Array, Array]]
+
+
+class Recorder:
+    """Small arrays that share a block are recorded as that block, and taken apart after the rollout."""
+
+    def __init__(self, out: Step) -> None:
+        names = ["obs", "next_obs", "reward", "terminated", "truncated", "valid"]
+        names += ["score"] * (out.score is not out.reward) + ["info"] * bool(out.info)
+        self._nesting = {name: getattr(out, name) for name in names}
+        self._leaves = [
+            (path[0] == "obs", row, arrays.block_of(row)) for path, row in tree.items(self._nesting)
+        ]
+        self._blocks = {id(place[0]): place[0] for _, _, place in self._leaves if place}
+
+    def begin(self, steps: int) -> tuple[Copies, Copies]:
+        """The `column[t] = row` to do before each step, and after it."""
+        # A step's observation is the one that the step before left, so the records start one row early.
+        self._records = {key: column_for(block, steps + 1) for key, block in self._blocks.items()}
+        before: Copies = []
+        after: Copies = []
+        for key, record in self._records.items():
+            record[0] = self._blocks[key]
+            after.append((record[1:], self._blocks[key]))
+        self._columns: list[Array] = [
+            None if place else column_for(row, steps) for _, row, place in self._leaves
+        ]
+        for column, (is_obs, row, place) in zip(self._columns, self._leaves, strict=True):
+            if not place:
+                (before if is_obs else after).append((column, row))
+        return before, after
+
+    def finish(self, steps: int) -> Rollout:
+        columns = []
+        for column, (is_obs, row, place) in zip(self._columns, self._leaves, strict=True):
+            if place:
+                block, offset = place
+                start, strides = offset + (0 if is_obs else len(block)), (len(block), *row.strides)
+                columns.append(
+                    np.ndarray(
+                        (steps, *row.shape), row.dtype, self._records[id(block)], start, strides
+                    ).copy()
+                )
+            else:
+                columns.append(column[:steps])
+        self._columns, self._records = [], {}
+        return tree.unflatten(self._nesting, columns)

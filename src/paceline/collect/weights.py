@@ -1,0 +1,180 @@
+"""Weights as whole, versioned snapshots.
+
+Whoever acts owns one module, and loads a snapshot into it, in place, between rollouts. The version that it
+stamps on its rows is read from that same snapshot, so the two cannot disagree.
+"""
+
+import contextlib
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from paceline import tree
+from paceline.errors import UsageError
+from paceline.workers import ProcessLock, SharedMemory
+
+Weights = dict[str, Tensor]
+WeightLayout = dict[str, tuple[tuple[int, ...], torch.dtype, bool]]  # shape, dtype, whether in a state_dict
+
+_UNREADABLE = -1
+
+
+def weights_of(source: nn.Module | Mapping[str, Any] | None) -> Weights:
+    """Parameters and buffers by name. The names are the same whether or not any part is compiled."""
+    found: Weights = {}
+    if isinstance(source, nn.Module):
+        _gather(source, "", found)
+    elif tree.is_mapping(source):
+        for path, value in tree.items(source):
+            if not str(path[-1]).endswith("_extra_state"):
+                found[tree.name(path).replace("_orig_mod.", "")] = value
+    elif source is not None:
+        raise UsageError(f"Weights must be a module or a state dict, not {source!r:.60}.")
+    return found
+
+
+def _gather(module: nn.Module, prefix: str, found: Weights) -> None:
+    for registry in (module._parameters, module._buffers):
+        for name, tensor in registry.items():
+            if tensor is not None:
+                found[prefix + name] = tensor
+    for name, child in module._modules.items():
+        if child is not None:
+            _gather(child, prefix if name == "_orig_mod" else f"{prefix}{name}.", found)
+
+
+def layout_of(module: nn.Module | None) -> WeightLayout:
+    saved = weights_of(module.state_dict()) if module is not None else {}
+    return {name: (tuple(x.shape), x.dtype, name in saved) for name, x in weights_of(module).items()}
+
+
+def check_fit(offered: Mapping[str, tuple], layout: WeightLayout, whose: str) -> None:
+    """Raise unless the `(shape, dtype, ...)` of each offered entry is as in `layout`, and none is missing."""
+    for name, (shape, dtype, *_) in offered.items():
+        if name not in layout:
+            raise UsageError(f"{whose} has {name!r}, which the collector's policy lacks.")
+        if (shape, dtype) != layout[name][:2]:
+            wanted = f"{layout[name][1]} {list(layout[name][0])}"
+            raise UsageError(f"{whose} has {name!r} as {dtype} {list(shape)}, but the policy's is {wanted}.")
+    for name, (_, _, required) in layout.items() if len(offered) < len(layout) else ():
+        if required and name not in offered:
+            raise UsageError(f"{whose} lacks {name!r}, which the collector's policy has.")
+
+
+def weights_checksum(source: nn.Module | Mapping[str, Any] | None) -> str:
+    """Eight hex digits from the bytes of all parameters and buffers, to compare with a worker's."""
+    checksum = 0
+    for _, tensor in sorted(weights_of(source).items()):
+        checksum = zlib.crc32(
+            tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, checksum
+        )
+    return f"{checksum:08x}"
+
+
+class Snapshot:
+    """The latest published weights, on the host. If `shared`, workers see the same; otherwise get a copy."""
+
+    def __init__(self, layout: WeightLayout, shared: bool) -> None:
+        self.__setstate__(
+            (layout, SharedMemory() if shared else None, ProcessLock() if shared else None, None)
+        )
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.layout, self._memory, self._lock, None if self._memory else self._arrays
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.layout, self._memory, self._lock, arrays = state
+        sizes = [int(np.prod(shape)) * dtype.itemsize for shape, dtype, _ in self.layout.values()]
+        plan: Any = [((1,), np.int64), ((len(sizes),), bool), *(((size,), np.uint8) for size in sizes)]
+        self._arrays = arrays or (
+            self._memory.map(plan) if self._memory else [np.zeros(*entry) for entry in plan]
+        )
+        self._version, self._present, *raw = self._arrays
+        self.tensors = {
+            name: torch.from_numpy(data).view(dtype).view(shape)
+            if len(data)
+            else torch.empty(shape, dtype=dtype)
+            for (name, (shape, dtype, _)), data in zip(self.layout.items(), raw, strict=True)
+        }
+
+    @property
+    def version(self) -> int:
+        return int(self._version[0])
+
+    def write(self, version: int, weights: Weights) -> None:
+        with self._lock or contextlib.nullcontext(), torch.no_grad():
+            self._version[0] = _UNREADABLE  # and it stays so if this is interrupted
+            _copy([self.tensors[name] for name in weights], list(weights.values()))
+            self._present |= (
+                [name in weights for name in self.layout] if len(weights) < len(self.layout) else True
+            )
+            self._version[0] = version
+
+    def load_into(self, module: nn.Module | None, held: int) -> int:
+        """Bring a module that holds version `held` up to date, and return the version that it then holds."""
+        if self.version == held:
+            return held
+        own = weights_of(module)
+        with self._lock.reading() if self._lock else contextlib.nullcontext(), torch.no_grad():
+            if (version := self.version) == _UNREADABLE:
+                return held
+            names = [
+                name
+                for name, present in zip(self.layout, self._present, strict=True)
+                if present and name in own
+            ]
+            _copy([own[name] for name in names], [self.tensors[name] for name in names])
+        return version
+
+
+class Publisher:
+    """The learner's side. `source` is the module whose changes are to be published, if there is one."""
+
+    def __init__(
+        self, source: nn.Module | None, layout: WeightLayout, shared: bool, version: int = 0
+    ) -> None:
+        self.source, self.version = source, version
+        self.snapshot = Snapshot(layout, shared)
+        self._seen: Weights = {}  # the source as it was when last published
+        if source is not None:
+            self.publish()
+
+    def publish(self, given: nn.Module | Mapping[str, Any] | None = None) -> int:
+        if given is None and self.source is None:
+            raise UsageError(
+                "The collector has no policy to read weights from. Pass a module or a state dict."
+            )
+        weights = weights_of(self.source if given is None else given)
+        for name, value in weights.items():
+            if not isinstance(value, Tensor):
+                raise UsageError(f"The update has {name!r} as a {type(value).__name__}, not a tensor.")
+        check_fit(
+            {name: (x.shape, x.dtype) for name, x in weights.items()}, self.snapshot.layout, "The update"
+        )
+        if given is None or given is self.source:
+            self._seen = self.snapshot.tensors
+        else:
+            self._seen = {
+                name: x.detach().to("cpu", copy=True) for name, x in weights_of(self.source).items()
+            }
+        self.version += 1
+        self.snapshot.write(self.version, weights)
+        return self.version
+
+    def publish_changes(self) -> None:
+        """Publish the source unless it is just as it was. Values are compared, so no change goes unseen."""
+        if self.source is None:
+            return
+        weights, seen = weights_of(self.source), self._seen
+        same = (name in seen and torch.equal(x.cpu(), seen[name]) for name, x in weights.items())
+        if self.snapshot.version != self.version or not all(same):
+            self.publish()
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)

@@ -1,0 +1,169 @@
+"""A collector worker: an ordinary `Collector` that hands its rollouts over through shared memory."""
+
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline import seeding, tree
+from paceline.collect import policies
+from paceline.collect.collector import Collector
+from paceline.collect.episodes import Episodes
+from paceline.collect.placement import Placement
+from paceline.collect.weights import Snapshot, layout_of, weights_checksum
+from paceline.envs import BatchedEnv
+from paceline.envs.parallel import reach, seed_global_streams
+from paceline.replay import ReplayBuffer
+from paceline.tree import Tree
+from paceline.workers import SharedMemory
+
+# A policy's first call may compile it, which step_timeout is not meant to cover.
+_SECONDS_TO_COMPILE = 300.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """All that it takes to start a worker, or to replace one."""
+
+    build_env: Callable[[range], BatchedEnv]
+    ids: range
+    build_policy: Callable[[], Any] | None
+    placement: Placement
+    policy_seed: int  # the same in all workers, so that one factory builds the same weights in each
+    seeds: list[int]
+    pulse: tuple[SharedMemory, int, int] | None  # where to show signs of life: memory, its length, our place
+
+
+class Request(NamedTuple):
+    steps: int
+    warm_up: bool
+    into_buffer: bool
+    checksum: bool
+
+
+class Report(NamedTuple):
+    steps: int
+    version: int
+    checksum: str | None
+    episodes: tuple[list, list, list]  # lists pickle several times faster than arrays
+    parcel: "Parcel | None"  # only when it is a new one
+    objects: list[np.ndarray]
+
+
+class Parcel:
+    """Shared memory in the shape of a rollout. Python objects have to travel with the message."""
+
+    def __init__(self, nesting: Tree, layout: list[Any], memory: SharedMemory) -> None:
+        self.nesting, self.layout, self._memory = nesting, layout, memory
+        plan = [((int(np.prod(shape)) * dtype.itemsize,), np.uint8) for shape, dtype in filter(None, layout)]
+        self.tensors = [
+            torch.from_numpy(data).view(dtype).view(shape) if len(data) else torch.empty(shape, dtype=dtype)
+            for data, (shape, dtype) in zip(memory.map(plan), filter(None, layout), strict=True)
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parcel, (self.nesting, self.layout, self._memory)
+
+    def leaves(self, objects: list[np.ndarray]) -> list[Any]:
+        """Views that the worker's next rollout will overwrite."""
+        tensors, others = iter(self.tensors), iter(objects)
+        return [next(tensors if entry else others) for entry in self.layout]
+
+
+class CollectorWorker:
+    def __init__(self, recipe: Recipe, buffer: ReplayBuffer | None = None, attributes: Any = ()) -> None:
+        self._seed_globals(recipe.seeds[0])
+        self._env = env = recipe.build_env(recipe.ids)
+        env.seed(recipe.seeds)
+        for name, value in dict(attributes).items():
+            env.set_attr(name, value)
+        self._seed_globals(recipe.policy_seed)
+        policy = None if recipe.build_policy is None else policies.build(recipe.build_policy)
+        self._module = policies.module_in(policy)
+        self._layout = layout_of(self._module)
+        self._seed_globals(seeding.derive(recipe.seeds, "worker"))
+        placement = dataclasses.replace(recipe.placement, storing_device=None)  # the parent sees to that
+        self._collector = Collector(
+            env, policy_factory=None if policy is None else lambda: policy, **vars(placement)
+        )
+        self._snapshot: Snapshot | None = None
+        self._buffer = buffer
+        self._parcel: Parcel | None = None
+        self._version = 0
+        self._pulse, self._grace = np.zeros(1), _SECONDS_TO_COMPILE
+        if recipe.pulse:
+            memory, length, place = recipe.pulse
+            self._pulse = memory.map([((length,), np.float64)])[0][place : place + 1]
+            for name in ("step", "reset"):
+                setattr(env, name, functools.partial(self._timed, getattr(env, name)))
+
+    def describe(self) -> tuple[Any, ...]:
+        return self._env.observation_space, self._env.action_space, self._env.num_envs, self._layout
+
+    def attach(self, buffer: ReplayBuffer) -> None:
+        self._buffer = buffer
+
+    def load(self, snapshot: Snapshot | None) -> None:
+        """Act with the newest weights: those given, or else those in the snapshot that was given last."""
+        self._snapshot = snapshot or self._snapshot
+        if self._snapshot:
+            self._version = self._snapshot.load_into(self._module, self._version)
+
+    def collect(self, snapshot: Snapshot | None, *fields: Any) -> Report:
+        request, collector = Request(*fields), self._collector
+        self._pulse[0] = time.monotonic() + self._grace
+        self.load(snapshot)
+        checksum = weights_checksum(self._module) if request.checksum else None
+        before = collector.steps_collected
+        rollout = collector._rollout(request.steps, self._version, request.warm_up)
+        parcel = None
+        objects: list[np.ndarray] = []
+        if request.into_buffer:
+            assert self._buffer is not None
+            self._buffer.add_rollout(rollout)
+        else:
+            parcel, objects = self._pack(rollout)
+        self._grace = self._grace if request.warm_up else 0.0
+        ended: Episodes = collector.episodes
+        episodes = (ended.returns.tolist(), ended.lengths.tolist(), ended.env_ids.tolist())
+        return Report(collector.steps_collected - before, self._version, checksum, episodes, parcel, objects)
+
+    def status(self, snapshot: Snapshot | None) -> dict[str, Any]:
+        self.load(snapshot)
+        described = {"version": self._version, "checksum": weights_checksum(self._module)}
+        return described | {"pid": os.getpid(), "threads": torch.get_num_threads()}
+
+    def reach(self, method: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+        return reach(self._env, method, args, kwargs)
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _pack(self, rollout: Tree) -> tuple[Parcel | None, list[np.ndarray]]:
+        leaves, nesting = tree.leaves(rollout), tree.map_leaves(lambda _: None, rollout)
+        layout = [(tuple(x.shape), x.dtype) if isinstance(x, Tensor) else None for x in leaves]
+        parcel = self._parcel
+        if parcel is None or (parcel.layout, parcel.nesting) != (layout, nesting):
+            parcel = Parcel(nesting, layout, SharedMemory())
+        # From a GPU these copies block by themselves, so they are safe under no_cuda_sync too.
+        for target, leaf in zip(parcel.tensors, (x for x in leaves if isinstance(x, Tensor)), strict=True):
+            target.copy_(leaf)
+        new, self._parcel = None if parcel is self._parcel else parcel, parcel
+        return new, [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
+
+    def _timed(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._pulse[0] = time.monotonic()
+        result = method(*args, **kwargs)
+        self._pulse[0] = time.monotonic() + self._grace
+        return result
+
+    @staticmethod
+    def _seed_globals(seed: int) -> None:
+        torch.manual_seed(seed)
+        seed_global_streams(seed)
