@@ -20,8 +20,8 @@ lint: .venv/ready-to-test
 bench: .venv-peers/ready gl
 	cd benchmarks && ../$(PEERS)/pytest -q $(ARGS)
 
-learn: .venv/ready
-	$(BIN)/python benchmarks/learning.py $(ARGS)
+learn: .venv-peers/ready
+	$(PEERS)/python benchmarks/learning.py $(ARGS)
 
 .venv/ready: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -1,5 +1,6 @@
 """Collectors with a random policy; collecting into replay; and moving weights."""
 
+import copy
 import functools
 import io
 import pickle
@@ -88,11 +89,13 @@ def test_one_worker_to_two(compare, closing, kind):
     compare(taking(two), {"one worker": taking(one)}, {"one worker": 1.7}, 20 * STEPS, rounds=15)
 
 
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
 @pytest.mark.parametrize("how", ["collect_then_add", "straight"])
 @pytest.mark.parametrize("steps", [100, 200])
-def test_into_replay(compare, steps, how):
-    ours, collector = paceline.ReplayBuffer(2000), paceline.Collector(simulators.images, None, steps)
-    theirs = data.ReplayBuffer(storage=data.LazyTensorStorage(2000))
+def test_into_replay(compare, steps, how, device):
+    ours = paceline.ReplayBuffer(2000, paceline.TensorStorage(device))
+    collector = paceline.Collector(simulators.images, None, steps)
+    theirs = data.ReplayBuffer(storage=data.LazyTensorStorage(2000, device=device))
     options = {"replay_buffer": theirs, "extend_buffer": True} if how == "straight" else {}
     env = envs.GymWrapper(simulators.images())
     stream = iter(collectors.Collector(env, None, frames_per_batch=steps, total_frames=-1, **options))
@@ -132,7 +135,9 @@ def test_weight_sync(compare, closing, width, transport):
     ours = closing(paceline.MultiSyncCollector(simulators.flat, policy, transport=transport))
     source, *targets = np.ones((4, sum(p.numel() for p in policy.parameters())), np.float32)
     others = {"three copies": lambda: [np.copyto(target, source) for target in targets]}
-    module = TensorDictModule(policy, ["observation"], ["action"])
+    others["a round trip with nothing to load"] = ours._fleet.load
+    # TorchRL's workers share one copy, which it overwrites while they may be reading it.
+    module = TensorDictModule(copy.deepcopy(policy), ["observation"], ["action"])
     make = functools.partial(envs.GymWrapper, simulators.flat())
     theirs = collectors.MultiSyncCollector([make] * 2, module, frames_per_batch=2, total_frames=-1)
     others["TorchRL"] = theirs.update_policy_weights_

@@ -14,6 +14,7 @@ def make_data(envs, steps):
     torch.manual_seed(0)
     reward, value, next_value = torch.randn(3, steps, envs)
     done = torch.rand(steps, envs) < 0.1
+    next_value[:-1] = torch.where(done[:-1], next_value[:-1], value[1:])
     terminated = done & (torch.rand(steps, envs) < 0.5)
     ours = {"reward": reward, "value": value, "next_value": next_value, "terminated": terminated}
     theirs = {

@@ -11,8 +11,8 @@ import stable_baselines3
 import torch
 from stable_baselines3.common.env_util import make_vec_env
 
+import loops
 import paceline
-from paceline.algorithms.ppo import PPO, PPOSettings
 from paceline.training.run import Run
 
 STEPS = 2560
@@ -32,7 +32,10 @@ def peer(library):
 
 @pytest.mark.parametrize("mode", ["compiled", "eager"])
 def test_ppo(compare, tmp_path, mode):
-    settings = PPOSettings(
+    agent, task, run = loops.assemble(
+        "ppo",
+        "CartPole-v1",
+        tmp_path,
         **ZOO,
         steps=STEPS,
         rollout_steps=32,
@@ -42,15 +45,13 @@ def test_ppo(compare, tmp_path, mode):
         anneal_lr=False,
         normalize_obs=False,
         normalize_reward=False,
-        device="cpu",
+        log_every=STEPS,
         compile=mode == "compiled",
     )
-    agent = PPO(paceline.make_env("CartPole-v1", 8, seed=0), settings)
-    run = Run(tmp_path, "ppo", "CartPole-v1", settings, quiet=True)
 
     def ours():
         run.step = 0
-        agent.train(run)
+        agent.train(task, run)
 
     others = {"Stable-Baselines3": peer(stable_baselines3), "SBX": peer(sbx)}
     targets = {"Stable-Baselines3": 5, "SBX": 3} if mode == "compiled" else {}
@@ -87,13 +88,13 @@ def test_time_to_475(benchmark, note, tmp_path):
 
     def ours(seed):
         torch.manual_seed(seed)
-        settings = PPOSettings(device="cpu")
-        agent = PPO(paceline.make_env("CartPole-v1", settings.num_envs, seed=seed), settings)
-        run = Run(Path(tempfile.mkdtemp(dir=tmp_path)), "ppo", "CartPole-v1", settings, quiet=True)
+        agent, task, run = loops.assemble(
+            "ppo", "CartPole-v1", Path(tempfile.mkdtemp(dir=tmp_path)), seed=seed
+        )
 
         def train(look):
             run.advance = lambda *report: (Run.advance(run, *report), look(run.step))
-            agent.train(run)
+            agent.train(task, run)
 
         return seconds(train, agent.policy.deterministic)
 

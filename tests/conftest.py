@@ -18,4 +18,21 @@ def seeded_and_elsewhere(request, tmp_path, monkeypatch):
         pytest.skip("no CUDA device")
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath / "tests"), prepend=os.pathsep)
+
+
+@pytest.fixture
+def pretend_cuda_graphs(monkeypatch):
+    """Captures on the CPU. As on a GPU, a replay sees only the tensors that it was captured with."""
+    captures = []
+
+    def capture(step, inputs):
+        with torch.random.fork_rng():
+            outputs = step(*(tensor.clone() for tensor in inputs))
+        captures.append(inputs)
+        return lambda: [old.copy_(new) for old, new in zip(outputs, step(*inputs), strict=True)], outputs
+
+    monkeypatch.setattr("paceline.training.update.is_cuda", lambda device: True)
+    monkeypatch.setattr("paceline.training.cuda_graph.capture", capture)
+    return captures

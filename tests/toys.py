@@ -208,3 +208,23 @@ class Drift(Count):
     def step(self, action):
         obs, reward, *rest = super().step(action)
         return obs, reward + self.luck, *rest
+
+
+class Cue(gymnasium.Env):
+    """Shows one of four cues at the start, and pays 1 for naming it 8 steps later. Guessing scores 0.25."""
+
+    observation_space = Box(0, 1, (5,))
+    action_space = Discrete(4)
+
+    def __init__(self, delay=8):
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.t = self.np_random.integers(4), 0
+        return np.eye(5, dtype=np.float32)[self.cue], {}
+
+    def step(self, action):
+        self.t += 1
+        over, asking = self.t > self.delay, self.t == self.delay
+        return np.float32([0, 0, 0, 0, asking]), float(over and action == self.cue), over, False, {}

@@ -18,7 +18,22 @@ if TYPE_CHECKING:
     from paceline.training import *  # noqa: F403
 
 _EXPORTS = {
-    "algorithms": ["PPOLoss", "TrainResult", "evaluate_run", "train"],
+    "algorithms": [
+        "A2CLoss",
+        "CQLLoss",
+        "DDPGLoss",
+        "DQNLoss",
+        "IQLLoss",
+        "PPOLoss",
+        "REDQLoss",
+        "ReinforceLoss",
+        "SACLoss",
+        "TD3Loss",
+        "TrainResult",
+        "evaluate_run",
+        "record",
+        "train",
+    ],
     "collect": [
         "Collector",
         "Episodes",

@@ -11,6 +11,7 @@ from paceline.errors import UsageError
 from paceline.tree import Tree
 
 ACTION_MASK = "action_mask"
+_AS_GOOD_AS_UNBOUNDED = 1e30  # envs write float32's maximum for "no bound"
 
 
 def unpack(space: Space) -> Tree:
@@ -96,6 +97,31 @@ def choices(space: Space) -> tuple[np.ndarray, np.ndarray] | None:
         size = int(np.prod(space.shape))
         return np.full(size, 2, np.int64), np.zeros(size, np.int64)
     return None
+
+
+def bounded_entries(space: Box) -> np.ndarray:
+    return np.maximum(np.abs(space.low), np.abs(space.high)).astype(np.float64) < _AS_GOOD_AS_UNBOUNDED
+
+
+def action_kind(space: Space) -> str | None:
+    """What algorithms tell action spaces apart by; None for one that the built-in policies cannot act in."""
+    if isinstance(space, Discrete | MultiDiscrete | MultiBinary):
+        return "Discrete" if isinstance(space, Discrete) else "MultiDiscrete"
+    if isinstance(space, Box) and space.dtype.kind == "f":
+        return "bounded Box" if bounded_entries(space).all() else "unbounded Box"
+    return None
+
+
+def has_images(space: Space) -> bool:
+    return any(map(is_image, tree.leaves(unpack(space))))
+
+
+def outline(space: Space) -> dict[tree.Path, Any]:
+    """What a network depends on in a space: each part's shape, and the number of its choices."""
+    return {
+        path: (leaf.shape, (options := choices(leaf)) and options[0].tolist())
+        for path, leaf in tree.items(unpack(space))
+    }
 
 
 def one_hot_plan(space: Space) -> tuple[np.ndarray, np.ndarray]:

@@ -14,6 +14,9 @@ from gymnasium.spaces import Box
 
 import paceline
 from paceline import spaces
+from paceline.algorithms.catalogue import ALGORITHMS
+from paceline.algorithms.ppo import PPOSettings
+from paceline.envs import sources
 from paceline.training.checkpoint import save_checkpoint
 from processes import run_python
 from toys import Count, Faulty, Nested
@@ -26,8 +29,7 @@ def train(env="Pendulum-v1", **settings):
 
 
 def weights_file(run):
-    [path] = Path(run).glob("checkpoints/*/policy.safetensors")
-    return path
+    return max(Path(run).glob("checkpoints/*/policy.safetensors"))
 
 
 def test_the_run_folder():
@@ -111,9 +113,72 @@ def test_what_was_learned_before_an_envs_exception_is_kept():
     assert weights_file("a").parent.name == "000000000016"
 
 
-def test_a_loss_that_is_not_finite_stops_the_run():
-    with pytest.raises(paceline.TrainingError, match=r"The loss is (nan|inf) at step 128"):
-        train(lr=1e30, max_grad_norm=None)
+@pytest.mark.parametrize("algorithm", ["ppo", "sac"])
+def test_a_loss_that_is_not_finite_stops_the_run_and_the_last_good_checkpoint_stays(algorithm):
+    settings = {"lr": 1e30, "max_grad_norm": None, "steps": 256, "num_envs": 4, "rollout_steps": 16}
+    settings |= {"warmup_steps": 64} if algorithm == "sac" else {}
+    with pytest.raises(
+        paceline.TrainingError, match=r"is (nan|inf) \(see .*at step 128, update \d+.* of step 64"
+    ):
+        paceline.train(algorithm, "Pendulum-v1", out="a", **settings)
+    assert weights_file("a").parent.name == "000000000064"
+    assert paceline.load_policy("a")([[1, 0, 0]]).isfinite().all()
+
+
+def test_checkpoints_and_evaluations_come_at_their_intervals_and_change_nothing():
+    train(out="a", checkpoint_every=64, keep_checkpoints=2, eval_every=128)
+    assert sorted(int(path.name) for path in Path("a/checkpoints").iterdir()) == [192, 256]
+    lines = [json.loads(line) for line in Path("a/metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines if "eval_return" in line] == [128, 256]
+    assert weights_file("a").read_bytes() == weights_file(train().path).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("env", "given", "expected"),
+    [
+        ("CartPole-v1", {}, ("classic", 1.5e-3)),
+        ("Hopper-v5", {}, ("mujoco", PPOSettings.PRESETS["mujoco"]["lr"])),
+        ("Hopper-v5", {"lr": 0.1}, ("mujoco", 0.1)),
+        ("Hopper-v5", {"preset": "classic"}, ("classic", 1.5e-3)),
+    ],
+)
+def test_the_preset_follows_the_env_and_shows_in_the_config(env, given, expected):
+    config = yaml.safe_load((train(env, **given, eval_episodes=0).path / "config.yaml").read_text())
+    assert (config["preset"], config["lr"]) == expected
+
+
+def test_every_preset_is_valid():
+    for agent in ALGORITHMS.values():
+        for preset in agent.Settings.PRESETS.values():
+            assert vars(agent.Settings.read(preset)).items() >= preset.items()
+    names = ["ALE/Pong-v5", "envpool/Pong-v5", "envpool/Hopper-v4", "dmc/cheetah-run", "envpool/CartPole-v1"]
+    assert list(map(sources.family_of, names)) == ["atari", "atari", "mujoco", "mujoco", "classic"]
+
+
+ENCODER = """
+import torch
+class Net(torch.nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        self.layer = torch.nn.Linear(space["noise"].shape[0] + 5, 7)
+    def forward(self, obs):
+        return self.layer(torch.cat([obs["noise"], obs["action_mask"]], 1)).tanh()
+"""
+
+
+@pytest.mark.parametrize("algorithm", ["a2c", "dqn"])
+def test_the_users_own_encoder_is_trained_and_is_never_imported_by_loading(algorithm):
+    Path("net.py").write_text(ENCODER)
+    paceline.train(algorithm, "toys:Masked", steps=1200, encoder="net.py:Net", out="a", keep_checkpoints=20)
+    first, *_, last = (
+        safetensors.torch.load_file(path)["encoder.network.layer.weight"]
+        for path in sorted(Path("a").glob("checkpoints/*/policy.safetensors"))
+    )
+    assert not torch.equal(first, last) and len(paceline.evaluate_run("a", 2)) == 2
+    with pytest.raises(paceline.UsageError, match="Pass it again, as encoder="):
+        paceline.load_policy("a")
+    with pytest.raises(paceline.UsageError, match=r"must return \[2, features\], not \[2, 4, 1\]"):
+        paceline.train(algorithm, "CartPole-v1", encoder=lambda space: torch.nn.Unflatten(1, (4, 1)))
 
 
 def test_damaged_and_newer_checkpoints_are_refused():

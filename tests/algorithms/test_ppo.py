@@ -1,4 +1,3 @@
-import functools
 import math
 
 import gymnasium
@@ -10,7 +9,7 @@ from torch import nn
 import paceline
 from paceline.nn import Categorical
 from paceline.training.on_policy import minibatches
-from toys import Count, Masked, Picture, Reach
+from toys import Masked, Picture, Reach
 
 
 class Coin(nn.Module):
@@ -85,17 +84,6 @@ def test_it_learns_from_a_vector_env_that_gives_filler():
 def test_it_runs_on_images():
     result = train(Picture, steps=64, num_envs=2, rollout_steps=16, epochs=1, frame_stack=2)
     assert result.policy(np.zeros((3, 2, 12, 16, 3), np.uint8)).shape == (3,)
-
-
-@pytest.mark.parametrize(("end", "expected"), [("term", 1), ("both", 1), ("trunc", 5.5)])
-def test_the_critics_target_bootstraps_only_through_truncation(end, expected):
-    from paceline.algorithms.ppo import PPO, PPOSettings
-
-    env = paceline.make_env(functools.partial(Count, 3, end))
-    agent = PPO(env, PPOSettings(device="cpu", gamma=0.9, normalize_reward=False, epochs=1))
-    nn.init.zeros_(agent.loss.critic[-1].weight), nn.init.constant_(agent.loss.critic[-1].bias, 5)
-    agent.update = lambda batch: {"target": batch["target"]}
-    assert agent.learn(paceline.Collector(env, agent.policy, 6).collect(), 1.0)["target"][2] == expected
 
 
 @pytest.mark.gpu

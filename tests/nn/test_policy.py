@@ -62,7 +62,12 @@ def test_every_action_space(space):
 
 @pytest.mark.parametrize(
     "options",
-    [{"squash": True}, {"activation": "relu", "hidden": (7, 5, 3)}, {"hidden": (), "normalize": False}],
+    [
+        {"head": "squashed"},
+        {"head": "bounded_mean"},
+        {"activation": "relu", "hidden": (7, 5, 3)},
+        {"hidden": (), "normalize": False},
+    ],
 )
 def test_every_network(options):
     env = paceline.make_env("Pendulum-v1", 3, seed=0)
@@ -177,3 +182,43 @@ def test_an_observation_of_the_wrong_shape():
         paceline.UsageError, match=r"obs has shape \(1, 1\), but the policy takes a batch of \(4,\)"
     ):
         paceline.Collector(Count, policy).collect()
+
+
+def test_epsilon_greedy_explores_evenly_among_the_legal_actions():
+    env = paceline.make_env(Masked, 20, seed=0)  # it raises at an illegal action
+    policy = opinionated(env, head="epsilon_greedy")
+    policy.head.epsilon.fill_(0.4)
+    assert_cpu_path_equals_torch(env, policy)
+    for acting in (policy, lambda obs: policy(obs)):
+        rollout = paceline.Collector(env, acting, 200).collect()
+        greedy = (rollout["action"] == policy.deterministic()(rollout["obs"])).float().mean()
+        assert greedy == pytest.approx(0.6 + 0.4 / 2, abs=0.03)
+
+
+@pytest.mark.parametrize("space", ACTION_SPACES, ids=str)
+def test_raw_actions_come_back_from_the_envs_units(space):
+    env = paceline.make_env(lambda: Echo(space), 3, seed=0)
+    head, action = opinionated(env).head, paceline.Collector(env, None, 5).collect()["action"]
+    assert_close(head.to_action(head.to_raw(action)), action, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+def test_unrolling_a_rollout_gives_the_states_that_acted(cell):
+    env = paceline.make_env(Count, 2)
+    policy = paceline.nn.RecurrentPolicy(env.observation_space, env.action_space, cell=cell, memory=3)
+    collector = paceline.Collector(env, policy, 7)
+    collector.collect()
+    rollout = collector.collect()
+    features, _ = policy.recurrent(policy.encoder(rollout["obs"]), rollout["state"][0], rollout["first"])
+    assert rollout["state"][0].any() and not rollout["state"][rollout["first"]].any()
+    assert_close(
+        features,
+        torch.stack(
+            [
+                policy.recurrent(policy.encoder(o), s)[0]
+                for o, s in zip(rollout["obs"], rollout["state"], strict=True)
+            ]
+        ),
+    )
+    with pytest.raises(paceline.UsageError, match="initial_state"):
+        policy.deterministic()(rollout["obs"][0])

@@ -123,7 +123,7 @@ def test_atari_stacks_come_back_whole_and_a_million_take_under_7_5_gb():
     assert torch.equal(rows["obs"], rollout["obs"][:, 0]) and torch.equal(
         rows["next_obs"], rollout["next_obs"][:, 0]
     )
-    with pytest.raises(paceline.UsageError, match=r"needs 7,087,000,000,000 bytes"):
+    with pytest.raises(paceline.UsageError, match=r"needs 7,088,000,000,000 bytes"):
         paceline.replay.table.Table(buffer._contents.table.schema, 10**9, paceline.TensorStorage(), None)
 
 

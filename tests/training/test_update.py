@@ -155,3 +155,40 @@ def test_what_cannot_be_compiled_is_explained():
     loss.forward = lambda batch: loss.a
     with pytest.raises(paceline.UsageError, match=r"must return \(scalar, metrics\)"):
         paceline.Update(loss, torch.optim.Adam(loss.parameters()))({})
+
+
+@pytest.mark.parametrize("how", ["eager", "captured"])
+def test_float16_skips_a_step_that_overflows_and_lowers_the_scale(how, request):
+    if how == "captured":
+        request.getfixturevalue("pretend_cuda_graphs")
+    layer = nn.Linear(1, 1, bias=False)
+    loss, seen = nn.ModuleList([layer]), []
+    loss.forward = lambda batch: (seen.append((y := layer(batch["x"])).dtype) or y.float().sum(), {})
+    nn.init.zeros_(layer.weight)
+    optimizer = torch.optim.SGD(layer.parameters(), 1.0, momentum=0.5)
+    update = paceline.Update(loss, optimizer, autocast=torch.float16, cuda_graph=how == "captured")
+    weights = [(update({"x": torch.ones(1, 1)}), layer.weight.item())[1] for _ in range(3)]
+    assert weights == [0, -1, -2.5] and seen[0] is torch.float16  # 65,536 is just past float16's range
+    assert update._loss_scale.tolist() == [2**15, 2]
+
+
+@pytest.mark.parametrize("name", ["adam", "rmsprop"])
+def test_a_capture_follows_schedules_and_replaced_state(name, pretend_cuda_graphs):
+    def captured(loss, optimizer):
+        targets = [(loss.network, loss.target)]
+        return paceline.Update(loss, optimizer, max_grad_norm=2.0, targets=targets, tau=0.1, cuda_graph=True)
+
+    assert_close(trained(captured, name)[1], trained(by_hand, name)[1], atol=1e-5, rtol=1e-4)
+    assert len(pretend_cuda_graphs) == 2  # again after load_state_dict
+
+
+def test_targets_take_their_modules_statistics_and_tau_can_be_given_per_step():
+    loss = Line()
+    loss.online = nn.Sequential(paceline.nn.Normalizer(1), nn.Linear(1, 1))
+    loss.target = copy.deepcopy(loss.online)
+    update = paceline.Update(loss, torch.optim.SGD([loss.a], 1.0), targets=[(loss.online, loss.target)])
+    loss.online[0].update(torch.tensor([7.0]))
+    nn.init.constant_(loss.online[1].bias, 4), nn.init.zeros_(loss.target[1].bias)
+    for tau, expected in [(0.0, (0, 0)), (0.25, (7, 1))]:
+        update({"x": torch.ones(2)}, tau=tau)
+        assert (loss.target[0].mean.item(), loss.target[1].bias.item()) == expected

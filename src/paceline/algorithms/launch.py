@@ -2,31 +2,25 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from paceline import seeding, spaces, tree
-from paceline.algorithms.ppo import PPO
-from paceline.collect import evaluate
-from paceline.envs import BatchedEnv, make_env, sources, transforms
-from paceline.errors import UsageError, nearest, require_count
+from paceline.algorithms.catalogue import find_algorithm, require_fit
+from paceline.envs import sources
+from paceline.errors import TrainingError, UsageError
 from paceline.nn import DeterministicPolicy
-from paceline.training.checkpoint import load_policy, require_known_format
-from paceline.training.config_file import read_config
-from paceline.training.run import CONFIG, Run, require_free
+from paceline.training.agent import Agent
+from paceline.training.run import Run, read_run_config, require_free
 from paceline.training.runtime import isolated, pick_device
 from paceline.training.settings import Settings
-from paceline.training.update import UPDATES_TO_REPAY_COMPILING, can_compile
-
-ALGORITHMS = {"ppo": PPO}
+from paceline.training.task import Task
+from paceline.training.update import can_compile
 
 StrPath = str | os.PathLike[str]
-
-_SMALL_WIDTH = 128  # up to here, a second thread costs more than it computes
-_UNNAMED = "unnamed"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +29,7 @@ class TrainResult:
     """The run folder."""
     policy: DeterministicPolicy
     steps: int
-    """The env steps taken: those asked for, rounded up to whole rollouts."""
+    """The steps taken: those asked for, which on-policy algorithms round up to whole rollouts."""
     returns: list[float]
     """Of the evaluation episodes."""
 
@@ -56,7 +50,7 @@ def train(
     """Train an agent, evaluate it, and leave the run in a folder.
 
     Args:
-        algorithm: `"ppo"`.
+        algorithm: ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql or iql.
         env: anything that `make_env` takes.
         out: the run folder, which must not hold a run yet. By default, a new one under `runs/`.
         config: a YAML or JSON file of settings.
@@ -64,136 +58,55 @@ def train(
         settings: such as `steps` and `seed`; they beat the file. `paceline train ppo --help` lists them.
     """
     agent_class = find_algorithm(algorithm)
-    from_file = read_config(config) if config is not None else {}
-    _drop_heading(from_file, Path(config or ""), algorithm)
-    given = from_file | settings
-    chosen = agent_class.Settings.read(given)
+    algorithm = algorithm.lower()
+    if config is not None:
+        named, _, from_file = read_run_config(Path(config))
+        if named and named.lower() != algorithm:
+            raise UsageError(f"{config} is for {named}, not {algorithm}.")
+        settings = from_file | settings
+    chosen = _with_preset(agent_class.Settings, settings, env)
     folder = None if out is None else Path(out).expanduser()
     if folder:
         require_free(folder)
     chosen = dataclasses.replace(chosen, device=pick_device(chosen.device))
 
-    with isolated(chosen.seed), contextlib.ExitStack() as stack:
-        batched = _build_env(env, chosen, chosen.num_envs, "num_envs" in given, stack)
-        batched.seed(chosen.seed)
-        chosen = _resolved(chosen, batched)
+    with isolated(chosen.seed), Task(env, chosen, insist="num_envs" in settings) as task:
+        require_fit(algorithm, task.env.action_space)
+        task.settings = chosen = _resolved(task.settings, task.env.observation_space)
         torch.set_num_threads(chosen.threads)
-        agent = agent_class(batched, chosen)
-        run = stack.enter_context(
-            contextlib.closing(Run(folder, algorithm.lower(), _name(env), chosen, quiet))
-        )
-        try:
-            agent.train(run)
-        finally:  # after Ctrl-C or an env's exception too, what has been learned is kept
-            run.close()
-            if run.step and all(p.isfinite().all() for p in agent.policy.parameters()):
-                run.save(agent.policy)
-        policy = load_policy(run.path, chosen.device)
-        seed = seeding.derive(chosen.seed, "evaluation")
-        returns = evaluate(batched, policy, chosen.eval_episodes, seed=seed) if chosen.eval_episodes else []
-    return TrainResult(run.path, policy, run.step, returns)
+        agent = agent_class(task.env.observation_space, task.env.action_space, chosen)
+        policy = agent.policy.deterministic()
+        evaluate = functools.partial(task.evaluate, policy, chosen.eval_episodes)
+        name, during = sources.name_of(env), functools.partial(evaluate, apart=True)
+        with contextlib.closing(Run(folder, algorithm, name, chosen, agent.policy, during, quiet)) as run:
+            _train(agent, task, run)
+        policy.requires_grad_(False).eval()
+        return TrainResult(run.path, policy, run.step, evaluate() if chosen.eval_episodes else [])
 
 
-def evaluate_run(
-    run: StrPath, episodes: int = 10, *, seed: int | None = None, env: Any = None
-) -> list[float]:
-    """Evaluate a run's latest policy on the CPU, and return each episode's return.
-
-    Args:
-        seed: by default the one that the evaluation after training used.
-        env: by default the one that `config.yaml` names. Building it imports whatever code that is.
-    """
-    require_count("episodes", episodes)
-    policy, path = load_policy(run), Path(run).expanduser() / CONFIG
-    values = read_config(path)
-    algorithm, trained_on = values.get("algorithm", ""), values.get("env", _UNNAMED)
-    _drop_heading(values, path, algorithm)
-    settings = find_algorithm(algorithm).Settings.read(values)
-    if env is None and trained_on.startswith(_UNNAMED):
-        raise UsageError(f"{run} was trained on an env that has no importable name. Give one with --env.")
-    seed = seeding.derive(settings.seed, "evaluation") if seed is None else require_count("seed", seed, 0)
-    with isolated(seed), contextlib.ExitStack() as stack:
-        batched = _build_env(
-            trained_on if env is None else env, settings, min(episodes, settings.num_envs), False, stack
-        )
-        for name in ("observation_space", "action_space"):
-            ours, theirs = getattr(policy, name), getattr(batched, name)
-            if _shapes(ours) != _shapes(theirs):
-                raise UsageError(f"The policy's {name} is {ours}, but the env's is {theirs}.")
-        return evaluate(batched, policy, episodes, seed=seed)
+def _train(agent: Agent, task: Task, run: Run) -> None:
+    run.save()  # so that there is always a good checkpoint
+    try:
+        agent.train(task, run)
+    except TrainingError:
+        raise
+    except BaseException:  # after Ctrl-C or an env's exception too, what has been learned is kept
+        run.save()  # or if the cause was weights that diverged, this says so
+        raise
+    run.save()
 
 
-def find_algorithm(name: Any) -> Any:
-    if not isinstance(name, str) or name.lower() not in ALGORITHMS:
-        known = ", ".join(ALGORITHMS)
-        raise UsageError(f"Unknown algorithm {name!r}.{nearest(str(name), ALGORITHMS)} Available: {known}.")
-    return ALGORITHMS[name.lower()]
+def _with_preset(kind: type[Settings], given: dict[str, Any], env: Any) -> Any:
+    preset = kind.read(given).preset or sources.family_of(env)
+    return kind.read(kind.PRESETS.get(preset, {}) | given | {"preset": preset})
 
 
-def _drop_heading(values: dict[str, Any], path: Path, algorithm: str) -> None:
-    """Remove what a run's own config.yaml has besides settings, so that it can be used again."""
-    if "format_version" in values:
-        require_known_format(values.pop("format_version"), path)
-    if (theirs := str(values.pop("algorithm", algorithm))).lower() != algorithm.lower():
-        raise UsageError(f"{path} is for {theirs}, not {algorithm}.")
-    values.pop("env", None)
-
-
-def _build_env(
-    source: Any, settings: Settings, count: int, insist: bool, stack: contextlib.ExitStack
-) -> BatchedEnv:
-    """`count` envs, unless the source fixes their number and the user did not `insist`."""
-    if settings.pixels and not str(source).startswith("dmc/"):
-        raise UsageError("pixels applies to dmc/ tasks only. For others, have the env return its picture.")
-    steps = [
-        transforms.ActionRepeat(settings.action_repeat) if settings.action_repeat > 1 else None,
-        transforms.StepLimit(settings.step_limit) if settings.step_limit else None,
-        transforms.FrameStack(settings.frame_stack) if settings.frame_stack > 1 else None,
-    ]
-    ready = hasattr(source, "step") and not isinstance(source, type)
-    fixed = ready or isinstance(source, list | tuple)
-    count = count if insist else max(count, settings.workers)
-    env = make_env(
-        source,
-        None if fixed and not insist else count,
-        settings.workers,
-        transforms=[step for step in steps if step is not None],
-        env_kwargs=settings.env_kwargs | ({"pixels": True} if settings.pixels else {}),
-        step_timeout=settings.step_timeout,
-    )
-    return env if ready else stack.enter_context(env)  # a ready env stays the caller's to close
-
-
-def _resolved(settings: Any, env: BatchedEnv) -> Any:
+def _resolved(settings: Settings, observation_space: Any) -> Any:
     """Settings with nothing left to `auto`. Only the plan decides, never the clock, so runs repeat."""
-    settings = dataclasses.replace(settings, num_envs=env.num_envs)
-    images = any(map(spaces.is_image, tree.leaves(spaces.unpack(env.observation_space))))
-    small = not images and max(settings.hidden, default=0) <= _SMALL_WIDTH
-    wanted = (
-        settings.planned_updates >= UPDATES_TO_REPAY_COMPILING
-        if settings.compile is None
-        else settings.compile
-    )
+    repays = settings.planned_updates >= settings.UPDATES_TO_REPAY_COMPILING
+    spare = max(torch.get_num_threads() - settings.workers * getattr(settings, "background", False), 1)
     return dataclasses.replace(
-        settings,
-        threads=settings.threads or (1 if small else torch.get_num_threads()),
-        compile=wanted and can_compile(),
-        log_every=settings.log_every or max(settings.steps // 100, 1),
+        settings.resolved(observation_space),
+        threads=settings.threads or (1 if settings.is_small(observation_space) else spare),
+        compile=(repays if settings.compile is None else settings.compile) and can_compile(),
     )
-
-
-def _name(source: Any) -> str:
-    """What to call the env in config.yaml, such that it can be built again from anywhere if possible."""
-    if isinstance(source, str | Path):
-        resolved = sources.resolve(source)
-        return resolved if isinstance(resolved, str) else str(source)
-    module, name = getattr(source, "__module__", "__main__"), getattr(source, "__qualname__", "")
-    importable = name.isidentifier() and module != "__main__" and not module.startswith("_paceline_env_")
-    return f"{module}:{name}" if importable else _UNNAMED
-
-
-def _shapes(space: Any) -> dict[Any, Any]:
-    return {
-        path: (leaf.shape, (choices := spaces.choices(leaf)) and choices[0].tolist())
-        for path, leaf in tree.items(spaces.unpack(space))
-    }

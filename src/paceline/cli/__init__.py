@@ -8,7 +8,12 @@ from paceline import __version__
 from paceline.cli import commands
 from paceline.errors import PacelineError, UsageError, nearest
 
-_COMMANDS = {"train": commands.train, "eval": commands.evaluate, "check": commands.check}
+_COMMANDS = {
+    "train": commands.train,
+    "eval": commands.evaluate,
+    "record": commands.record,
+    "check": commands.check,
+}
 
 _HELP = f"""\
 Paceline {__version__}: fast, readable reinforcement learning on PyTorch.
@@ -16,9 +21,10 @@ Paceline {__version__}: fast, readable reinforcement learning on PyTorch.
 usage:
   paceline train ALGO ENV [--steps N] [--seed S] [--out DIR] [--config FILE] [--any-setting VALUE ...]
   paceline eval DIR [--episodes N] [--json]
+  paceline record DIR --steps N --out DATASET
   paceline check ENV
 
-ALGO is ppo. ENV is one of:
+ALGO is {commands.ALGORITHM_NAMES}. ENV is one of:
 {commands.ENV_FORMS}
 
 Try: paceline train ppo CartPole-v1

@@ -6,9 +6,10 @@ import statistics
 import sys
 from typing import Any
 
-from paceline.cli.parser import Parser
+from paceline.cli.parser import Parser, whole_number
 from paceline.errors import UsageError
 
+ALGORITHM_NAMES = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql or iql"
 ENV_FORMS = """\
   CartPole-v1, ALE/Pong-v5    a Gymnasium id
   dmc/cheetah-run             the DeepMind Control Suite
@@ -22,7 +23,9 @@ def train(arguments: list[str]) -> None:
         "train", f"Train an agent, evaluate it and keep the run in a folder. ENV is one of:\n{ENV_FORMS}"
     )
     parser.usage = "paceline train ALGO ENV [--out DIR] [--config FILE] [--any-setting VALUE ...]"
-    parser.add_argument("algorithm", metavar="ALGO", help="ppo; give it before --help to see its settings")
+    parser.add_argument(
+        "algorithm", metavar="ALGO", help=f"{ALGORITHM_NAMES}; give it before --help to see its settings"
+    )
     parser.add_argument("env", metavar="ENV")
     parser.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
     parser.add_argument("--config", metavar="FILE", help="a YAML or JSON file of settings; flags beat it")
@@ -33,9 +36,9 @@ def train(arguments: list[str]) -> None:
             return
         raise UsageError("Name the algorithm and the env first, as in: paceline train ppo CartPole-v1")
 
-    from paceline.algorithms import launch
+    from paceline.algorithms import catalogue, launch
 
-    parser.add_settings(launch.find_algorithm(arguments[0]).Settings)
+    parser.add_settings(catalogue.find_algorithm(arguments[0]).Settings)
     values = parser.read(arguments)
     for name, value in values.items():
         if isinstance(value, list):
@@ -49,7 +52,9 @@ def train(arguments: list[str]) -> None:
 def evaluate(arguments: list[str]) -> None:
     parser = Parser("eval", "Run a trained policy, with its likeliest actions, and report the returns.")
     parser.add_argument("run", metavar="DIR", help="a run folder")
-    parser.add_argument("--episodes", metavar="N", type=int, default=10, help="how many (default: 10)")
+    parser.add_argument(
+        "--episodes", metavar="N", type=whole_number, default=10, help="how many (default: 10)"
+    )
     parser.add_argument(
         "--seed", metavar="S", type=int, help="default: that of the evaluation after training"
     )
@@ -69,11 +74,42 @@ def evaluate(arguments: list[str]) -> None:
     )
 
 
+def record(arguments: list[str]) -> None:
+    parser = Parser("record", "Run a trained policy, and keep its steps as a Minari dataset.")
+    parser.add_argument("run", metavar="DIR", help="a run folder")
+    parser.add_argument("--steps", metavar="N", type=whole_number, required=True, help="how many")
+    parser.add_argument(
+        "--out",
+        metavar="DATASET",
+        required=True,
+        help="an id such as pendulum/mixed-v0, for Minari's store; or a folder",
+    )
+    parser.add_argument(
+        "--sample", action="store_true", help="explore as in training (default: the likeliest actions)"
+    )
+    parser.add_argument(
+        "--random",
+        metavar="SHARE",
+        type=float,
+        default=0.0,
+        help="the share of steps that are in random episodes",
+    )
+    parser.add_argument("--seed", metavar="S", type=int, help="default: one that follows from the run's")
+    parser.add_argument("--env", metavar="ENV", help="default: the env that it was trained on")
+    values = parser.read(arguments)
+
+    from paceline.algorithms import finished
+
+    folder, returns = finished.record(**values)
+    print(f"Dataset saved in {folder}")
+    print(_summary(returns, "Return"))
+
+
 def check(arguments: list[str]) -> None:
     parser = Parser("check", f"Check an env's spaces and seeding, and time it. ENV is one of:\n{ENV_FORMS}")
     parser.add_argument("source", metavar="ENV")
     parser.add_argument(
-        "--steps", metavar="N", type=int, default=1000, help="random steps to take (default: 1000)"
+        "--steps", metavar="N", type=whole_number, default=1000, help="random steps to take (default: 1000)"
     )
     parser.add_argument(
         "--env-kwargs", metavar="X", nargs="+", default=[], help="name=value ... for its constructor"
@@ -97,9 +133,9 @@ def _pairs(words: list[str]) -> dict[str, Any]:
     return {name: guess_value(text) for name, _, text in (word.partition("=") for word in words)}
 
 
-def _summary(returns: list[float]) -> str:
+def _summary(returns: list[float], what: str = "Evaluation return") -> str:
     mean, spread = statistics.fmean(returns), statistics.pstdev(returns)
-    return f"Evaluation return: {_number(mean)} +/- {_number(spread)} over {len(returns)} episodes"
+    return f"{what}: {_number(mean)} +/- {_number(spread)} over {len(returns)} episodes"
 
 
 def _number(value: float) -> str:

@@ -1,13 +1,19 @@
 """argparse, with one-line errors that suggest the nearest flag."""
 
 import argparse
-import dataclasses
 import re
 import typing
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from paceline.errors import UsageError, nearest
+
+
+def whole_number(text: str) -> int:
+    """Takes `1e5` and `100_000` too."""
+    if not float(text).is_integer():
+        raise ValueError
+    return int(float(text))
 
 
 class Parser(argparse.ArgumentParser):
@@ -31,28 +37,24 @@ class Parser(argparse.ArgumentParser):
                 raise UsageError(f"Unknown flag {flag}.{nearest(flag, flags)} See {self.prog} --help.")
         return vars(self.parse_args(spelled))
 
-    def add_settings(self, settings: type) -> None:
+    def add_settings(self, settings: Any) -> None:
         """A flag for each field. Values stay text, for `Settings.read`; those not given are left out."""
         group, defaults, kinds = (
             self.add_argument_group("settings"),
             settings(),
             typing.get_type_hints(settings),
         )
-        for field in dataclasses.fields(settings):
-            name, kind, default = (
-                field.name.replace("_", "-"),
-                kinds[field.name],
-                getattr(defaults, field.name),
-            )
+        for key, described in settings.described().items():
+            name, kind, default = key.replace("_", "-"), kinds[key], getattr(defaults, key)
             shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
-            text = field.metadata["help"].replace("%", "%%") + (
+            text = described["help"].replace("%", "%%") + (
                 "" if default in (None, {}) else f" (default: {shown})"
             )
             options: dict[str, Any] = {"help": text, "default": argparse.SUPPRESS, "metavar": "X"}
             if kind in (bool, bool | None):
                 options |= {"nargs": "?", "const": True, "metavar": "true|false"}
                 hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-                group.add_argument(f"--no-{name}", dest=field.name, action="store_false", **hidden)
+                group.add_argument(f"--no-{name}", dest=key, action="store_false", **hidden)
             elif isinstance(default, tuple | dict):
                 options["nargs"] = "+"
             group.add_argument(f"--{name}", **options)

@@ -67,7 +67,7 @@ class Collector(BaseCollector):
             raise UsageError(f"policy must be callable, or None for random actions, not {policy!r:.80}.")
         self._placement = Placement(policy_device, policy_dtype, env_device, storing_device, no_cuda_sync)
         self._placement.check(None, None if torch.cuda.is_available() else CPU)
-        self._owns_env = isinstance(env, type) or not hasattr(env, "step")
+        self._owns_env = not sources.is_ready(env)
         if not isinstance(env, BatchedEnv):
             env = make_env(env, seed=seed, env_kwargs=sources.device_option(env, env_device))
         self.env: BatchedEnv = env
@@ -241,7 +241,9 @@ class Collector(BaseCollector):
     def _fill(self, actor: Any, steps: int, stop_at_episode_end: bool, recurrent: bool) -> Rollout:
         actor.begin(steps)
         before, after = self._recorder.begin(steps)
-        act, step, out = actor.act, self.env.step, self.env.out
+        env = self.env
+        direct = env._reads_any_action and not env.closed and not env._reseed
+        act, step, out = actor.act, env._checked_step if direct else env.step, env.out
         for t in range(steps):
             for column, row in before:
                 column[t] = row

@@ -26,7 +26,7 @@ def plan_workers(
 ) -> list[Recipe]:
     """`per_worker` holds the arguments that may be given once or for each worker, and `common` the rest."""
     total = require_count("workers", workers) * require_count("envs_per_worker", envs_per_worker)
-    if hasattr(source, "step") and not isinstance(source, type):
+    if sources.is_ready(source):
         raise UsageError(
             "Workers build their own envs: give an id or a function that returns an env, not an env."
         )

@@ -100,7 +100,7 @@ class CollectorWorker:
         if recipe.pulse:
             memory, length, place = recipe.pulse
             self._pulse = memory.map([((length,), np.float64)])[0][place : place + 1]
-            for name in ("step", "reset"):
+            for name in ("_checked_step", "reset"):
                 setattr(env, name, functools.partial(self._timed, getattr(env, name)))
 
     def describe(self) -> tuple[Any, ...]:

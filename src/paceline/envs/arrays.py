@@ -105,3 +105,10 @@ def merged(arrays: list[np.ndarray]) -> list[np.ndarray]:
         else:
             result.append(array)
     return result
+
+
+def merged_pairs(pairs: list[tuple[np.ndarray, np.ndarray]]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """`(target, source)` pairs as a single pair, if both sides are neighbours in a block, in order."""
+    sides = [merged(list(side)) for side in zip(*pairs, strict=True)]
+    gaps = {target.ctypes.data - source.ctypes.data for target, source in pairs}
+    return [(sides[0][0], sides[1][0])] if len(gaps) == 1 and all(len(side) == 1 for side in sides) else pairs

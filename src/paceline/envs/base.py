@@ -63,6 +63,8 @@ class BatchedEnv:
     """Whether `reset` takes a mask."""
     partial_step = True
     """Whether `step` takes a mask."""
+    _reads_any_action = False
+    """Whether `_step` takes its action from any array, and leaves that as it is."""
     first_id = 0
     """The number of this env's first row, when it is one worker's share of a larger batch."""
 
@@ -151,6 +153,10 @@ class BatchedEnv:
             except Mismatch as mismatch:
                 raise UsageError(f"{mismatch} when batched over {self.num_envs} envs.") from None
             action = self._action
+        return self._checked_step(action, mask)
+
+    def _checked_step(self, action: Tree, mask: Array | None = None) -> Step:
+        """`step`, for actions that are known to be arrays of the right shapes and dtypes."""
         self.ticks += 1
         self._step(action, mask)
         for floats in self._watched:

@@ -11,6 +11,8 @@ from paceline.tree import Path, Tree
 
 Writer = Callable[[Any, Any], None]
 
+_FLOAT64 = np.dtype(np.float64)
+
 
 class Mismatch(Exception):
     """A value does not fit its array. Whoever catches this knows whose value it was."""
@@ -50,13 +52,17 @@ def writer(arrays: Tree, path: Path, batched: bool = False) -> Writer:
         return _nested_writer(arrays, path, batched)
     if arrays.dtype == object:
         return _object_writer(arrays, batched)
-    shape, dtype = arrays.shape if batched else arrays.shape[1:], arrays.dtype
+    shape, dtype = arrays.shape if batched else arrays.shape[1:], np.dtype(arrays.dtype.str)
     # What NumPy's own assignment converts faithfully; overflow gives infinity, which is caught later.
-    direct = {dtype, np.dtype(np.float64)} if dtype == np.float32 else {dtype}
+    wider = _FLOAT64 if dtype == np.float32 else dtype
     scalars = {dtype.type, int if dtype == np.int64 else float if dtype.kind == "f" else None}
 
     def write(index: Any, value: Any) -> None:
-        if type(value) is np.ndarray and value.shape == shape and value.dtype in direct:
+        if (
+            type(value) is np.ndarray
+            and value.shape == shape
+            and ((kind := value.dtype) is dtype or kind is wider)
+        ):
             arrays[index] = value
         else:
             arrays[index] = value if not shape and type(value) in scalars else fit(value, shape, dtype, path)

@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 
 from paceline import spaces, tree
+from paceline.envs import arrays
 from paceline.envs.base import BatchedEnv, InfoKeys, Step, log
 from paceline.envs.convert import Mismatch, fit, info_writer, writer
 from paceline.errors import UsageError
@@ -23,6 +24,8 @@ class SerialEnv(BatchedEnv):
         envs: the envs, or a function for each that returns it.
         info_keys: the entries of `info` to keep; see `make_env`.
     """
+
+    _reads_any_action = True
 
     def __init__(
         self, envs: Sequence[gymnasium.Env | Callable[[], gymnasium.Env]], *, info_keys: InfoKeys = ()
@@ -44,6 +47,7 @@ class SerialEnv(BatchedEnv):
         self._write_next_obs = writer(out.next_obs, ("obs",))
         self._write_info = info_writer(out.info) if out.info else None
         self._obs_pairs = list(zip(tree.leaves(out.obs), tree.leaves(out.next_obs), strict=True))
+        self._all_obs_pairs = arrays.merged_pairs(self._obs_pairs)
 
     def _reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> None:
         for index in range(self.num_envs) if mask is None else np.flatnonzero(mask).tolist():
@@ -72,7 +76,7 @@ class SerialEnv(BatchedEnv):
         except Exception as error:
             error.add_note(f"Raised by env {self.first_id + index} in step().")
             raise
-        for obs, next_obs in self._obs_pairs:
+        for obs, next_obs in self._all_obs_pairs if mask is None else self._obs_pairs:
             if mask is None:
                 obs[...] = next_obs
             else:

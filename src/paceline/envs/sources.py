@@ -20,6 +20,7 @@ from paceline.envs.base import BatchedEnv, InfoKeys
 from paceline.envs.serial import SerialEnv
 from paceline.errors import UsageError, nearest
 
+UNNAMED = "unnamed"
 _NATIVE_IDS = ("native/CartPole-v1", "native/Pendulum-v1")
 
 
@@ -120,12 +121,40 @@ def load(reference: str) -> Any:
     module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
     if hasattr(module, name):
         if not callable(found := getattr(module, name)):
-            raise UsageError(f"{reference} must be an env class or a function that returns an env.")
+            raise UsageError(f"{reference} must be a class or a function.")
         return found
     if name in gymnasium.registry:  # Gymnasium's own form: the module registers the id
         return _registered(name)
     public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
     raise UsageError(f"{where} defines no {name!r}.{nearest(name, public)}")
+
+
+def name_of(source: Any) -> str:
+    """What to call an env or a factory in a file, such that it can be found from anywhere if possible."""
+    if isinstance(source, str | Path):
+        where, _, name = str(source).rpartition(":")
+        return f"{_existing(Path(where))}:{name}" if where.endswith(".py") else str(source)
+    module, name = getattr(source, "__module__", "__main__"), getattr(source, "__qualname__", "")
+    importable = name.isidentifier() and module != "__main__" and not module.startswith("_paceline_env_")
+    return f"{module}:{name}" if importable else UNNAMED
+
+
+def family_of(source: Any) -> str:
+    """`"atari"` or `"mujoco"` for an id from those suites, and otherwise `"classic"`."""
+    if not isinstance(source, str):
+        return "classic"
+    family, _, name = source.partition("/")
+    entry_point = str(
+        getattr(gymnasium.registry.get(name if family == "envpool" else source), "entry_point", "")
+    )
+    if family == "dmc" or entry_point.startswith("gymnasium.envs.mujoco"):
+        return "mujoco"
+    return "atari" if family == "ALE" or (family == "envpool" and pool.is_atari(name)) else "classic"
+
+
+def is_ready(source: Any) -> bool:
+    """Whether `source` is an env already, rather than a way to make one."""
+    return hasattr(source, "step") and not isinstance(source, type)
 
 
 def _resolve_name(source: str) -> Any:

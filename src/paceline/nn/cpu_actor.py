@@ -12,26 +12,23 @@ from torch import nn
 
 from paceline import spaces, tree
 from paceline.nn import kernels
-from paceline.nn.heads import CategoricalHead, GaussianHead, SquashedHead
+from paceline.nn.heads import CategoricalHead, EpsilonGreedyHead, GaussianHead, SquashedHead
 from paceline.nn.policy import DeterministicPolicy, StochasticPolicy
 from paceline.tree import Tree
 
 # Multiply-adds per step above which torch's matrix products make up for its overhead.
 _MAX_WORK = 1_500_000
 _NONE = np.zeros(0, np.float32)
+_HEADS = (CategoricalHead, EpsilonGreedyHead, GaussianHead, SquashedHead)
 
 
 def cpu_actor(policy: Any, obs: Tree, random: np.random.Generator) -> "CpuActor | None":
     """An actor that reads the NumPy arrays `obs` at each step, or None if only torch can run `policy`."""
     core = policy.policy if type(policy) is DeterministicPolicy else policy
-    if type(core) is not StochasticPolicy or core.encoder.images or len(core.actor) != 2:
+    if type(core) is not StochasticPolicy or core.encoder.images or core.encoder.network is not None:
         return None
     network = core.actor[0]
-    if not isinstance(network, nn.Sequential) or type(core.head) not in (
-        CategoricalHead,
-        GaussianHead,
-        SquashedHead,
-    ):
+    if len(core.actor) != 2 or not isinstance(network, nn.Sequential) or type(core.head) not in _HEADS:
         return None
     layers: list[Any] = list(network)
     if {type(layer) for layer in layers[::2]} != {nn.Linear} or len(layers) % 2 == 0:
@@ -96,12 +93,13 @@ class CpuActor:
                 np.int64,
                 random and random.random,
             )
-            self._head: tuple = (outputs, mask, np.array(head.sizes), _view(head.starts))
+            epsilon = _view(head.epsilon) if isinstance(head, EpsilonGreedyHead) else _NONE
+            self._head: tuple = (outputs, mask, np.array(head.sizes), _view(head.starts), epsilon)
         else:
             self._sample, self._raw_dtype = kernels.gaussian, np.float32
             self._draw = random and random.standard_normal
             log_std = _view(head.log_std) if isinstance(head, GaussianHead) else _NONE
-            self._head = (outputs, log_std, _view(head.mapping))
+            self._head = (outputs, log_std, getattr(head, "bounded_mean", False), _view(head.mapping))
 
     def is_current(self) -> bool:
         """False once a layer, a hook or a tensor's memory has been added or replaced."""

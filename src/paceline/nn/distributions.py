@@ -19,7 +19,7 @@ class Categorical:
 
     def __init__(self, logits: Tensor, mask: Tensor | None = None) -> None:
         if mask is not None:  # finite, so that the entropy and its gradient are
-            logits = logits.masked_fill(~mask, torch.finfo(logits.dtype).min / 2)
+            logits = logits.masked_fill(~mask, max(torch.finfo(logits.dtype).min / 2, -1e20))
         self.logits, self.log_probs = logits, logits.log_softmax(-1)
 
     def masked(self, mask: Tensor) -> "Categorical":
@@ -27,7 +27,7 @@ class Categorical:
 
     @property
     def mode(self) -> Tensor:
-        return self.log_probs.argmax(-1)
+        return self.logits.argmax(-1)
 
     def sample(self) -> Tensor:
         noise = torch.rand_like(self.log_probs, dtype=torch.float32).clamp_(min=1e-30)
@@ -38,6 +38,20 @@ class Categorical:
 
     def entropy(self) -> Tensor:
         return -(self.log_probs.exp() * self.log_probs).sum(-1)
+
+
+class EpsilonGreedy(Categorical):
+    """The legal choice with the highest value, or with probability `epsilon` any legal one."""
+
+    def __init__(self, values: Tensor, epsilon: Tensor, mask: Tensor | None = None) -> None:
+        super().__init__(values, mask)
+        self.epsilon = epsilon
+        anything = Categorical(torch.zeros_like(values), mask).log_probs.exp()
+        greedy = self.mode.unsqueeze(-1) == torch.arange(values.shape[-1], device=values.device)
+        self.log_probs = (epsilon * anything + (1 - epsilon) * greedy).clamp(min=1e-30).log()
+
+    def masked(self, mask: Tensor) -> "EpsilonGreedy":
+        return EpsilonGreedy(self.logits, self.epsilon, mask)
 
 
 class MultiCategorical:
@@ -98,6 +112,11 @@ class SquashedGaussian:
     @property
     def mode(self) -> Tensor:
         return self.unsquashed.mean.tanh()
+
+    def repeated(self, count: int) -> "SquashedGaussian":
+        """`count` copies, along a new first axis."""
+        inner = self.unsquashed
+        return SquashedGaussian(inner.mean.expand(count, *inner.mean.shape), inner.log_std)
 
     def rsample_with_log_prob(self) -> tuple[Tensor, Tensor]:
         """A differentiable sample and its log density, which is exact even where tanh has saturated."""

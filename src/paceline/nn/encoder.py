@@ -1,6 +1,7 @@
 """From an observation of any numeric space to one vector of features."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,11 +37,16 @@ class ObservationEncoder(nn.Module):
 
     Boxes, through the running `normalizer` if `normalize`; bits as they are; discrete parts one-hot; and
     images through a `CNN` each. Observations may be tensors or NumPy arrays, with any leading axes.
+
+    `network` builds, from the space, a module that does this instead. It is given observations as they are
+    nested, with one leading axis and with their Boxes normalised, and returns `[B, size]`.
     """
 
     anchor: Tensor
 
-    def __init__(self, space: Space, normalize: bool = True) -> None:
+    def __init__(
+        self, space: Space, normalize: bool = True, network: Callable[[Space], nn.Module] | None = None
+    ) -> None:
         super().__init__()
         self.leaves: dict[Path, Any] = dict(tree.items(spaces.unpack(space)))
         self.boxes: list[Path] = []
@@ -54,13 +60,21 @@ class ObservationEncoder(nn.Module):
         )
         self.normalizer = Normalizer(box_size) if normalize and box_size else None
         self.one_hots = nn.ModuleList(OneHot(self.leaves[path]) for path in self.discrete)
-        self.cnns = nn.ModuleList(CNN(self.leaves[path].shape, IMAGE_FEATURES) for path in self.images)
+        self.cnns = nn.ModuleList(
+            CNN(self.leaves[path].shape, IMAGE_FEATURES) for path in self.images if not network
+        )
         hot_size = sum(len(spaces.one_hot_plan(self.leaves[path])[0]) for path in self.discrete)
         self.size: int = box_size + bit_size + hot_size + IMAGE_FEATURES * len(self.images)
         # Follows the module to its device and dtype, which it may have no parameter to tell by.
         self.register_buffer("anchor", torch.zeros(0), persistent=False)
+        self.nesting = tree.map_leaves(lambda _: None, spaces.unpack(space))
+        self.network = network and network(space)
+        if network:
+            self.size = self._measure_network(space)
 
     def forward(self, obs: Tree) -> Tensor:
+        if self.network is not None:
+            return self._through_network(self.network, obs)
         parts = []
         if self.boxes:
             boxes = self._joined(obs, self.boxes)
@@ -93,6 +107,33 @@ class ObservationEncoder(nn.Module):
                 f"{name} has shape {tuple(value.shape)}, but the policy takes a batch of {shape}."
             )
         return value.to(self.anchor.device)
+
+    def _measure_network(self, space: Space) -> int:
+        if not isinstance(self.network, nn.Module):
+            raise UsageError(f"The encoder must build a torch.nn.Module, but built {self.network!r:.60}.")
+        training = self.network.training
+        with torch.no_grad():
+            features = self.network.eval()(self._network_inputs(spaces.zeros(space, 2))[0])
+        self.network.train(training)
+        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
+            found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise UsageError(f"For 2 observations, the encoder must return [2, features], not {found}.")
+        return features.shape[1]
+
+    def _through_network(self, network: nn.Module, obs: Tree) -> Tensor:
+        inputs, leading = self._network_inputs(obs)
+        return network(inputs).reshape(*leading, self.size)
+
+    def _network_inputs(self, obs: Tree) -> tuple[Tree, tuple[int, ...]]:
+        parts = {path: self._flat(obs, path) for path in self.leaves}
+        if self.boxes:
+            boxes = self._joined(obs, self.boxes)
+            boxes = boxes if self.normalizer is None else self.normalizer(boxes)
+            parts.update(
+                zip(self.boxes, boxes.split([parts[p].shape[-1] for p in self.boxes], -1), strict=True)
+            )
+        rows = [parts[path].reshape(-1, *leaf.shape) for path, leaf in self.leaves.items()]
+        return tree.unflatten(self.nesting, rows), next(iter(parts.values())).shape[:-1]
 
     def _flat(self, obs: Tree, path: Path) -> Tensor:
         value, axes = self.leaf(obs, path), len(self.leaves[path].shape)

@@ -1,8 +1,11 @@
 """Between a network's outputs and an action space.
 
 A head turns `size` outputs into a distribution over *raw* actions: choices counted from 0, or numbers
-scaled so that the space's bounds are -1 and 1. `to_action` takes a raw action into the space itself.
+scaled so that the space's bounds are -1 and 1. `to_action` takes a raw action into the space itself,
+and `to_raw` brings it back.
 """
+
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -12,10 +15,12 @@ from torch import Tensor, nn
 
 from paceline import spaces
 from paceline.errors import UsageError
-from paceline.nn.distributions import Categorical, Gaussian, MultiCategorical, SquashedGaussian
+from paceline.nn.distributions import Categorical, EpsilonGreedy, Gaussian, MultiCategorical, SquashedGaussian
+from paceline.nn.networks import widened
+
+HeadKind = Literal["default", "bounded_mean", "squashed", "epsilon_greedy"]
 
 LOG_STD_RANGE = (-5.0, 2.0)
-_AS_GOOD_AS_UNBOUNDED = 1e30  # envs write float32's maximum for "no bound"
 
 
 class Head(nn.Module):
@@ -31,6 +36,11 @@ class Head(nn.Module):
     def to_action(self, raw: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def _flat(self, action: Tensor) -> Tensor:
+        if action.shape[action.ndim - len(self.shape) :] != self.shape:
+            raise UsageError(f"action has shape {list(action.shape)}, but its space has {list(self.shape)}.")
+        return action.flatten(-len(self.shape)) if self.shape else action.unsqueeze(-1)
+
 
 class CategoricalHead(Head):
     starts: Tensor
@@ -40,11 +50,26 @@ class CategoricalHead(Head):
         self.sizes, self.size, self.single = sizes.tolist(), int(sizes.sum()), isinstance(space, Discrete)
 
     def forward(self, logits: Tensor) -> Categorical | MultiCategorical:
-        return Categorical(logits) if self.single else MultiCategorical(logits, self.sizes)
+        return Categorical(widened(logits)) if self.single else MultiCategorical(widened(logits), self.sizes)
+
+    def to_raw(self, action: Tensor) -> Tensor:
+        raw = self._flat(action) - self.starts
+        return raw.squeeze(-1) if self.single else raw
 
     def to_action(self, raw: Tensor) -> Tensor:
         raw = raw.unsqueeze(-1) if self.single else raw
         return (raw + self.starts).reshape(raw.shape[:-1] + self.shape).to(self.dtype)
+
+
+class EpsilonGreedyHead(CategoricalHead):
+    epsilon: Tensor
+
+    def __init__(self, space: Space, sizes: np.ndarray, starts: np.ndarray) -> None:
+        super().__init__(space, sizes, starts)
+        self.register_buffer("epsilon", torch.zeros(1))
+
+    def forward(self, values: Tensor) -> EpsilonGreedy:
+        return EpsilonGreedy(widened(values), self.epsilon)
 
 
 class BoxHead(Head):
@@ -53,7 +78,7 @@ class BoxHead(Head):
     def __init__(self, space: Box) -> None:
         super().__init__(space)
         low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
-        self.bounded = (low > -_AS_GOOD_AS_UNBOUNDED) & (high < _AS_GOOD_AS_UNBOUNDED)
+        self.bounded = spaces.bounded_entries(space).ravel()
         near, far = np.where(self.bounded, low, -1), np.where(self.bounded, high, 1)
         centre = np.where(self.bounded, (near + far) / 2, np.clip(0, low + 1, high - 1))
         # Rows: centre, half width, low, high. Kept as bits, so that casting the module to a coarser dtype
@@ -73,17 +98,21 @@ class BoxHead(Head):
         action = (centre + half_width * raw.to(self.float_dtype)).clamp(low, high)
         return action.reshape(raw.shape[:-1] + self.shape).to(self.dtype)
 
+    def to_raw(self, action: Tensor) -> Tensor:
+        centre, half_width, _, _ = self.mapping
+        return ((self._flat(action) - centre) / half_width.clamp(min=1e-30)).float()
+
 
 class GaussianHead(BoxHead):
     """The network gives the mean; the deviation is a parameter of its own. Samples are clipped."""
 
-    def __init__(self, space: Box, log_std: float) -> None:
+    def __init__(self, space: Box, log_std: float, bounded_mean: bool) -> None:
         super().__init__(space)
-        self.size = len(self.bounded)
+        self.size, self.bounded_mean = len(self.bounded), bounded_mean
         self.log_std = nn.Parameter(torch.full((self.size,), float(log_std)))
 
     def forward(self, mean: Tensor) -> Gaussian:
-        return Gaussian(mean, self.log_std)
+        return Gaussian(widened(mean).tanh() if self.bounded_mean else widened(mean), self.log_std)
 
 
 class SquashedHead(BoxHead):
@@ -91,20 +120,28 @@ class SquashedHead(BoxHead):
 
     def __init__(self, space: Box) -> None:
         super().__init__(space)
-        if not self.bounded.all():
-            raise UsageError(f"A squashed Gaussian needs bounded actions, but the action space is {space}.")
         self.size = 2 * len(self.bounded)
 
     def forward(self, outputs: Tensor) -> SquashedGaussian:
-        mean, log_std = outputs.chunk(2, -1)
+        mean, log_std = widened(outputs).chunk(2, -1)
         return SquashedGaussian(mean, log_std.clamp(*LOG_STD_RANGE))
 
 
-def head_for(space: Space, squash: bool, log_std: float) -> Head:
-    if choices := spaces.choices(space):
-        return CategoricalHead(space, *choices)
-    if isinstance(space, Box) and space.dtype.kind == "f":
-        return SquashedHead(space) if squash else GaussianHead(space, log_std)
+def head_for(space: Space, kind: HeadKind = "default", log_std: float = 0.0) -> Head:
+    actions, choices = spaces.action_kind(space), spaces.choices(space)
+    if kind not in get_args(HeadKind):
+        raise UsageError(f"head must be one of {list(get_args(HeadKind))}, not {kind!r}.")
+    needed = "Discrete" if kind == "epsilon_greedy" else "bounded Box"
+    if actions and kind != "default" and actions != needed:
+        raise UsageError(f"The {kind} head needs {needed} actions, but the action space is {space}.")
+    if choices:
+        return (EpsilonGreedyHead if kind == "epsilon_greedy" else CategoricalHead)(space, *choices)
+    if actions and isinstance(space, Box):
+        return (
+            SquashedHead(space)
+            if kind == "squashed"
+            else GaussianHead(space, log_std, kind == "bounded_mean")
+        )
     raise UsageError(
         f"The built-in policies cannot act in {space}. They take a Discrete, MultiDiscrete, MultiBinary or "
         "floating-point Box; a gymnasium.ActionWrapper can present the env's actions as one of those."

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.jit import kernel, vector_kernel
+from paceline.jit import in_place_kernel, kernel, vector_kernel
 from paceline.nn.distributions import HALF_LOG_TAU, TANH_LIMIT
 from paceline.nn.heads import LOG_STD_RANGE
 from paceline.nn.normalizer import EPSILON
@@ -85,6 +85,13 @@ def mlp(
         out[row, j] = x[row, j]
 
 
+@in_place_kernel
+def _odds(scores: Array, choice: int, best: int, legal: int, epsilon: Array) -> float:
+    if len(epsilon):
+        return epsilon[0] / legal + (1 - epsilon[0]) * (choice == best)
+    return math.exp(scores[choice] - scores[best])
+
+
 @kernel
 def categorical(
     t: int,
@@ -92,11 +99,13 @@ def categorical(
     mask: Array,
     sizes: Array,
     starts: Array,
+    epsilon: Array,
     uniform: Array | None,
     action: Array,
     raw: Array,
     log_prob: Array,
 ) -> None:
+    """With an `epsilon` that is not empty, the epsilon-greedy form."""
     for row in range(len(logits)):
         begin, total_log_prob = 0, 0.0
         for entry in range(len(sizes)):
@@ -110,15 +119,16 @@ def categorical(
                 if uniform is not None:
                     choice = int(uniform[t, row, entry] * len(scores))
             elif uniform is not None:
-                top = scores[choice]
+                best, count = choice, legal.sum()
                 for i in range(len(scores)):
-                    total += math.exp(scores[i] - top) if legal[i] else 0.0
+                    total += _odds(scores, i, best, count, epsilon) if legal[i] else 0.0
                 left = uniform[t, row, entry] * total
                 for i in range(len(scores)):
-                    if legal[i] and (left := left - math.exp(scores[i] - top)) < 0:
+                    left -= _odds(scores, i, best, count, epsilon) if legal[i] else 0.0
+                    if left < 0:
                         choice = i
                         break
-                total_log_prob += scores[choice] - top - math.log(total)
+                total_log_prob += math.log(_odds(scores, choice, best, count, epsilon) / total)
             raw[t, row, entry], action[t, row, entry] = choice, choice + starts[entry]
             begin += sizes[entry]
         log_prob[t, row] = total_log_prob
@@ -129,6 +139,7 @@ def gaussian(
     t: int,
     outputs: Array,
     log_std: Array,
+    bounded_mean: bool,
     mapping: Array,
     normal: Array | None,
     action: Array,
@@ -140,7 +151,7 @@ def gaussian(
     for row in range(len(outputs)):
         total = 0.0
         for i in range(size):
-            mean = value = float(outputs[row, i])
+            mean = value = math.tanh(outputs[row, i]) if bounded_mean else float(outputs[row, i])
             spread = (
                 min(max(outputs[row, size + i], LOG_STD_RANGE[0]), LOG_STD_RANGE[1]) if squash else log_std[i]
             )

@@ -28,12 +28,10 @@ class MLP(nn.Sequential):
         activation: str = "tanh",
         output_gain: float = 1.0,
     ) -> None:
-        if activation not in ACTIVATIONS:
-            raise UsageError(f"activation must be one of {list(ACTIVATIONS)}, not {activation!r}.")
-        sizes = [inputs, *hidden]
+        kind, sizes = activation_named(activation), [inputs, *hidden]
         layers: list[nn.Module] = []
         for size, next_size in itertools.pairwise(sizes):
-            layers += [_orthogonal(nn.Linear(size, next_size)), ACTIVATIONS[activation]()]
+            layers += [_orthogonal(nn.Linear(size, next_size)), kind()]
         super().__init__(*layers, _orthogonal(nn.Linear(sizes[-1], outputs), output_gain))
 
 
@@ -65,6 +63,17 @@ class CNN(nn.Module):
         # Convolutions are fastest with channels innermost, and bytes are the cheapest thing to reorder.
         planes = planes.contiguous(memory_format=torch.channels_last).to(self.dense.weight.dtype) / 255
         return self.dense(self.convolutions(planes).flatten(1)).relu().reshape(*leading, self.outputs)
+
+
+def activation_named(name: str) -> type[nn.Module]:
+    if name not in ACTIVATIONS:
+        raise UsageError(f"activation must be one of {list(ACTIVATIONS)}, not {name!r}.")
+    return ACTIVATIONS[name]
+
+
+def widened(x: Tensor) -> Tensor:
+    """Half precision is enough for a network's layers, but not for the log-probabilities or errors after."""
+    return x.float() if x.dtype.itemsize < 4 else x
 
 
 def _orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Linear | nn.Conv2d:

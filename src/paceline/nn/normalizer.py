@@ -75,7 +75,7 @@ def _returns_so_far(
     gamma: float,
 ) -> np.ndarray:
     returns, count = np.empty(reward.size), 0
-    for t, column in np.ndindex(reward.shape):
+    for column, t in np.ndindex(reward.shape[::-1]):  # an env may have several columns, the earlier first
         if valid[t, column]:
             env = env_id[t, column]
             if not 0 <= env < len(running):

@@ -1,6 +1,6 @@
 """The built-in policies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,14 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from paceline import spaces, tree
+from paceline.errors import UsageError
 from paceline.nn.encoder import ObservationEncoder
-from paceline.nn.heads import head_for
+from paceline.nn.heads import HeadKind, head_for
 from paceline.nn.networks import MLP
+from paceline.nn.recurrent import Recurrent
 from paceline.tree import Tree
+
+EncoderFactory = Callable[[Space], nn.Module]
 
 
 class StochasticPolicy(nn.Module):
@@ -26,8 +30,11 @@ class StochasticPolicy(nn.Module):
 
     Args:
         normalize: standardise observations by running statistics, which `encoder.update(obs)` gathers.
-        squash: for continuous actions, a tanh-squashed Gaussian instead of a clipped one.
+        head: `"default"` is categorical, or a Gaussian whose samples are clipped. `"bounded_mean"` puts
+            that Gaussian's mean through tanh, and `"squashed"` its samples. `"epsilon_greedy"` takes the
+            highest output, or with probability `head.epsilon` any.
         log_std: a clipped Gaussian's initial log deviation, where the space's bounds are -1 and 1.
+        encoder: builds, from the observation space, a module from observations to features.
     """
 
     def __init__(
@@ -38,8 +45,9 @@ class StochasticPolicy(nn.Module):
         hidden: Sequence[int] = (64, 64),
         activation: str = "tanh",
         normalize: bool = True,
-        squash: bool = False,
+        head: HeadKind = "default",
         log_std: float = 0.0,
+        encoder: EncoderFactory | None = None,
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
@@ -47,12 +55,12 @@ class StochasticPolicy(nn.Module):
             "hidden": list(hidden),
             "activation": activation,
             "normalize": normalize,
-            "squash": squash,
+            "head": head,
         }
-        head = head_for(action_space, squash, log_std)
+        last = head_for(action_space, head, log_std)
         self.masked = spaces.uses_action_mask(observation_space, action_space)
-        self.encoder = ObservationEncoder(observation_space, normalize)
-        self.actor = nn.Sequential(MLP(self.encoder.size, head.size, hidden, activation, 0.01), head)
+        self.encoder = ObservationEncoder(observation_space, normalize, encoder)
+        self.actor = nn.Sequential(MLP(self._add_memory(), last.size, hidden, activation, 0.01), last)
 
     @property
     def head(self) -> Any:
@@ -60,29 +68,92 @@ class StochasticPolicy(nn.Module):
 
     def distribution(self, obs: Tree) -> Any:
         """The distribution over raw actions."""
-        distribution = self.actor(self.encoder(obs))
-        return obeying_mask(distribution, obs) if self.masked else distribution
+        return self._from_features(self.encoder(obs), obs)
 
     def forward(self, obs: Tree) -> dict[str, Tensor]:
-        distribution = self.distribution(obs)
-        raw = distribution.sample()
-        return {"action": self.head.to_action(raw), "raw_action": raw, "log_prob": distribution.log_prob(raw)}
+        return self._sample(self.distribution(obs))
 
     def deterministic(self) -> "DeterministicPolicy":
         """A policy that shares these weights and always takes the likeliest action."""
         return DeterministicPolicy(self)
 
+    def _add_memory(self) -> int:
+        """Put whatever remembers after the encoder, and return the number of features."""
+        return self.encoder.size
+
+    def _from_features(self, features: Tensor, obs: Tree) -> Any:
+        distribution = self.actor(features)
+        return obeying_mask(distribution, obs) if self.masked else distribution
+
+    def _sample(self, distribution: Any) -> dict[str, Tensor]:
+        raw = distribution.sample()
+        return {"action": self.head.to_action(raw), "raw_action": raw, "log_prob": distribution.log_prob(raw)}
+
+
+class RecurrentPolicy(StochasticPolicy):
+    """A `StochasticPolicy` with a `"gru"` or `"lstm"` `cell` of `memory` units after its encoder.
+
+    It is called with observations and a state, at first `initial_state(num_envs)`, and also returns `state`.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        cell: str = "gru",
+        memory: int = 64,
+        **options: Any,
+    ) -> None:
+        self._cell, self._memory = cell, memory
+        super().__init__(observation_space, action_space, **options)
+        self.options |= {"cell": cell, "memory": memory}
+
+    def initial_state(self, num_envs: int) -> Tensor:
+        return self.recurrent.initial_state(num_envs)
+
+    def distribution(self, obs: Tree, state: Tensor | None = None) -> Any:
+        """The distribution over raw actions, and the next state."""
+        if state is None:
+            raise UsageError(
+                "A recurrent policy is called as policy(obs, state), starting from policy.initial_state(n)."
+            )
+        features, state = self.recurrent(self.encoder(obs), state)
+        return self._from_features(features, obs), state
+
+    def forward(self, obs: Tree, state: Tensor | None = None) -> dict[str, Tensor]:
+        distribution, after = self.distribution(obs, state)
+        return self._sample(distribution) | {"state": after}
+
+    def deterministic(self) -> "DeterministicPolicy":
+        return DeterministicRecurrentPolicy(self)
+
+    def _add_memory(self) -> int:
+        self.recurrent = Recurrent(self.encoder.size, self._memory, self._cell)
+        return self.recurrent.size
+
 
 class DeterministicPolicy(nn.Module):
     """Maps raw observations to the likeliest actions of `policy`, in the env's own units."""
 
-    def __init__(self, policy: StochasticPolicy) -> None:
+    def __init__(self, policy: Any) -> None:
         super().__init__()
         self.policy = policy
         self.observation_space, self.action_space = policy.observation_space, policy.action_space
 
-    def forward(self, obs: Tree) -> Tensor:
+    def forward(self, obs: Tree) -> Any:
         return self.policy.head.to_action(self.policy.distribution(obs).mode).detach()
+
+
+class DeterministicRecurrentPolicy(DeterministicPolicy):
+    """Maps raw observations and a state to a dict of the likeliest `action` and the next `state`."""
+
+    def initial_state(self, num_envs: int) -> Any:
+        return self.policy.initial_state(num_envs)
+
+    def forward(self, obs: Tree, state: Tensor | None = None) -> dict[str, Any]:
+        distribution, after = self.policy.distribution(obs, state)
+        return {"action": self.policy.head.to_action(distribution.mode).detach(), "state": after.detach()}
 
 
 def obeying_mask(distribution: Any, obs: Tree) -> Any:

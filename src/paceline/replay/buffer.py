@@ -111,6 +111,10 @@ class ReplayBuffer:
 
         It needs `obs`, `next_obs`, `reward`, `terminated` and `truncated`, and may hold anything else.
         """
+        if self._contents.chains and not self._on_write and type(rollout) is dict:
+            with self._changing() as contents:
+                if contents.chains and contents.chains.scatter.write(rollout):
+                    return
         data, (_, num_envs) = intake.from_block(rollout, 2, self._storage_device, {})
         steps = Steps(self._written(data, num_envs), num_envs)
         self._refuse_reserved(steps.nested, "discount")

@@ -10,7 +10,9 @@ from paceline.errors import UsageError
 from paceline.replay import blocks, walks
 from paceline.replay import ring as rings
 from paceline.replay.blocks import Block
+from paceline.replay.gather import Gather
 from paceline.replay.ring import Ring
+from paceline.replay.scatter import Scatter
 from paceline.replay.table import Schema, Table
 from paceline.tree import Path, Tree
 
@@ -63,6 +65,15 @@ class Chains:
         self._obs_paths = [path for path in table.paths if path[0] == "obs"]
         self._step_paths = [path for path in table.paths if path[0] != "obs"]
         self._stacked = set(table.schema.stacked)
+        self.scatter = Scatter(ring, table)
+        # Rows of `look_ahead`'s window: the step's own, the last that it spans, and that one's successor.
+        wanted = [(path, -2 if path in (_TERMINATED, _TRUNCATED) else 0) for path in table.paths]
+        wanted += [(path, -1) for path in self._obs_paths]
+        self._gather = Gather(table, [entry for entry in wanted if entry[0] not in self._stacked])
+        self._stacked_at = [
+            (place, path, row) for place, (path, row) in enumerate(wanted) if path in self._stacked
+        ]
+        self._nesting = table.schema.nesting | {"next_obs": table.schema.nesting["obs"]}
 
     def write(self, steps: Steps) -> None:
         ring, table = self._ring, self._table
@@ -98,37 +109,33 @@ class Chains:
     def read(self, serials: np.ndarray, n_step: int, gamma: float) -> dict[str, Tree]:
         """Transitions of up to `n_step` steps, in the shape of `serials`."""
         table, shape, count = self._table, serials.shape, serials.size
-        window, factors = np.empty((n_step, count), np.int64), np.empty((n_step + 1, count), np.float32)
+        window, factors = np.empty((n_step + 1, count), np.int64), np.empty((n_step + 1, count), np.float32)
         successors = np.empty(count, np.int64)
         walks.look_ahead(self._ring, serials.reshape(-1), gamma, window, factors, successors)
-        window, factors = window.reshape(-1, *shape), factors.reshape(-1, *shape)
-        slots, leaves = window[0], self._observations(serials)
-        for path in self._step_paths:
-            leaves[path] = table.take(path, window[-1] if path in (_TERMINATED, _TRUNCATED) else slots)
+        if serials.ndim != 1:
+            window, factors = window.reshape(-1, *shape), factors.reshape(-1, *shape)
+        leaves = self._gather(window)
+        for place, path, row in self._stacked_at:
+            leaves.insert(
+                place, table.take(path, self._frames(successors.reshape(shape) if row else serials))
+            )
+        batch = tree.unflatten(self._nesting, leaves)
         weights: Any = factors if table.device is None else blocks.to_tensor(factors).to(table.device)
         if n_step > 1:
-            rewards = table.take(_REWARD, window)
-            leaves[_REWARD] = (
-                rewards * weights[:-1].reshape(*window.shape, *[1] * (rewards.ndim - window.ndim))
+            rewards = table.take(_REWARD, window[:-1])
+            batch["reward"] = (
+                rewards * weights[:-1].reshape(n_step, *shape, *[1] * (rewards.ndim - window.ndim))
             ).sum(0)
-        batch = tree.unflatten(table.schema.nesting, [leaves[path] for path in table.paths])
-        next_obs = self._observations(successors.reshape(shape))
-        batch["next_obs"] = tree.unflatten(table.schema.nesting["obs"], list(next_obs.values()))
         batch["discount"] = weights[-1] * (batch["terminated"] == 0)
         if self._ring.across and serials.ndim == 2:
-            self._mark_breaks(batch, serials, slots)
+            self._mark_breaks(batch, serials, window[0])
         return batch
 
-    def _observations(self, serials: np.ndarray) -> dict[Path, Block]:
-        ring, take = self._ring, self._table.take
-        if not ring.history:
-            slots = serials % len(ring.kinds)
-            return {path: take(path, slots) for path in self._obs_paths}
-        frames = np.empty((*serials.shape, ring.history + 1), np.int64)
-        walks.frames(ring, serials.reshape(-1), frames.reshape(-1, ring.history + 1))
-        return {
-            path: take(path, frames if path in self._stacked else frames[..., -1]) for path in self._obs_paths
-        }
+    def _frames(self, serials: np.ndarray) -> np.ndarray:
+        """The slots of each row's frames, oldest first."""
+        frames = np.empty((*serials.shape, self._ring.history + 1), np.int64)
+        walks.frames(self._ring, serials.reshape(-1), frames.reshape(-1, frames.shape[-1]))
+        return frames
 
     def _mark_breaks(self, batch: dict[str, Tree], serials: np.ndarray, slots: np.ndarray) -> None:
         """A restarted worker or a skipped rollout breaks a sequence as an episode's start does."""
@@ -150,7 +157,9 @@ class Chains:
             blocks.rows_equal(steps.leaves[path], rows, steps.next_obs[path], earlier, follows)
         if len(resuming := (tails >= 0).nonzero()[0]):
             same = steps.follows[resuming]
-            for path, stored in self._observations(tails[resuming]).items():
+            frames = self._frames(tails[resuming])
+            for path in self._obs_paths:
+                stored = self._table.take(path, frames if path in self._stacked else frames[:, -1])
                 blocks.rows_equal(steps.leaves[path], resuming, stored, rows[: len(resuming)], same)
             follows[resuming] = same
         return follows

@@ -12,6 +12,7 @@ from paceline.errors import UsageError
 from paceline.replay import plain
 from paceline.replay import ring as rings
 from paceline.replay.chains import Chains
+from paceline.replay.gather import Gather
 from paceline.replay.intake import Unstacked
 from paceline.replay.storages import SharedStorage, Storage, allocate_in_memory
 from paceline.replay.table import Schema, Table
@@ -77,6 +78,7 @@ class Contents:
     def adopt(self, table: Table) -> None:
         """Use this table. Other processes learn of it from `publish`."""
         self.table, self.chains = table, Chains(self.ring, table) if table.schema.chained else None
+        self._gather = Gather(table, [(path, 0) for path in table.paths])
 
     def write(self, schema: Any, chained: bool, writer: Any, data: Any) -> None:
         """Run `writer(data)`. If it is the first write, `schema()` lays the table out, unless it fails."""
@@ -141,8 +143,8 @@ class Contents:
         if self.chains:
             return self.chains.read(serials, n_step, gamma)
         assert self.table
-        table, slots = self.table, serials % self.capacity
-        batch = tree.unflatten(table.schema.nesting, table.take_all(slots))
+        table = self.table
+        batch = tree.unflatten(table.schema.nesting, self._gather((serials % self.capacity)[None]))
         if ("terminated",) in table.columns and "discount" not in batch:
             batch["discount"] = _discount(batch["terminated"], gamma)
         return batch

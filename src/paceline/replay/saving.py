@@ -161,7 +161,7 @@ def _write_array(archive: zipfile.ZipFile, name: str, array: Any) -> None:
         header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
         npy.write_array_header_1_0(entry, header)
         for part in _chunks(shape, dtype):
-            entry.write(blocks.to_host(array[part]).reshape(-1).view(np.uint8).data)
+            entry.write(blocks.to_host(array[part]).ravel().view(np.uint8).data)
 
 
 def _read_chunks(

@@ -1,6 +1,7 @@
 """A buffer's data: a column for each key, laid out by the first write."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ from torch import Tensor
 
 from paceline import tree
 from paceline.errors import UsageError
-from paceline.replay import blocks, cache
+from paceline.replay import blocks
 from paceline.replay.blocks import OBJECT, Block
 from paceline.replay.intake import Unstacked
 from paceline.replay.storages import ListStorage, Storage
 from paceline.tree import Path, Tree
 from paceline.workers import SharedMemory
+
+_SMALL_ROW = 512  # bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,14 +50,25 @@ class Table:
         }
         self._loose = isinstance(storage, ListStorage)
         self._coded = {p for p in self.paths if self._loose or self.dtypes[p] == OBJECT}
-        layout = [
-            ((capacity,), OBJECT) if self._loose else ((capacity, *self.row_shape(p)), self.dtypes[p])
+        layout = {
+            p: ((capacity,), OBJECT) if self._loose else ((capacity, *self.row_shape(p)), self.dtypes[p])
             for p in self.paths
-        ]
-        self.columns = dict(zip(self.paths, storage._allocate(layout, memory), strict=True))
-        self._far_apart = (
-            None if self._coded or self.device else cache.worth_fetching(list(self.columns.values()))
+        }
+        sizes = {p: math.prod(self.row_shape(p)) * self.dtypes[p].itemsize for p in self.paths}
+        self.small = [p for p in self.paths if self.is_plain(p) and 0 < sizes[p] <= _SMALL_ROW]
+        """Columns whose rows lie side by side in one record, so that a draw misses the cache only once."""
+        self.small.sort(key=lambda path: -self.dtypes[path].itemsize)  # so that all are aligned
+        widest = max((self.dtypes[p].itemsize for p in self.small), default=1)
+        record = -(-sum(sizes[p] for p in self.small) // widest) * widest
+        apart = [p for p in self.paths if p not in self.small]
+        *columns, records = storage._allocate(
+            [*(layout[p] for p in apart), ((capacity, record), np.dtype(np.uint8))], memory
         )
+        found, start = dict(zip(apart, columns, strict=True)), 0
+        for path in self.small:
+            part = records[:, start : (start := start + sizes[path])]
+            found[path] = part.view(self.dtypes[path]).reshape(layout[path][0], copy=False)
+        self.columns = {path: found[path] for path in self.paths}
 
     def row_shape(self, path: Path) -> tuple[int, ...]:
         return self.shapes[path][1:] if path in self.schema.stacked else self.shapes[path]
@@ -91,6 +105,15 @@ class Table:
             return self.storage._encode(block, tree.name(path))
         return block if self.device is None else blocks.to_tensor(block).to(self.device)
 
+    def is_plain(self, path: Path) -> bool:
+        """Whether the column is a NumPy array of the numbers themselves."""
+        return self.device is None and path not in self._coded
+
+    def address_of(self, path: Path) -> tuple[int, int, int]:
+        """Of a plain column: its address, the bytes from one row to the next, and the bytes in a row."""
+        column = self.columns[path]
+        return column.ctypes.data, column.strides[0], column[:1].nbytes
+
     def holds_objects(self, path: Path) -> bool:
         return path in self._coded
 
@@ -111,16 +134,9 @@ class Table:
         else:
             column[slots] = encoded
 
-    def take_all(self, slots: np.ndarray) -> list[Block]:
-        if self._coded or self.device:
-            return [self.take(path, slots) for path in self.paths]
-        if self._far_apart is not None:
-            cache.fetch(self._far_apart, slots.reshape(-1))
-        return [column.take(slots, 0) for column in self.columns.values()]
-
     def take(self, path: Path, slots: np.ndarray) -> Block:
         column = self.columns[path]
         if isinstance(column, Tensor):
             return column[torch.from_numpy(slots).to(column.device, non_blocking=True)]
-        block = column.take(slots, 0)
+        block = column.take(slots, 0) if column.flags.c_contiguous else column[slots]  # take would copy all
         return self.storage._decode(block, self.dtypes[path]) if path in self._coded else block

@@ -54,7 +54,7 @@ def spans(ring: Ring, starts: Array, serials: Array) -> None:
 def look_ahead(
     ring: Ring, serials: Array, gamma: float, window: Array, factors: Array, successors: Array
 ) -> None:
-    """For each step, the slots of up to `len(window)` steps from it, and the last one's successor.
+    """For each step, the slots of up to `len(window) - 1` steps from it, and then of the last's successor.
 
     `factors[k]` is the discount on the k-th reward, and its last row that on the bootstrap. Where the
     episode or the data ends sooner, the window repeats its last slot, with a factor of 0.
@@ -62,13 +62,14 @@ def look_ahead(
     capacity = len(ring.kinds)
     for i in range(len(serials)):
         serial, discount = serials[i], 1.0
-        for k in range(len(window)):
+        for k in range(len(window) - 1):
             following = next_step(ring, serial, AFTER, False) if k else serial
             factors[k, i] = discount if following >= 0 else 0.0
             if following >= 0:
                 serial, discount = following, discount * gamma
             window[k, i] = serial % capacity
-        factors[len(window), i], successors[i] = discount, ring.links[serial % capacity, AFTER]
+        factors[-1, i], successors[i] = discount, ring.links[serial % capacity, AFTER]
+        window[-1, i] = successors[i] % capacity
 
 
 @in_place_kernel

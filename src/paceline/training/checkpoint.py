@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import safetensors
@@ -10,23 +11,26 @@ import torch
 
 from paceline import spaces
 from paceline.errors import UsageError
-from paceline.nn import DeterministicPolicy, StochasticPolicy
+from paceline.nn import DeterministicPolicy, RecurrentPolicy, StochasticPolicy
+from paceline.nn.policy import EncoderFactory
 
 FORMAT_VERSION = 1
 CHECKPOINTS = "checkpoints"
 _POLICY_FILE = "policy.safetensors"
+_KINDS = {"stochastic": StochasticPolicy, "recurrent": RecurrentPolicy}
 
 
 def save_checkpoint(run: Path, step: int, policy: StochasticPolicy) -> None:
     """Write `checkpoints/<step>/`. It appears whole or not at all."""
     description = {
         "format_version": FORMAT_VERSION,
-        "kind": "stochastic",
+        "kind": {kind: name for name, kind in _KINDS.items()}[type(policy)],
+        "own_encoder": policy.encoder.network is not None,
         "observation_space": spaces.to_json(policy.observation_space),
         "action_space": spaces.to_json(policy.action_space),
         "options": policy.options,
     }
-    weights = {name: tensor.cpu().contiguous() for name, tensor in policy.state_dict().items()}
+    weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in policy.state_dict().items()}
     partial = run / CHECKPOINTS / f".{step}.partial"
     partial.mkdir(parents=True, exist_ok=True)
     with (partial / _POLICY_FILE).open("wb") as file:
@@ -36,10 +40,18 @@ def save_checkpoint(run: Path, step: int, policy: StochasticPolicy) -> None:
     partial.rename(partial.with_name(f"{step:012d}"))
 
 
-def load_policy(run: str | os.PathLike[str], device: str | torch.device = "cpu") -> DeterministicPolicy:
+def prune_checkpoints(run: Path, keep: int) -> None:
+    for path in _saved(run)[:-keep]:
+        shutil.rmtree(path.rename(path.with_name(f".{path.name}.removed")))  # never seen half gone
+
+
+def load_policy(
+    run: str | os.PathLike[str], device: str | torch.device = "cpu", *, encoder: EncoderFactory | None = None
+) -> DeterministicPolicy:
     """The latest policy of a run: a module from a batch of raw observations to its likeliest actions.
 
-    This neither builds the env nor runs any code from the folder.
+    This neither builds the env nor runs any code from the folder. So a run that was given an `encoder`
+    needs it again here.
     """
     path = _latest(Path(run).expanduser()) / _POLICY_FILE
     try:
@@ -48,8 +60,10 @@ def load_policy(run: str | os.PathLike[str], device: str | torch.device = "cpu")
             require_known_format(description["format_version"], path)
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         both_spaces = (spaces.from_json(description[key]) for key in ("observation_space", "action_space"))
+        if description["own_encoder"] and encoder is None:
+            raise UsageError(f"{run} was trained with an encoder of your own. Pass it again, as encoder=.")
         with torch.random.fork_rng(devices=[]):  # initial weights are drawn, only to be replaced
-            policy = StochasticPolicy(*both_spaces, **description["options"])
+            policy = _KINDS[description["kind"]](*both_spaces, **description["options"], encoder=encoder)
         policy.load_state_dict(weights)
     except UsageError:
         raise
@@ -68,7 +82,14 @@ def require_known_format(version: object, path: Path) -> None:
 def _latest(run: Path) -> Path:
     if not run.is_dir():
         raise UsageError(f"There is no run folder at {run}.")
-    saved = [path for path in (run / CHECKPOINTS).glob("*") if path.name.isdecimal()]
-    if not saved:
+    if not (saved := _saved(run)):
         raise UsageError(f"{run} holds no checkpoint. Give the folder that `paceline train` wrote.")
-    return max(saved, key=lambda path: int(path.name))
+    return saved[-1]
+
+
+def _saved(run: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(
+        (path for path in (run / CHECKPOINTS).glob("*") if path.name.isdecimal()),
+        key=lambda path: int(path.name),
+    )

@@ -1,4 +1,4 @@
-"""An `Update` traced into one graph and compiled by Inductor.
+"""An `Update` traced into one graph, for Inductor to compile and CUDA to capture.
 
 Compiling a lean loss alone gains nothing on a CPU: the time goes on the many small operations of the
 backward pass and the optimiser, so those have to be in the graph too.
@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch._inductor
@@ -20,14 +20,18 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from paceline import tree
 from paceline.errors import UsageError
 from paceline.nn.kernels import rational_tanh
+from paceline.nn.stand_ins import slots_of, standing_in
+from paceline.training import loss_scale
+from paceline.training.cuda_graph import CapturedStep
 from paceline.training.optimizer_rules import Group, Rule, initial_state, rule_for
-from paceline.training.step_parts import Metrics, clip_factor, move_targets, split_result, total_norm
+from paceline.training.step_parts import Metrics, clip_factor, move_targets, total_norm
 
 if TYPE_CHECKING:
     from paceline.training.update import Update
 
 # fallback_random: draw from torch's own stream, so that a seed means the same compiled or not.
-_INDUCTOR_OPTIONS = {"fallback_random": True}
+# size_asserts: the inputs' shapes are part of a graph's key, and checking costs as much as a small layer.
+_INDUCTOR_OPTIONS = {"fallback_random": True, "size_asserts": False, "alignment_asserts": False}
 _PLAIN = (bool, int, float, str)
 
 
@@ -50,12 +54,15 @@ class _GroupInputs:
     def group(self) -> Group:
         return self.optimizer.param_groups[self.position]  # load_state_dict replaces the dict
 
-    def gather(self, keep_state: bool) -> list[Tensor]:
+    def gather(self, keep_state: bool, on_device: bool) -> list[Tensor]:
         """The numbers as a tensor, then each parameter's state."""
         group, states = self.group, self.optimizer.state
         numbers = tuple(map(float, self.rule.numbers(group)))
-        if numbers != self.numbers or self.tensor is None:
-            self.numbers, self.tensor = numbers, torch.tensor(numbers, device=group["params"][0].device)
+        if self.tensor is None:
+            self.tensor = torch.empty(len(numbers), device=group["params"][0].device)
+        if numbers != self.numbers:
+            self.numbers = numbers
+            self.tensor.copy_(torch.tensor(numbers), non_blocking=True)  # in place, for a CUDA graph
         inputs, names = [self.tensor], self.rule.state(group)
         for parameter in group["params"] if names else ():
             state = states.get(parameter)
@@ -63,23 +70,39 @@ class _GroupInputs:
                 state = {name: initial_state(name, parameter, group) for name in names}
                 if keep_state:
                     states[parameter] = state
+            if on_device and "step" in state:  # torch counts on the host, where a replay would not
+                state["step"] = state["step"].to(parameter.device)
             inputs += [state[name] for name in names]
         return inputs
 
 
-class CompiledStep:
+class _Work(NamedTuple):
+    """One parameter to train."""
+
+    inputs: _GroupInputs
+    weight: Tensor
+    live: Tensor  # the same, recording gradients
+    state: dict[str, Tensor]
+    numbers: Tensor
+
+    def apply(self, gradient: Tensor, finite: Tensor | None) -> None:
+        """Take the step, unless `finite` is given and false."""
+        tensors = [self.weight, *self.state.values()]
+        before = [tensor.clone() for tensor in tensors] if finite is not None else []
+        self.inputs.rule.apply(self.inputs.group, self.weight, gradient, self.state, self.numbers)
+        if finite is not None:
+            for tensor, old in zip(tensors, before, strict=True):
+                tensor.copy_(torch.where(finite.to(tensor.device), tensor, old))
+
+
+class TracedStep:
     """Every tensor is looked up afresh for each call, so none that the user replaces can go stale."""
 
-    def __init__(self, update: "Update") -> None:
-        self._update, loss = update, update.loss
+    def __init__(self, update: "Update", cuda_graph: bool) -> None:
+        self._update, self._cuda_graph, loss = update, cuda_graph, update.loss
         if not isinstance(loss, torch.nn.Module):
             raise UsageError("A compiled Update needs the loss to be a torch.nn.Module.")
-        self._names, self._slots = [], []
-        for kind, named in (("_parameters", loss.named_parameters()), ("_buffers", loss.named_buffers())):
-            for name, _ in named:
-                owner, _, attribute = name.rpartition(".")
-                self._names.append(name)
-                self._slots.append((getattr(loss.get_submodule(owner), kind), attribute))
+        self._slots = list({id(slot[0][slot[1]]): slot for slot in slots_of(loss)}.values())
         self._parameters = list(loss.parameters())
         self._plain = [
             (vars(module), name)
@@ -92,16 +115,16 @@ class CompiledStep:
             for optimizer in update.optimizers
             for position in range(len(optimizer.param_groups))
         ]
-        self._position = {id(parameter): index for index, parameter in enumerate(self._parameters)}
         needed = [p for inputs in self._groups for p in inputs.group["params"]]
-        if any(id(p) not in self._position for p in [*needed, *(p for pair in update.targets for p in pair)]):
+        needed += [p for pair in update._target_pairs()[0] for p in pair]
+        if not set(map(id, needed)) <= set(map(id, self._parameters)):
             raise UsageError(
                 "Every parameter of the optimiser and the targets must be part of the loss module."
             )
         self._graphs: dict[Any, tuple[Callable[..., Any], list[str]]] = {}
 
-    def __call__(self, batch: Mapping[str, Any]) -> Metrics:
-        graph, names, inputs = self.prepare(batch, keep_state=True)
+    def __call__(self, batch: Mapping[str, Any], tau: float, options: Mapping[str, Any]) -> Metrics:
+        graph, names, inputs = self.prepare(batch, tau, options, keep_state=True)
         with torch.no_grad():
             results = graph(*inputs)
         for optimizer in self._update.optimizers:
@@ -109,7 +132,7 @@ class CompiledStep:
         return dict(zip(names, results, strict=True))
 
     def prepare(
-        self, batch: Mapping[str, Any], keep_state: bool = False
+        self, batch: Mapping[str, Any], tau: float, options: Mapping[str, Any], keep_state: bool = False
     ) -> tuple[Any, list[str], list[Tensor]]:
         update = self._update
         data = {path: leaf for path, leaf in tree.items(batch) if isinstance(leaf, Tensor)}
@@ -119,22 +142,26 @@ class CompiledStep:
             *[(path, leaf.shape, leaf.dtype, leaf.device) for path, leaf in data.items()],
             *[attributes.get(name) for attributes, name in self._plain],
             *[(parameter.requires_grad, parameter.dtype) for parameter in self._parameters],
-            *(update.max_grad_norm, update.tau),
+            *(update.max_grad_norm, update.autocast, tau, *options.items()),
         )
         for group in self._groups:
-            inputs += group.gather(keep_state)
+            inputs += group.gather(keep_state, self._cuda_graph)
+        if update._loss_scale is not None:
+            inputs.append(update._loss_scale)
         inputs += [leaf.contiguous() for leaf in data.values()]
         if key not in self._graphs:
-            self._graphs[key] = self._compile(batch, inputs)
+            graph, names = self._build(functools.partial(self._step, batch, tau, options), inputs)
+            self._graphs[key] = (
+                CapturedStep(graph, len(inputs) - len(data)) if self._cuda_graph else graph,
+                names,
+            )
         return *self._graphs[key], inputs
 
-    def _compile(
-        self, batch: Mapping[str, Any], inputs: list[Tensor]
-    ) -> tuple[Callable[..., Any], list[str]]:
+    def _build(self, run: Callable[[list[Tensor]], Metrics], inputs: list[Tensor]) -> tuple[Any, list[str]]:
         names: list[str] = []
 
         def step(*tensors: Tensor) -> list[Tensor]:
-            metrics = self._step(batch, list(tensors))
+            metrics = run(list(tensors))
             names[:] = metrics
             return list(metrics.values())
 
@@ -153,52 +180,51 @@ class CompiledStep:
                 "The loss reads a tensor's value in Python (an `if`, `.item()` or a boolean index), so it "
                 "cannot be one graph. Use torch.where, or pass compile=False."
             ) from error
+        if not self._update.compiled:
+            return traced, names
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # torch's, about its own code
             return torch._inductor.compile(traced, examples, options=_INDUCTOR_OPTIONS), names  # type: ignore[arg-type]
 
-    def _step(self, batch: Mapping[str, Any], tensors: list[Tensor]) -> Metrics:
+    def _step(
+        self, batch: Mapping[str, Any], tau: float, options: Mapping[str, Any], tensors: list[Tensor]
+    ) -> Metrics:
         """What `Update.__call__` does, on stand-ins for the tensors that `prepare` gathers."""
         update, rest = self._update, iter(tensors)
-        weights = [next(rest) for _ in self._slots]
-        work = []
+        weights = {id(slot[name]): next(rest) for slot, name in self._slots}
+        live, work = dict(weights), []
         for inputs in self._groups:
             numbers = next(rest)
             for parameter in inputs.group["params"]:
                 state = {name: next(rest) for name in inputs.rule.state(inputs.group)}
                 if parameter.requires_grad:
-                    work.append((inputs, self._position[id(parameter)], state, numbers))
+                    key = id(parameter)
+                    live[key] = weights[key].detach().requires_grad_()
+                    work.append(_Work(inputs, weights[key], live[key], state, numbers))
+        scale = None if update._loss_scale is None else next(rest)
         batch = tree.map_leaves(lambda leaf: next(rest) if isinstance(leaf, Tensor) else None, batch)
 
-        live = list(weights)
-        for _, position, _, _ in work:
-            live[position] = weights[position].detach().requires_grad_()
-        with torch.enable_grad():
-            result = torch.func.functional_call(
-                update.loss, dict(zip(self._names, live, strict=True)), (batch,)
-            )
-            value, metrics = split_result(result)
-            gradients = torch.autograd.grad(
-                value, [live[position] for _, position, _, _ in work], allow_unused=True
-            )
+        with torch.enable_grad(), standing_in(update.loss, lambda tensor: live[id(tensor)]):
+            value, metrics = update._forward(batch, options)
+            value = value if scale is None else value * scale[0]
+            gradients = torch.autograd.grad(value, [item.live for item in work], allow_unused=True)
 
         with torch.no_grad():
             metrics = {name: value.clone() for name, value in metrics.items()}  # as they were before the step
+            used = [(item, g) for item, g in zip(work, gradients, strict=True) if g is not None]
+            used = used if scale is None else [(item, g.clone()) for item, g in used]
+            finite = None if scale is None else loss_scale.unscale([g for _, g in used], scale)
             norms = []
             for optimizer in update.optimizers:
-                own = [
-                    (*w, g)
-                    for w, g in zip(work, gradients, strict=True)
-                    if w[0].optimizer is optimizer and g is not None
-                ]
+                own = [(item, g) for item, g in used if item.inputs.optimizer is optimizer]
                 factor: Any = 1.0
                 if update.max_grad_norm is not None and own:
-                    norms.append(functools.reduce(torch.add, (g.square().sum() for *_, g in own)).sqrt())
+                    norms.append(functools.reduce(torch.add, (g.square().sum() for _, g in own)).sqrt())
                     factor = clip_factor(norms[-1], update.max_grad_norm)
-                for inputs, position, state, numbers, gradient in own:
-                    inputs.rule.apply(inputs.group, weights[position], gradient * factor, state, numbers)
-            pairs = [
-                (weights[self._position[id(a)]], weights[self._position[id(b)]]) for a, b in update.targets
-            ]
-            move_targets(pairs, update.tau)
+                for item, gradient in own:
+                    item.apply(gradient * factor, finite)
+            parameters, buffers = (
+                [(weights[id(a)], weights[id(b)]) for a, b in pairs] for pairs in update._target_pairs()
+            )
+            move_targets(parameters, buffers, tau)
         return metrics | ({"grad_norm": total_norm(norms)} if norms else {})

@@ -1,40 +1,52 @@
 """The loop of algorithms that learn from each rollout once and then drop it."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from paceline import tree
-from paceline.collect import Collector
+from paceline.collect import Episodes
 from paceline.collect.columns import Rollout
-from paceline.envs import BatchedEnv
-from paceline.nn import StochasticPolicy
+from paceline.training.agent import Agent
 from paceline.training.run import Run
+from paceline.training.task import Task
 
 
-class OnPolicyAgent(Protocol):
-    policy: StochasticPolicy
+class OnPolicyAgent(Agent):
+    def batches(self, rollout: Rollout) -> Iterable[dict[str, Any]]:
+        """What to update on, in turn, for this rollout."""
+        raise NotImplementedError
 
-    def learn(self, rollout: Rollout, remaining: float) -> Mapping[str, Tensor | float]:
-        """Learn from a rollout. `remaining` falls from 1 to 0 over the run."""
+    def train(self, task: Task, run: Run) -> None:
+        collector, encoder, settings = task.collector(self.policy), self.policy.encoder, self.settings
+        # Raw observations may be of any scale, so the first rollout only calibrates the normaliser.
+        calibrated = encoder.normalizer is None
+        metrics: dict[str, Any] = {}
+        while run.step < settings.steps:
+            rollout, episodes = _collect(collector, settings.workers if settings.collector == "async" else 1)
+            rollout = tree.map_leaves(
+                lambda x: x.to(settings.device) if isinstance(x, Tensor) else x, rollout
+            )
+            rows = valid_rows(rollout)
+            metrics |= self.schedule(run.remaining)
+            for batch in self.batches(rollout) if calibrated and len(rows) else ():
+                metrics |= self.update(batch)
+                run.updates += 1
+            # Only now, so that the loss saw the same features as the policy that acted.
+            if encoder.normalizer is not None:
+                encoder.update(tree.map_leaves(lambda x: x.flatten(0, 1)[rows], rollout["obs"]))  # noqa: B023
+            calibrated = True
+            run.advance(len(rows), episodes, metrics)
 
 
-def train_on_policy(agent: OnPolicyAgent, env: BatchedEnv, rollout_steps: int, run: Run) -> None:
-    collector = Collector(env, agent.policy, rollout_steps)
-    encoder, device = agent.policy.encoder, torch.device(run.settings.device)
-    # Raw observations may be of any scale, so the first rollout only calibrates the normaliser.
-    calibrated = encoder.normalizer is None
-    while run.step < run.settings.steps:
-        rollout = tree.map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, collector.collect())
-        rows = valid_rows(rollout)
-        metrics = agent.learn(rollout, 1 - run.step / run.settings.steps) if calibrated and len(rows) else {}
-        # Only now, so that the loss saw the same features as the policy that acted.
-        if encoder.normalizer is not None:
-            encoder.update(tree.map_leaves(lambda x: x.flatten(0, 1)[rows], rollout["obs"]))  # noqa: B023
-        calibrated = True
-        run.advance(len(rows), collector.episodes, metrics)
+def _collect(collector: Any, count: int) -> tuple[Rollout, Episodes]:
+    """`count` rollouts side by side, so that async workers give batches of the same size as sync ones."""
+    if count == 1:
+        return collector.collect(), collector.episodes
+    rollouts, episodes = zip(*[(collector.collect(), collector.episodes) for _ in range(count)], strict=True)
+    return tree.map_leaves(lambda *parts: torch.cat(parts, 1), *rollouts), Episodes.join(list(episodes))
 
 
 def valid_rows(rollout: Rollout) -> Tensor:
@@ -48,13 +60,21 @@ def minibatches(data: dict[str, Any], rows: Tensor, size: int, epochs: int) -> I
     All have one shape, so that one compiled graph serves: the last is topped up with rows seen already.
     """
     flat = [leaf.flatten(0, 1) for leaf in tree.leaves(data)]
-    total = len(flat[0])
-    size = min(size, total)
     for _ in range(epochs):
-        if len(rows) == size == total:  # order does not matter within a batch
+        if len(rows) == size == len(flat[0]):  # order does not matter within a batch
             yield tree.unflatten(data, flat)
             continue
         wanted = -(-len(rows) // size) * size
         order = rows[torch.randperm(len(rows), device=rows.device)].repeat(-(-wanted // len(rows)))[:wanted]
         for chosen in order.view(-1, size):
             yield tree.unflatten(data, [leaf.index_select(0, chosen) for leaf in flat])
+
+
+def sequence_minibatches(
+    data: dict[str, Any], length: int, size: int, epochs: int
+) -> Iterator[dict[str, Any]]:
+    """As `minibatches`, but of whole pieces of `length` steps: `[length, size // length, ...]`."""
+    pieces = tree.map_leaves(lambda leaf: leaf.unflatten(0, (-1, length)).movedim(1, 2), data)
+    rows = torch.arange(data["valid"].numel() // length, device=data["valid"].device)
+    for batch in minibatches(pieces, rows, max(size // length, 1), epochs):
+        yield tree.map_leaves(lambda leaf: leaf.transpose(0, 1), batch)

@@ -1,23 +1,30 @@
 """A run folder while it is being written: `config.yaml`, `metrics.jsonl` and the checkpoints."""
 
 import collections
-import dataclasses
 import itertools
 import json
 import math
 import re
+import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from paceline.collect import Episodes
+from paceline.envs import sources
 from paceline.errors import TrainingError, UsageError
 from paceline.nn import StochasticPolicy
-from paceline.training.checkpoint import CHECKPOINTS, FORMAT_VERSION, save_checkpoint
-from paceline.training.config_file import config_text
+from paceline.training.checkpoint import (
+    CHECKPOINTS,
+    FORMAT_VERSION,
+    prune_checkpoints,
+    require_known_format,
+    save_checkpoint,
+)
+from paceline.training.config_file import config_text, read_config
 from paceline.training.progress import Progress
 from paceline.training.settings import Settings
 
@@ -32,14 +39,35 @@ def require_free(out: Path) -> None:
         raise UsageError(f"{out} is a file. --out names the folder to write the run into.")
 
 
+def read_run_config(path: Path) -> tuple[str, str, dict[str, Any]]:
+    """The algorithm, the env and the settings in a config file. Only a run's own need name the first two."""
+    values = read_config(path)
+    require_known_format(values.pop("format_version", FORMAT_VERSION), path)
+    return str(values.pop("algorithm", "")), str(values.pop("env", sources.UNNAMED)), values
+
+
 class Run:
-    """Claims the folder `out`, or with None a new one under `runs/`, and records what a loop reports."""
+    """Claims the folder `out`, or with None a new one under `runs/`, and records what a loop reports.
+
+    It saves `policy` and calls `evaluate`, which gives some episodes' returns, whenever those are due.
+    """
 
     def __init__(
-        self, out: Path | None, algorithm: str, env_name: str, settings: Settings, quiet: bool
+        self,
+        out: Path | None,
+        algorithm: str,
+        env_name: str,
+        settings: Settings,
+        policy: StochasticPolicy,
+        evaluate: Callable[[], list[float]],
+        quiet: bool,
     ) -> None:
         heading = {"format_version": FORMAT_VERSION, "algorithm": algorithm, "env": env_name}
-        text = config_text(heading | dataclasses.asdict(settings))
+        values = {name: getattr(settings, name) for name in settings.described()}
+        code = [
+            name for name, described in settings.described().items() if described["code"] and values[name]
+        ]
+        text = config_text(heading | values | {name: sources.name_of(values[name]) for name in code})
         title = f"{algorithm}-{re.sub(r'[^A-Za-z0-9_]+', '-', env_name.rpartition(':')[2]).strip('-')}"
         try:
             self.path = out or _new_folder(title)
@@ -49,8 +77,10 @@ class Run:
         except OSError as error:
             require_free(out or Path("runs", title))
             raise UsageError(f"Cannot write the run to {out or 'runs'}: {error.strerror}.") from None
-        self.settings = settings
-        self.step = 0
+        self.settings, self._policy, self._evaluate = settings, policy, evaluate
+        self.step, self.updates = 0, 0
+        self._saved_step: int | None = None
+        self._shown_return: float | None = None
         self._metrics = (self.path / METRICS).open("w", encoding="utf-8", buffering=1)
         self._progress = Progress(title, settings.steps, quiet)
         self._recent: collections.deque[float] = collections.deque(maxlen=_RECENT_EPISODES)
@@ -58,24 +88,51 @@ class Run:
         self._started = self._logged_at = time.monotonic()
         self._logged_step = 0
 
-    def advance(self, steps: int, episodes: Episodes, metrics: Mapping[str, Tensor | float]) -> None:
-        """Count `steps` more env steps, the episodes that ended in them, and the latest update's metrics."""
-        self.step += steps
-        if not math.isfinite(float(metrics.get("loss", 0.0))):
-            raise TrainingError(
-                f"The loss is {float(metrics['loss'])} at step {self.step:,}. Try a lower --lr."
-            )
-        self._unlogged.append(episodes)
-        self._recent.extend(episodes.returns[-_RECENT_EPISODES:].tolist())
-        if (
-            self.step - self._logged_step >= (self.settings.log_every or 1)
-            or self.step >= self.settings.steps
-        ):
-            self._log(metrics)
-        self._progress.show(self.step, sum(self._recent) / len(self._recent) if self._recent else None)
+    @property
+    def remaining(self) -> float:
+        """Falls from 1 to 0 over the run."""
+        return max(1 - self.step / self.settings.steps, 0.0)
 
-    def save(self, policy: StochasticPolicy) -> None:
-        save_checkpoint(self.path, self.step, policy)
+    def advance(self, steps: int, episodes: Episodes | None, metrics: Mapping[str, Tensor | float]) -> None:
+        """Count `steps` more env steps, the episodes that ended in them, and the latest update's metrics."""
+        settings, before = self.settings, self.step
+        self.step += steps
+
+        def passed(interval: int | None) -> bool:
+            return interval is not None and self.step // interval > before // interval
+
+        if not math.isfinite(metrics.get("loss", 0.0)):
+            terms = [name for name, x in _numbers(metrics).items() if x is None and name != "loss"]
+            raise self.diverged(
+                f"The loss is {float(metrics['loss'])}" + f" (see {', '.join(terms)})" * bool(terms)
+            )
+        if episodes:
+            self._unlogged.append(episodes)
+            self._recent.extend(episodes.returns[-_RECENT_EPISODES:].tolist())
+            self._shown_return = statistics.fmean(self._recent)
+        if evaluating := passed(settings.eval_every) and settings.eval_episodes > 0:
+            metrics = {**metrics, "eval_return": (evaluated := statistics.fmean(self._evaluate()))}
+            self._shown_return = self._shown_return if self._recent else evaluated
+        if evaluating or passed(settings.log_every) or before < settings.steps <= self.step:
+            self._log(metrics)
+        if passed(settings.checkpoint_every):
+            self.save()
+        self._progress.show(self.step, self._shown_return)
+
+    def save(self) -> None:
+        """Write a checkpoint, unless this step has one. Weights that are not finite raise instead."""
+        if not all(parameter.isfinite().all() for parameter in self._policy.parameters()):
+            raise self.diverged("The policy's weights are not finite")
+        if self._saved_step != self.step:
+            save_checkpoint(self.path, self.step, self._policy)
+            prune_checkpoints(self.path, self.settings.keep_checkpoints)
+            self._saved_step = self.step
+
+    def diverged(self, what: str) -> TrainingError:
+        return TrainingError(
+            f"{what} at step {self.step:,}, update {self.updates:,}. The last good checkpoint, of step "
+            f"{self._saved_step or 0:,}, is kept in {self.path}. Try a lower learning rate."
+        )
 
     def close(self) -> None:
         self._progress.close()
@@ -87,13 +144,19 @@ class Run:
             "step": self.step,
             "time": round(now - self._started, 3),
             "steps_per_second": round((self.step - self._logged_step) / max(now - self._logged_at, 1e-9)),
+            "updates": self.updates,
             "episodes": len(episodes),
         }
         if episodes:
             line |= {"episode_return": episodes.returns.mean(), "episode_length": episodes.lengths.mean()}
-        line |= {name: float(value) if math.isfinite(value) else None for name, value in metrics.items()}
-        self._metrics.write(json.dumps(line) + "\n")
+        self._metrics.write(json.dumps(line | _numbers(metrics)) + "\n")
         self._unlogged, self._logged_at, self._logged_step = [], now, self.step
+
+
+def _numbers(metrics: Mapping[str, Tensor | float]) -> dict[str, float | None]:
+    """The metrics that are single numbers, with None for any that JSON cannot hold."""
+    single = {name: float(x) for name, x in metrics.items() if not getattr(x, "ndim", 0)}
+    return {name: x if math.isfinite(x) else None for name, x in single.items()}
 
 
 def _new_folder(title: str) -> Path:

@@ -8,7 +8,7 @@ import os
 import types
 import typing
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from paceline.errors import UsageError, nearest
 
@@ -17,13 +17,23 @@ _TRUE, _FALSE, _NONE = (
     ("false", "no", "off", "0"),
     ("none", "null", "auto", "~", ""),
 )
+_UNIONS = (types.UnionType, typing.Union)
 
 
 def setting(
-    default: Any, help: str, *, least: float = -math.inf, most: float = math.inf, above: float = -math.inf
+    default: Any,
+    help: str,
+    *,
+    least: float = -math.inf,
+    most: float = math.inf,
+    above: float = -math.inf,
+    code: bool = False,
 ) -> Any:
-    """A field, with its line in `--help` and the range that its numbers must lie in."""
-    metadata = {"help": help, "least": least, "most": most, "above": above}
+    """A field, with its line in `--help` and the range that its numbers must lie in.
+
+    With `code`, it names a function or class as `file.py:name`, or from Python is one.
+    """
+    metadata = {"help": help, "least": least, "most": most, "above": above, "code": code}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -31,8 +41,16 @@ def setting(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What every algorithm has."""
+    """What every algorithm has. A subclass changes a default by assigning a plain value to the field."""
 
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {}
+    """For each preset, what it changes."""
+    # Compiling takes about 20 s (5 s once cached) and saves about 1 ms an update on small networks.
+    UPDATES_TO_REPAY_COMPILING: ClassVar[int] = 20_000
+
+    preset: Literal["classic", "mujoco", "atari"] | None = setting(
+        None, "the defaults to start from: classic (those shown here), mujoco or atari; auto goes by the env"
+    )
     steps: int = setting(100_000, "env steps to train for, over all envs", least=1)
     seed: int = setting(0, "the seed that all random streams come from", least=0)
     device: str = setting("auto", "where to train: cpu, cuda, cuda:1, or auto for the best one present")
@@ -42,6 +60,8 @@ class Settings:
     compile: bool | None = setting(
         None, "compile the update; auto does when the run is long enough to repay it"
     )
+    cuda_graph: bool = setting(False, "capture the update as a CUDA graph")
+    autocast: Literal["bfloat16", "float16"] | None = setting(None, "compute the loss in bfloat16 or float16")
     num_envs: int = setting(8, "envs that step side by side", least=1)
     workers: int = setting(0, "processes that step the envs; 0 steps them in this one", least=0)
     step_timeout: float | None = setting(None, "seconds after which a silent worker is an error", above=0)
@@ -51,23 +71,47 @@ class Settings:
     step_limit: int | None = setting(None, "truncate episodes after this many steps", least=1)
     frame_stack: int = setting(1, "how many of the latest observations the policy sees", least=1, most=1000)
     eval_episodes: int = setting(10, "episodes of the evaluation after training", least=0)
+    eval_every: int | None = setting(None, "steps between evaluations during training", least=1)
+    checkpoint_every: int | None = setting(None, "steps between checkpoints; auto is 10% of the run", least=1)
+    keep_checkpoints: int = setting(3, "how many of the latest checkpoints to keep", least=1)
     log_every: int | None = setting(
         None, "steps between lines of metrics.jsonl; auto is 1% of the run", least=1
     )
 
+    @property
+    def planned_updates(self) -> int:
+        raise NotImplementedError
+
+    def is_small(self, observation_space: Any) -> bool:
+        """Whether the networks are so small that a second thread costs more than it computes."""
+        raise NotImplementedError
+
+    def resolved(self, observation_space: Any) -> Self:
+        """With whatever this class leaves to `auto` decided. It raises if settings do not go together."""
+        return dataclasses.replace(
+            self,
+            log_every=self.log_every or max(self.steps // 100, 1),
+            checkpoint_every=self.checkpoint_every or max(self.steps // 10, 1),
+        )
+
+    @classmethod
+    def described(cls) -> dict[str, Mapping[str, Any]]:
+        """Each setting's help and limits, from the class that declared them."""
+        classes = [base for base in reversed(cls.__mro__) if dataclasses.is_dataclass(base)]
+        return {f.name: f.metadata for base in classes for f in dataclasses.fields(base) if f.metadata}
+
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
         """Build settings from Python values or from text, such as `"3e-4"`. Anything amiss is an error."""
-        fields = {field.name: field for field in dataclasses.fields(cls)}
-        kinds = typing.get_type_hints(cls)
+        fields, kinds = cls.described(), typing.get_type_hints(cls)
         parsed = {}
         for name, value in values.items():
             if name not in fields:
                 raise UsageError(f"Unknown setting {name!r}.{nearest(name, fields)}")
             try:
-                parsed[name] = _convert(value, kinds[name], fields[name].metadata)
+                parsed[name] = _convert(value, kinds[name], fields[name])
             except (ValueError, ArithmeticError):
-                wanted = _describe(kinds[name], fields[name].metadata)
+                wanted = _describe(kinds[name], fields[name])
                 raise UsageError(f"{name} must be {wanted}, not {value!r:.80}.") from None
         return cls(**parsed)
 
@@ -75,7 +119,9 @@ class Settings:
 def _convert(value: Any, kind: Any, limits: Mapping[str, Any]) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     word = value.strip().lower() if isinstance(value, str) else value
-    if origin is types.UnionType:
+    if limits.get("code") and callable(value):
+        return value
+    if origin in _UNIONS:
         return (
             None
             if value is None or (isinstance(word, str) and word in _NONE)
@@ -107,7 +153,7 @@ def _convert(value: Any, kind: Any, limits: Mapping[str, Any]) -> Any:
 
 def _describe(kind: Any, limits: Mapping[str, Any]) -> str:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
+    if origin in _UNIONS:
         return f"{_describe(arguments[0], limits)}, or none"
     if origin is tuple:
         return f"a list, each entry {_describe(arguments[0], limits)}"

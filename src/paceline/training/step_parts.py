@@ -32,6 +32,9 @@ def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
     return (max_norm / (norm + 1e-6)).clamp(max=1.0)
 
 
-def move_targets(pairs: TargetPairs, tau: float) -> None:
-    if pairs:
-        torch._foreach_lerp_([target for _, target in pairs], [online for online, _ in pairs], tau)
+def move_targets(parameters: TargetPairs, buffers: TargetPairs, tau: float) -> None:
+    """Buffers, such as running statistics, are averages already, so they are copied."""
+    if parameters and tau:
+        torch._foreach_lerp_([target for _, target in parameters], [online for online, _ in parameters], tau)
+        for online, target in buffers:
+            target.copy_(online)

@@ -1,5 +1,6 @@
 """One gradient step, run eagerly or as a single compiled graph."""
 
+import contextlib
 import logging
 import os
 import shutil
@@ -11,6 +12,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paceline.errors import UsageError
+from paceline.nn.stand_ins import Slot, slots_of
+from paceline.training import loss_scale
 from paceline.training.step_parts import (
     Metrics,
     TargetPairs,
@@ -21,9 +24,6 @@ from paceline.training.step_parts import (
 )
 
 log = logging.getLogger("paceline")
-
-# Compiling takes about 20 s (5 s once cached) and saves about 1 ms an update on small networks.
-UPDATES_TO_REPAY_COMPILING = 20_000
 
 
 class Update:
@@ -37,10 +37,13 @@ class Update:
         optimizer: one, or several over different parameters. Compiling takes Adam, AdamW, RMSprop and SGD.
         max_grad_norm: the norm that each optimiser's gradient is clipped to.
         targets: `(module, target)` pairs inside `loss`. After the step, each target's parameters move a
-            fraction `tau` of the way to the module's.
+            fraction `tau` of the way to the module's, and its buffers all of it.
         compile: trace all of the above into one graph, and compile that with Inductor, once for each
             shape of batch. The loss must not read a tensor's value in Python. Where there is no C++
             compiler, the update says so and runs eagerly.
+        cuda_graph: capture the traced graph, compiled or not, and replay it at a single launch.
+        autocast: `torch.bfloat16` or `torch.float16`, to run the loss in. With the latter, the loss is
+            scaled, and a step whose gradients overflow is skipped.
     """
 
     def __init__(
@@ -52,31 +55,36 @@ class Update:
         targets: Sequence[tuple[nn.Module, nn.Module]] = (),
         tau: float = 0.005,
         compile: bool = False,
+        cuda_graph: bool = False,
+        autocast: torch.dtype | None = None,
     ) -> None:
         self.loss = loss
         self.optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
-        self.max_grad_norm, self.tau = max_grad_norm, tau
-        self.targets: TargetPairs = [
-            pair
-            for module, target in targets
-            for pair in zip(module.parameters(), target.parameters(), strict=True)
-        ]
+        self.max_grad_norm, self.tau, self.autocast = max_grad_norm, tau, autocast
+        self._targets = [pair for module, target in targets for pair in _paired_slots(module, target)]
+        self._device = self.optimizers[0].param_groups[0]["params"][0].device
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise UsageError(f"max_grad_norm must be positive, or None, not {max_grad_norm}.")
+        if autocast not in (None, torch.bfloat16, torch.float16):
+            raise UsageError(f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast!r}.")
+        if cuda_graph and not is_cuda(self._device):
+            raise UsageError(f"cuda_graph needs a CUDA device, but the parameters are on {self._device}.")
+        self._loss_scale = loss_scale.initial_state(self._device) if autocast is torch.float16 else None
+        self.compiled = compile and can_compile()
         self._graph = None
-        if compile and can_compile():
-            from paceline.training.graph import CompiledStep
+        if self.compiled or cuda_graph:
+            from paceline.training.graph import TracedStep
 
-            self._graph = CompiledStep(self)
+            self._graph = TracedStep(self, cuda_graph)
 
-    @property
-    def compiled(self) -> bool:
-        return self._graph is not None
+    def __call__(self, batch: Mapping[str, Any], *, tau: float | None = None, **options: Any) -> Metrics:
+        """Take one step. Returns the loss's metrics, `loss`, and `grad_norm` if clipping, as tensors.
 
-    def __call__(self, batch: Mapping[str, Any]) -> Metrics:
-        """Take one step. Returns the loss's metrics, `loss`, and `grad_norm` if clipping, as tensors."""
+        `tau` applies to this step alone, and `options` go to the loss. Each choice gets a graph of its own.
+        """
+        tau = self.tau if tau is None else tau
         if self._graph:
-            return self._graph(batch)
+            return self._graph(batch, tau, options)
         groups = [
             [p for group in optimizer.param_groups for p in group["params"]] for optimizer in self.optimizers
         ]
@@ -84,23 +92,62 @@ class Update:
             for parameter in parameters:
                 parameter.grad = None
         with torch.enable_grad():
-            value, metrics = split_result(self.loss(batch))
-        value.backward()
+            value, metrics = self._forward(batch, options)
+            (value if self._loss_scale is None else value * self._loss_scale[0]).backward()
         with torch.no_grad():
+            gradients = [[p.grad for p in parameters if p.grad is not None] for parameters in groups]
+            every = [gradient for own in gradients for gradient in own]
+            finite = self._loss_scale is None or bool(loss_scale.unscale(every, self._loss_scale))
             norms = []
-            for optimizer, parameters in zip(self.optimizers, groups, strict=True):
-                gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-                if self.max_grad_norm is not None and gradients:
-                    norms.append(total_norm(list(torch._foreach_norm(gradients))))
-                    torch._foreach_mul_(gradients, clip_factor(norms[-1], self.max_grad_norm))
-                optimizer.step()
-            move_targets(self.targets, self.tau)
+            for optimizer, own in zip(self.optimizers, gradients, strict=True):
+                if self.max_grad_norm is not None and own:
+                    norms.append(total_norm(list(torch._foreach_norm(own))))
+                    torch._foreach_mul_(own, clip_factor(norms[-1], self.max_grad_norm))
+                if finite:
+                    optimizer.step()
+            self.move_targets(tau)
         return metrics | ({"grad_norm": total_norm(norms)} if norms else {})
 
-    def warm_up(self, batch: Mapping[str, Any]) -> None:
-        """Compile for batches shaped like this one. No weight, optimiser state or random stream changes."""
+    def move_targets(self, tau: float = 1.0) -> None:
+        """Move the targets without taking a step. By default, make them copies."""
+        with torch.no_grad():
+            move_targets(*self._target_pairs(), tau)
+
+    def warm_up(self, batch: Mapping[str, Any], *, tau: float | None = None, **options: Any) -> None:
+        """Compile for calls like this one. No weight, optimiser state or random stream changes."""
         if self._graph:
-            self._graph.prepare(batch)
+            self._graph.prepare(batch, self.tau if tau is None else tau, options)
+
+    def _forward(self, batch: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[torch.Tensor, Metrics]:
+        casting = self.autocast and torch.autocast(self._device.type, self.autocast, cache_enabled=False)
+        with casting or contextlib.nullcontext():
+            return split_result(self.loss(batch, **options))
+
+    def _target_pairs(self) -> tuple[TargetPairs, TargetPairs]:
+        """`(online, target)` for parameters, and for buffers."""
+        pairs: tuple[TargetPairs, TargetPairs] = ([], [])
+        for (online, name), (target, _), is_buffer in self._targets:
+            pairs[is_buffer].append((online[name], target[name]))
+        return pairs
+
+
+def _paired_slots(module: nn.Module, target: nn.Module) -> list[tuple[Slot, Slot, bool]]:
+    ours, theirs = (
+        {id(slot[0][slot[1]]): slot for slot in slots_of(one)}.values()
+        for one in (module, target)  # tied: once
+    )
+    if [(name, x[name].shape) for x, name in ours] != [(name, x[name].shape) for x, name in theirs]:
+        raise UsageError("A target must be a copy of its module, but their tensors differ.")
+    saved = set(map(id, module.state_dict(keep_vars=True).values()))
+    return [
+        ((online, name), (copy, name), not isinstance(online[name], nn.Parameter))
+        for (online, name), (copy, _) in zip(ours, theirs, strict=True)
+        if id(online[name]) in saved and online[name] is not copy[name]
+    ]
+
+
+def is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def can_compile() -> bool:

@@ -9,24 +9,36 @@ import time
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from paceline.workers.shared import descriptors_in_message
 
 # Going to sleep and being woken costs tens of microseconds, as much as a whole step of a light env.
 SPIN_SECONDS = 200e-6
 
-_HEADER = struct.Struct("QQ")  # bytes of pickle, number of descriptors
-_NOTHING = _HEADER.pack(0, 0)
+_HEADER = struct.Struct("QII")  # bytes of pickle, number of descriptors, number of large buffers
+_NOTHING = _HEADER.pack(0, 0, 0)
+_LARGE_BYTES = 2**16
 
-Packed = tuple[bytes, list[int]]
+Packed = tuple[bytes, list[int], list[memoryview]]
 
 
 def pack(message: Any) -> Packed:
-    """Pickle `message`, with lambdas and a script's own classes by value."""
+    """Pickle `message`, with lambdas and a script's own classes by value.
+
+    Large arrays are not copied into the pickle, so send the result before they change.
+    """
     descriptors: list[int] = []
+    large: list[memoryview] = []
+
+    def goes_in_the_pickle(buffer: pickle.PickleBuffer) -> bool:
+        if (raw := buffer.raw()).nbytes >= _LARGE_BYTES:
+            large.append(raw)
+        return raw.nbytes < _LARGE_BYTES
+
     token = descriptors_in_message.set(descriptors)
     try:
-        return cloudpickle.dumps(message), descriptors
+        return cloudpickle.dumps(message, 5, goes_in_the_pickle), descriptors, large
     finally:
         descriptors_in_message.reset(token)
 
@@ -41,29 +53,45 @@ class Channel:
         if packed is None:
             self.connection.sendall(_NOTHING)
             return
-        payload, descriptors = packed
-        header = _HEADER.pack(len(payload), len(descriptors))
+        payload, descriptors, large = packed
+        header = _HEADER.pack(len(payload), len(descriptors), len(large))
         if descriptors:
             self.connection.sendall(header)
             socket.send_fds(self.connection, [b"\0"], descriptors)
             self.connection.sendall(payload)
         else:
             self.connection.sendall(header + payload)
+        for buffer in large:
+            self.connection.sendall(buffer.nbytes.to_bytes(8))
+            self.connection.sendall(buffer)
 
     def receive(self) -> Any:
         """Wait for the next message. Raise EOFError if the other end is gone."""
         header = self._read(_HEADER.size)
         if header == _NOTHING:
             return None
-        size, count = _HEADER.unpack(header)
+        size, count, large = _HEADER.unpack(header)
         descriptors = socket.recv_fds(self.connection, 1, count)[1] if count else []
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         token = descriptors_in_message.set(descriptors)
         try:
-            return pickle.loads(self._read(size))
+            payload = self._read(size)
+            return pickle.loads(payload, buffers=[self._read_large() for _ in range(large)])
         finally:
             descriptors_in_message.reset(token)
+
+    def _read_large(self) -> np.ndarray:
+        buffer, filled = np.empty(int.from_bytes(self._read(8)), np.uint8), 0
+        while filled < len(buffer):
+            try:
+                size = self.connection.recv_into(buffer[filled:].data, 0, socket.MSG_WAITALL)
+            except ConnectionError:
+                size = 0
+            if not size:
+                raise EOFError
+            filled += size
+        return buffer
 
     def _read(self, size: int) -> bytes:
         data = b""

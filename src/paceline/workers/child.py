@@ -10,6 +10,8 @@ import sys
 import traceback
 from typing import Any
 
+import cloudpickle
+
 from paceline.workers.channel import Channel, pack, wait
 
 
@@ -24,7 +26,7 @@ class Failure:
     def of(cls, error: BaseException) -> "Failure":
         pickled = b""
         with contextlib.suppress(Exception):
-            pickled = pack(error)[0]
+            pickled = cloudpickle.dumps(error)
         return cls("".join(traceback.format_exception(error)).rstrip(), pickled)
 
     def exception(self) -> BaseException | None:

@@ -44,6 +44,7 @@ class WorkerProcess:
             )
             self.pid = self._process.pid
             _kill_group_on_close(watched, self.pid)
+            _never_preempt(self.pid)
         finally:
             theirs.close()
             os.close(watched)
@@ -87,6 +88,16 @@ class WorkerProcess:
             self.channel.connection.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1.0)
+
+
+def _never_preempt(pid: int) -> None:
+    """Otherwise the first worker to be woken may take the parent's core before the others have been asked.
+
+    Linux's batch policy keeps a process's share of the time, and only stops it from doing that.
+    """
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(pid) == os.SCHED_OTHER:
+            os.sched_setscheduler(pid, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _kill_group_on_close(watched: int, group: int) -> None:

@@ -40,7 +40,7 @@ class DMControl(gymnasium.Env):
         fast_render: bool = False,
     ) -> None:
         self.env = _suite().load(*find_task(name))
-        self.physics = self.env.physics
+        self.physics, self._last = self.env.physics, import_extra("dm_env", "dmc").StepType.LAST
         # Left to the garbage collector, a GL context waits for ever on its own, already collected, thread.
         self._free = weakref.finalize(self, self.physics.free)
         self._free.atexit = False
@@ -66,9 +66,10 @@ class DMControl(gymnasium.Env):
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         step_type, reward, discount, obs = self.env.step(action)
-        last = step_type == 2
         obs = self._with_pixels(obs) if self._pixels else obs
-        return obs, reward, last and discount == 0, last and discount != 0, {}
+        if step_type is self._last:
+            return obs, reward, discount == 0, discount != 0, {}
+        return obs, reward, False, False, {}
 
     def render(self) -> Any:
         if self._camera is None:

@@ -67,6 +67,11 @@ def check_task(task: str) -> None:
         )
 
 
+def is_atari(task: str) -> bool:
+    check_task(task)
+    return type(import_extra("envpool", "envpool").make_spec(task)).__name__.startswith("Atari")
+
+
 def make_pool(task: str, num_envs: int, info_keys: InfoKeys, **options: Any) -> PoolAdapter:
     envpool = import_extra("envpool", "envpool")
 

@@ -1,0 +1,31 @@
+"""An agent's own loop, a few steps at a time."""
+
+import dataclasses
+
+from paceline.algorithms.catalogue import ALGORITHMS
+from paceline.training.run import Run
+from paceline.training.task import Task
+
+
+def assemble(algorithm, env, out, **given):
+    """The agent, its task and its run. Checkpoints and evaluation are left out, as they are for the peers."""
+    kind = ALGORITHMS[algorithm]
+    task = Task(env, kind.Settings.read({"device": "cpu", **given}))
+    agent = kind(
+        task.env.observation_space, task.env.action_space, task.settings.resolved(task.env.observation_space)
+    )
+    settings = dataclasses.replace(agent.settings, checkpoint_every=None)
+    return agent, task, Run(out, algorithm, env, settings, agent.policy, None, quiet=True)
+
+
+def stepping_off_policy(agent, task, run, steps, frame_stack=1):
+    """A function that takes `steps` more steps, with their updates. The warm-up has been done."""
+    buffer = agent.make_buffer(100_000, frame_stack=frame_stack)
+    collector = task.collector(agent.policy, agent.settings.warmup_steps)
+
+    def take(count=steps):
+        collector.total_steps = collector.steps_collected + count
+        agent._train_in_turn(collector, buffer, run)
+
+    take(agent.settings.warmup_steps)
+    return take

@@ -1,0 +1,131 @@
+"""Using a run after it has been trained: evaluating its policy, and recording a dataset with it."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline import datasets, seeding, spaces, tree
+from paceline.algorithms.catalogue import find_algorithm
+from paceline.collect import Collector
+from paceline.envs import BatchedEnv, sources
+from paceline.errors import UsageError, require_count
+from paceline.nn import DeterministicPolicy
+from paceline.training.checkpoint import load_policy
+from paceline.training.run import CONFIG, read_run_config
+from paceline.training.runtime import isolated
+from paceline.training.task import Task
+
+StrPath = str | os.PathLike[str]
+
+_RECORDED_AT_ONCE = 1000
+
+
+def evaluate_run(
+    run: StrPath, episodes: int = 10, *, seed: int | None = None, env: Any = None, encoder: Any = None
+) -> list[float]:
+    """Evaluate a run's latest policy on the CPU, and return each episode's return.
+
+    Args:
+        seed: by default the one that the evaluation after training used.
+        env, encoder: by default those that `config.yaml` names. Building them imports whatever code that is.
+    """
+    require_count("episodes", episodes)
+    with _opened(run, env, encoder, episodes, seed, "evaluation") as (task, policy, chosen_seed):
+        return task.evaluate(policy, episodes, seed=chosen_seed)
+
+
+def record(
+    run: StrPath,
+    steps: int,
+    out: StrPath,
+    *,
+    sample: bool = False,
+    random: float = 0.0,
+    seed: int | None = None,
+    env: Any = None,
+    encoder: Any = None,
+) -> tuple[Path, list[float]]:
+    """Write exactly `steps` steps of a run's policy as a Minari dataset. Returns its folder and its returns.
+
+    Args:
+        out: an id, such as `"pendulum/mixed-v0"`, for Minari's local store; anything else is a folder.
+        sample: explore as in training, instead of taking the likeliest actions.
+        random: the share of the steps to take, in episodes of their own, with random actions.
+        env, encoder: as for `evaluate_run`.
+    """
+    require_count("steps", steps)
+    if not 0 <= random <= 1:
+        raise UsageError(f"random must be a share from 0 to 1, not {random}.")
+    folder, dataset_id = datasets.destination(out)
+    returns: list[float] = []
+    with _opened(run, env, encoder, 1, seed, "recording") as (task, policy, chosen_seed):
+        task.env.seed(chosen_seed)
+        shares = [
+            (policy.policy if sample else policy, steps - round(random * steps)),
+            (None, round(random * steps)),
+        ]
+
+        def episodes() -> Iterator[datasets.Episode]:
+            for acting, count in shares:
+                for episode in _episodes(task.env, acting, count):
+                    returns.append(float(episode["reward"].sum(dtype=np.float64)))
+                    yield episode
+
+        datasets.write(folder, dataset_id, episodes(), task.env.observation_space, task.env.action_space)
+    return folder, returns
+
+
+@contextlib.contextmanager
+def _opened(
+    run: StrPath, env: Any, encoder: Any, most_envs: int, seed: int | None, purpose: str
+) -> Iterator[tuple[Task, DeterministicPolicy, int]]:
+    folder = Path(run).expanduser()
+    if not (folder / CONFIG).is_file():
+        load_policy(run)  # says what is missing
+    algorithm, trained_on, values = read_run_config(folder / CONFIG)
+    settings: Any = find_algorithm(algorithm).Settings.read(values)
+    if env is None and trained_on == sources.UNNAMED:
+        raise UsageError(f"{run} was trained on an env that has no importable name. Give one with --env.")
+    if encoder is None and values.get("encoder") != sources.UNNAMED:
+        encoder = getattr(settings, "encoder", None)
+    policy = load_policy(run, encoder=sources.load(encoder) if isinstance(encoder, str) else encoder)
+    seed = seeding.derive(settings.seed, purpose) if seed is None else require_count("seed", seed, 0)
+
+    changes = {"num_envs": min(most_envs, settings.num_envs), "workers": 0, "step_timeout": None}
+    if hasattr(settings, "collector"):
+        changes |= {"collector": "local", "max_restarts": 0}
+    with (
+        isolated(seed),
+        Task(trained_on if env is None else env, dataclasses.replace(settings, **changes)) as task,
+    ):
+        for name in ("observation_space", "action_space"):
+            ours, theirs = getattr(policy, name), getattr(task.env, name)
+            if spaces.outline(ours) != spaces.outline(theirs):
+                raise UsageError(f"The policy's {name} is {ours}, but the env's is {theirs}.")
+        yield task, policy, seed
+
+
+def _episodes(env: BatchedEnv, policy: Any, steps: int) -> Iterator[datasets.Episode]:
+    """Episodes of the first env, `steps` long in all. The last is marked as truncated if it is cut short."""
+    collector, pieces = Collector(env, policy), []
+    while steps:
+        rollout = collector.collect(min(steps, _RECORDED_AT_ONCE), stop_at_episode_end=True)
+        keys, valid = (
+            ("obs", "action", "reward", "next_obs", "terminated", "truncated"),
+            rollout["valid"][:, 0],
+        )
+        if not valid.any():
+            continue
+        pieces.append(tree.map_leaves(lambda leaf: leaf[valid, 0], {key: rollout[key] for key in keys}))  # noqa: B023
+        steps -= len(pieces[-1]["reward"])
+        ended = bool(pieces[-1]["terminated"][-1] | pieces[-1]["truncated"][-1])
+        if ended or not steps:
+            episode, pieces = tree.map_leaves(lambda *parts: torch.cat(parts).cpu().numpy(), *pieces), []
+            episode["truncated"][-1] |= not ended
+            yield episode

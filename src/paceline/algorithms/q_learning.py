@@ -1,0 +1,113 @@
+"""What the algorithms that learn action values from replay share."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from paceline import spaces
+from paceline.errors import UsageError
+from paceline.nn import Critics, StochasticPolicy
+from paceline.nn.critics import CriticList
+from paceline.nn.heads import BoxHead, CategoricalHead
+from paceline.nn.networks import widened
+
+Batch = Mapping[str, Any]
+AnyCritics = nn.Module | Sequence[nn.Module]
+
+MUJOCO = {"steps": 1_000_000, "hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "normalize_reward": False}
+"""What the papers have in common."""
+
+
+class QLoss(nn.Module):
+    """Critics that regress on `reward + discount * (a value of next_obs)`, and target copies of them.
+
+    A batch is as a `ReplayBuffer` gives it: `obs`, `action` in the env's units, `reward`, `next_obs`,
+    `discount`, and perhaps `weight`. The metric `error` is each row's absolute error, for its priority.
+
+    Args:
+        critics: a `paceline.nn.Critics`, or any modules. For Discrete actions, each maps features to a value
+            for every action. Otherwise each maps features and an action, scaled so that its bounds are -1
+            and 1, to one value.
+        trunk: maps observations to features. Only the critics' error trains it.
+    """
+
+    ACTIONS: tuple[str, ...] = ("Discrete", "bounded Box")
+
+    def __init__(self, critics: AnyCritics, action_space: Space, trunk: nn.Module | None) -> None:
+        super().__init__()
+        if spaces.action_kind(action_space) not in self.ACTIONS:
+            raise UsageError(
+                f"{type(self).__name__} needs {' or '.join(self.ACTIONS)} actions, not {action_space}."
+            )
+        choices = spaces.choices(action_space)
+        self.discrete = choices is not None
+        self.actions: Any = CategoricalHead(action_space, *choices) if choices else BoxHead(action_space)  # type: ignore[arg-type]
+        if not isinstance(critics, Critics):
+            critics = CriticList(critics if isinstance(critics, Sequence | nn.ModuleList) else [critics])
+        self.critics: Any = critics
+        self.trunk = nn.Identity() if trunk is None else trunk
+        self.target_critics: Any = copy.deepcopy(critics).requires_grad_(False)
+        has_weights = any(True for _ in self.trunk.parameters())
+        self.target_trunk = copy.deepcopy(self.trunk).requires_grad_(False) if has_weights else None
+
+    @property
+    def targets(self) -> list[tuple[nn.Module, nn.Module]]:
+        """For `Update`, which moves them."""
+        pairs = [(self.critics, self.target_critics), (self.trunk, self.target_trunk)]
+        return [(module, target) for module, target in pairs if target is not None]
+
+    def _next_features(self, batch: Batch) -> tuple[Any, Any]:
+        """Through the trunk, and through its target."""
+        features = self.trunk(batch["next_obs"])
+        return features, features if self.target_trunk is None else self.target_trunk(batch["next_obs"])
+
+    def _target_features(self, obs: Any) -> Any:
+        return (self.trunk if self.target_trunk is None else self.target_trunk)(obs)
+
+    def _values(
+        self, critics: Any, features: Any, raw: Tensor | None, members: Tensor | None = None
+    ) -> Tensor:
+        """`[critics, B]` values of these raw actions; with None, `[critics, B, actions]` of all."""
+        if not self.discrete:
+            return widened(critics(features, raw, members)).squeeze(-1)
+        values = widened(critics(features, None, members))
+        return values if raw is None else chosen(values, raw)
+
+    def _regress(
+        self, values: Tensor, next_value: Tensor, batch: Batch, huber: bool = False
+    ) -> dict[str, Tensor]:
+        """`critic_loss`, the sum over critics of each one's mean squared error; and what to report."""
+        if "discount" not in batch:
+            raise UsageError(
+                "The batch has no discount: gamma, or 0 where terminated. A ReplayBuffer adds it."
+            )
+        if not batch["reward"].shape == batch["discount"].shape == next_value.shape:
+            raise UsageError(
+                f"reward and discount must have shape {list(next_value.shape)}, one number a row."
+            )
+        target = torch.addcmul(batch["reward"], batch["discount"], next_value).detach()
+        difference = values - target
+        losses = (
+            nn.functional.smooth_l1_loss(values, target.expand_as(values), reduction="none")
+            if huber
+            else difference.square()
+        )
+        loss = (losses * batch["weight"] if "weight" in batch else losses).sum() / target.numel()
+        with torch.no_grad():
+            return {"critic_loss": loss, "value": values.mean(), "error": difference.abs().mean(0)}
+
+
+def chosen(values: Tensor, raw: Tensor) -> Tensor:
+    """From values for every action, `[critics, B, actions]`, those of the actions `raw`."""
+    return values.gather(-1, raw.expand(values.shape[:-1]).unsqueeze(-1)).squeeze(-1)
+
+
+def critics_for(policy: StochasticPolicy, settings: Any, count: int) -> Critics:
+    """Critics that read `policy`'s encoder."""
+    choices, features = spaces.choices(policy.action_space), policy.encoder.size
+    shape = (features, int(choices[0][0])) if choices else (features + len(policy.head.bounded), 1)
+    return Critics(*shape, settings.hidden, settings.activation, count)

@@ -1,0 +1,159 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018; discrete: Christodoulou 2019)."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from paceline import spaces, tree
+from paceline.algorithms.q_learning import MUJOCO, AnyCritics, Batch, QLoss, critics_for
+from paceline.nn import Categorical, StochasticPolicy
+from paceline.nn.heads import HeadKind, head_for
+from paceline.nn.policy import obeying_mask
+from paceline.nn.stand_ins import frozen
+from paceline.training.agent import adam
+from paceline.training.off_policy import OffPolicyAgent, OffPolicySettings, ReplayAgent, ReplaySettings
+from paceline.training.settings import setting
+
+_DISCRETE_ENTROPY = 0.5  # of the most there can be. The paper's 0.98 keeps a policy close to random
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SoftSettings(ReplaySettings):
+    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
+    actor_lr: float | None = setting(None, "the actor's learning rate; auto is lr", least=0)
+    alpha: float = setting(0.2, "the temperature, which weighs the entropy, at first", above=0)
+    learn_alpha: bool = setting(True, "tune it so as to hold the target entropy")
+    target_entropy: float | None = setting(
+        None, "auto is minus the action's size, or half the most that the legal Discrete actions allow"
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SACSettings(SoftSettings, OffPolicySettings):
+    PRESETS: ClassVar = {
+        "mujoco": MUJOCO | {"warmup_steps": 10_000, "alpha": 1.0},
+        "atari": {
+            "steps": 5_000_000,
+            "hidden": (),
+            "batch_size": 64,
+            "lr": 3e-4,
+            "warmup_steps": 20_000,
+            "updates_per_step": 0.25,
+            "alpha": 0.05,
+            "normalize_reward": False,
+        },
+    }
+
+
+class SACLoss(QLoss):
+    """With actions from the policy, `Q` the least of the critics and `H` the entropy, the sum of:
+
+        critics, trunk:  0.5 sum_i mean((Q_i(s, a) - reward - discount (Q_target(s', a') + alpha H(s')))^2)
+        actor:           -mean(Q(s, a') + alpha H(s))
+        log_alpha:       log_alpha (mean(H(s)) - target_entropy)
+
+    Expectations over Discrete actions are exact. `actor=False` leaves the last two terms out.
+
+    Args:
+        actor: maps features to logits; for a Box, to means and then log deviations, before tanh.
+        alpha: its initial value. `log_alpha` is a parameter: leave it out of the optimiser to fix it.
+        target_entropy: by default minus the action's size, or half the most that the legal actions allow.
+
+    For the rest, see `QLoss`.
+    """
+
+    def __init__(
+        self,
+        actor: nn.Module,
+        critics: AnyCritics,
+        action_space: Space,
+        trunk: nn.Module | None = None,
+        *,
+        alpha: float = 1.0,
+        target_entropy: float | None = None,
+    ) -> None:
+        super().__init__(critics, action_space, trunk)
+        self.actor, self.head = actor, head_for(action_space, "default" if self.discrete else "squashed")
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(alpha)))
+        by_size = target_entropy is None and not self.discrete
+        self.target_entropy = -float(math.prod(action_space.shape or ())) if by_size else target_entropy
+
+    def forward(self, batch: Batch, actor: bool = True) -> tuple[Tensor, dict[str, Tensor]]:
+        alpha, features = self.log_alpha.detach().exp(), self.trunk(batch["obs"])
+        critic_loss, metrics = self._critic_term(batch, features, alpha)
+        if not actor:
+            return critic_loss, metrics
+
+        features = tree.map_leaves(Tensor.detach, features)
+        policy = self._policy(features, batch["obs"])
+        with frozen(self.critics):
+            value, entropy = self._expected(policy, lambda raw: self._value_for_actor(features, raw))
+        actor_loss = -(value + alpha * entropy).mean()
+        entropy, wanted = entropy.detach().mean(), self.target_entropy
+        if wanted is None:
+            most = obeying_mask(Categorical(torch.zeros_like(policy.logits)), batch["obs"]).entropy()
+            wanted = _DISCRETE_ENTROPY * most.mean()
+        alpha_loss = self.log_alpha * (entropy - wanted)
+        metrics |= {"actor_loss": actor_loss, "alpha_loss": alpha_loss, "alpha": alpha, "entropy": entropy}
+        return critic_loss + actor_loss + alpha_loss, metrics
+
+    def _critic_term(self, batch: Batch, features: Any, alpha: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        with torch.no_grad():
+            successors, target_successors = self._next_features(batch)
+            policy = self._policy(successors, batch["next_obs"])
+            value, entropy = self._expected(policy, lambda raw: self._target_value(target_successors, raw))
+        values = self._values(self.critics, features, self.actions.to_raw(batch["action"]))
+        metrics = self._regress(values, torch.addcmul(value, alpha, entropy), batch)
+        return 0.5 * metrics["critic_loss"], metrics
+
+    def _policy(self, features: Any, obs: Any) -> Any:
+        return obeying_mask(self.head(self.actor(features)), obs)
+
+    def _expected(self, policy: Any, value_of: Callable[[Tensor | None], Tensor]) -> tuple[Tensor, Tensor]:
+        """The value and the entropy under `policy`."""
+        if self.discrete:
+            return (policy.log_probs.exp() * value_of(None)).sum(-1), policy.entropy()
+        raw, log_prob = policy.rsample_with_log_prob()
+        return value_of(raw), -log_prob
+
+    def _target_value(self, features: Any, raw: Tensor | None) -> Tensor:
+        return self._values(self.target_critics, features, raw).amin(0)
+
+    def _value_for_actor(self, features: Any, raw: Tensor | None) -> Tensor:
+        return self._values(self.critics, features, raw).amin(0)
+
+
+class SoftAgent(ReplayAgent):
+    ACTIONS = SACLoss.ACTIONS
+
+    def assemble(self, loss_class: type[SACLoss], critics: int, **options: Any) -> None:
+        settings, both_spaces = self.settings, (self.observation_space, self.action_space)
+        head: HeadKind = "default" if spaces.choices(self.action_space) else "squashed"
+        policy = StochasticPolicy(*both_spaces, head=head, **settings.policy_options())
+        options |= {"alpha": settings.alpha, "target_entropy": settings.target_entropy}
+        loss = loss_class(
+            policy.actor[0],
+            critics_for(policy, settings, critics),
+            self.action_space,
+            policy.encoder,
+            **options,
+        )
+        optimizer = adam(
+            ([loss.critics, loss.trunk, loss.log_alpha.requires_grad_(settings.learn_alpha)], settings.lr),
+            ([loss.actor], settings.lr if settings.actor_lr is None else settings.actor_lr),
+        )
+        self.policy = policy
+        self.learn_with(loss, optimizer, loss.targets, settings.tau)
+
+
+class SAC(SoftAgent, OffPolicyAgent):
+    Settings = SACSettings
+
+    def __init__(self, observation_space: Space, action_space: Space, settings: SACSettings) -> None:
+        super().__init__(observation_space, action_space, settings)
+        self.assemble(SACLoss, critics=2)

@@ -1,0 +1,45 @@
+"""Memory for a policy."""
+
+import torch
+from torch import Tensor, nn
+
+from paceline.errors import UsageError
+
+_CELLS = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}
+
+
+class Recurrent(nn.Module):
+    """A GRU or LSTM cell of `memory` units. Its inputs and its output together make the `size` features.
+
+    The state is one tensor; an LSTM's holds its two halves side by side.
+    """
+
+    def __init__(self, inputs: int, memory: int = 64, cell: str = "gru") -> None:
+        super().__init__()
+        if cell not in _CELLS:
+            raise UsageError(f"cell must be one of {list(_CELLS)}, not {cell!r}.")
+        self.cell = _CELLS[cell](inputs, memory)
+        self.memory, self.size = memory, inputs + memory
+
+    def initial_state(self, count: int) -> Tensor:
+        return self.cell.weight_hh.new_zeros(count, self.memory * (1 + isinstance(self.cell, nn.LSTMCell)))
+
+    def forward(self, inputs: Tensor, state: Tensor, first: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The features and the next state.
+
+        Given `first`, it and `inputs` are `[T, B, ...]` sequences that start from `state`, and both results
+        have a row for each step. The state starts afresh wherever `first` is set.
+        """
+        if first is None:
+            states = self._step(inputs, state)
+        else:
+            history = []
+            for row, starts in zip(inputs, first, strict=True):
+                history.append(state := self._step(row, state.masked_fill(starts[:, None], 0)))
+            states = torch.stack(history)
+        return torch.cat([inputs, states[..., : self.memory]], -1), states
+
+    def _step(self, inputs: Tensor, state: Tensor) -> Tensor:
+        if isinstance(self.cell, nn.LSTMCell):
+            return torch.cat(self.cell(inputs, state.chunk(2, -1)), -1)
+        return self.cell(inputs, state)

@@ -1,0 +1,110 @@
+"""What an algorithm is to the rest: settings, a policy, and a loop that trains it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+import torch
+from gymnasium import Space
+from torch import nn
+from torch.optim import Optimizer
+
+from paceline import spaces
+from paceline.envs import sources
+from paceline.nn import StochasticPolicy
+from paceline.training.run import Run
+from paceline.training.settings import Settings, setting
+from paceline.training.task import Task
+from paceline.training.update import Update
+
+_SMALL_WIDTH = 128
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NetworkSettings(Settings):
+    """Of the algorithms whose networks are an encoder and MLPs."""
+
+    hidden: tuple[int, ...] = setting((64, 64), "the layer widths of the MLPs", least=1)
+    activation: Literal["tanh", "relu"] = setting("tanh", "their activation: tanh or relu")
+    encoder: str | None = setting(
+        None,
+        "file.py:name, which builds from the observation space your own module before the MLPs",
+        code=True,
+    )
+    normalize_obs: bool = setting(True, "standardise observations by running statistics")
+    normalize_reward: bool = setting(True, "scale rewards by running statistics")
+    gamma: float = setting(0.99, "the discount", least=0, most=1)
+    lr: float = setting(1e-3, "the learning rate", least=0)
+    anneal_lr: bool = setting(False, "lower the learning rate linearly to 0")
+    max_grad_norm: float | None = setting(None, "the norm that gradients are clipped to", above=0)
+
+    def is_small(self, observation_space: Space) -> bool:
+        return not spaces.has_images(observation_space) and max(self.hidden, default=0) <= _SMALL_WIDTH
+
+    def policy_options(self) -> dict[str, Any]:
+        """For `StochasticPolicy`."""
+        encoder = sources.load(self.encoder) if isinstance(self.encoder, str) else self.encoder
+        return {
+            "hidden": self.hidden,
+            "activation": self.activation,
+            "normalize": self.normalize_obs,
+            "encoder": encoder,
+        }
+
+
+class Agent:
+    """A subclass builds its `policy` and its loss, and passes the latter to `learn_with`."""
+
+    Settings: ClassVar[type[Settings]]
+    ACTIONS: ClassVar[tuple[str, ...]]
+    """The kinds of action space that it takes, as `spaces.action_kind` names them."""
+
+    policy: StochasticPolicy
+
+    def __init__(self, observation_space: Space, action_space: Space, settings: Any) -> None:
+        self.observation_space, self.action_space, self.settings = observation_space, action_space, settings
+
+    def train(self, task: Task, run: Run) -> None:
+        raise NotImplementedError
+
+    def learn_with(
+        self,
+        loss: nn.Module,
+        optimizer: Optimizer,
+        targets: Sequence[tuple[nn.Module, nn.Module]] = (),
+        tau: float = 0.0,
+    ) -> None:
+        settings = self.settings
+        self.policy.to(settings.device)
+        self.loss: Any = loss.to(settings.device)
+        self.optimizer, self._rates = optimizer, [group["lr"] for group in optimizer.param_groups]
+        self.update = Update(
+            loss,
+            optimizer,
+            max_grad_norm=settings.max_grad_norm,
+            targets=targets,
+            tau=tau,
+            compile=bool(settings.compile),
+            cuda_graph=settings.cuda_graph,
+            autocast=settings.autocast and getattr(torch, settings.autocast),
+        )
+
+    def schedule(self, remaining: float) -> dict[str, float]:
+        """Set whatever changes over a run, in which `remaining` falls from 1 to 0, and return it by name."""
+        if not self.settings.anneal_lr:
+            return {}
+        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * remaining
+        return {"lr": self._rates[0] * remaining}
+
+
+def adam(*groups: tuple[Sequence[nn.Module | torch.Tensor], float], eps: float = 1e-8) -> Optimizer:
+    """From `(modules or parameters, learning rate)` pairs."""
+    listed = [
+        {
+            "params": [p for x in parts for p in (x.parameters() if isinstance(x, nn.Module) else [x])],
+            "lr": rate,
+        }
+        for parts, rate in groups
+    ]
+    return torch.optim.Adam(listed, eps=eps, fused=True)

@@ -1,0 +1,272 @@
+"""Every algorithm as it is put together: its targets, its three ways to update, its loops, and learning."""
+
+import functools
+import json
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from gymnasium.spaces import Box, Dict
+from torch import nn
+from torch.testing import assert_close
+
+import paceline
+from paceline.algorithms.catalogue import ALGORITHMS
+from processes import run_python
+from toys import Count, Cue, Echo, Masked, Picture, Reach
+
+ON_POLICY, OFFLINE = ["ppo", "a2c", "reinforce"], ["cql", "iql"]
+OFF_POLICY = ["dqn", "ddpg", "td3", "sac", "redq"]
+FAR = {"scale": 1e3, "offset": 5e4, "low": 200.0, "high": 900.0, "pay": 1e3}
+TINY = {"scale": 1e-5, "low": -1e-3, "high": 2e-3, "pay": 1e-4}
+
+
+class Steered(Count):
+    action_space = Box(10, 20, (1,))
+
+
+def train(algorithm, env, **settings):
+    return paceline.train(algorithm, env, **{"quiet": True, "device": "cpu", **settings})
+
+
+def recorded(env, steps, **settings):
+    """A dataset of random actions."""
+    run = train("a2c", env, steps=1, eval_episodes=0, **settings).path
+    return paceline.record(run, steps, run / "dataset", random=1.0, env=env)[0]
+
+
+def agent_and_batch(algorithm, end="term", **settings):
+    """An agent whose critics all give 5, and its batch of two episodes of `Count(3)`."""
+    source = functools.partial(Count if algorithm == "dqn" else Steered, 3, end)
+    settings |= {"dataset": recorded(source, 6)} if algorithm in OFFLINE else {}
+    env, kind = paceline.make_env(source), ALGORITHMS[algorithm]
+    chosen = kind.Settings.read({"device": "cpu", "gamma": 0.9, "normalize_reward": False, **settings})
+    torch.manual_seed(0)
+    agent = kind(env.observation_space, env.action_space, chosen.resolved(env.observation_space))
+    for name, module in agent.loss.named_children():
+        if name.endswith(("critic", "critics", "value")):
+            for network in [
+                m for m in module.modules() if isinstance(m, paceline.nn.MLP | paceline.nn.Critics)
+            ]:
+                last = getattr(network, "layers", network)[-1]
+                nn.init.zeros_(last.weight), nn.init.constant_(last.bias, 5)
+    rollout = paceline.Collector(env, agent.policy, 6, seed=0).collect()
+    if algorithm in ON_POLICY:
+        return agent, next(
+            iter(agent.batches(paceline.tree.map_leaves(lambda x: x.to(chosen.device), rollout)))
+        )
+    buffer = agent.make_buffer(20)
+    buffer.add_rollout(rollout)
+    return agent, buffer.get(buffer.indices())
+
+
+@pytest.mark.parametrize(("end", "expected"), [("term", 1), ("both", 1), ("trunc", 5.5)])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_targets_bootstrap_only_through_truncation(algorithm, end, expected):
+    settings = (
+        {"n_step": 1} if algorithm == "dqn" else {"alpha": 1e-12} if algorithm in ("sac", "redq") else {}
+    )
+    agent, batch = agent_and_batch(algorithm, end, **settings)
+    last = batch["obs"][:, 0] % 100 == 2
+    if algorithm in ON_POLICY:
+        assert batch["target"][last].tolist() == pytest.approx([expected] * 2)
+    else:
+        assert agent.loss(batch)[1]["error"][last].tolist() == pytest.approx([abs(5 - expected)] * 2)
+        assert batch["reward"].tolist() == [1] * 6
+
+
+def weights_after_updates(algorithm, **settings):
+    agent, batch = agent_and_batch(algorithm, "trunc", hidden=(8,), **settings)
+    torch.manual_seed(1)
+    for number in range(1, 6):
+        agent.schedule(1 - number / 10)
+        agent.update(batch) if algorithm in ON_POLICY else agent.learn(batch, number)
+    return agent.loss.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [*((name, {}) for name in ALGORITHMS), ("ppo", {"recurrent": "lstm", "sequence_length": 2})],
+)
+def test_one_captured_graph_does_what_the_eager_update_does(algorithm, settings, pretend_cuda_graphs):
+    captured = weights_after_updates(algorithm, cuda_graph=True, **settings)
+    assert_close(captured, weights_after_updates(algorithm, **settings), atol=2e-4, rtol=1e-3)
+    assert len(pretend_cuda_graphs) == (2 if algorithm in ("td3", "redq") else 1)
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "sac"])
+def test_the_compiled_update_does_too(algorithm):
+    assert_close(
+        weights_after_updates(algorithm, compile=True), weights_after_updates(algorithm), atol=2e-4, rtol=1e-3
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_real_cuda_graph_learns(algorithm, compile):
+    assert_learns(algorithm, device="cuda", cuda_graph=True, compile=compile)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_under_autocast_the_loss_is_close_and_in_float32(algorithm, dtype):
+    losses = []
+    for autocast in (dtype, None):
+        agent, batch = agent_and_batch(algorithm, hidden=(8,), autocast=autocast)
+        losses.append(agent.update(batch)["loss"])
+    assert losses[0].dtype is torch.float32
+    assert_close(*losses, atol=0.3, rtol=0.1)
+
+
+def assert_learns(algorithm, scales=FAR, **settings):
+    if algorithm == "dqn":
+        assert train(algorithm, Masked, steps=1500, warmup_steps=300, **settings).mean_return >= 9.5
+        return
+    steps = {"ppo": 12_000, "a2c": 25_000, "reinforce": 40_000, "redq": 700, "cql": 1200, "iql": 1500}
+    if algorithm in OFFLINE:
+        settings |= {"dataset": recorded(Reach, 3000, env_kwargs=scales), "eval_every": 10**6}
+    if algorithm not in ON_POLICY:
+        settings |= {"hidden": (32, 32), "lr": 3e-3, "gamma": 0.9, "tau": 0.02, "batch_size": 64}
+    settings |= {"warmup_steps": 400} if algorithm in OFF_POLICY else {}
+    result = train(algorithm, Reach, steps=steps.get(algorithm, 1800), env_kwargs=scales, **settings)
+    assert result.mean_return / scales["pay"] > -6  # staying still scores -20
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_it_learns_far_from_unit_scale(algorithm):
+    assert_learns(algorithm, TINY if algorithm in ("td3", "reinforce", "iql") else FAR)
+
+
+@pytest.mark.parametrize("algorithm", ["a2c", "reinforce", "dqn", "sac", "redq", *OFFLINE])
+def test_every_discrete_algorithm_obeys_the_mask_and_learns_under_it(algorithm):
+    settings = (
+        {"steps": 15_000}
+        if algorithm in ON_POLICY
+        else {"steps": 400, "hidden": (32,), "lr": 1e-2, "gamma": 0.5}
+    )
+    settings |= {"dataset": recorded(Masked, 500)} if algorithm in OFFLINE else {}
+    settings |= {"warmup_steps": 200, "prioritized": True, "n_step": 2} if algorithm in OFF_POLICY else {}
+    assert train(algorithm, Masked, **settings).mean_return >= 8  # an illegal action raises; chance is 5
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        ("ppo", {"collector": "async"}),
+        ("reinforce", {"collector": "async"}),
+        ("a2c", {"collector": "sync", "rollout_steps": 16}),
+        ("sac", {"background": True}),
+    ],
+    ids=str,
+)
+def test_it_learns_through_workers(algorithm, settings):
+    assert_learns(algorithm, out="a", **settings)
+    last = json.loads(Path("a/metrics.jsonl").read_text().splitlines()[-1])
+    assert algorithm in ON_POLICY or (last["step"], last["updates"]) == (1800, 1400)
+
+
+def test_under_lag_advantages_are_corrected_and_steps_are_measured_from_the_present_policy():
+    agent, _ = agent_and_batch("ppo", collector="async", lam=1.0)
+    rollout = paceline.Collector(Steered, agent.policy, 3).collect()
+    data = agent.advantages(rollout | {"log_prob": rollout["log_prob"] + np.log(2)})  # every ratio is 1/2
+    # Errors are 0.5, 0.5 and -4. Each term is halved, and halved again for each step that leads to it.
+    assert data["advantage"][:, 0].tolist() == pytest.approx(
+        [0.25 + 0.45 * (0.25 - 0.9), 0.25 - 0.9, -2], abs=1e-4
+    )
+    assert_close(data["log_prob"], rollout["log_prob"], atol=1e-5, rtol=1e-5)
+
+
+def test_reinforce_holds_steps_back_until_their_episode_has_ended():
+    kind, env = ALGORITHMS["reinforce"], paceline.make_env([functools.partial(Count, n) for n in (3, 5)])
+    settings = kind.Settings(device="cpu", gamma=1.0, normalize_reward=False, baseline=False)
+    agent = kind(env.observation_space, env.action_space, settings)
+    collector = paceline.Collector(env, agent.policy, 2)
+    rounds = [
+        sorted(
+            (int(obs), int(target))
+            for batch in agent.batches(collector.collect())
+            for obs, target in zip(batch["obs"][batch["valid"]], batch["target"][batch["valid"]], strict=True)
+        )
+        for _ in range(3)
+    ]
+    assert rounds[:2] == [[], [(0, 3), (1, 2), (2, 1)]]
+    assert rounds[2] == [(0, 5), (1, 4), (2, 3), (3, 2), (4, 1), (100, 3), (101, 2), (102, 1)]
+
+
+@pytest.mark.parametrize(("algorithm", "cell"), [("ppo", "gru"), ("a2c", "lstm")])
+def test_a_recurrent_policy_remembers(algorithm, cell):
+    settings = (
+        {"epochs": 4, "lr": 5e-3, "rollout_steps": 32} if algorithm == "ppo" else {"lr": 1e-2, "hidden": ()}
+    )
+    result = train(
+        algorithm, Cue, steps=12_000, env_kwargs={"delay": 2}, recurrent=cell, eval_episodes=40, **settings
+    )
+    assert result.mean_return > 0.9 and paceline.evaluate_run(result.path, 40) == result.returns
+
+
+@pytest.mark.parametrize(("share", "common"), [("encoder", 8), ("all", 12), ("nothing", 0)])
+def test_what_actor_and_critic_share(share, common):
+    kind = ALGORITHMS["ppo"]
+    loss = kind(
+        Box(0, 255, (3, 40, 40), np.uint8), Count.action_space, kind.Settings(device="cpu", share=share)
+    ).loss
+    actor, critic = ({*loss.trunk.parameters(), *part.parameters()} for part in (loss.actor, loss.critic))
+    assert len(actor & critic) == common
+
+
+def seeing_both():
+    space = Dict(image=Picture.observation_space, state=Box(0, 255, (1,)))
+    return gymnasium.wrappers.TransformObservation(
+        Picture(), lambda x: {"image": x, "state": np.float32(x[0, 0, 1:2])}, space
+    )
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "sac"])
+def test_stacked_images_beside_a_vector_train_the_cnn(algorithm):
+    settings = {"steps": 40, "warmup_steps": 24, "batch_size": 4, "frame_stack": 2, "keep_checkpoints": 20}
+    train(algorithm, seeing_both, out="a", **settings)
+    first, *_, last = sorted(Path("a/checkpoints").iterdir())
+    before, after = (safetensors.torch.load_file(path / "policy.safetensors") for path in (first, last))
+    assert not torch.equal(*(weights["encoder.cnns.0.convolutions.0.weight"] for weights in (before, after)))
+
+
+def test_warm_up_actions_are_uniform_in_the_envs_units_and_one_mapping_serves_both_phases():
+    kind, env = ALGORITHMS["td3"], paceline.make_env(Echo, seed=0)
+    agent = kind(env.observation_space, env.action_space, kind.Settings(device="cpu"))
+    collector = paceline.Collector(env, agent.policy, 10_000, warmup_steps=10_000)
+    warm_up, acted = collector.collect(), collector.collect(100)
+    assert warm_up["next_obs"].mean() == pytest.approx(15, abs=0.15) and warm_up[
+        "next_obs"
+    ].std() == pytest.approx(2.89, abs=0.1)
+    for rollout in (warm_up, acted):
+        assert_close(15 + 5 * agent.loss.actions.to_raw(rollout["action"]), rollout["next_obs"])
+
+
+def test_two_td3_runs_in_fresh_processes_are_the_same_bit_for_bit():
+    for out in "ab":
+        flags = f"--steps 110 --warmup-steps 100 --device cpu --eval-episodes 0 --out {out}".split()
+        assert run_python("-m", "paceline", "train", "td3", "Pendulum-v1", *flags).returncode == 0
+    a, b = (Path(out, "checkpoints/000000000110/policy.safetensors").read_bytes() for out in "ab")
+    assert a == b
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [("dqn", {"warmup_steps": 40, "buffer_size": 200}), ("ppo", {"rollout_steps": 32, "epochs": 1})],
+)
+def test_the_atari_preset_runs(algorithm, settings):
+    result = train(
+        algorithm,
+        "ALE/Pong-v5",
+        steps=64,
+        num_envs=2,
+        batch_size=8,
+        eval_episodes=0,
+        env_kwargs={"max_num_frames_per_episode": 120},
+        **settings,
+    )
+    assert json.loads((result.path / "metrics.jsonl").read_text().splitlines()[-1])["updates"] > 0
