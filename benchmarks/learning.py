@@ -184,7 +184,9 @@ def write_page():
     results = {
         task.name: [json.loads(kept(task, seed).read_text()) for seed in range(task.seeds)] for task in TASKS
     }
-    head = "| algorithm | env | steps | evaluation | each seed | training, last tenth | mark: seeds past it | to compare |"
+    head = (
+        "| algorithm | env | steps | evaluation | each seed | late training | mark: seeds past | to compare |"
+    )
     table = "\n".join([head, "|---" * 8 + "|", *(table_row(task, results[task.name]) for task in TASKS)])
     PAGE.write_text(
         re.sub(r"(?m)^\| algorithm \| env \| steps .*\n(\|.*\n)*", table + "\n", PAGE.read_text(), count=1)

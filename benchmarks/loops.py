@@ -18,10 +18,10 @@ def assemble(algorithm, env, out, **given):
     return agent, task, Run(out, algorithm, env, settings, agent.policy, None, quiet=True)
 
 
-def stepping_off_policy(agent, task, run, steps, frame_stack=1):
+def stepping_off_policy(agent, task, run, steps):
     """A function that takes `steps` more steps, with their updates. The warm-up has been done."""
-    buffer = agent.make_buffer(100_000, frame_stack=frame_stack)
-    collector = task.collector(agent.policy, agent.settings.warmup_steps)
+    buffer = agent.make_buffer(100_000)
+    collector = task.collector(agent.policy, warmup_steps=agent.settings.warmup_steps)
 
     def take(count=steps):
         collector.total_steps = collector.steps_collected + count

@@ -6,9 +6,9 @@ from paceline.algorithms.ppo import PPOSettings
 
 
 def test_dqn_on_pong(compare, tmp_path):
-    settings = DQNSettings.PRESETS["atari"] | {"warmup_steps": 200}
+    settings = DQNSettings.PRESETS["atari"] | {"warmup_steps": 200, "preset": "atari"}
     compare(
-        loops.stepping_off_policy(*loops.assemble("dqn", "ALE/Pong-v5", tmp_path, **settings), 80, 4),
+        loops.stepping_off_policy(*loops.assemble("dqn", "ALE/Pong-v5", tmp_path, **settings), 80),
         {},
         work=80,
         rounds=3,

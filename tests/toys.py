@@ -228,3 +228,11 @@ class Cue(gymnasium.Env):
         self.t += 1
         over, asking = self.t > self.delay, self.t == self.delay
         return np.float32([0, 0, 0, 0, asking]), float(over and action == self.cue), over, False, {}
+
+
+class Steered(Count):
+    action_space = Box(10, 20, (1,))
+
+
+class SteeredPicture(Picture):
+    action_space = Steered.action_space

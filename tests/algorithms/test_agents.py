@@ -14,18 +14,15 @@ from torch import nn
 from torch.testing import assert_close
 
 import paceline
-from paceline.algorithms.catalogue import ALGORITHMS
+from paceline.algorithms import catalogue
 from processes import run_python
-from toys import Count, Cue, Echo, Masked, Picture, Reach
+from toys import Count, Cue, Echo, Masked, Picture, Reach, Steered
 
+ALGORITHMS = {name: agent for name, agent in catalogue.ALGORITHMS.items() if "dreamer" not in name}
 ON_POLICY, OFFLINE = ["ppo", "a2c", "reinforce"], ["cql", "iql"]
 OFF_POLICY = ["dqn", "ddpg", "td3", "sac", "redq"]
 FAR = {"scale": 1e3, "offset": 5e4, "low": 200.0, "high": 900.0, "pay": 1e3}
 TINY = {"scale": 1e-5, "low": -1e-3, "high": 2e-3, "pay": 1e-4}
-
-
-class Steered(Count):
-    action_space = Box(10, 20, (1,))
 
 
 def train(algorithm, env, **settings):

@@ -77,7 +77,7 @@ def test_train_then_eval(capsys):
         ("train ppo CartPole-v1 --pixels", "dmc/ tasks only"),
         ("train ppo toys:Nested", "cannot act in Dict"),
         ("train ppo toys:Talk", "obs.text is Text"),
-        ("train dqn Pendulum-v1", "These take them: ppo, a2c, reinforce, ddpg, td3, sac, redq, cql, iql"),
+        ("train dqn Pendulum-v1", "take them: ppo, a2c, reinforce, ddpg, td3, sac, redq, cql, iql"),
         ("train td3 CartPole-v1", "These take them: ppo, a2c, reinforce, dqn, sac, redq, cql, iql"),
         ("train iql CartPole-v1", "--dataset ID or FOLDER"),
         ("train cql CartPole-v1 --dataset nowhere-v0", "no Minari dataset"),

@@ -188,3 +188,14 @@ def test_a_policy_on_a_gpu_acts_in_an_env_on_the_host():
         rollout["log_prob"].cpu(),
         policy.distribution(rollout["obs"]).log_prob(rollout["action"].cuda()).cpu(),
     )
+
+
+@pytest.mark.parametrize("source", [Count, Masked])
+def test_warm_up_actions_can_be_held_across_rollouts(source):
+    collector = paceline.Collector(
+        paceline.make_env(source, 50, seed=0), None, 3, warmup_steps=15_000, warmup_hold=5
+    )
+    action = torch.cat([collector.collect()["action"] for _ in range(100)])  # an illegal one would raise
+    if source is Count:  # a fresh draw, every fifth step, differs half of the time
+        assert (action.diff(dim=0) != 0).float().mean() == pytest.approx(0.1, abs=0.01)
+    assert action.float().mean() == pytest.approx((source.action_space.n - 1) / 2, abs=0.08)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import paceline
+from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.algorithms.ppo import PPOSettings
 from paceline.training.config_file import config_text, read_config
 
@@ -77,3 +78,10 @@ def test_settings_survive_being_written_and_text_stays_text():
     settings = dataclasses.replace(EXPECTED, env_kwargs=arguments, max_grad_norm=None, seed=2**63)
     assert from_file(config_text(dataclasses.asdict(settings))) == settings
     assert from_file("env_kwargs: {a: no, b: 010, c: 3e-4}").env_kwargs == {"a": "no", "b": "010", "c": 3e-4}
+
+
+@pytest.mark.parametrize("agent", ALGORITHMS.values(), ids=ALGORITHMS)
+def test_each_default_is_that_of_the_nearest_class(agent):
+    """A dataclass with two bases takes a field from the first, even where that only inherited it."""
+    settings = vars(agent.Settings())
+    assert {name: getattr(agent.Settings, name, {}) for name in settings} == settings

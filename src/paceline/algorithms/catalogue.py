@@ -9,6 +9,7 @@ from paceline.algorithms.a2c import A2C
 from paceline.algorithms.cql import CQL
 from paceline.algorithms.ddpg import DDPG
 from paceline.algorithms.dqn import DQN
+from paceline.algorithms.dreamer import Dreamer, DreamerV3
 from paceline.algorithms.iql import IQL
 from paceline.algorithms.ppo import PPO
 from paceline.algorithms.redq import REDQ
@@ -29,6 +30,8 @@ ALGORITHMS: dict[str, type[Agent]] = {
     "redq": REDQ,
     "cql": CQL,
     "iql": IQL,
+    "dreamer": Dreamer,
+    "dreamer-v3": DreamerV3,
 }
 
 

@@ -13,8 +13,8 @@ from paceline.algorithms.q_learning import MUJOCO, AnyCritics, Batch, chosen
 from paceline.algorithms.sac import SACLoss, SoftAgent, SoftSettings
 from paceline.nn import Categorical
 from paceline.nn.policy import obeying_mask
-from paceline.training.off_policy import OfflineAgent, OfflineSettings
 from paceline.training.settings import setting
+from paceline.training.transitions import OfflineAgent, OfflineSettings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

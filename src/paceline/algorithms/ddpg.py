@@ -14,8 +14,8 @@ from paceline.algorithms.q_learning import MUJOCO, AnyCritics, Batch, QLoss, cri
 from paceline.nn import StochasticPolicy
 from paceline.nn.stand_ins import frozen
 from paceline.training.agent import adam
-from paceline.training.off_policy import OffPolicyAgent, OffPolicySettings
 from paceline.training.settings import setting
+from paceline.training.transitions import OffPolicyAgent, OffPolicySettings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

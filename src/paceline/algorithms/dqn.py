@@ -11,8 +11,8 @@ from paceline.algorithms.q_learning import Batch, QLoss, chosen
 from paceline.nn import MLP, Categorical, StochasticPolicy
 from paceline.nn.policy import obeying_mask
 from paceline.training.agent import adam
-from paceline.training.off_policy import OffPolicyAgent, OffPolicySettings
 from paceline.training.settings import setting
+from paceline.training.transitions import OffPolicyAgent, OffPolicySettings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,6 +27,9 @@ class DQNSettings(OffPolicySettings):
             "warmup_steps": 20_000,
             "updates_per_step": 0.25,
             "target_every": 250,
+            "huber": True,
+            "n_step": 3,
+            "warmup_hold": 1,
             "epsilon": 0.01,
             "exploration": 0.1,
             "normalize_reward": False,
@@ -36,17 +39,30 @@ class DQNSettings(OffPolicySettings):
     steps: int = 100_000
     anneal_lr: bool = True
     max_grad_norm: float | None = 10.0
-    n_step: int = 3
-    updates_per_step: float = 0.5
+    hidden: tuple[int, ...] = (64, 64)
+    rollout_steps: int = 32
+    warmup_steps: int = setting(10_000, "random steps before learning starts: a tenth of the run", least=0)
+    # Actions that change at every step cancel out, and may never find a sparse reward.
+    warmup_hold: int = 5
+    n_step: int = 8
+    updates_per_step: float = 0.25
     double: bool = setting(True, "let the online network choose the next action, and the target value it")
     dueling: bool = setting(True, "learn a state's value and its actions' advantages in separate streams")
-    target_every: int = setting(200, "updates between copies to the target network", least=1)
-    epsilon: float = setting(0.02, "the final probability of a random action", least=0, most=1)
+    huber: bool = setting(False, "count errors above 1 linearly, not squared")
+    target_every: int = setting(100, "updates between copies to the target network", least=1)
+    epsilon: float = setting(0.05, "the final probability of a random action", least=0, most=1)
     exploration: float = setting(0.2, "the part of the run over which it falls from 1", least=0, most=1)
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any], env: Any, device: str) -> dict[str, Any]:
+        """Unless a preset says otherwise, the warm-up is a tenth of the run, up to 20,000 steps."""
+        defaults = super().defaults(given, env, device)
+        return {"warmup_steps": min(cls.read(defaults | given).steps // 10, 20_000)} | defaults
 
 
 class DQNLoss(QLoss):
-    """The Huber loss of `Q(s, a) - reward - discount Q_target(s', a')`, where `a'` is the best legal action.
+    """The Huber loss, or without `huber` the square, of
+    `Q(s, a) - reward - discount Q_target(s', a')`, where `a'` is the best legal action.
 
     Args:
         network: maps features to a value for every action.
@@ -66,9 +82,10 @@ class DQNLoss(QLoss):
         *,
         value: nn.Module | None = None,
         double: bool = True,
+        huber: bool = True,
     ) -> None:
         super().__init__(network if value is None else _Dueling(network, value), action_space, trunk)
-        self.is_double = double
+        self.is_double, self.huber = double, huber
 
     def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         with torch.no_grad():
@@ -82,7 +99,7 @@ class DQNLoss(QLoss):
                 )
             best = obeying_mask(Categorical(ranking[0]), batch["next_obs"]).mode
         values = self._values(self.critics, self.trunk(batch["obs"]), self.actions.to_raw(batch["action"]))
-        metrics = self._regress(values, chosen(next_values, best)[0], batch, huber=True)
+        metrics = self._regress(values, chosen(next_values, best)[0], batch, self.huber)
         return metrics["critic_loss"], metrics
 
 
@@ -110,7 +127,14 @@ class DQN(OffPolicyAgent):
         )
         encoder = self.policy.encoder
         value = MLP(encoder.size, 1, settings.hidden, settings.activation, 0.01) if settings.dueling else None
-        loss = DQNLoss(self.policy.actor[0], action_space, encoder, value=value, double=settings.double)
+        loss = DQNLoss(
+            self.policy.actor[0],
+            action_space,
+            encoder,
+            value=value,
+            double=settings.double,
+            huber=settings.huber,
+        )
         self.learn_with(loss, adam(([loss.critics, encoder], settings.lr)), loss.targets)
 
     def schedule(self, remaining: float) -> dict[str, float]:

@@ -97,7 +97,12 @@ def _opened(
     policy = load_policy(run, encoder=sources.load(encoder) if isinstance(encoder, str) else encoder)
     seed = seeding.derive(settings.seed, purpose) if seed is None else require_count("seed", seed, 0)
 
-    changes = {"num_envs": min(most_envs, settings.num_envs), "workers": 0, "step_timeout": None}
+    changes = {
+        "num_envs": min(most_envs, settings.num_envs),
+        "workers": 0,
+        "step_timeout": None,
+        "profile_workers": (),
+    }
     if hasattr(settings, "collector"):
         changes |= {"collector": "local", "max_restarts": 0}
     with (

@@ -14,8 +14,8 @@ from paceline.nn import MLP, StochasticPolicy
 from paceline.nn.networks import widened
 from paceline.nn.policy import obeying_mask
 from paceline.training.agent import adam
-from paceline.training.off_policy import OfflineAgent, OfflineSettings
 from paceline.training.settings import setting
+from paceline.training.transitions import OfflineAgent, OfflineSettings
 
 _MAX_WEIGHT = 100.0
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from paceline.envs import sources
 from paceline.errors import TrainingError, UsageError
 from paceline.nn import DeterministicPolicy
 from paceline.training.agent import Agent
+from paceline.training.evaluations import Evaluations, WorkerEvaluations
 from paceline.training.run import Run, read_run_config, require_free
 from paceline.training.runtime import isolated, pick_device
 from paceline.training.settings import Settings
@@ -50,7 +50,7 @@ def train(
     """Train an agent, evaluate it, and leave the run in a folder.
 
     Args:
-        algorithm: ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql or iql.
+        algorithm: ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, dreamer or dreamer-v3.
         env: anything that `make_env` takes.
         out: the run folder, which must not hold a run yet. By default, a new one under `runs/`.
         config: a YAML or JSON file of settings.
@@ -64,11 +64,14 @@ def train(
         if named and named.lower() != algorithm:
             raise UsageError(f"{config} is for {named}, not {algorithm}.")
         settings = from_file | settings
-    chosen = _with_preset(agent_class.Settings, settings, env)
+    device = pick_device(agent_class.Settings.read(settings).device)
+    defaults = agent_class.Settings.defaults(settings, env, device)
+    chosen: Any = agent_class.Settings.read(
+        defaults | settings | {"preset": defaults["preset"], "device": device}
+    )
     folder = None if out is None else Path(out).expanduser()
     if folder:
         require_free(folder)
-    chosen = dataclasses.replace(chosen, device=pick_device(chosen.device))
 
     with isolated(chosen.seed), Task(env, chosen, insist="num_envs" in settings) as task:
         require_fit(algorithm, task.env.action_space)
@@ -76,12 +79,26 @@ def train(
         torch.set_num_threads(chosen.threads)
         agent = agent_class(task.env.observation_space, task.env.action_space, chosen)
         policy = agent.policy.deterministic()
-        evaluate = functools.partial(task.evaluate, policy, chosen.eval_episodes)
-        name, during = sources.name_of(env), functools.partial(evaluate, apart=True)
-        with contextlib.closing(Run(folder, algorithm, name, chosen, agent.policy, during, quiet)) as run:
+        with (
+            _evaluations(task, policy) as evaluations,
+            Run(folder, algorithm, sources.name_of(env), chosen, agent.policy, evaluations, quiet) as run,
+        ):
             _train(agent, task, run)
         policy.requires_grad_(False).eval()
-        return TrainResult(run.path, policy, run.step, evaluate() if chosen.eval_episodes else [])
+        return TrainResult(
+            run.path,
+            policy,
+            run.step,
+            task.evaluate(policy, chosen.eval_episodes) if chosen.eval_episodes else [],
+        )
+
+
+def _evaluations(task: Task, policy: Any) -> contextlib.AbstractContextManager[Evaluations | None]:
+    settings = task.settings
+    if not (settings.eval_every and settings.eval_episodes):
+        return contextlib.nullcontext()
+    kind = WorkerEvaluations if getattr(settings, "background", False) else Evaluations
+    return contextlib.closing(kind(task, policy))
 
 
 def _train(agent: Agent, task: Task, run: Run) -> None:
@@ -94,11 +111,6 @@ def _train(agent: Agent, task: Task, run: Run) -> None:
         run.save()  # or if the cause was weights that diverged, this says so
         raise
     run.save()
-
-
-def _with_preset(kind: type[Settings], given: dict[str, Any], env: Any) -> Any:
-    preset = kind.read(given).preset or sources.family_of(env)
-    return kind.read(kind.PRESETS.get(preset, {}) | given | {"preset": preset})
 
 
 def _resolved(settings: Settings, observation_space: Any) -> Any:

@@ -172,7 +172,7 @@ class PolicyGradientAgent(OnPolicyAgent):
 
         actor: nn.Module = self.policy.actor
         trunk: nn.Module | None = self.policy.encoder
-        layers: list[Any] = list(self.policy.actor[0])  # type: ignore[call-overload]
+        layers: list[Any] = list(self.policy.actor[0])
         if settings.share == "all":
             critic = nn.Sequential(*layers[:-1], *MLP(layers[-1].in_features, 1, ()))
         else:

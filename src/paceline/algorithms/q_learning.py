@@ -12,7 +12,7 @@ from paceline import spaces
 from paceline.errors import UsageError
 from paceline.nn import Critics, StochasticPolicy
 from paceline.nn.critics import CriticList
-from paceline.nn.heads import BoxHead, CategoricalHead
+from paceline.nn.heads import action_map
 from paceline.nn.networks import widened
 
 Batch = Mapping[str, Any]
@@ -43,9 +43,8 @@ class QLoss(nn.Module):
             raise UsageError(
                 f"{type(self).__name__} needs {' or '.join(self.ACTIONS)} actions, not {action_space}."
             )
-        choices = spaces.choices(action_space)
-        self.discrete = choices is not None
-        self.actions: Any = CategoricalHead(action_space, *choices) if choices else BoxHead(action_space)  # type: ignore[arg-type]
+        self.discrete = spaces.choices(action_space) is not None
+        self.actions: Any = action_map(action_space)
         if not isinstance(critics, Critics):
             critics = CriticList(critics if isinstance(critics, Sequence | nn.ModuleList) else [critics])
         self.critics: Any = critics

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from paceline.algorithms.q_learning import MUJOCO, AnyCritics
 from paceline.algorithms.sac import SACLoss, SACSettings, SoftAgent
 from paceline.errors import UsageError
-from paceline.training.off_policy import OffPolicyAgent
 from paceline.training.settings import setting
+from paceline.training.transitions import OffPolicyAgent
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

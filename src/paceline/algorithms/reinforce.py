@@ -26,7 +26,7 @@ _NEGLIGIBLE_DISCOUNT = 0.01
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReinforceSettings(PolicyGradientSettings):
     PRESETS: ClassVar = {
-        "mujoco": {"steps": 1_000_000, "lr": 2e-3, "log_std": -0.7},
+        "mujoco": {"steps": 1_000_000, "log_std": -0.7},
         "atari": {
             "steps": 10_000_000,
             "lr": 2.5e-4,
@@ -37,7 +37,8 @@ class ReinforceSettings(PolicyGradientSettings):
     }
 
     steps: int = 300_000
-    lr: float = 5e-3
+    rollout_steps: int = 64
+    lr: float = 1.5e-3
     baseline: bool = setting(True, "subtract a learned value from each return")
 
 

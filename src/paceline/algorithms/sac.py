@@ -16,14 +16,16 @@ from paceline.nn.heads import HeadKind, head_for
 from paceline.nn.policy import obeying_mask
 from paceline.nn.stand_ins import frozen
 from paceline.training.agent import adam
-from paceline.training.off_policy import OffPolicyAgent, OffPolicySettings, ReplayAgent, ReplaySettings
 from paceline.training.settings import setting
+from paceline.training.transitions import OffPolicyAgent, OffPolicySettings, ReplayAgent
 
 _DISCRETE_ENTROPY = 0.5  # of the most there can be. The paper's 0.98 keeps a policy close to random
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SoftSettings(ReplaySettings):
+class SoftSettings:
+    """Of the loss. It has no base, whose defaults would displace those of the class that it is mixed into."""
+
     tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
     actor_lr: float | None = setting(None, "the actor's learning rate; auto is lr", least=0)
     alpha: float = setting(0.2, "the temperature, which weighs the entropy, at first", above=0)

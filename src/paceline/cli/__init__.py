@@ -24,7 +24,8 @@ usage:
   paceline record DIR --steps N --out DATASET
   paceline check ENV
 
-ALGO is {commands.ALGORITHM_NAMES}. ENV is one of:
+ALGO is {commands.ALGORITHM_NAMES}.
+ENV is one of:
 {commands.ENV_FORMS}
 
 Try: paceline train ppo CartPole-v1

@@ -9,7 +9,7 @@ from typing import Any
 from paceline.cli.parser import Parser, whole_number
 from paceline.errors import UsageError
 
-ALGORITHM_NAMES = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql or iql"
+ALGORITHM_NAMES = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, dreamer or dreamer-v3"
 ENV_FORMS = """\
   CartPole-v1, ALE/Pong-v5    a Gymnasium id
   dmc/cheetah-run             the DeepMind Control Suite

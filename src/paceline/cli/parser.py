@@ -48,7 +48,7 @@ class Parser(argparse.ArgumentParser):
             name, kind, default = key.replace("_", "-"), kinds[key], getattr(defaults, key)
             shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
             text = described["help"].replace("%", "%%") + (
-                "" if default in (None, {}) else f" (default: {shown})"
+                "" if default in (None, {}, ()) else f" (default: {shown})"
             )
             options: dict[str, Any] = {"help": text, "default": argparse.SUPPRESS, "metavar": "X"}
             if kind in (bool, bool | None):

@@ -11,6 +11,10 @@ WARM_UP_VERSION = -1
 
 
 class BaseCollector:
+    lag = 0
+    """The versions by which the latest rollout's weights were behind the newest, when it arrived."""
+    _traced = False
+
     def __init__(self, steps: int, warmup_steps: int, total_steps: int | None) -> None:
         self.steps = require_count("steps", steps)
         self.warmup_steps = require_count("warmup_steps", warmup_steps, 0)
@@ -22,6 +26,11 @@ class BaseCollector:
     def finished(self) -> bool:
         """Whether `total_steps` have been collected."""
         return self.total_steps is not None and self.steps_collected >= self.total_steps
+
+    @property
+    def restarts(self) -> int:
+        """How many workers have been replaced."""
+        return 0
 
     def collect(self) -> Rollout:
         raise NotImplementedError

@@ -15,6 +15,7 @@ from paceline.collect.episodes import Episodes, EpisodeTracker
 from paceline.collect.placement import CPU, Device, Placement, device_of, same_device
 from paceline.collect.policy_actor import Memory, PolicyActor
 from paceline.collect.recorder import Recorder
+from paceline.collect.tracing import named
 from paceline.collect.weights import Publisher, check_fit, layout_of
 from paceline.envs import BatchedEnv, arrays, make_env, sources
 from paceline.envs.arrays import Array
@@ -43,6 +44,7 @@ class Collector(BaseCollector):
         storing_device: where rollouts end up. By default, where the env is.
         no_cuda_sync: never synchronise CUDA explicitly, and refuse a placement that would need it.
         warmup_steps: act at random until this many steps, rounded up to whole rollouts, have been taken.
+        warmup_hold: meanwhile, keep each action for this many steps on average, which explores further.
         total_steps: the budget over all envs, at which iteration ends.
     """
 
@@ -60,9 +62,12 @@ class Collector(BaseCollector):
         storing_device: Device = None,
         no_cuda_sync: bool = False,
         warmup_steps: int = 0,
+        warmup_hold: int = 1,
         total_steps: int | None = None,
     ) -> None:
         super().__init__(steps, warmup_steps, total_steps)
+        self._hold = require_count("warmup_hold", warmup_hold)
+        self._explorer: RandomActor | None = None
         if policy is not None and not callable(policy):
             raise UsageError(f"policy must be callable, or None for random actions, not {policy!r:.80}.")
         self._placement = Placement(policy_device, policy_dtype, env_device, storing_device, no_cuda_sync)
@@ -196,8 +201,9 @@ class Collector(BaseCollector):
         if self._actor is None or not self._actor.is_current():
             self._actor = self._new_actor()
         with torch.no_grad():
-            if warm_up and self._policy is not None:
-                columns, version = self._warm_up(steps, stop_at_episode_end), WARM_UP_VERSION
+            if warm_up:
+                columns = self._warm_up(steps, stop_at_episode_end)
+                version = version if self._policy is None else WARM_UP_VERSION
             else:
                 columns = self._fill(self._actor, steps, stop_at_episode_end, self._memory is not None)
         ended, valid = columns["terminated"] | columns["truncated"], columns["valid"]
@@ -218,7 +224,8 @@ class Collector(BaseCollector):
         """Random steps with the keys of the policy's, so that both fit one buffer. Its outputs are blank."""
         self._actor.begin(1)
         self._actor.act(0)
-        columns = self._fill(RandomActor(self.env, self._random), steps, stop_at_episode_end, False)
+        self._explorer = self._explorer or RandomActor(self.env, self._random, self._hold)
+        columns = self._fill(self._explorer, steps, stop_at_episode_end, False)
         length = len(columns["reward"])
         return tree.map_leaves(lambda column: blank_column(column[0], length), self._actor.columns) | columns
 
@@ -244,6 +251,8 @@ class Collector(BaseCollector):
         env = self.env
         direct = env._reads_any_action and not env.closed and not env._reseed
         act, step, out = actor.act, env._checked_step if direct else env.step, env.out
+        if self._traced:
+            act, step = named("policy", act), named("env", step)
         for t in range(steps):
             for column, row in before:
                 column[t] = row

@@ -144,6 +144,10 @@ class Fleet:
         """Have every worker load the newest weights now, as it otherwise would for its next rollout."""
         self._group.call_each("load", [(self._news_for(index),) for index in range(len(self))])
 
+    def call(self, worker: int, method: str, *args: Any) -> None:
+        self._group.send(worker, method, *args)
+        self._group.gather()
+
     def reach(self, method: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
         replies = self._group.call_all("reach", method, args, kwargs, timeout=self._timeout)
         results = joined_results(replies, self._group.names)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -48,6 +49,7 @@ class _MultiCollector(BaseCollector):
         storing_device: Device = None,
         no_cuda_sync: bool = False,
         warmup_steps: int = 0,
+        warmup_hold: int = 1,
         total_steps: int | None = None,
         transport: Literal["shared", "pipe"] = "shared",
         step_timeout: float | None = None,
@@ -76,7 +78,15 @@ class _MultiCollector(BaseCollector):
         common = {"storing_device": storing_device, "no_cuda_sync": no_cuda_sync}
         env_options = (transforms, info_keys, env_kwargs)
         recipes = plan_workers(
-            source, policy, workers, envs_per_worker, seed, per_worker, common, env_options
+            source,
+            policy,
+            workers,
+            envs_per_worker,
+            seed,
+            per_worker,
+            common,
+            env_options,
+            require_count("warmup_hold", warmup_hold),
         )
         self._fleet = Fleet(
             recipes, policies.module_in(policy), transport == "shared", step_timeout, max_restarts
@@ -98,7 +108,6 @@ class _MultiCollector(BaseCollector):
 
     @property
     def restarts(self) -> int:
-        """How many workers have been replaced."""
         return self._fleet.restarts
 
     @property
@@ -208,6 +217,14 @@ class _MultiCollector(BaseCollector):
         with self._idle():
             return self._fleet.reach(method, args, kwargs)
 
+    def _start_trace(self, worker: int, options: dict[str, bool]) -> None:
+        with self._idle():
+            self._fleet.call(worker, "start_trace", options)
+
+    def _save_trace(self, worker: int, path: Path) -> None:
+        with self._idle():
+            self._fleet.call(worker, "save_trace", path.resolve())
+
     @contextlib.contextmanager
     def _collecting(self) -> Iterator[None]:
         if self._buffer is not None:
@@ -240,6 +257,7 @@ class _MultiCollector(BaseCollector):
 
     def _count(self, arrivals: list[Arrival]) -> None:
         self._episodes += [arrival.episodes for arrival in arrivals if arrival.episodes]
+        self.lag = self._fleet.publisher.version - min(arrival.version for arrival in arrivals)
         self.steps_collected += sum(arrival.steps for arrival in arrivals)
 
     def _take_episodes(self) -> Episodes:

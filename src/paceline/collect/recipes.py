@@ -23,6 +23,7 @@ def plan_workers(
     per_worker: dict[str, Any],
     common: dict[str, Any],
     env_options: tuple[Any, Any, Mapping[str, Any] | None],
+    warmup_hold: int,
 ) -> list[Recipe]:
     """`per_worker` holds the arguments that may be given once or for each worker, and `common` the rest."""
     total = require_count("workers", workers) * require_count("envs_per_worker", envs_per_worker)
@@ -58,7 +59,16 @@ def plan_workers(
         ids = range(worker * envs_per_worker, (worker + 1) * envs_per_worker)
         policy_seed = seeding.derive(seeds, "policy")
         recipes.append(
-            Recipe(build_env, ids, factory, placement, policy_seed, seeds[ids.start : ids.stop], None)
+            Recipe(
+                build_env,
+                ids,
+                factory,
+                placement,
+                policy_seed,
+                seeds[ids.start : ids.stop],
+                warmup_hold,
+                None,
+            )
         )
     return recipes
 

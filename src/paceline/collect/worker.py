@@ -5,6 +5,7 @@ import functools
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from paceline.collect import policies
 from paceline.collect.collector import Collector
 from paceline.collect.episodes import Episodes
 from paceline.collect.placement import Placement
+from paceline.collect.tracing import Trace, named
 from paceline.collect.weights import Snapshot, layout_of, weights_checksum
 from paceline.envs import BatchedEnv
 from paceline.envs.parallel import reach, seed_global_streams
@@ -37,6 +39,7 @@ class Recipe:
     placement: Placement
     policy_seed: int  # the same in all workers, so that one factory builds the same weights in each
     seeds: list[int]
+    warmup_hold: int
     pulse: tuple[SharedMemory, int, int] | None  # where to show signs of life: memory, its length, our place
 
 
@@ -90,12 +93,16 @@ class CollectorWorker:
         self._seed_globals(seeding.derive(recipe.seeds, "worker"))
         placement = dataclasses.replace(recipe.placement, storing_device=None)  # the parent sees to that
         self._collector = Collector(
-            env, policy_factory=None if policy is None else lambda: policy, **vars(placement)
+            env,
+            policy_factory=None if policy is None else lambda: policy,
+            warmup_hold=recipe.warmup_hold,
+            **vars(placement),
         )
         self._snapshot: Snapshot | None = None
         self._buffer = buffer
         self._parcel: Parcel | None = None
         self._version = 0
+        self._trace: Trace | None = None
         self._pulse, self._grace = np.zeros(1), _SECONDS_TO_COMPILE
         if recipe.pulse:
             memory, length, place = recipe.pulse
@@ -118,17 +125,17 @@ class CollectorWorker:
     def collect(self, snapshot: Snapshot | None, *fields: Any) -> Report:
         request, collector = Request(*fields), self._collector
         self._pulse[0] = time.monotonic() + self._grace
-        self.load(snapshot)
+        self._phase("load weights", self.load, snapshot)
         checksum = weights_checksum(self._module) if request.checksum else None
         before = collector.steps_collected
-        rollout = collector._rollout(request.steps, self._version, request.warm_up)
+        rollout = self._phase("rollout", collector._rollout, request.steps, self._version, request.warm_up)
         parcel = None
         objects: list[np.ndarray] = []
         if request.into_buffer:
             assert self._buffer is not None
-            self._buffer.add_rollout(rollout)
+            self._phase("write to replay", self._buffer.add_rollout, rollout)
         else:
-            parcel, objects = self._pack(rollout)
+            parcel, objects = self._phase("hand over", self._pack, rollout)
         self._grace = self._grace if request.warm_up else 0.0
         ended: Episodes = collector.episodes
         episodes = (ended.returns.tolist(), ended.lengths.tolist(), ended.env_ids.tolist())
@@ -142,8 +149,21 @@ class CollectorWorker:
     def reach(self, method: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
         return reach(self._env, method, args, kwargs)
 
+    def start_trace(self, options: dict[str, bool]) -> None:
+        self._trace, self._collector._traced = Trace(**options), True
+        self._trace.start()
+
+    def save_trace(self, path: Path) -> None:
+        if self._trace:  # unless this has replaced the worker that was traced
+            self._trace.stop()
+            self._trace.save(path)
+        self._trace, self._collector._traced = None, False
+
     def close(self) -> None:
         self._env.close()
+
+    def _phase(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        return (named(name, function) if self._trace else function)(*args)
 
     def _pack(self, rollout: Tree) -> tuple[Parcel | None, list[np.ndarray]]:
         leaves, nesting = tree.leaves(rollout), tree.map_leaves(lambda _: None, rollout)

@@ -12,9 +12,13 @@ from paceline.tree import Tree
 
 
 class RandomActor:
-    """Draws a whole rollout's actions at once, in the env's own units. Masked ones wait for their step."""
+    """Draws a whole rollout's actions at once, in the env's own units. Masked ones wait for their step.
 
-    def __init__(self, env: BatchedEnv, random: np.random.Generator) -> None:
+    With a `hold` above 1, each env keeps its draw for that many steps on average.
+    """
+
+    def __init__(self, env: BatchedEnv, random: np.random.Generator, hold: int = 1) -> None:
+        self._hold, self._held = hold, list[np.ndarray]()
         self._env, self._random, self._spaces = env, random, spaces.unpack(env.action_space)
         self._nested = isinstance(self._spaces, dict | tuple)
         self._masks: list[Any] = []
@@ -29,14 +33,23 @@ class RandomActor:
 
     def begin(self, steps: int) -> None:
         shape, device, random = (steps, self._env.num_envs), self._env.device, self._random
-        self._actions = tree.map_leaves(
-            lambda leaf: arrays.place(_draw(leaf, shape, random), device), self._spaces
-        )
-        self.columns = {"action": self._actions}
+        draws = [_draw(leaf, shape, random) for leaf in tree.leaves(self._spaces)]
         if self._masks:
-            self._scores = arrays.place(
-                random.random((*shape, self._choices[-1][0].stop), np.float32), device
-            )
+            draws.append(random.random((*shape, self._choices[-1][0].stop), np.float32))
+        placed = [arrays.place(draw, device) for draw in (self._holding(draws) if self._hold > 1 else draws)]
+        self._actions, self._scores = tree.unflatten(self._spaces, placed), placed[-1]
+        self.columns = {"action": self._actions}
+
+    def _holding(self, draws: list[np.ndarray]) -> list[np.ndarray]:
+        steps, num_envs = draws[0].shape[:2]
+        fresh = self._random.random((steps, num_envs)) < 1 / self._hold
+        latest = np.maximum.accumulate(fresh * np.arange(1, steps + 1)[:, None])  # 0: from the last rollout
+        before = self._held or [draw[:1] for draw in draws]
+        draws = [
+            np.concatenate(pair)[latest, np.arange(num_envs)] for pair in zip(before, draws, strict=True)
+        ]
+        self._held = [draw[-1:].copy() for draw in draws]
+        return draws
 
     def act(self, t: int) -> Tree:
         if self._masks:

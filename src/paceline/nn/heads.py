@@ -5,7 +5,7 @@ scaled so that the space's bounds are -1 and 1. `to_action` takes a raw action i
 and `to_raw` brings it back.
 """
 
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -125,6 +125,11 @@ class SquashedHead(BoxHead):
     def forward(self, outputs: Tensor) -> SquashedGaussian:
         mean, log_std = widened(outputs).chunk(2, -1)
         return SquashedGaussian(mean, log_std.clamp(*LOG_STD_RANGE))
+
+
+def action_map(space: Any) -> CategoricalHead | BoxHead:
+    """A head with no weights, for its `to_action` and `to_raw`."""
+    return CategoricalHead(space, *choices) if (choices := spaces.choices(space)) else BoxHead(space)
 
 
 def head_for(space: Space, kind: HeadKind = "default", log_std: float = 0.0) -> Head:

@@ -114,11 +114,7 @@ class RecurrentPolicy(StochasticPolicy):
 
     def distribution(self, obs: Tree, state: Tensor | None = None) -> Any:
         """The distribution over raw actions, and the next state."""
-        if state is None:
-            raise UsageError(
-                "A recurrent policy is called as policy(obs, state), starting from policy.initial_state(n)."
-            )
-        features, state = self.recurrent(self.encoder(obs), state)
+        features, state = self.recurrent(self.encoder(obs), require_state(state))
         return self._from_features(features, obs), state
 
     def forward(self, obs: Tree, state: Tensor | None = None) -> dict[str, Tensor]:
@@ -160,10 +156,21 @@ def obeying_mask(distribution: Any, obs: Tree) -> Any:
     """`distribution` without the choices that the observation's `action_mask`, if any, rules out."""
     if not (tree.is_mapping(obs) and spaces.ACTION_MASK in obs and hasattr(distribution, "masked")):
         return distribution
-    logits = distribution.logits
+    return distribution.masked(legal_actions(obs, distribution.logits))
+
+
+def legal_actions(obs: Tree, like: Tensor) -> Tensor:
+    """The observation's `action_mask`, flat, on the device of `like` and with all but its last axis."""
     parts = [
         x if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
         for x in tree.leaves(obs[spaces.ACTION_MASK])
     ]
-    flat = [part.to(logits.device, torch.bool).reshape(*logits.shape[:-1], -1) for part in parts]
-    return distribution.masked(torch.cat(flat, -1))
+    return torch.cat([part.to(like.device, torch.bool).reshape(*like.shape[:-1], -1) for part in parts], -1)
+
+
+def require_state(state: Tensor | None) -> Tensor:
+    if state is None:
+        raise UsageError(
+            "A recurrent policy is called as policy(obs, state), starting from policy.initial_state(n)."
+        )
+    return state

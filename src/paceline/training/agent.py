@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from paceline import spaces
 from paceline.envs import sources
-from paceline.nn import StochasticPolicy
 from paceline.training.run import Run
 from paceline.training.settings import Settings, setting
 from paceline.training.task import Task
@@ -53,19 +52,32 @@ class NetworkSettings(Settings):
 
 
 class Agent:
-    """A subclass builds its `policy` and its loss, and passes the latter to `learn_with`."""
-
     Settings: ClassVar[type[Settings]]
     ACTIONS: ClassVar[tuple[str, ...]]
     """The kinds of action space that it takes, as `spaces.action_kind` names them."""
 
-    policy: StochasticPolicy
+    policy: Any
 
     def __init__(self, observation_space: Space, action_space: Space, settings: Any) -> None:
         self.observation_space, self.action_space, self.settings = observation_space, action_space, settings
+        self.metrics: dict[str, Any] = {}
+        """The latest of each."""
 
     def train(self, task: Task, run: Run) -> None:
         raise NotImplementedError
+
+    def schedule(self, remaining: float) -> dict[str, float]:
+        """Set whatever changes over a run, in which `remaining` falls from 1 to 0, and return it by name."""
+        return {}
+
+    def update_options(self) -> dict[str, Any]:
+        settings = self.settings
+        autocast = settings.autocast and getattr(torch, settings.autocast)
+        return {"compile": bool(settings.compile), "cuda_graph": settings.cuda_graph, "autocast": autocast}
+
+
+class NetworkAgent(Agent):
+    """A subclass builds its `policy` and its one loss, and passes the latter to `learn_with`."""
 
     def learn_with(
         self,
@@ -84,13 +96,10 @@ class Agent:
             max_grad_norm=settings.max_grad_norm,
             targets=targets,
             tau=tau,
-            compile=bool(settings.compile),
-            cuda_graph=settings.cuda_graph,
-            autocast=settings.autocast and getattr(torch, settings.autocast),
+            **self.update_options(),
         )
 
     def schedule(self, remaining: float) -> dict[str, float]:
-        """Set whatever changes over a run, in which `remaining` falls from 1 to 0, and return it by name."""
         if not self.settings.anneal_lr:
             return {}
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -12,20 +13,25 @@ import torch
 from paceline import spaces
 from paceline.errors import UsageError
 from paceline.nn import DeterministicPolicy, RecurrentPolicy, StochasticPolicy
+from paceline.nn.latent.policy import LatentPolicy
 from paceline.nn.policy import EncoderFactory
 
 FORMAT_VERSION = 1
 CHECKPOINTS = "checkpoints"
 _POLICY_FILE = "policy.safetensors"
-_KINDS = {"stochastic": StochasticPolicy, "recurrent": RecurrentPolicy}
+_KINDS: dict[str, Any] = {
+    "stochastic": StochasticPolicy,
+    "recurrent": RecurrentPolicy,
+    "latent": LatentPolicy,
+}
 
 
-def save_checkpoint(run: Path, step: int, policy: StochasticPolicy) -> None:
+def save_checkpoint(run: Path, step: int, policy: Any) -> None:
     """Write `checkpoints/<step>/`. It appears whole or not at all."""
     description = {
         "format_version": FORMAT_VERSION,
         "kind": {kind: name for name, kind in _KINDS.items()}[type(policy)],
-        "own_encoder": policy.encoder.network is not None,
+        "own_encoder": getattr(policy.encoder, "network", None) is not None,
         "observation_space": spaces.to_json(policy.observation_space),
         "action_space": spaces.to_json(policy.action_space),
         "options": policy.options,
@@ -62,8 +68,9 @@ def load_policy(
         both_spaces = (spaces.from_json(description[key]) for key in ("observation_space", "action_space"))
         if description["own_encoder"] and encoder is None:
             raise UsageError(f"{run} was trained with an encoder of your own. Pass it again, as encoder=.")
+        options = description["options"] | ({"encoder": encoder} if description["own_encoder"] else {})
         with torch.random.fork_rng(devices=[]):  # initial weights are drawn, only to be replaced
-            policy = _KINDS[description["kind"]](*both_spaces, **description["options"], encoder=encoder)
+            policy = _KINDS[description["kind"]](*both_spaces, **options)
         policy.load_state_dict(weights)
     except UsageError:
         raise

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import torch._dynamo
 import torch._inductor
 from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
@@ -18,12 +19,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from paceline import tree
-from paceline.errors import UsageError
+from paceline.errors import UsageError, nearest
 from paceline.nn.kernels import rational_tanh
 from paceline.nn.stand_ins import slots_of, standing_in
 from paceline.training import loss_scale
 from paceline.training.cuda_graph import CapturedStep
 from paceline.training.optimizer_rules import Group, Rule, initial_state, rule_for
+from paceline.training.scan import traced_with
 from paceline.training.step_parts import Metrics, clip_factor, move_targets, total_norm
 
 if TYPE_CHECKING:
@@ -34,10 +36,24 @@ if TYPE_CHECKING:
 _INDUCTOR_OPTIONS = {"fallback_random": True, "size_asserts": False, "alignment_asserts": False}
 _PLAIN = (bool, int, float, str)
 
+Compiler = Callable[..., Any]
+
 
 def _tanh(x: Tensor) -> Any:
     """Inductor's own tanh for the CPU takes longer than the matrix product before it."""
     return rational_tanh(x.clamp(-9, 9)) if x.is_cpu and x.dtype == torch.float32 else NotImplemented
+
+
+def compiler(backend: str, mode: str) -> Compiler:
+    """A function from a traced graph and example inputs to the compiled graph."""
+    if backend not in (known := torch._dynamo.list_backends(())):
+        raise UsageError(f"torch.compile has no backend {backend!r}.{nearest(backend, known)}")
+    if mode not in (modes := torch._inductor.list_mode_options()):
+        raise UsageError(f"mode must be one of {list(modes)}, not {mode!r}.")
+    if backend != "inductor":
+        return torch._dynamo.lookup_backend(backend)
+    options = modes[mode] | _INDUCTOR_OPTIONS | {"triton.cudagraphs": False}
+    return functools.partial(torch._inductor.compile, options=options)
 
 
 @dataclasses.dataclass
@@ -98,7 +114,8 @@ class _Work(NamedTuple):
 class TracedStep:
     """Every tensor is looked up afresh for each call, so none that the user replaces can go stale."""
 
-    def __init__(self, update: "Update", cuda_graph: bool) -> None:
+    def __init__(self, update: "Update", compile: Compiler | None, cuda_graph: bool) -> None:
+        self._compile, self._loops = compile, list[Any]()
         self._update, self._cuda_graph, loss = update, cuda_graph, update.loss
         if not isinstance(loss, torch.nn.Module):
             raise UsageError("A compiled Update needs the loss to be a torch.nn.Module.")
@@ -165,26 +182,8 @@ class TracedStep:
             names[:] = metrics
             return list(metrics.values())
 
-        # Separate stand-ins, so that batch entries that happen to share memory are not taken to always.
-        examples = [torch.empty_like(tensor, requires_grad=False) for tensor in inputs]
-        try:
-            traced = make_fx(
-                step, {torch.ops.aten.tanh.default: _tanh}, tracing_mode="fake", _allow_non_fake_inputs=True
-            )(*examples)
-        except (
-            GuardOnDataDependentSymNode,
-            DataDependentOutputException,
-            DynamicOutputShapeException,
-        ) as error:
-            raise UsageError(
-                "The loss reads a tensor's value in Python (an `if`, `.item()` or a boolean index), so it "
-                "cannot be one graph. Use torch.where, or pass compile=False."
-            ) from error
-        if not self._update.compiled:
-            return traced, names
-        with torch.no_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # torch's, about its own code
-            return torch._inductor.compile(traced, examples, options=_INDUCTOR_OPTIONS), names  # type: ignore[arg-type]
+        with traced_with(functools.partial(_traced, self._compile), self._loops):
+            return _traced(self._compile, step, inputs), names
 
     def _step(
         self, batch: Mapping[str, Any], tau: float, options: Mapping[str, Any], tensors: list[Tensor]
@@ -228,3 +227,24 @@ class TracedStep:
             )
             move_targets(parameters, buffers, tau)
         return metrics | ({"grad_norm": total_norm(norms)} if norms else {})
+
+
+def _traced(compile: Compiler | None, function: Callable[..., Any], inputs: list[Tensor]) -> Any:
+    # Separate stand-ins, so that batch entries that happen to share memory are not taken to always.
+    examples = [torch.empty_like(tensor, requires_grad=False) for tensor in inputs]
+    try:
+        trace = make_fx(
+            lambda *tensors: function(*tensors),
+            {torch.ops.aten.tanh.default: _tanh},
+            tracing_mode="fake",
+            _allow_non_fake_inputs=True,
+        )
+        graph = trace(*examples)
+    except (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException) as error:
+        raise UsageError(
+            "The loss reads a tensor's value in Python (an `if`, `.item()` or a boolean index), so it "
+            "cannot be one graph. Use torch.where, or pass compile=False."
+        ) from error
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # torch's, about its own code
+        return compile(graph, examples) if compile else graph

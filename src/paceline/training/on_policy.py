@@ -9,12 +9,12 @@ from torch import Tensor
 from paceline import tree
 from paceline.collect import Episodes
 from paceline.collect.columns import Rollout
-from paceline.training.agent import Agent
+from paceline.training.agent import NetworkAgent
 from paceline.training.run import Run
 from paceline.training.task import Task
 
 
-class OnPolicyAgent(Agent):
+class OnPolicyAgent(NetworkAgent):
     def batches(self, rollout: Rollout) -> Iterable[dict[str, Any]]:
         """What to update on, in turn, for this rollout."""
         raise NotImplementedError
@@ -23,22 +23,26 @@ class OnPolicyAgent(Agent):
         collector, encoder, settings = task.collector(self.policy), self.policy.encoder, self.settings
         # Raw observations may be of any scale, so the first rollout only calibrates the normaliser.
         calibrated = encoder.normalizer is None
-        metrics: dict[str, Any] = {}
+        run.watch(collector)
         while run.step < settings.steps:
-            rollout, episodes = _collect(collector, settings.workers if settings.collector == "async" else 1)
-            rollout = tree.map_leaves(
-                lambda x: x.to(settings.device) if isinstance(x, Tensor) else x, rollout
-            )
+            with run.phases["collect"]:
+                rollout, episodes = _collect(
+                    collector, settings.workers if settings.collector == "async" else 1
+                )
+                rollout = tree.map_leaves(
+                    lambda x: x.to(settings.device) if isinstance(x, Tensor) else x, rollout
+                )
             rows = valid_rows(rollout)
-            metrics |= self.schedule(run.remaining)
-            for batch in self.batches(rollout) if calibrated and len(rows) else ():
-                metrics |= self.update(batch)
-                run.updates += 1
-            # Only now, so that the loss saw the same features as the policy that acted.
-            if encoder.normalizer is not None:
-                encoder.update(tree.map_leaves(lambda x: x.flatten(0, 1)[rows], rollout["obs"]))  # noqa: B023
+            self.metrics |= self.schedule(run.remaining)
+            with run.phases["update"]:
+                for batch in self.batches(rollout) if calibrated and len(rows) else ():
+                    self.metrics |= self.update(batch)
+                    run.count_update(batch["target"].numel())
+                # Only now, so that the loss saw the same features as the policy that acted.
+                if encoder.normalizer is not None:
+                    encoder.update(tree.map_leaves(lambda x: x.flatten(0, 1)[rows], rollout["obs"]))  # noqa: B023
             calibrated = True
-            run.advance(len(rows), episodes, metrics)
+            run.advance(len(rows), episodes, self.metrics)
 
 
 def _collect(collector: Any, count: int) -> tuple[Rollout, Episodes]:

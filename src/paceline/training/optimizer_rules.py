@@ -65,6 +65,39 @@ def _sgd(
     parameter.sub_(rate * gradient)
 
 
+def _laprop(
+    group: Group, parameter: Tensor, gradient: Tensor, state: dict[str, Tensor], numbers: Tensor
+) -> None:
+    rate, clip, epsilon, first_rate, second_rate = numbers
+    most = clip * parameter.square().sum().sqrt().clamp(min=1e-3)
+    gradient = gradient / (gradient.square().sum().sqrt() / most).clamp(min=1)
+    step = state["step"].add_(1)
+    first_scale, second_scale = (-(step * (-r).log1p()).expm1() for r in (first_rate, second_rate))
+    second = state["square_avg"].add_(second_rate * (gradient * gradient - state["square_avg"]))
+    normalised = gradient / (second.sqrt() * second_scale.rsqrt() + epsilon)
+    parameter.sub_((rate / first_scale) * state["exp_avg"].add_(first_rate * (normalised - state["exp_avg"])))
+
+
+class LaProp(Optimizer):
+    """DreamerV3's optimiser: clip each gradient to `clip` times its weights' norm, divide by its running RMS,
+    and only then apply momentum."""
+
+    def __init__(self, parameters: Any, lr: float, clip: float = 0.3, eps: float = 1e-20) -> None:
+        super().__init__(
+            parameters, {"lr": lr, "clip": clip, "eps": eps, "betas": (0.9, 0.999), "capturable": True}
+        )
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        rule = _RULES[LaProp]
+        for group in self.param_groups:
+            numbers = torch.tensor(rule.numbers(group), device=group["params"][0].device)
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                if not (state := self.state[parameter]):
+                    state.update({name: initial_state(name, parameter, group) for name in rule.state(group)})
+                rule.apply(group, parameter, parameter.grad, state, numbers)
+
+
 _ADAM = Rule(
     lambda _: ("step", "exp_avg", "exp_avg_sq"),
     lambda g: (g["lr"], g["weight_decay"], g["eps"], 1 - g["betas"][0], 1 - g["betas"][1]),
@@ -74,6 +107,12 @@ _ADAM = Rule(
 _RULES: dict[type, Rule] = {
     Adam: _ADAM,
     AdamW: _ADAM,
+    LaProp: Rule(
+        lambda _: ("step", "exp_avg", "square_avg"),
+        lambda g: (g["lr"], g["clip"], g["eps"], 1 - g["betas"][0], 1 - g["betas"][1]),
+        _laprop,
+        (),
+    ),
     RMSprop: Rule(
         lambda _: ("step", "square_avg"),
         lambda g: (g["lr"], g["weight_decay"], g["eps"], 1 - g["alpha"]),

@@ -9,14 +9,13 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
 from paceline.collect import Episodes
 from paceline.envs import sources
 from paceline.errors import TrainingError, UsageError
-from paceline.nn import StochasticPolicy
 from paceline.training.checkpoint import (
     CHECKPOINTS,
     FORMAT_VERSION,
@@ -25,6 +24,8 @@ from paceline.training.checkpoint import (
     save_checkpoint,
 )
 from paceline.training.config_file import config_text, read_config
+from paceline.training.evaluations import Evaluations
+from paceline.training.profiling import Phases, Profiler
 from paceline.training.progress import Progress
 from paceline.training.settings import Settings
 
@@ -49,7 +50,7 @@ def read_run_config(path: Path) -> tuple[str, str, dict[str, Any]]:
 class Run:
     """Claims the folder `out`, or with None a new one under `runs/`, and records what a loop reports.
 
-    It saves `policy` and calls `evaluate`, which gives some episodes' returns, whenever those are due.
+    It saves `policy`, and asks for `evaluations`, whenever those are due.
     """
 
     def __init__(
@@ -58,8 +59,8 @@ class Run:
         algorithm: str,
         env_name: str,
         settings: Settings,
-        policy: StochasticPolicy,
-        evaluate: Callable[[], list[float]],
+        policy: Any,
+        evaluations: Evaluations | None,
         quiet: bool,
     ) -> None:
         heading = {"format_version": FORMAT_VERSION, "algorithm": algorithm, "env": env_name}
@@ -77,8 +78,12 @@ class Run:
         except OSError as error:
             require_free(out or Path("runs", title))
             raise UsageError(f"Cannot write the run to {out or 'runs'}: {error.strerror}.") from None
-        self.settings, self._policy, self._evaluate = settings, policy, evaluate
-        self.step, self.updates = 0, 0
+        self.settings, self._policy, self._evaluations = settings, policy, evaluations
+        self.step, self.updates, self.samples = 0, 0, 0
+        self.phases = Phases()
+        self.on_save: list[Callable[[], Any]] = []
+        self._profiler = Profiler(settings, self.path / "profile", self.phases) if settings.profile else None
+        self._collector: Any = None
         self._saved_step: int | None = None
         self._shown_return: float | None = None
         self._metrics = (self.path / METRICS).open("w", encoding="utf-8", buffering=1)
@@ -86,12 +91,22 @@ class Run:
         self._recent: collections.deque[float] = collections.deque(maxlen=_RECENT_EPISODES)
         self._unlogged: list[Episodes] = []
         self._started = self._logged_at = time.monotonic()
-        self._logged_step = 0
+        self._logged = self._counts()
 
     @property
     def remaining(self) -> float:
         """Falls from 1 to 0 over the run."""
         return max(1 - self.step / self.settings.steps, 0.0)
+
+    def watch(self, collector: Any) -> None:
+        """Report this collector's lag and restarts, and profile it."""
+        self._collector = collector
+        if self._profiler:
+            self._profiler.collector = collector
+
+    def count_update(self, rows: int) -> None:
+        self.updates += 1
+        self.samples += rows
 
     def advance(self, steps: int, episodes: Episodes | None, metrics: Mapping[str, Tensor | float]) -> None:
         """Count `steps` more env steps, the episodes that ended in them, and the latest update's metrics."""
@@ -110,13 +125,22 @@ class Run:
             self._unlogged.append(episodes)
             self._recent.extend(episodes.returns[-_RECENT_EPISODES:].tolist())
             self._shown_return = statistics.fmean(self._recent)
-        if evaluating := passed(settings.eval_every) and settings.eval_episodes > 0:
-            metrics = {**metrics, "eval_return": (evaluated := statistics.fmean(self._evaluate()))}
-            self._shown_return = self._shown_return if self._recent else evaluated
-        if evaluating or passed(settings.log_every) or before < settings.steps <= self.step:
-            self._log(metrics)
+        last, evaluated = before < settings.steps <= self.step, {}
+        if self._evaluations:
+            with self.phases["evaluate"]:
+                if passed(settings.eval_every):
+                    self._evaluations.request(self.step)
+                evaluated = self._evaluations.take(wait=last)
+            self._shown_return = (
+                self._shown_return if self._recent else evaluated.get("eval_return", self._shown_return)
+            )
+        if evaluated or passed(settings.log_every) or last:
+            self._log({**metrics, **evaluated})
         if passed(settings.checkpoint_every):
-            self.save()
+            with self.phases["checkpoint"]:
+                self.save()
+        if self._profiler and self.updates:
+            self._profiler.step()
         self._progress.show(self.step, self._shown_return)
 
     def save(self) -> None:
@@ -127,6 +151,8 @@ class Run:
             save_checkpoint(self.path, self.step, self._policy)
             prune_checkpoints(self.path, self.settings.keep_checkpoints)
             self._saved_step = self.step
+            for also in self.on_save:
+                also()
 
     def diverged(self, what: str) -> TrainingError:
         return TrainingError(
@@ -134,23 +160,39 @@ class Run:
             f"{self._saved_step or 0:,}, is kept in {self.path}. Try a lower learning rate."
         )
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
         self._progress.close()
         self._metrics.close()
+        if self._profiler:
+            self._profiler.close(failed=error is not None)
+
+    def _counts(self) -> collections.Counter[str]:
+        counts = {"steps": self.step, "updates": self.updates, "samples": self.samples}
+        return collections.Counter(counts) + self.phases.seconds()
 
     def _log(self, metrics: Mapping[str, Tensor | float]) -> None:
-        now, episodes = time.monotonic(), Episodes.join(self._unlogged)
+        now, episodes, counts = time.monotonic(), Episodes.join(self._unlogged), self._counts()
+        new, seconds = counts - self._logged, max(now - self._logged_at, 1e-9)
         line: dict[str, Any] = {
             "step": self.step,
             "time": round(now - self._started, 3),
-            "steps_per_second": round((self.step - self._logged_step) / max(now - self._logged_at, 1e-9)),
             "updates": self.updates,
-            "episodes": len(episodes),
         }
+        line |= {
+            f"{name}_per_second": round(new[name] / seconds, 1) for name in ("steps", "samples", "updates")
+        }
+        line |= {"updates_per_step": new["updates"] / max(new["steps"], 1)}
+        line |= {f"{name}_seconds": round(new[name], 4) for name in self.phases}
+        if self._collector is not None:
+            line |= {"policy_lag": self._collector.lag, "restarts": self._collector.restarts}
+        line["episodes"] = len(episodes)
         if episodes:
             line |= {"episode_return": episodes.returns.mean(), "episode_length": episodes.lengths.mean()}
         self._metrics.write(json.dumps(line | _numbers(metrics)) + "\n")
-        self._unlogged, self._logged_at, self._logged_step = [], now, self.step
+        self._unlogged, self._logged_at, self._logged = [], now, counts
 
 
 def _numbers(metrics: Mapping[str, Tensor | float]) -> dict[str, float | None]:

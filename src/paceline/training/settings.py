@@ -10,6 +10,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
+from paceline.envs import sources, transforms
 from paceline.errors import UsageError, nearest
 
 _TRUE, _FALSE, _NONE = (
@@ -77,6 +78,17 @@ class Settings:
     log_every: int | None = setting(
         None, "steps between lines of metrics.jsonl; auto is 1% of the run", least=1
     )
+    profile: bool = setting(False, "write Chrome traces into the run folder, and say where the time went")
+    profile_skip: int = setting(5, "rounds of the loop to let pass first, from the first update", least=0)
+    profile_warmup: int = setting(1, "rounds to run the profiler for without keeping them", least=0)
+    profile_record: int = setting(3, "rounds to record", least=1)
+    profile_workers: tuple[int, ...] = setting(
+        (), "the collector's workers to trace as well, from 0", least=0
+    )
+    profile_shapes: bool = setting(False, "record tensors' shapes")
+    profile_memory: bool = setting(False, "record allocations")
+    profile_stacks: bool = setting(False, "record Python's stacks")
+    profile_cuda: bool = setting(True, "record the GPU's kernels, if there is one")
 
     @property
     def planned_updates(self) -> int:
@@ -93,6 +105,28 @@ class Settings:
             log_every=self.log_every or max(self.steps // 100, 1),
             checkpoint_every=self.checkpoint_every or max(self.steps // 10, 1),
         )
+
+    def env_options(self) -> dict[str, Any]:
+        """For `make_env`."""
+        steps = [
+            transforms.ActionRepeat(self.action_repeat) if self.action_repeat > 1 else None,
+            transforms.StepLimit(self.step_limit) if self.step_limit else None,
+            transforms.FrameStack(self.frame_stack) if self.frame_stack > 1 else None,
+        ]
+        return {
+            "transforms": [step for step in steps if step is not None],
+            "env_kwargs": self.env_kwargs | ({"pixels": True} if self.pixels else {}),
+        }
+
+    @classmethod
+    def preset_for(cls, env: Any, device: str) -> str:
+        return sources.family_of(env)
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any], env: Any, device: str) -> dict[str, Any]:
+        """What comes between the fields' own defaults and the values that were `given`."""
+        preset = cls.read(given).preset or cls.preset_for(env, device)
+        return cls.PRESETS.get(preset, {}) | {"preset": preset}
 
     @classmethod
     def described(cls) -> dict[str, Mapping[str, Any]]:

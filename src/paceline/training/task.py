@@ -6,9 +6,9 @@ from typing import Any, Literal, Self
 
 import torch
 
-from paceline import seeding, spaces
+from paceline import seeding
 from paceline.collect import Collector, MultiAsyncCollector, MultiSyncCollector, evaluate, share_gpus
-from paceline.envs import BatchedEnv, make_env, sources, transforms
+from paceline.envs import BatchedEnv, make_env, sources
 from paceline.errors import UsageError
 from paceline.training.settings import Settings, setting
 
@@ -58,6 +58,10 @@ class Task:
             raise UsageError(f"num_envs, {count}, must be a multiple of workers, {workers}.")
         if not self._remote and hasattr(settings, "collector") and settings.max_restarts:
             raise UsageError("max_restarts needs --collector sync or async.")
+        if any(worker >= workers * self._remote for worker in settings.profile_workers):
+            raise UsageError(
+                "profile_workers must be among the workers of a sync or async collector, from 0."
+            )
         self.settings = settings
         if self._remote:
             self.env = self._evaluation_env = self._build(self._evaluation_count(), 0)
@@ -67,18 +71,14 @@ class Task:
         self.env.seed(settings.seed)
         self.settings = dataclasses.replace(settings, num_envs=count, workers=workers)
 
-    def collector(self, policy: Any, warmup_steps: int = 0, total_steps: int | None = None) -> Any:
-        settings, images = self.settings, spaces.has_images(self.env.observation_space)
+    def collector(self, policy: Any, **options: Any) -> Any:
+        settings, small = self.settings, self.settings.is_small(self.env.observation_space)
         # Beside an env on the host, a small policy acts faster there than a GPU can be reached.
-        to_host = torch.device(settings.device).type != "cpu" and self.env.device is None and not images
-        options: dict[str, Any] = {
-            "warmup_steps": warmup_steps,
-            "total_steps": total_steps,
-            "policy_device": "cpu" if to_host else None,
-        }
+        to_host = torch.device(settings.device).type != "cpu" and self.env.device is None and small
+        options["policy_device"] = "cpu" if to_host else None
         if not self._remote:
             return Collector(self.env, policy, settings.rollout_steps, **options)
-        more: dict[str, Any] = self._env_options() | {
+        more: dict[str, Any] = self.settings.env_options() | {
             "step_timeout": settings.step_timeout,
             "max_restarts": settings.max_restarts,
         }
@@ -99,32 +99,23 @@ class Task:
         seed = seeding.derive(self.settings.seed, "evaluation") if seed is None else seed
         return evaluate((apart and self._evaluation_env) or self.env, policy, episodes, seed=seed)
 
+    def close(self) -> None:
+        self._stack.close()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        self.close()
 
     def _evaluation_count(self) -> int | None:
         if isinstance(self.source, list | tuple):
             return None
         return max(1, min(self.settings.eval_episodes, self.settings.num_envs))
 
-    def _env_options(self) -> dict[str, Any]:
-        settings = self.settings
-        steps = [
-            transforms.ActionRepeat(settings.action_repeat) if settings.action_repeat > 1 else None,
-            transforms.StepLimit(settings.step_limit) if settings.step_limit else None,
-            transforms.FrameStack(settings.frame_stack) if settings.frame_stack > 1 else None,
-        ]
-        return {
-            "transforms": [step for step in steps if step is not None],
-            "env_kwargs": settings.env_kwargs | ({"pixels": True} if settings.pixels else {}),
-        }
-
     def _build(self, count: int | None, workers: int) -> BatchedEnv:
         timeout = (
             None if self._remote or (not workers and self.settings.workers) else self.settings.step_timeout
         )
-        env = make_env(self.source, count, workers, step_timeout=timeout, **self._env_options())
+        env = make_env(self.source, count, workers, step_timeout=timeout, **self.settings.env_options())
         return env if sources.is_ready(self.source) else self._stack.enter_context(env)  # else the caller's

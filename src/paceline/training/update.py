@@ -41,6 +41,7 @@ class Update:
         compile: trace all of the above into one graph, and compile that with Inductor, once for each
             shape of batch. The loss must not read a tensor's value in Python. Where there is no C++
             compiler, the update says so and runs eagerly.
+        backend, mode: as for `torch.compile`. The mode is Inductor's, less its own CUDA graphs.
         cuda_graph: capture the traced graph, compiled or not, and replay it at a single launch.
         autocast: `torch.bfloat16` or `torch.float16`, to run the loss in. With the latter, the loss is
             scaled, and a step whose gradients overflow is skipped.
@@ -55,6 +56,8 @@ class Update:
         targets: Sequence[tuple[nn.Module, nn.Module]] = (),
         tau: float = 0.005,
         compile: bool = False,
+        backend: str = "inductor",
+        mode: str = "default",
         cuda_graph: bool = False,
         autocast: torch.dtype | None = None,
     ) -> None:
@@ -73,9 +76,9 @@ class Update:
         self.compiled = compile and can_compile()
         self._graph = None
         if self.compiled or cuda_graph:
-            from paceline.training.graph import TracedStep
+            from paceline.training.graph import TracedStep, compiler
 
-            self._graph = TracedStep(self, cuda_graph)
+            self._graph = TracedStep(self, compiler(backend, mode) if self.compiled else None, cuda_graph)
 
     def __call__(self, batch: Mapping[str, Any], *, tau: float | None = None, **options: Any) -> Metrics:
         """Take one step. Returns the loss's metrics, `loss`, and `grad_norm` if clipping, as tensors.

@@ -1,0 +1,40 @@
+"""From replayed transitions to the sequences of observations that a world model learns from."""
+
+from typing import Any
+
+import torch
+
+from paceline import tree
+
+_STORED = ("obs", "next_obs", "action", "reward", "terminated", "truncated", "first")
+
+
+def without_policy_state(rows: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in rows.items() if key in (*_STORED, "valid", "env_id")}
+
+
+def as_observations(slices: dict[str, Any]) -> dict[str, Any]:
+    """From `[T, B]` transitions, `T + 1` observations, each with the `action` and `reward` that led to it.
+
+    An episode's final observation is among them, and `terminal` there if it ended by termination. `first`
+    marks those that nothing in the sequence led to. Each one pushes a step off the end.
+    """
+    starts = slices["first"].clone()
+    starts[0] = True
+    steps, size = starts.shape
+    present = torch.stack([starts, torch.ones_like(starts)], 1).flatten(0, 1)  # obs, next_obs, obs, ...
+    order = (~present).argsort(dim=0, stable=True)[: steps + 1]
+    first, source = order % 2 == 0, (order // 2, torch.arange(size, device=order.device))
+
+    def observed(obs: torch.Tensor, next_obs: torch.Tensor) -> torch.Tensor:
+        result = next_obs[source]
+        result[first] = obs[source[0][first], first.nonzero()[:, 1]]
+        return result
+
+    return {
+        "obs": tree.map_leaves(observed, slices["obs"], slices["next_obs"]),
+        "action": slices["action"][source],
+        "reward": slices["reward"][source] * ~first,
+        "terminal": slices["terminated"][source] & ~first,
+        "first": first,
+    }

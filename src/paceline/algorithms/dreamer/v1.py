@@ -1,0 +1,182 @@
+"""Dreamer: Gaussian latents, and an actor that follows its returns' gradient back through the dynamics."""
+
+import dataclasses
+from typing import Any, ClassVar, Literal
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from paceline.algorithms.dreamer.agent import WorldAgent
+from paceline.algorithms.dreamer.settings import WorldSettings
+from paceline.algorithms.dreamer.world import (
+    Batch,
+    WorldModel,
+    lambda_returns,
+    mean_after_actions,
+    running_product,
+)
+from paceline.nn.latent.layers import Dense
+from paceline.nn.stand_ins import frozen
+from paceline.training.agent import adam
+from paceline.training.run import Run
+from paceline.training.scan import scan
+from paceline.training.settings import setting
+
+_PAPER = {
+    "steps": 500_000,
+    "warmup_steps": 2500,
+    "train_ratio": 500,
+    "batch_size": 50,
+    "sequence_length": 50,
+    "horizon": 15,
+    "memory_size": 200,
+    "latents": 30,
+    "rssm_units": 200,
+    "units": 400,
+    "reward_layers": 2,
+    "value_layers": 3,
+    "actor_layers": 4,
+    "convolutions": "v1",
+    "depth": 32,
+    "image_size": 64,
+    "fast_render": False,
+    "normalize_reward": False,
+    "free_nats": 3.0,
+    "vector_weight": 1.0,
+    "reward_weight": 1.0,
+    "continue_weight": 0.0,
+    "image_weight": 1.0,
+    "lr": 6e-4,
+    "actor_lr": 8e-5,
+    "value_lr": 8e-5,
+    "initial_std": 5.0,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DreamerSettings(WorldSettings):
+    PRESETS: ClassVar = {"paper": _PAPER}
+
+    preset: Literal["small", "paper"] | None = setting(  # type: ignore[assignment]
+        None, "the defaults: small (those shown here) or paper; auto is small on a CPU"
+    )
+    vector_weight: float = 10.0
+    reward_weight: float = 30.0
+    continue_weight: float = 10.0
+    image_weight: float = setting(10.0, "the weight of reconstructing images", least=0)
+    lr: float = setting(1.5e-3, "the world model's learning rate", least=0)
+    actor_lr: float = setting(3e-4, "the actor's", least=0)
+    value_lr: float = setting(1e-3, "the critic's", least=0)
+    max_grad_norm: float | None = setting(
+        100.0, "the norm that each of their gradients is clipped to", above=0
+    )
+    initial_std: float = setting(1.0, "the actor's deviation at first, before tanh", above=0)
+    noise: float = setting(0.3, "the deviation of exploration, where actions' bounds are -1 and 1", least=0)
+
+
+class WorldLoss(nn.Module):
+    """Half of each squared error (a Gaussian of unit variance), and `max(mean KL, free_nats)`."""
+
+    def __init__(self, world: WorldModel, settings: DreamerSettings) -> None:
+        super().__init__()
+        self.world, self.free_nats = world, settings.free_nats
+        self.weights = {
+            f"{name}_loss": getattr(settings, f"{name}_weight") / 2 for name in ("vector", "image", "reward")
+        }
+        self.weights["continue_loss"] = settings.continue_weight
+
+    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        world, rssm = self.world, self.world.rssm
+        states, posterior, targets = world.observe(batch)
+        errors = world.errors(batch, states, targets)
+        errors["reward_loss"] = mean_after_actions(
+            (world.reward(states)[..., 0] - batch["reward"]).square(), batch
+        )
+        kl = rssm.latent.kl(posterior, rssm.prior(states[..., : rssm.memory])).mean()
+        loss = kl.clamp(min=self.free_nats) + sum(
+            self.weights[name] * error for name, error in errors.items()
+        )
+        return loss, errors | {"kl": kl, "states": states}
+
+
+class ActorLoss(nn.Module):
+    """Minus the mean of the lambda returns of imagined states, each discounted back to the real one.
+
+    As in the paper, a state's return includes the reward for reaching it.
+    """
+
+    def __init__(
+        self, world: WorldModel, actor: nn.Module, value: nn.Module, settings: DreamerSettings
+    ) -> None:
+        super().__init__()
+        self.world, self.value, self.horizon, self.lam = world, value, settings.horizon, settings.lam
+        self.actor: Any = actor
+
+    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        world, starts, size = self.world, batch["states"].flatten(0, 1), self.actor.size
+        _, known, action_noise, noise = world.imagine(self.actor, starts, self.horizon)
+        # The actor's input carries no gradient, so all of its actions can be computed again at once.
+        actions = self.actor.act(torch.cat([starts[None], known[:-1]]), action_noise)
+
+        def step(state: Tensor, inputs: Tensor) -> Tensor:
+            return world.rssm.imagine(state, inputs[:, :size], inputs[:, size:])
+
+        with frozen(world), frozen(self.value):
+            states = scan(step, world.rssm, starts, torch.cat([actions, noise], -1), known)
+            discount = world.discount(states[:-1])
+            returns = lambda_returns(
+                world.reward(states[:-1])[..., 0], discount, self.value(states[1:])[..., 0], self.lam
+            )
+        weight = running_product(torch.cat([~batch["terminal"].flatten()[None], discount[:-1].detach()]))
+        return -(weight * returns).mean(), {"imagined": known[:-1], "returns": returns, "weight": weight}
+
+
+class ValueLoss(nn.Module):
+    def __init__(self, value: nn.Module) -> None:
+        super().__init__()
+        self.value = value
+
+    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        values = self.value(batch["imagined"])[..., 0]
+        return 0.5 * (batch["weight"] * (values - batch["returns"]).square()).mean(), {"value": values.mean()}
+
+
+class Dreamer(WorldAgent):
+    Settings = DreamerSettings
+    ACTIONS = ("bounded Box",)
+
+    def __init__(self, observation_space: Space, action_space: Space, settings: DreamerSettings) -> None:
+        form = {
+            "v3": False,
+            "classes": 0,
+            "blocks": 1,
+            "noise": settings.noise,
+            "initial_std": settings.initial_std,
+        }
+        super().__init__(observation_space, action_space, settings, reward_outputs=1, **form)
+        world, actor = self.world, self.policy.actor
+        self.value = value = Dense(world.rssm.size, settings.units, settings.value_layers, False, 1)
+        parts = {
+            "world": (WorldLoss(world, settings), world, settings.lr),
+            "actor": (ActorLoss(world, actor, value, settings), actor, settings.actor_lr),
+            "value": (ValueLoss(value), value, settings.value_lr),
+        }
+        self.updates = {
+            name: self.make_update(
+                name, loss, adam(([trained], rate), eps=1e-7), max_grad_norm=settings.max_grad_norm
+            )
+            for name, (loss, trained, rate) in parts.items()
+        }
+
+    def learn(self, batch: dict[str, Any], run: Run) -> dict[str, Tensor]:
+        with run.phases["world"]:
+            world = self.updates["world"](batch)
+        with run.phases["actor"]:
+            actor = self.updates["actor"]({"states": world.pop("states"), "terminal": batch["terminal"]})
+        with run.phases["value"]:
+            value = self.updates["value"]({key: actor[key] for key in ("imagined", "returns", "weight")})
+        losses = {"world_loss": world["loss"], "actor_loss": actor["loss"], "value_loss": value["loss"]}
+        return (
+            world | losses | {"value": value["value"], "loss": world["loss"] + actor["loss"] + value["loss"]}
+        )

@@ -1,0 +1,233 @@
+"""DreamerV3: categorical latents, two-hot rewards and values, and an actor on normalised returns."""
+
+import copy
+import dataclasses
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from paceline.algorithms.dreamer.agent import WorldAgent
+from paceline.algorithms.dreamer.settings import WorldSettings
+from paceline.algorithms.dreamer.world import (
+    Batch,
+    WorldModel,
+    lambda_returns,
+    mean_after_actions,
+    running_product,
+)
+from paceline.errors import UsageError
+from paceline.nn.latent.layers import Dense, TwoHot
+from paceline.training.optimizer_rules import LaProp
+from paceline.training.run import Run
+from paceline.training.settings import setting
+
+_PAPER = {
+    "steps": 500_000,
+    "warmup_steps": 1024,
+    "train_ratio": 512,
+    "sequence_length": 64,
+    "horizon": 15,
+    "gamma": 1 - 1 / 333,
+    "latents": 32,
+    "blocks": 8,
+    "encoder_layers": 3,
+    "actor_layers": 3,
+    "value_layers": 3,
+    "bins": 255,
+    "reach": 20.0,
+    "convolutions": "v3",
+    "image_size": 64,
+    "fast_render": False,
+    "normalize_obs": False,
+    "normalize_reward": False,
+    "vector_weight": 1.0,
+    "reward_weight": 1.0,
+    "lr": 4e-5,
+    "lr_warmup": 1000,
+    "entropy_coef": 3e-4,
+}
+_SIZES = {
+    "size1m": (512, 64),
+    "size12m": (2048, 256),
+    "size25m": (3072, 384),
+    "size50m": (4096, 512),
+    "size200m": (8192, 1024),
+}
+_REPRESENTATION_WEIGHT, _REPLAY_VALUE_WEIGHT = 0.1, 0.3
+_SLOW_VALUE_RATE, _SPREAD_RATE = 0.02, 0.01
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DreamerV3Settings(WorldSettings):
+    PRESETS: ClassVar = {
+        name: _PAPER
+        | {
+            "memory_size": memory,
+            "units": units,
+            "rssm_units": units,
+            "classes": units // 16,
+            "depth": units // 16,
+        }
+        for name, (memory, units) in _SIZES.items()
+    }
+
+    preset: Literal["small", "size1m", "size12m", "size25m", "size50m", "size200m"] | None = setting(  # type: ignore[assignment]
+        None,
+        "small (the defaults shown here), or the paper's size1m, size12m, size25m, size50m or size200m; "
+        "auto is small on a CPU, and otherwise size12m",
+    )
+    vector_weight: float = 5.0
+    latents: int = 8
+    classes: int = setting(16, "the values that each stochastic variable can take", least=2)
+    blocks: int = setting(4, "the blocks that the recurrent state is split into", least=1)
+    bins: int = setting(63, "an odd number of bins for rewards and values", least=3)
+    reach: float = setting(6.0, "the outermost bins, in symlog", above=0, most=80)
+    lr: float = setting(1e-3, "the learning rate", least=0)
+    lr_warmup: int = setting(100, "updates over which it rises from 0", least=0)
+    entropy_coef: float = setting(1e-3, "the weight of the entropy bonus", least=0)
+
+    @classmethod
+    def preset_for(cls, env: Any, device: str) -> str:
+        return "small" if device == "cpu" else "size12m"
+
+    def resolved(self, observation_space: Space) -> Self:
+        if self.memory_size % self.blocks:
+            raise UsageError(f"blocks, {self.blocks}, must divide memory_size, {self.memory_size}.")
+        if self.bins % 2 == 0:
+            raise UsageError(f"bins must be odd, so that one is at 0, not {self.bins}.")
+        if 0 < len(set(self.compile_losses)) < 3:
+            raise UsageError(
+                "dreamer-v3 trains its losses in one update, so compile_losses takes all or none."
+            )
+        return super().resolved(observation_space)
+
+
+class DreamerV3Loss(nn.Module):
+    """The world model's, the actor's and the critic's losses together. Only the last term below reaches back
+    from the critic into the model.
+
+        squared errors + two-hot reward + continue + max(KL(sg q | p), free) + 0.1 max(KL(q | sg p), free)
+        - w (sg(R - V) / max(1, spread) log pi(a) + entropy_coef H)
+        + w (twohot(V, R) + twohot(V, V_slow)), over imagined states, weighted by their chance `w` of coming
+        + 0.3 (the same, over replayed states, with their real rewards)
+    """
+
+    percentiles: Tensor
+
+    def __init__(
+        self, world: WorldModel, actor: nn.Module, value: nn.Module, settings: DreamerV3Settings
+    ) -> None:
+        super().__init__()
+        self.world, self.value, self.slow_value = world, value, copy.deepcopy(value).requires_grad_(False)
+        self.actor: Any = actor
+        self.two_hot, self.settings = TwoHot(settings.bins, settings.reach), settings
+        self.register_buffer("percentiles", torch.zeros(2))
+
+    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        states, world_loss, metrics = self._world_terms(batch)
+        returns, behaviour = self._imagined_terms(states.detach().flatten(0, 1))
+        replay_loss = self._replay_term(batch, states, returns[0].view_as(batch["reward"]))
+        loss = (
+            world_loss
+            + behaviour["actor_loss"]
+            + behaviour["value_loss"]
+            + _REPLAY_VALUE_WEIGHT * replay_loss
+        )
+        return loss, metrics | behaviour | {
+            "world_loss": world_loss,
+            "replay_value_loss": replay_loss,
+            "returns": returns,
+        }
+
+    def _world_terms(self, batch: Batch) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        world, rssm, settings = self.world, self.world.rssm, self.settings
+        states, posterior, targets = world.observe(batch)
+        errors = world.errors(batch, states, targets)
+        errors["reward_loss"] = mean_after_actions(
+            self.two_hot.loss(world.reward(states), batch["reward"]), batch
+        )
+        prior = rssm.prior(states[..., : rssm.memory])
+        kl = rssm.latent.kl(posterior.detach(), prior)
+        errors["dynamics_loss"] = kl.clamp(min=settings.free_nats).mean()
+        errors["representation_loss"] = (
+            rssm.latent.kl(posterior, prior.detach()).clamp(min=settings.free_nats).mean()
+        )
+        weights = {
+            f"{name}_loss": getattr(settings, f"{name}_weight") for name in ("vector", "reward", "continue")
+        }
+        weights["representation_loss"] = _REPRESENTATION_WEIGHT
+        loss: Any = sum(weights.get(name, 1.0) * error for name, error in errors.items())
+        return states, loss, errors | {"kl": kl.mean()}
+
+    def _imagined_terms(self, starts: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        world, two_hot, settings = self.world, self.two_hot, self.settings
+        actions, after, _, _ = world.imagine(self.actor, starts, settings.horizon)
+        states = torch.cat([starts[None], after])
+        before = states[:-1]
+        logits = self.value(before)
+        with torch.no_grad():
+            values = two_hot.mean(logits)
+            next_values = torch.cat([values[1:], two_hot.mean(self.value(states[-1:]))])
+            discount = world.discount(states)
+            returns = lambda_returns(
+                two_hot.mean(world.reward(states[1:])), discount[1:], next_values, settings.lam
+            )
+            weight, slow, mask = (
+                running_product(discount[:-1]),
+                two_hot.mean(self.slow_value(before)),
+                world.mask(before),
+            )
+            advantage = (returns - values) / (self.percentiles[1] - self.percentiles[0]).clamp(min=1)
+        policy = self.actor(before, mask)
+        entropy = policy.entropy()
+        gain = advantage * self.actor.log_prob(policy, actions) + settings.entropy_coef * entropy
+        return returns, {
+            "actor_loss": -(weight * gain).mean(),
+            "value_loss": (weight * two_hot.loss(logits, returns, slow)).mean(),
+            "entropy": entropy.mean(),
+            "value": values.mean(),
+        }
+
+    def _replay_term(self, batch: Batch, states: Tensor, imagined_return: Tensor) -> Tensor:
+        first, settings = batch["first"], self.settings
+        with torch.no_grad():
+            trace = settings.lam * ~first.roll(-1, 0)[1:]  # it stops at an episode's last observation
+            returns = lambda_returns(
+                batch["reward"][1:], settings.gamma * ~batch["terminal"][1:], imagined_return[1:], trace
+            )
+            slow = self.two_hot.mean(self.slow_value(states[:-1]))
+        return (self.two_hot.loss(self.value(states[:-1]), returns, slow) * ~first[1:]).mean()
+
+
+class DreamerV3(WorldAgent):
+    Settings = DreamerV3Settings
+    ACTIONS = ("Discrete", "bounded Box")
+
+    def __init__(self, observation_space: Space, action_space: Space, settings: DreamerV3Settings) -> None:
+        form = {
+            "v3": True,
+            "classes": settings.classes,
+            "blocks": settings.blocks,
+            "noise": 0.0,
+            "initial_std": 1.0,
+        }
+        super().__init__(observation_space, action_space, settings, reward_outputs=settings.bins, **form)
+        value = Dense(self.world.rssm.size, settings.units, settings.value_layers, True, settings.bins, 0.0)
+        self.loss = loss = DreamerV3Loss(self.world, self.policy.actor, value, settings)
+        self.optimizer = LaProp([p for p in loss.parameters() if p.requires_grad], settings.lr)
+        self.update = self.make_update(
+            "world", loss, self.optimizer, [(value, loss.slow_value)], tau=_SLOW_VALUE_RATE
+        )
+
+    def learn(self, batch: dict[str, Any], run: Run) -> dict[str, Tensor]:
+        with run.phases["update"]:
+            self.optimizer.param_groups[0]["lr"] = self.settings.lr * min(
+                run.updates / max(self.settings.lr_warmup, 1), 1
+            )
+            metrics = self.update(batch)
+            returns = metrics.pop("returns").flatten()
+            ends = [returns.kthvalue(max(round(share * len(returns)), 1)).values for share in (0.05, 0.95)]
+            self.loss.percentiles.lerp_(torch.stack(ends), _SPREAD_RATE)
+        return metrics

@@ -1,0 +1,170 @@
+"""From observations to an embedding, and from a state back to observations."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Tuple
+from torch import Tensor, nn
+
+from paceline import spaces, tree
+from paceline.errors import UsageError
+from paceline.nn.encoder import ObservationEncoder
+from paceline.nn.latent.layers import Dense, RMSNorm, initialized, symlog
+from paceline.nn.networks import widened
+from paceline.tree import Tree
+
+Convolutions = Literal["strided", "v1", "v3"]
+
+
+class Encoder(nn.Module):
+    """Images become the channels of one picture; all else, one vector. An embedding joins what each gives.
+
+    `convolutions` are `"v1"` or `"v3"`, the papers', or `"strided"`, three layers that cost far less.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        v3: bool,
+        normalize: bool,
+        units: int,
+        layers: int,
+        convolutions: Convolutions,
+        depth: int,
+    ) -> None:
+        super().__init__()
+        leaves = dict(tree.items(spaces.unpack(space)))
+        self.images = {path: leaf.shape for path, leaf in leaves.items() if spaces.is_image(leaf)}
+        self.others = [path for path in leaves if path not in self.images]
+        self.v3, self.size, self.vector_size = v3, 0, 0
+        self.planes: tuple[int, ...] = ()
+        self.flatten: Any = None
+        if self.others:
+            ObservationEncoder(
+                spaces.pack({tree.name(path): leaves[path] for path in self.others})
+            )  # or raises
+            self.flatten = ObservationEncoder(Tuple([leaves[path] for path in self.others]), normalize)
+            self.vector_size, self.size = self.flatten.size, units
+            self.mlp = Dense(self.vector_size, units, layers, v3)
+        if self.images:
+            self.planes = _joint_shape(list(self.images.values()), convolutions)
+            self.cnn = _downwards(self.planes[0], convolutions, depth, v3)
+            with torch.no_grad():
+                self.size += self.cnn(torch.zeros(1, *self.planes)).numel()
+
+    def update(self, obs: Tree) -> None:
+        """Add a batch of observations to the normaliser's statistics."""
+        if self.others:
+            self.flatten.update(tuple(tree.get(obs, path) for path in self.others))
+
+    def prepare(self, obs: Tree, device: torch.device) -> dict[str, Tensor]:
+        """What is encoded, and is to be reconstructed: `vector`, and `image` from -0.5 to 0.5."""
+        prepared = {}
+        if self.others:
+            vector = self.flatten(tuple(tree.get(obs, path) for path in self.others))
+            prepared["vector"] = symlog(vector) if self.v3 else vector
+        if self.images:
+            parts = []
+            for path, shape in self.images.items():
+                image = torch.as_tensor(tree.get(obs, path), device=device)
+                leading = image.shape[: image.ndim - len(shape)]
+                image = image.movedim(-1, -3) if spaces.channels_last(shape) else image
+                parts.append(image.reshape(*leading, -1, *self.planes[1:]))
+            prepared["image"] = torch.cat(parts, -3) / 255 - 0.5
+        return prepared
+
+    def forward(self, prepared: dict[str, Tensor]) -> Tensor:
+        parts = [self.mlp(prepared["vector"])] if self.others else []
+        if self.images:
+            image = prepared["image"]
+            batch = image.reshape(-1, *self.planes).contiguous(memory_format=torch.channels_last)
+            parts.append(widened(self.cnn(batch)).permute(0, 2, 3, 1).reshape(*image.shape[:-3], -1))
+        return torch.cat(parts, -1)
+
+
+class Decoder(nn.Module):
+    """From states of `size` to what `encoder.prepare` gives."""
+
+    def __init__(
+        self, encoder: Encoder, size: int, units: int, layers: int, convolutions: Convolutions, depth: int
+    ) -> None:
+        super().__init__()
+        self.v3, self.planes = encoder.v3, encoder.planes
+        self.mlp = Dense(size, units, layers, self.v3, encoder.vector_size) if encoder.others else None
+        if self.planes:
+            self.seed_shape, self.cnn = _upwards(self.planes, convolutions, depth, self.v3)
+            self.seed = Dense(size, 0, 0, self.v3, math.prod(self.seed_shape))
+
+    def forward(self, state: Tensor) -> dict[str, Tensor]:
+        decoded = {} if self.mlp is None else {"vector": self.mlp(state)}
+        if self.planes:
+            image = widened(self.cnn(self.seed(state).reshape(-1, *self.seed_shape).permute(0, 3, 1, 2)))
+            decoded["image"] = (image.sigmoid() - 0.5 if self.v3 else image).reshape(
+                *state.shape[:-1], *self.planes
+            )
+        return decoded
+
+
+def _joint_shape(shapes: list[tuple[int, ...]], convolutions: Convolutions) -> tuple[int, int, int]:
+    sizes = {shape[-3:-1] if spaces.channels_last(shape) else shape[-2:] for shape in shapes}
+    (height, width), step = min(sizes), {"strided": 8, "v3": 16, "v1": 64}[convolutions]
+    if (
+        len(sizes) > 1
+        or height % step
+        or width % step
+        or (convolutions == "v1" and (height, width) != (64, 64))
+    ):
+        needed = (
+            "64 x 64" if convolutions == "v1" else f"of one size, with sides that are multiples of {step}"
+        )
+        found = " and ".join(f"{a} x {b}" for a, b in sorted(sizes))
+        raise UsageError(
+            f"The {convolutions} convolutions need images {needed}, not {found}. Set --image-size 64."
+        )
+    return sum(map(math.prod, shapes)) // (height * width), height, width
+
+
+def _depths(convolutions: Convolutions, depth: int) -> list[int]:
+    return [depth * k for k in {"strided": (1, 2, 4), "v1": (1, 2, 4, 8), "v3": (2, 3, 4, 4)}[convolutions]]
+
+
+def _after(channels: int, convolutions: Convolutions) -> list[nn.Module]:
+    return [RMSNorm(channels, 2), nn.SiLU()] if convolutions == "v3" else [nn.ReLU()]
+
+
+def _downwards(channels: int, convolutions: Convolutions, depth: int, v3: bool) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for outputs in _depths(convolutions, depth):
+        if convolutions == "v3":
+            layers += [initialized(nn.Conv2d(channels, outputs, 5, padding=2), v3), nn.MaxPool2d(2)]
+        else:
+            layers.append(initialized(nn.Conv2d(channels, outputs, 4, 2, int(convolutions == "strided")), v3))
+        layers += _after(channels := outputs, convolutions)
+    return nn.Sequential(*layers)
+
+
+def _upwards(
+    planes: tuple[int, ...], convolutions: Convolutions, depth: int, v3: bool
+) -> tuple[tuple[int, ...], nn.Sequential]:
+    """The height, width and channels to start from, and the layers."""
+    channels, *rest = [*reversed(_depths(convolutions, depth)), planes[0]]
+    seed = (
+        (1, 1, 32 * depth)
+        if convolutions == "v1"
+        else (planes[1] >> len(rest), planes[2] >> len(rest), channels)
+    )
+    channels, layers = seed[-1], list[nn.Module]()
+    for index, outputs in enumerate(rest):
+        layers += _after(channels, convolutions) if index or convolutions != "v1" else []
+        if convolutions == "v3":
+            layers += [
+                nn.Upsample(scale_factor=2),
+                initialized(nn.Conv2d(channels, outputs, 5, padding=2), v3),
+            ]
+        else:
+            kernel, padding = ((5, 5, 6, 6)[index], 0) if convolutions == "v1" else (4, 1)
+            layers.append(initialized(nn.ConvTranspose2d(channels, outputs, kernel, 2, padding), v3=False))
+        channels = outputs
+    return seed, nn.Sequential(*layers)
