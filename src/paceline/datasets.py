@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 
 from paceline import spaces, tree
 from paceline.envs.convert import Mismatch, fit
@@ -55,6 +55,9 @@ def write(folder: Path, dataset_id: str, episodes: Iterable[Episode], *both_spac
     from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage
 
+    for path, _ in tree.items(tuple(map(spaces.unpack, both_spaces))):
+        if "/" in (key := tree.name(path[1:])):
+            raise UsageError(f"Minari cannot store the key {key!r}, since it has a /. Rename it in the env.")
     partial = folder.with_name(f".{folder.name}.{os.getpid()}.partial")
     try:
         partial.mkdir(parents=True)
@@ -126,8 +129,18 @@ class Dataset:
         }
         episode["truncated"][-1:] |= ~episode["terminated"][-1:]
         theirs, ours = self._storage.action_space, self._spaces["action"]
-        if spaces.outline(theirs) != spaces.outline(ours):
+        if not spaces.same_actions(theirs, ours):
             raise Mismatch(f"its actions are from {theirs}, but the env's are {ours}")
+        if isinstance(ours, Discrete) and spaces.uses_action_mask(self._spaces["obs"], ours):
+            legal = np.concatenate(
+                [x.reshape(steps, -1) for x in tree.leaves(episode["obs"][spaces.ACTION_MASK])], 1
+            )
+            if (
+                forbidden := legal.any(1) & (legal[np.arange(steps), episode["action"] - ours.start] == 0)
+            ).any():
+                raise Mismatch(
+                    f"the action at step {forbidden.argmax()} is one that its action_mask rules out"
+                )
         return episode
 
 

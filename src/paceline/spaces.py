@@ -124,6 +124,14 @@ def outline(space: Space) -> dict[tree.Path, Any]:
     }
 
 
+def same_actions(one: Any, other: Any) -> bool:
+    """Whether an action means the same in both: they may differ in dtype, but not in shape or range."""
+    if outline(one) != outline(other) or isinstance(one, Box) != isinstance(other, Box):
+        return False
+    ours, theirs = ((x.low, x.high) if isinstance(x, Box) else choices(x) or () for x in (one, other))
+    return all(np.allclose(a, b, atol=0) for a, b in zip(ours, theirs, strict=True))
+
+
 def one_hot_plan(space: Space) -> tuple[np.ndarray, np.ndarray]:
     """`(entry, value)`, such that `flat[:, entry] == value` is the one-hot form of a discrete batch."""
     sizes, starts = choices(space) or ((), ())

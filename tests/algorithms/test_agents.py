@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import paceline
 from paceline.algorithms import catalogue
+from paceline.training.replay_statistics import ReplayStatistics
 from processes import run_python
 from toys import Count, Cue, Echo, Masked, Picture, Reach, Steered
 
@@ -267,3 +268,9 @@ def test_the_atari_preset_runs(algorithm, settings):
         **settings,
     )
     assert json.loads((result.path / "metrics.jsonl").read_text().splitlines()[-1])["updates"] > 0
+
+
+def test_a_sparse_reward_is_scaled_from_its_first_showing():
+    statistics = ReplayStatistics(lambda obs: None, scale_rewards=True)
+    statistics.calibrate(lambda: {"obs": None, "reward": torch.zeros(2)})
+    assert statistics.scaled_reward({"obs": None, "reward": torch.tensor([0, 1e6])}, 1).tolist() == [0, 1]

@@ -112,3 +112,18 @@ def test_a_dataset_of_another_env_or_a_damaged_one_is_refused():
     (folder / "data/metadata.json").write_text(json.dumps(metadata))
     with pytest.raises(paceline.UsageError, match="would run the code of its env"):
         paceline.train("iql", "CartPole-v1", dataset=folder)
+
+
+def test_actions_that_the_mask_rules_out_or_that_have_another_range_are_refused():
+    folder, _ = paceline.record(run_on("toys:Masked"), 30, "set")
+    with h5py.File(folder / "data/main_data.hdf5", "a") as file:
+        file["episode_2/actions"][3] = file["episode_2/observations/action_mask"][3].argmin()
+    with pytest.raises(
+        paceline.UsageError, match=r"Episode 2 .* step 3 is one that its action_mask rules out"
+    ):
+        paceline.train("iql", Masked, dataset=folder)
+    folder, _ = paceline.record(run := run_on("toys:Reach"), 30, "narrow")
+    with pytest.raises(paceline.UsageError, match="its actions are from Box"):
+        paceline.train("iql", "toys:Reach", dataset=folder, env_kwargs={"high": 50.0})
+    with pytest.raises(paceline.UsageError, match="policy's action_space"):
+        paceline.evaluate_run(run, env_kwargs={"high": 50.0})

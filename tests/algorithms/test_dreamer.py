@@ -15,12 +15,12 @@ from torch.testing import assert_close
 
 import paceline
 from paceline.algorithms.catalogue import ALGORITHMS
+from paceline.algorithms.dreamer.laprop import LaProp
 from paceline.algorithms.dreamer.sequences import as_observations
 from paceline.algorithms.dreamer.world import lambda_returns
 from paceline.nn.latent.layers import TwoHot
 from paceline.nn.latent.rssm import CategoricalLatent, GaussianLatent
 from paceline.nn.latent.senses import Decoder, Encoder
-from paceline.training.optimizer_rules import LaProp
 from paceline.training.profiling import Phases
 from toys import Count, Masked, Picture, Steered, SteeredPicture
 

@@ -192,3 +192,13 @@ def test_damaged_and_newer_checkpoints_are_refused():
         paceline.load_policy("a")
     with pytest.raises(paceline.UsageError, match="no run folder"):
         paceline.load_policy("b")
+
+
+def test_a_run_with_no_update_says_so(caplog):
+    train(steps=1)
+    assert "the policy is untrained" in caplog.text
+
+
+def test_a_preset_that_a_runs_config_would_override_is_refused():
+    with pytest.raises(paceline.UsageError, match="would beat the preset's"):
+        train(config=train().path / "config.yaml", preset="mujoco")

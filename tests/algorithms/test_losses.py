@@ -310,5 +310,18 @@ def test_what_a_loss_cannot_use_is_explained():
         loss({key: value for key, value in transition(0).items() if key != "discount"})
     with pytest.raises(paceline.UsageError, match="one number a row"):
         loss(transition(0, reward=torch.ones(1, 1)))
+    with pytest.raises(paceline.UsageError, match="weight must have shape"):
+        loss(transition(0, weight=torch.ones(1, 1)))
+    with pytest.raises(paceline.UsageError, match="3 values, for 2 actions"):
+        paceline.DQNLoss(Fixed(0, 0, 0), Discrete(2))(transition(0))
+    with pytest.raises(paceline.UsageError, match="must return a distribution"):
+        paceline.IQLLoss(Fixed(0), Plane(0, 0), Fixed(0), BOX)(transition([15.0]))
     with pytest.raises(paceline.UsageError, match="needs Discrete or bounded Box"):
         paceline.SACLoss(Fixed(0), Fixed(0), MultiDiscrete([2, 2]))
+
+
+def test_torchs_own_categorical_obeys_the_mask_too():
+    actor = Fixed(0, 0, 0)
+    actor.forward = lambda obs: torch.distributions.Categorical(logits=actor.values[None])
+    batch = masked(transition(0, target=torch.ones(1)), [1, 1, 0], [1, 1, 1])
+    assert paceline.ReinforceLoss(actor)(batch)[1]["entropy"].item() == pytest.approx(math.log(2))

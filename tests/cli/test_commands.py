@@ -87,6 +87,7 @@ def test_train_then_eval(capsys):
         ("train ppo CartPole-v1 --recurrent gru --sequence-length 5", "must divide"),
         ("train ppo CartPole-v1 --cuda-graph --device cpu", "needs a CUDA device"),
         ("record nowhere --steps 5 --out data", "no run folder"),
+        ("train dqn toys:Masked --action-repeat 2", "a held action may become illegal"),
         ("eval nowhere", "no run folder"),
         ("eval . --episode 3", "Did you mean --episodes?"),
         ("check Nothing-v0", "Unknown env"),

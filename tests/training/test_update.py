@@ -92,6 +92,19 @@ def test_it_equals_a_hand_written_loop_and_schedules_do_not_recompile(name, comp
     assert not compile or len(update._graph._graphs) == 1
 
 
+@pytest.mark.parametrize("make", [torch.optim.Adagrad, functools.partial(torch.optim.Adam, amsgrad=True)])
+def test_any_other_optimiser_steps_after_the_graph(make, monkeypatch):
+    monkeypatch.setitem(OPTIMIZERS, "other", make)
+
+    def traced(loss, optimizer):
+        options = {"targets": [(loss.network, loss.target)], "tau": 0.1, "compile": True, "backend": "eager"}
+        return paceline.Update(loss, optimizer, max_grad_norm=2.0, **options)
+
+    update, ours = trained(traced, "other")
+    assert_close(ours, trained(by_hand, "other")[1], atol=1e-5, rtol=1e-4)
+    assert len(update._graph._graphs) == 1 and not update._graph.is_whole
+
+
 @pytest.mark.parametrize("compile", [False, True])
 def test_warm_up_trains_nothing(compile):
     loss = Loss()
@@ -143,10 +156,6 @@ def test_without_a_compiler_it_says_so_and_runs_eagerly(monkeypatch, caplog):
 
 def test_what_cannot_be_compiled_is_explained():
     loss = Line()
-    with pytest.raises(paceline.UsageError, match="not Adagrad"):
-        paceline.Update(loss, torch.optim.Adagrad(loss.parameters()), compile=True)
-    with pytest.raises(paceline.UsageError, match="amsgrad"):
-        paceline.Update(loss, torch.optim.Adam(loss.parameters(), amsgrad=True), compile=True)
     with pytest.raises(paceline.UsageError, match="must be part of the loss"):
         paceline.Update(loss, torch.optim.Adam(Line().parameters()), compile=True)
     loss.forward = lambda batch: (loss.a if batch["x"].sum() > 0 else loss.b, {})

@@ -27,16 +27,22 @@ _RECORDED_AT_ONCE = 1000
 
 
 def evaluate_run(
-    run: StrPath, episodes: int = 10, *, seed: int | None = None, env: Any = None, encoder: Any = None
+    run: StrPath,
+    episodes: int = 10,
+    *,
+    seed: int | None = None,
+    env: Any = None,
+    env_kwargs: dict[str, Any] | None = None,
+    encoder: Any = None,
 ) -> list[float]:
     """Evaluate a run's latest policy on the CPU, and return each episode's return.
 
     Args:
         seed: by default the one that the evaluation after training used.
-        env, encoder: by default those that `config.yaml` names. Building them imports whatever code that is.
+        env, env_kwargs, encoder: by default those of `config.yaml`. Any code that they name is imported.
     """
     require_count("episodes", episodes)
-    with _opened(run, env, encoder, episodes, seed, "evaluation") as (task, policy, chosen_seed):
+    with _opened(run, env, env_kwargs, encoder, episodes, seed, "evaluation") as (task, policy, chosen_seed):
         return task.evaluate(policy, episodes, seed=chosen_seed)
 
 
@@ -49,6 +55,7 @@ def record(
     random: float = 0.0,
     seed: int | None = None,
     env: Any = None,
+    env_kwargs: dict[str, Any] | None = None,
     encoder: Any = None,
 ) -> tuple[Path, list[float]]:
     """Write exactly `steps` steps of a run's policy as a Minari dataset. Returns its folder and its returns.
@@ -57,14 +64,14 @@ def record(
         out: an id, such as `"pendulum/mixed-v0"`, for Minari's local store; anything else is a folder.
         sample: explore as in training, instead of taking the likeliest actions.
         random: the share of the steps to take, in episodes of their own, with random actions.
-        env, encoder: as for `evaluate_run`.
+        env, env_kwargs, encoder: as for `evaluate_run`.
     """
     require_count("steps", steps)
     if not 0 <= random <= 1:
         raise UsageError(f"random must be a share from 0 to 1, not {random}.")
     folder, dataset_id = datasets.destination(out)
     returns: list[float] = []
-    with _opened(run, env, encoder, 1, seed, "recording") as (task, policy, chosen_seed):
+    with _opened(run, env, env_kwargs, encoder, 1, seed, "recording") as (task, policy, chosen_seed):
         task.env.seed(chosen_seed)
         shares = [
             (policy.policy if sample else policy, steps - round(random * steps)),
@@ -83,7 +90,7 @@ def record(
 
 @contextlib.contextmanager
 def _opened(
-    run: StrPath, env: Any, encoder: Any, most_envs: int, seed: int | None, purpose: str
+    run: StrPath, env: Any, env_kwargs: Any, encoder: Any, most_envs: int, seed: int | None, purpose: str
 ) -> Iterator[tuple[Task, DeterministicPolicy, int]]:
     folder = Path(run).expanduser()
     if not (folder / CONFIG).is_file():
@@ -103,6 +110,8 @@ def _opened(
         "step_timeout": None,
         "profile_workers": (),
     }
+    if env_kwargs is not None:
+        changes["env_kwargs"] = env_kwargs
     if hasattr(settings, "collector"):
         changes |= {"collector": "local", "max_restarts": 0}
     with (
@@ -111,7 +120,9 @@ def _opened(
     ):
         for name in ("observation_space", "action_space"):
             ours, theirs = getattr(policy, name), getattr(task.env, name)
-            if spaces.outline(ours) != spaces.outline(theirs):
+            if spaces.outline(ours) != spaces.outline(theirs) or (
+                name == "action_space" and not spaces.same_actions(ours, theirs)
+            ):
                 raise UsageError(f"The policy's {name} is {ours}, but the env's is {theirs}.")
         yield task, policy, seed
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from paceline import spaces, tree
 from paceline.algorithms.q_learning import MUJOCO, AnyCritics, Batch, QLoss, critics_for
+from paceline.errors import UsageError
 from paceline.nn import MLP, StochasticPolicy
 from paceline.nn.networks import widened
 from paceline.nn.policy import obeying_mask
@@ -75,9 +76,13 @@ class IQLLoss(QLoss):
         ).mean()
 
         output = self.actor(fixed)
+        if isinstance(output, Tensor) and not self.discrete:
+            raise UsageError("For Box actions, the actor must return a distribution, such as nn.Gaussian.")
         policy = obeying_mask(self.actions(output) if isinstance(output, Tensor) else output, batch["obs"])
         weight = (self.beta * advantage.detach()).clamp(max=math.log(_MAX_WEIGHT)).exp()
-        actor_loss = -(weight * policy.log_prob(raw)).mean()
+        if (log_prob := policy.log_prob(raw)).shape != weight.shape:
+            raise UsageError(f"The actor's log_prob is {list(log_prob.shape)}, but must be one number a row.")
+        actor_loss = -(weight * log_prob).mean()
         metrics |= {"value_loss": value_loss, "actor_loss": actor_loss}
         return metrics["critic_loss"] + value_loss + actor_loss, metrics
 

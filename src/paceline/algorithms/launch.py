@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from paceline.training.runtime import isolated, pick_device
 from paceline.training.settings import Settings
 from paceline.training.task import Task
 from paceline.training.update import can_compile
+
+log = logging.getLogger("paceline")
 
 StrPath = str | os.PathLike[str]
 
@@ -60,10 +63,7 @@ def train(
     agent_class = find_algorithm(algorithm)
     algorithm = algorithm.lower()
     if config is not None:
-        named, _, from_file = read_run_config(Path(config))
-        if named and named.lower() != algorithm:
-            raise UsageError(f"{config} is for {named}, not {algorithm}.")
-        settings = from_file | settings
+        settings = _over_file(Path(config), algorithm, settings)
     device = pick_device(agent_class.Settings.read(settings).device)
     defaults = agent_class.Settings.defaults(settings, env, device)
     chosen: Any = agent_class.Settings.read(
@@ -93,6 +93,19 @@ def train(
         )
 
 
+def _over_file(path: Path, algorithm: str, given: dict[str, Any]) -> dict[str, Any]:
+    named, _, values = read_run_config(path)
+    if named and named.lower() != algorithm:
+        raise UsageError(f"{path} is for {named}, not {algorithm}.")
+    if named and str(given.get("preset", values.get("preset"))) != str(
+        values.get("preset", given.get("preset"))
+    ):
+        raise UsageError(f"The values in {path} would beat the preset's. Give only one of the two.")
+    if "background" in given and values.get("collector") == "local":
+        del values["collector"]  # so that it follows
+    return values | given
+
+
 def _evaluations(task: Task, policy: Any) -> contextlib.AbstractContextManager[Evaluations | None]:
     settings = task.settings
     if not (settings.eval_every and settings.eval_episodes):
@@ -111,6 +124,8 @@ def _train(agent: Agent, task: Task, run: Run) -> None:
         run.save()  # or if the cause was weights that diverged, this says so
         raise
     run.save()
+    if not run.updates:
+        log.warning("The run ended before its first update, so the policy is untrained. Raise --steps.")
 
 
 def _resolved(settings: Settings, observation_space: Any) -> Any:

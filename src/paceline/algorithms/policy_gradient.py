@@ -133,11 +133,13 @@ class PolicyGradientLoss(nn.Module):
         )
 
     def _log_prob(self, features: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Any]:
-        output = self.actor(features)
+        output, action = self.actor(features), batch["raw_action" if "raw_action" in batch else "action"]
+        if isinstance(output, Tensor) and action.is_floating_point():
+            raise UsageError("For Box actions, the actor must return a distribution, such as nn.Gaussian.")
         distribution = obeying_mask(
             Categorical(widened(output)) if isinstance(output, Tensor) else output, batch["obs"]
         )
-        return distribution.log_prob(batch["raw_action" if "raw_action" in batch else "action"]), distribution
+        return distribution.log_prob(action), distribution
 
 
 def mean_of(values: Tensor, batch: Mapping[str, Any]) -> Tensor:

@@ -74,6 +74,8 @@ class QLoss(nn.Module):
         if not self.discrete:
             return widened(critics(features, raw, members)).squeeze(-1)
         values = widened(critics(features, None, members))
+        if values.shape[-1] != self.actions.size:
+            raise UsageError(f"A critic gives {values.shape[-1]} values, for {self.actions.size} actions.")
         return values if raw is None else chosen(values, raw)
 
     def _regress(
@@ -84,10 +86,9 @@ class QLoss(nn.Module):
             raise UsageError(
                 "The batch has no discount: gamma, or 0 where terminated. A ReplayBuffer adds it."
             )
-        if not batch["reward"].shape == batch["discount"].shape == next_value.shape:
-            raise UsageError(
-                f"reward and discount must have shape {list(next_value.shape)}, one number a row."
-            )
+        for key in ("reward", "discount", "weight"):
+            if key in batch and batch[key].shape != next_value.shape:
+                raise UsageError(f"{key} must have shape {list(next_value.shape)}, one number a row.")
         target = torch.addcmul(batch["reward"], batch["discount"], next_value).detach()
         difference = values - target
         losses = (

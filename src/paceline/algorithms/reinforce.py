@@ -82,7 +82,8 @@ class Reinforce(PolicyGradientAgent):
         loss = ReinforceLoss(**networks)
         self.learn_with(loss, adam(([loss], settings.lr), eps=1e-5))
         self.waiting: dict[str, Any] = {}
-        self._horizon = math.log(_NEGLIGIBLE_DISCOUNT, settings.gamma) if 0 < settings.gamma < 1 else math.inf
+        gamma = max(settings.gamma, 1e-9)
+        self._horizon = math.log(_NEGLIGIBLE_DISCOUNT, gamma) if gamma < 1 else math.inf
 
     def batches(self, rollout: Rollout) -> Iterator[dict[str, Any]]:
         rows = self._in_order(rollout | {"reward": self.rewards(rollout)})

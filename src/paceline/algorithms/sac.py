@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from paceline import spaces, tree
 from paceline.algorithms.q_learning import MUJOCO, AnyCritics, Batch, QLoss, critics_for
+from paceline.errors import UsageError
 from paceline.nn import Categorical, StochasticPolicy
 from paceline.nn.heads import HeadKind, head_for
 from paceline.nn.policy import obeying_mask
@@ -81,6 +82,8 @@ class SACLoss(QLoss):
     ) -> None:
         super().__init__(critics, action_space, trunk)
         self.actor, self.head = actor, head_for(action_space, "default" if self.discrete else "squashed")
+        if not alpha > 0:
+            raise UsageError(f"alpha must be above 0, not {alpha}.")
         self.log_alpha = nn.Parameter(torch.tensor(math.log(alpha)))
         by_size = target_entropy is None and not self.discrete
         self.target_entropy = -float(math.prod(action_space.shape or ())) if by_size else target_entropy

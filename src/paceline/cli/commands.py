@@ -58,7 +58,7 @@ def evaluate(arguments: list[str]) -> None:
     parser.add_argument(
         "--seed", metavar="S", type=int, help="default: that of the evaluation after training"
     )
-    parser.add_argument("--env", metavar="ENV", help="default: the env that it was trained on")
+    _add_overrides(parser)
     parser.add_argument("--json", action="store_true", help='print {"mean_return": ..., "returns": [...]}')
     values = parser.read(arguments)
     as_json = values.pop("json")
@@ -66,7 +66,7 @@ def evaluate(arguments: list[str]) -> None:
     from paceline.algorithms import evaluate_run
 
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):  # an env may print
-        returns = evaluate_run(**values)
+        returns = evaluate_run(**_with_pairs(values))
     print(
         json.dumps({"mean_return": statistics.fmean(returns), "returns": returns})
         if as_json
@@ -95,12 +95,12 @@ def record(arguments: list[str]) -> None:
         help="the share of steps that are in random episodes",
     )
     parser.add_argument("--seed", metavar="S", type=int, help="default: one that follows from the run's")
-    parser.add_argument("--env", metavar="ENV", help="default: the env that it was trained on")
+    _add_overrides(parser)
     values = parser.read(arguments)
 
     from paceline.algorithms import finished
 
-    folder, returns = finished.record(**values)
+    folder, returns = finished.record(**_with_pairs(values))
     print(f"Dataset saved in {folder}")
     print(_summary(returns, "Return"))
 
@@ -122,6 +122,16 @@ def check(arguments: list[str]) -> None:
     print(report)
     if report.problems:
         sys.exit(1)
+
+
+def _add_overrides(parser: Parser) -> None:
+    parser.add_argument("--env", metavar="ENV", help="default: the env that it was trained on")
+    parser.add_argument("--env-kwargs", metavar="X", nargs="*", help="name=value ..., in place of the run's")
+    parser.add_argument("--encoder", metavar="FILE:NAME", help="default: the one that it was trained with")
+
+
+def _with_pairs(values: dict[str, Any]) -> dict[str, Any]:
+    return values if values["env_kwargs"] is None else values | {"env_kwargs": _pairs(values["env_kwargs"])}
 
 
 def _pairs(words: list[str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """From an observation of any numeric space to one vector of features."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +41,7 @@ class ObservationEncoder(nn.Module):
 
     `network` builds, from the space, a module that does this instead. It is given observations as they are
     nested, with one leading axis and with their Boxes normalised, and returns `[B, size]`.
+    It is put in eval mode, so that acting and learning see the same function.
     """
 
     anchor: Tensor
@@ -68,7 +70,7 @@ class ObservationEncoder(nn.Module):
         # Follows the module to its device and dtype, which it may have no parameter to tell by.
         self.register_buffer("anchor", torch.zeros(0), persistent=False)
         self.nesting = tree.map_leaves(lambda _: None, spaces.unpack(space))
-        self.network = network and network(space)
+        self.network = network and _built(network, space)
         if network:
             self.size = self._measure_network(space)
 
@@ -109,12 +111,9 @@ class ObservationEncoder(nn.Module):
         return value.to(self.anchor.device)
 
     def _measure_network(self, space: Space) -> int:
-        if not isinstance(self.network, nn.Module):
-            raise UsageError(f"The encoder must build a torch.nn.Module, but built {self.network!r:.60}.")
-        training = self.network.training
+        assert self.network is not None
         with torch.no_grad():
-            features = self.network.eval()(self._network_inputs(spaces.zeros(space, 2))[0])
-        self.network.train(training)
+            features = self.network(self._network_inputs(spaces.zeros(space, 2))[0])
         if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
             found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
             raise UsageError(f"For 2 observations, the encoder must return [2, features], not {found}.")
@@ -154,3 +153,14 @@ class ObservationEncoder(nn.Module):
         if not isinstance(leaf, Box) or leaf.dtype == bool or path[:1] == (spaces.ACTION_MASK,):
             return self.bits
         return self.images if spaces.is_image(leaf) else self.boxes
+
+
+def _built(factory: Callable[[Space], nn.Module], space: Space) -> nn.Module:
+    wanted = "The encoder must be a class or function that takes the observation space and gives a module"
+    try:
+        inspect.signature(factory).bind(space)
+    except TypeError as error:
+        raise UsageError(f"{wanted}: {error}.") from None
+    if isinstance(factory, nn.Module) or not isinstance(network := factory(space), nn.Module):
+        raise UsageError(f"{wanted}, not {factory!r:.60}.")
+    return network.eval()

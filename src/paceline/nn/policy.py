@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from paceline import spaces, tree
 from paceline.errors import UsageError
+from paceline.nn.distributions import Categorical
 from paceline.nn.encoder import ObservationEncoder
 from paceline.nn.heads import HeadKind, head_for
 from paceline.nn.networks import MLP
@@ -154,7 +155,11 @@ class DeterministicRecurrentPolicy(DeterministicPolicy):
 
 def obeying_mask(distribution: Any, obs: Tree) -> Any:
     """`distribution` without the choices that the observation's `action_mask`, if any, rules out."""
-    if not (tree.is_mapping(obs) and spaces.ACTION_MASK in obs and hasattr(distribution, "masked")):
+    if not (tree.is_mapping(obs) and spaces.ACTION_MASK in obs):
+        return distribution
+    if isinstance(distribution, torch.distributions.Categorical):
+        distribution = Categorical(distribution.logits)
+    if not hasattr(distribution, "masked"):  # the actions are not choices
         return distribution
     return distribution.masked(legal_actions(obs, distribution.logits))
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from paceline import spaces
 from paceline.envs import sources
+from paceline.errors import UsageError
 from paceline.training.run import Run
 from paceline.training.settings import Settings, setting
 from paceline.training.task import Task
@@ -42,6 +43,8 @@ class NetworkSettings(Settings):
 
     def policy_options(self) -> dict[str, Any]:
         """For `StochasticPolicy`."""
+        if self.encoder == sources.UNNAMED:
+            raise UsageError("That config's encoder had no importable name. Give it again, with --encoder.")
         encoder = sources.load(self.encoder) if isinstance(self.encoder, str) else self.encoder
         return {
             "hidden": self.hidden,

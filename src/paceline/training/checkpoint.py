@@ -75,7 +75,8 @@ def load_policy(
     except UsageError:
         raise
     except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
-        raise UsageError(f"{path} is damaged, or is not a Paceline policy: {error}") from None
+        cause = "does not fit this encoder" if encoder else "is not a Paceline policy"
+        raise UsageError(f"{path} is damaged, or {cause}: {error}") from None
     return policy.deterministic().requires_grad_(False).eval().to(device)
 
 

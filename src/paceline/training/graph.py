@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 _INDUCTOR_OPTIONS = {"fallback_random": True, "size_asserts": False, "alignment_asserts": False}
 _PLAIN = (bool, int, float, str)
 
+_NO_STEP = Rule(lambda _: (), lambda _: (0.0,), lambda *_: None, ())
+
 Compiler = Callable[..., Any]
 
 
@@ -127,12 +129,16 @@ class TracedStep:
             for name, x in vars(module).items()
             if type(x) in _PLAIN
         ]
+        rules = [rule_for(optimizer) for optimizer in update.optimizers]
+        self.is_whole = all(rules)
+        """Whether the graph takes the step. If not, a call leaves each parameter's `grad`."""
         self._groups = [
-            _GroupInputs(optimizer, position, rule_for(optimizer))
-            for optimizer in update.optimizers
+            _GroupInputs(optimizer, position, rule if rule and self.is_whole else _NO_STEP)
+            for optimizer, rule in zip(update.optimizers, rules, strict=True)
             for position in range(len(optimizer.param_groups))
         ]
         needed = [p for inputs in self._groups for p in inputs.group["params"]]
+        self._trained = dict(enumerate(needed))
         needed += [p for pair in update._target_pairs()[0] for p in pair]
         if not set(map(id, needed)) <= set(map(id, self._parameters)):
             raise UsageError(
@@ -146,7 +152,10 @@ class TracedStep:
             results = graph(*inputs)
         for optimizer in self._update.optimizers:
             optimizer._opt_called = True  # type: ignore[attr-defined]  # or torch's schedulers warn
-        return dict(zip(names, results, strict=True))
+        metrics: dict[Any, Tensor] = dict(zip(names, results, strict=True))
+        for place, parameter in () if self.is_whole else self._trained.items():
+            parameter.grad = metrics.pop(place, None)
+        return metrics
 
     def prepare(
         self, batch: Mapping[str, Any], tau: float, options: Mapping[str, Any], keep_state: bool = False
@@ -211,6 +220,9 @@ class TracedStep:
         with torch.no_grad():
             metrics = {name: value.clone() for name, value in metrics.items()}  # as they were before the step
             used = [(item, g) for item, g in zip(work, gradients, strict=True) if g is not None]
+            if not self.is_whole:  # numbered among the metrics
+                place = {id(weights[id(parameter)]): place for place, parameter in self._trained.items()}
+                return metrics | {place[id(w.weight)]: torch.empty_like(w.weight).copy_(g) for w, g in used}  # type: ignore[operator]
             used = used if scale is None else [(item, g.clone()) for item, g in used]
             finite = None if scale is None else loss_scale.unscale([g for _, g in used], scale)
             norms = []

@@ -12,8 +12,6 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 
-from paceline.errors import UsageError
-
 Group = dict[str, Any]
 
 
@@ -65,39 +63,6 @@ def _sgd(
     parameter.sub_(rate * gradient)
 
 
-def _laprop(
-    group: Group, parameter: Tensor, gradient: Tensor, state: dict[str, Tensor], numbers: Tensor
-) -> None:
-    rate, clip, epsilon, first_rate, second_rate = numbers
-    most = clip * parameter.square().sum().sqrt().clamp(min=1e-3)
-    gradient = gradient / (gradient.square().sum().sqrt() / most).clamp(min=1)
-    step = state["step"].add_(1)
-    first_scale, second_scale = (-(step * (-r).log1p()).expm1() for r in (first_rate, second_rate))
-    second = state["square_avg"].add_(second_rate * (gradient * gradient - state["square_avg"]))
-    normalised = gradient / (second.sqrt() * second_scale.rsqrt() + epsilon)
-    parameter.sub_((rate / first_scale) * state["exp_avg"].add_(first_rate * (normalised - state["exp_avg"])))
-
-
-class LaProp(Optimizer):
-    """DreamerV3's optimiser: clip each gradient to `clip` times its weights' norm, divide by its running RMS,
-    and only then apply momentum."""
-
-    def __init__(self, parameters: Any, lr: float, clip: float = 0.3, eps: float = 1e-20) -> None:
-        super().__init__(
-            parameters, {"lr": lr, "clip": clip, "eps": eps, "betas": (0.9, 0.999), "capturable": True}
-        )
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        rule = _RULES[LaProp]
-        for group in self.param_groups:
-            numbers = torch.tensor(rule.numbers(group), device=group["params"][0].device)
-            for parameter in (p for p in group["params"] if p.grad is not None):
-                if not (state := self.state[parameter]):
-                    state.update({name: initial_state(name, parameter, group) for name in rule.state(group)})
-                rule.apply(group, parameter, parameter.grad, state, numbers)
-
-
 _ADAM = Rule(
     lambda _: ("step", "exp_avg", "exp_avg_sq"),
     lambda g: (g["lr"], g["weight_decay"], g["eps"], 1 - g["betas"][0], 1 - g["betas"][1]),
@@ -107,12 +72,6 @@ _ADAM = Rule(
 _RULES: dict[type, Rule] = {
     Adam: _ADAM,
     AdamW: _ADAM,
-    LaProp: Rule(
-        lambda _: ("step", "exp_avg", "square_avg"),
-        lambda g: (g["lr"], g["clip"], g["eps"], 1 - g["betas"][0], 1 - g["betas"][1]),
-        _laprop,
-        (),
-    ),
     RMSprop: Rule(
         lambda _: ("step", "square_avg"),
         lambda g: (g["lr"], g["weight_decay"], g["eps"], 1 - g["alpha"]),
@@ -128,16 +87,11 @@ _RULES: dict[type, Rule] = {
 }
 
 
-def rule_for(optimizer: Optimizer) -> Rule:
-    name = type(optimizer).__name__
-    if type(optimizer) not in _RULES:
-        raise UsageError(
-            f"A compiled Update takes Adam, AdamW, RMSprop or SGD, not {name}. Pass compile=False."
-        )
-    rule = _RULES[type(optimizer)]
-    for option in rule.unsupported:
-        if any(group.get(option) for group in optimizer.param_groups):
-            raise UsageError(f"A compiled Update cannot take {name} with {option}. Pass compile=False.")
+def rule_for(optimizer: Optimizer) -> Rule | None:
+    """None for an optimiser that has to take its own steps."""
+    rule = _RULES.get(type(optimizer))
+    if rule and any(group.get(option) for option in rule.unsupported for group in optimizer.param_groups):
+        return None
     return rule
 
 

@@ -18,6 +18,7 @@ class ReplayStatistics(nn.Module):
         super().__init__()
         self._update_observations, self._scale_rewards = update_observations, scale_rewards
         self.rewards = Normalizer(1)
+        self._paid, self._factor = False, 1.0
 
     def calibrate(self, sample: Callable[[], dict[str, Any]]) -> None:
         for _ in range(_CALIBRATION_BATCHES):
@@ -25,11 +26,14 @@ class ReplayStatistics(nn.Module):
 
     def scaled_reward(self, batch: dict[str, Any], update: int) -> Tensor:
         """The rewards over their root mean square. Now and then, this also counts the batch."""
-        if update % _UPDATES_BETWEEN == 0:
+        if update % _UPDATES_BETWEEN == 0 or (
+            self._scale_rewards and not self._paid and batch["reward"].any()
+        ):
             self._count(batch)
         return batch["reward"] * self._factor if self._scale_rewards else batch["reward"]
 
     def _count(self, batch: dict[str, Any]) -> None:
         self._update_observations(batch["obs"])
         self.rewards.update(batch["reward"][batch["reward"] != 0])  # or a sparse reward would be blown up
+        self._paid = bool(self.rewards.count)
         self._factor = max(float(self.rewards.var + self.rewards.mean.square()), 1e-30) ** -0.5

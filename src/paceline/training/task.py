@@ -62,7 +62,7 @@ class Task:
             raise UsageError(
                 "profile_workers must be among the workers of a sync or async collector, from 0."
             )
-        self.settings = settings
+        self.settings = dataclasses.replace(settings, num_envs=count)
         if self._remote:
             self.env = self._evaluation_env = self._build(self._evaluation_count(), 0)
         else:

@@ -34,7 +34,8 @@ class Update:
 
     Args:
         loss: a module that maps a batch to `(scalar, metrics)` and holds all that is trained.
-        optimizer: one, or several over different parameters. Compiling takes Adam, AdamW, RMSprop and SGD.
+        optimizer: one, or several over different parameters. Adam, AdamW, RMSprop and SGD can be part of a
+            graph; with any other, the graph ends at the gradients.
         max_grad_norm: the norm that each optimiser's gradient is clipped to.
         targets: `(module, target)` pairs inside `loss`. After the step, each target's parameters move a
             fraction `tau` of the way to the module's, and its buffers all of it.
@@ -86,7 +87,7 @@ class Update:
         `tau` applies to this step alone, and `options` go to the loss. Each choice gets a graph of its own.
         """
         tau = self.tau if tau is None else tau
-        if self._graph:
+        if self._graph and self._graph.is_whole:
             return self._graph(batch, tau, options)
         groups = [
             [p for group in optimizer.param_groups for p in group["params"]] for optimizer in self.optimizers
@@ -94,9 +95,12 @@ class Update:
         for parameters in groups:
             for parameter in parameters:
                 parameter.grad = None
-        with torch.enable_grad():
-            value, metrics = self._forward(batch, options)
-            (value if self._loss_scale is None else value * self._loss_scale[0]).backward()
+        if self._graph:
+            metrics = self._graph(batch, tau, options)
+        else:
+            with torch.enable_grad():
+                value, metrics = self._forward(batch, options)
+                (value if self._loss_scale is None else value * self._loss_scale[0]).backward()
         with torch.no_grad():
             gradients = [[p.grad for p in parameters if p.grad is not None] for parameters in groups]
             every = [gradient for own in gradients for gradient in own]

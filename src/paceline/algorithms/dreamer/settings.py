@@ -82,8 +82,8 @@ class WorldSettings(CollectingSettings):
         rows = self.num_envs * self.sequence_length
         if settings.buffer_size and settings.buffer_size < 2 * rows + 2:
             raise UsageError(
-                f"Sequences of {self.sequence_length} from {self.num_envs} envs need a buffer_size of at least "
-                f"{2 * rows + 2:,}, not {settings.buffer_size:,}."
+                f"Sequences of {self.sequence_length} from {self.num_envs} envs need a buffer_size of "
+                f"at least {2 * rows + 2:,}, not {settings.buffer_size:,}."
             )
         if self.warmup_steps < rows:
             raise UsageError(

@@ -9,6 +9,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from paceline.algorithms.dreamer.agent import WorldAgent
+from paceline.algorithms.dreamer.laprop import LaProp
 from paceline.algorithms.dreamer.settings import WorldSettings
 from paceline.algorithms.dreamer.world import (
     Batch,
@@ -19,7 +20,6 @@ from paceline.algorithms.dreamer.world import (
 )
 from paceline.errors import UsageError
 from paceline.nn.latent.layers import Dense, TwoHot
-from paceline.training.optimizer_rules import LaProp
 from paceline.training.run import Run
 from paceline.training.settings import setting
 

@@ -57,6 +57,8 @@ class ActionRepeat(Transform):
                 "ActionRepeat must pause an env whose episode has ended, which this simulator cannot. "
                 "Use its own frame skip, or give make_env the single envs instead of a vector env."
             )
+        if self.times > 1 and spaces.uses_action_mask(self.observation_space, self.action_space):
+            raise UsageError("ActionRepeat cannot go with an action_mask: a held action may become illegal.")
         self.out.score = 1 * self.out.reward
 
     def _step(self, action: Tree, mask: Array | None) -> None:
