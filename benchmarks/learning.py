@@ -11,6 +11,7 @@ import re
 import statistics
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ sys.path.append(str(ROOT / "tests"))
 
 LARGE = {"scale": 1e3, "offset": 5e4, "low": 200.0, "high": 900.0, "pay": 1e3}
 SMALL = {"scale": 1e-5, "low": -1e-3, "high": 2e-3, "pay": 1e-4}
+RAY = {"collector": "ray", "ray_address": "local"}
 
 
 @dataclasses.dataclass
@@ -32,7 +34,7 @@ class Task:
     steps: int
     mark: float | None
     published: str = ""
-    seeds: int = 3
+    seeds: range = range(3)
     settings: dict = dataclasses.field(default_factory=dict)
     variant: str = ""
     panel: str = ""
@@ -43,12 +45,12 @@ class Task:
 
 
 TASKS = [
-    Task("ppo", "CartPole-v1", 100_000, 475, "500 at 100k (Zoo)", seeds=10),
+    Task("ppo", "CartPole-v1", 100_000, 475, "500 at 100k (Zoo)", seeds=range(10)),
     Task("a2c", "CartPole-v1", 200_000, 475, "500 at 500k (Zoo)"),
-    Task("reinforce", "CartPole-v1", 300_000, 475),
-    Task("dqn", "CartPole-v1", 50_000, 475, "500 at 50k (Zoo)"),
+    Task("reinforce", "CartPole-v1", 300_000, 475, seeds=range(10, 13)),
+    Task("dqn", "CartPole-v1", 100_000, 475, "500 at 50k (Zoo)", seeds=range(10, 13)),
     Task("ppo", "Acrobot-v1", 100_000, -100, "-74 at 1M (Zoo)"),
-    Task("dqn", "Acrobot-v1", 60_000, -100, "-77 at 100k (Zoo)"),
+    Task("dqn", "Acrobot-v1", 100_000, -100, "-77 at 100k (Zoo)", seeds=range(10, 13)),
     Task("ppo", "Pendulum-v1", 100_000, -200, "-172 at 100k (Zoo)", panel="Pendulum-v1, on-policy"),
     Task("sac", "Pendulum-v1", 20_000, -200, "-157 at 20k (Zoo)"),
     Task("td3", "Pendulum-v1", 20_000, -200, "-152 at 20k (Zoo)"),
@@ -56,19 +58,29 @@ TASKS = [
     Task("redq", "Pendulum-v1", 6000, -200),
     Task("cql", "Pendulum-v1", 20_000, None, panel="Pendulum-v1, offline"),
     Task("iql", "Pendulum-v1", 30_000, None, panel="Pendulum-v1, offline"),
+    Task("ppo", "CartPole-v1", 100_000, 475, settings=RAY, variant="ray", panel="Through Ray: CartPole-v1"),
+    Task(
+        "sac",
+        "Pendulum-v1",
+        20_000,
+        -200,
+        settings=RAY | {"rollout_steps": 32},
+        variant="ray",
+        panel="Through Ray: Pendulum-v1",
+    ),
     Task("ppo", "toys:Reach", 40_000, -3, settings={"env_kwargs": LARGE}, variant="large"),
     Task("ppo", "toys:Reach", 40_000, -3, settings={"env_kwargs": SMALL}, variant="small"),
     Task("ppo", "toys:Cue", 40_000, None),
     Task("ppo", "toys:Cue", 40_000, 0.95, settings={"recurrent": "gru"}, variant="gru"),
     Task("ppo", "HalfCheetah-v5", 1_000_000, 1443, "1,443 (CleanRL)"),
     Task("ppo", "Hopper-v5", 1_000_000, 2383, "2,383 (CleanRL)"),
-    Task("sac", "HalfCheetah-v5", 100_000, None, seeds=1, panel="HalfCheetah-v5, SAC"),
+    Task("sac", "HalfCheetah-v5", 100_000, None, seeds=range(1), panel="HalfCheetah-v5, SAC"),
     Task(
         "stable-baselines3",
         "HalfCheetah-v5",
         100_000,
         None,
-        seeds=1,
+        seeds=range(1),
         variant="sac",
         panel="HalfCheetah-v5, SAC",
     ),
@@ -168,7 +180,7 @@ def draw(results):
         plot.fill_between(grid, curves.min(0), curves.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
         if task.mark is not None:
             plot.axhline(task.mark, color="grey", linestyle=":")
-        plot.set_title(panel.rpartition(":")[2], fontsize=10), plot.legend(fontsize=8, frameon=False)
+        plot.set_title(panel.removeprefix("toys:"), fontsize=10), plot.legend(fontsize=8, frameon=False)
         plot.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
     figure.savefig(PAGE.with_suffix(".png"), dpi=80)
 
@@ -181,9 +193,7 @@ def _binned(curve, grid):
 
 
 def write_page():
-    results = {
-        task.name: [json.loads(kept(task, seed).read_text()) for seed in range(task.seeds)] for task in TASKS
-    }
+    results = {task.name: [json.loads(kept(task, seed).read_text()) for seed in task.seeds] for task in TASKS}
     head = (
         "| algorithm | env | steps | evaluation | each seed | late training | mark: seeds past | to compare |"
     )
@@ -200,12 +210,12 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     arguments = parser.parse_args()
     KEPT.mkdir(parents=True, exist_ok=True)
-    missing = [(task, seed) for task in TASKS for seed in range(task.seeds) if not kept(task, seed).exists()]
+    missing = [(task, seed) for task in TASKS for seed in task.seeds if not kept(task, seed).exists()]
     jobs = [job for job in missing if any(name in job[0].name for name in arguments.names or [""])]
     if any(task.algorithm in ("cql", "iql") for task, _ in jobs):
         mixed_dataset()
-    with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
-        list(pool.imap_unordered(run, jobs))
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(run, jobs))
     if len(jobs) == len(missing):
         write_page()
     else:

@@ -3,7 +3,10 @@
 import copy
 import functools
 import io
+import os
 import pickle
+import time
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -12,10 +15,12 @@ import safetensors.torch
 import torch
 from tensordict.nn import TensorDictModule
 from torchrl import collectors, data, envs
+from torchrl.collectors.distributed import RayCollector
 
 import paceline
 import simulators
 from paceline.collect.weights import Snapshot
+from paceline.workers.ray_cluster import connected
 
 STEPS = 100
 
@@ -146,3 +151,65 @@ def test_weight_sync(compare, closing, width, transport):
         compare(lambda: (ours.update_policy_weights(), ours._fleet.load()), others, targets_by_name)
     finally:
         theirs.shutdown()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)  # for the actors
+        with connected("local", 8):
+            yield
+
+
+@pytest.mark.parametrize("steps", [STEPS, 1000])
+@pytest.mark.parametrize("simulator", SIMULATORS)
+def test_ray(compare, closing, cluster, simulator, steps):
+    """`steps` a rollout, over two workers."""
+    if (simulator, steps) == ("pong", 1000):
+        pytest.skip("not a workload of the suite")
+    source, make = SIMULATORS[simulator]
+    ours, local = (
+        closing(kind(source, None, steps=steps // 2))
+        for kind in (paceline.RayCollector, paceline.MultiSyncCollector)
+    )
+    theirs = RayCollector(
+        [make] * 2, None, frames_per_batch=steps, total_frames=-1, sync=True, remote_configs={"num_cpus": 1}
+    )
+
+    def two_thousand(collect):
+        return lambda: [collect() for _ in range(2000 // steps)]
+
+    others = {
+        "MultiSyncCollector": two_thousand(local.collect),
+        "TorchRL": two_thousand(iter(theirs).__next__),
+    }
+    try:
+        compare(
+            two_thousand(ours.collect),
+            others,
+            {"MultiSyncCollector": 0.8 * (steps == 1000), "TorchRL": 1},
+            2000,
+            rounds=7,
+        )
+    finally:
+        theirs.shutdown()
+
+
+def test_ray_costs(note, closing, cluster):
+    """The learner's CPU time, in all its threads, for a rollout and for a version of the weights."""
+
+    def learner_milliseconds(function, calls=200):
+        function()
+        began = time.process_time()
+        for _ in range(calls):
+            function()
+        return 1e3 * (time.process_time() - began) / calls
+
+    for make in (simulators.flat, simulators.images):
+        with paceline.RayCollector(make, None, steps=STEPS) as collector:
+            note(f"{learner_milliseconds(collector.collect) / 2:.2f} ms a rollout of {make.__name__}")
+    for width in (316, 3162):
+        policy = torch.nn.Linear(width, width)
+        with paceline.RayCollector(simulators.flat, policy) as collector:
+            spent = learner_milliseconds(lambda c=collector: (c.update_policy_weights(), c._fleet.load()), 20)
+            note(f"{spent:.2f} ms a version of {width**2:,} parameters")

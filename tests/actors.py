@@ -36,4 +36,4 @@ class Counter:
         return torch.zeros(num_envs, 1)
 
     def __call__(self, obs, state):
-        return {"action": torch.zeros(len(obs), dtype=torch.int64), "state": state.add_(1)}
+        return {"action": torch.zeros(len(state), dtype=torch.int64), "state": state.add_(1)}

@@ -39,6 +39,7 @@ _EXPORTS = {
         "Episodes",
         "MultiAsyncCollector",
         "MultiSyncCollector",
+        "RayCollector",
         "evaluate",
         "share_gpus",
         "weights_checksum",

@@ -77,6 +77,7 @@ def test_settings_survive_being_written_and_text_stays_text():
     }
     settings = dataclasses.replace(EXPECTED, env_kwargs=arguments, max_grad_norm=None, seed=2**63)
     assert from_file(config_text(dataclasses.asdict(settings))) == settings
+    assert from_file(r'{"env_kwargs": {"a": "\ud83d\udd27"}}').env_kwargs == {"a": "\U0001f527"}
     assert from_file("env_kwargs: {a: no, b: 010, c: 3e-4}").env_kwargs == {"a": "no", "b": "010", "c": 3e-4}
 
 

@@ -44,7 +44,7 @@ class DQNSettings(OffPolicySettings):
     warmup_steps: int = setting(10_000, "random steps before learning starts: a tenth of the run", least=0)
     # Actions that change at every step cancel out, and may never find a sparse reward.
     warmup_hold: int = 5
-    n_step: int = 8
+    n_step: int = 5
     updates_per_step: float = 0.25
     double: bool = setting(True, "let the online network choose the next action, and the target value it")
     dueling: bool = setting(True, "learn a state's value and its actions' advantages in separate streams")

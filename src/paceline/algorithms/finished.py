@@ -113,7 +113,7 @@ def _opened(
     if env_kwargs is not None:
         changes["env_kwargs"] = env_kwargs
     if hasattr(settings, "collector"):
-        changes |= {"collector": "local", "max_restarts": 0}
+        changes |= {"collector": "local", "max_restarts": 0, "ray_address": None}
     with (
         isolated(seed),
         Task(trained_on if env is None else env, dataclasses.replace(settings, **changes)) as task,

@@ -121,7 +121,10 @@ def _train(agent: Agent, task: Task, run: Run) -> None:
     except TrainingError:
         raise
     except BaseException:  # after Ctrl-C or an env's exception too, what has been learned is kept
-        run.save()  # or if the cause was weights that diverged, this says so
+        if run.step or run.updates:
+            run.save()  # or if the cause was weights that diverged, this says so
+        else:
+            run.discard()
         raise
     run.save()
     if not run.updates:

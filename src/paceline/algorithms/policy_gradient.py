@@ -215,7 +215,7 @@ class PolicyGradientAgent(OnPolicyAgent):
 
         data = {key: rollout[key] for key in ("obs", "raw_action", "log_prob")}
         arguments = (self.rewards(rollout), value, next_value, rollout["terminated"], rollout["truncated"])
-        if settings.collector == "async":
+        if settings.lags:
             # Older weights acted. V-trace corrects for that, and steps are measured from the present ones.
             data["log_prob"] = loss._log_prob(features, rollout)[0]
             _, target = vtrace(

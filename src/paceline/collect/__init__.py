@@ -5,6 +5,7 @@ from paceline.collect.episodes import Episodes
 from paceline.collect.evaluation import evaluate
 from paceline.collect.multi import MultiAsyncCollector, MultiSyncCollector
 from paceline.collect.placement import share_gpus
+from paceline.collect.ray_collector import RayCollector
 from paceline.collect.weights import weights_checksum
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Episodes",
     "MultiAsyncCollector",
     "MultiSyncCollector",
+    "RayCollector",
     "evaluate",
     "share_gpus",
     "weights_checksum",

@@ -5,7 +5,7 @@ import functools
 import logging
 import pickle
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,11 +43,7 @@ class Fleet:
         step_timeout: float | None,
         max_restarts: int,
     ) -> None:
-        count, memory = len(recipes), SharedMemory() if step_timeout else None
-        self._recipes = [
-            dataclasses.replace(r, pulse=(memory, count, i) if memory else None)
-            for i, r in enumerate(recipes)
-        ]
+        count, self._recipes = len(recipes), list(recipes)
         self._shared_weights, self._timeout, self._max_restarts = shared_weights, step_timeout, max_restarts
         self.restarts = 0
         self.pending: dict[int, tuple[Request, int]] = {}
@@ -60,19 +56,31 @@ class Fleet:
         self._publishing = threading.Lock()
         names = [f"Worker {index} ({name_envs(recipe.ids)})" for index, recipe in enumerate(recipes)]
         try:
-            self._group = WorkerGroup([functools.partial(CollectorWorker, r) for r in self._recipes], names)
+            self._group = self._start(names)
         except (pickle.PicklingError, TypeError) as error:
             raise UsageError(
                 f"The env's factory or policy_factory cannot be sent to a worker: {error}. "
                 "Have it build what it needs, instead of referring to it."
             ) from None
-        if memory:
-            self._group.pulses = memory.map([((count,), np.float64)])[0]
         try:
             self._agree(source)
         except BaseException:
             self.close()
             raise
+
+    def _start(self, names: list[str]) -> WorkerGroup:
+        count, memory = len(names), SharedMemory() if self._timeout else None
+        if memory:
+            self._recipes = [
+                dataclasses.replace(r, pulse=(memory, count, i)) for i, r in enumerate(self._recipes)
+            ]
+        group = WorkerGroup([self._factory(recipe) for recipe in self._recipes], names)
+        if memory:
+            group.pulses = memory.map([((count,), np.float64)])[0]
+        return group
+
+    def _factory(self, recipe: Recipe, *more: Any) -> Callable[[], Any]:
+        return functools.partial(CollectorWorker, recipe, *more)
 
     def _agree(self, source: nn.Module | None) -> None:
         described = self._group.call_all("describe")
@@ -144,9 +152,9 @@ class Fleet:
         """Have every worker load the newest weights now, as it otherwise would for its next rollout."""
         self._group.call_each("load", [(self._news_for(index),) for index in range(len(self))])
 
-    def call(self, worker: int, method: str, *args: Any) -> None:
+    def call(self, worker: int, method: str, *args: Any) -> Any:
         self._group.send(worker, method, *args)
-        self._group.gather()
+        return self._group.gather()[worker]
 
     def reach(self, method: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
         replies = self._group.call_all("reach", method, args, kwargs, timeout=self._timeout)
@@ -197,4 +205,4 @@ class Fleet:
         self._sent[worker] = None
         self._starting.add(worker)
         buffer = None if self._buffer is None else self._buffer._for_writers()
-        self._group.restart(worker, functools.partial(CollectorWorker, recipe, buffer, self._attributes))
+        self._group.restart(worker, self._factory(recipe, buffer, self._attributes))

@@ -21,6 +21,7 @@ from paceline.collect.episodes import Episodes
 from paceline.collect.fleet import Arrival, Fleet
 from paceline.collect.placement import Device
 from paceline.collect.recipes import plan_workers
+from paceline.collect.worker import Recipe
 from paceline.envs.base import InfoKeys
 from paceline.envs.make import Transforms
 from paceline.errors import UsageError, require_count
@@ -33,6 +34,8 @@ _TURN_SECONDS = 0.005
 
 
 class _MultiCollector(BaseCollector):
+    _workers_are_here = True  # on this machine, so that they can write into a buffer themselves
+
     def __init__(
         self,
         source: Any,
@@ -87,8 +90,9 @@ class _MultiCollector(BaseCollector):
             common,
             env_options,
             require_count("warmup_hold", warmup_hold),
+            self._workers_are_here,
         )
-        self._fleet = Fleet(
+        self._fleet = self._make_fleet(
             recipes, policies.module_in(policy), transport == "shared", step_timeout, max_restarts
         )
         self.observation_space, self.action_space = self._fleet.observation_space, self._fleet.action_space
@@ -157,7 +161,7 @@ class _MultiCollector(BaseCollector):
         """
         self._background.check()
         if buffer is not None:
-            if not isinstance(buffer.storage, SharedStorage):
+            if self._workers_are_here and not isinstance(buffer.storage, SharedStorage):
                 raise UsageError("Workers can only write into a ReplayBuffer(..., storage=SharedStorage()).")
             least = max(self.warmup_steps - self.steps_collected, 0) if min_steps is None else min_steps
             limiter = Limiter(
@@ -165,7 +169,9 @@ class _MultiCollector(BaseCollector):
             )
             self.stop()
             with self._idle():
-                self._fleet.attach(buffer)
+                if self._workers_are_here:
+                    self._fleet.attach(buffer)
+            self._writer = buffer._for_writers()
             self._buffer, self._limiter, self._steps_at_start = buffer, limiter, self.steps_collected
             while self._ready:
                 buffer.add_rollout(_side_by_side([self._ready[0]]))
@@ -207,6 +213,11 @@ class _MultiCollector(BaseCollector):
         self._background.pause(abandon=True)
         self._fleet.close()
 
+    def _make_fleet(
+        self, recipes: Sequence[Recipe], source: nn.Module | None, shared: bool, *options: Any
+    ) -> Fleet:
+        return Fleet(recipes, source, shared, *options)
+
     def _next(self) -> list[Arrival]:
         raise NotImplementedError
 
@@ -223,7 +234,8 @@ class _MultiCollector(BaseCollector):
 
     def _save_trace(self, worker: int, path: Path) -> None:
         with self._idle():
-            self._fleet.call(worker, "save_trace", path.resolve())
+            if trace := self._fleet.call(worker, "end_trace"):
+                path.write_bytes(trace)
 
     @contextlib.contextmanager
     def _collecting(self) -> Iterator[None]:
@@ -286,11 +298,13 @@ class _MultiCollector(BaseCollector):
     def _turn(self, may_ask: bool) -> bool:
         if may_ask:
             self._ask_idle_workers(
-                True, lambda steps: self._limiter.may_collect(steps - self._steps_at_start)
+                self._workers_are_here, lambda steps: self._limiter.may_collect(steps - self._steps_at_start)
             )
         if not self._fleet.pending:
             return False
         if arrival := self._fleet.receive(_TURN_SECONDS):
+            if not self._workers_are_here:
+                self._writer.add_rollout(tree.unflatten(arrival.nesting, arrival.leaves))
             self._count([arrival])
         return True
 

@@ -24,6 +24,7 @@ def plan_workers(
     common: dict[str, Any],
     env_options: tuple[Any, Any, Mapping[str, Any] | None],
     warmup_hold: int,
+    here: bool,
 ) -> list[Recipe]:
     """`per_worker` holds the arguments that may be given once or for each worker, and `common` the rest."""
     total = require_count("workers", workers) * require_count("envs_per_worker", envs_per_worker)
@@ -53,7 +54,8 @@ def plan_workers(
             policies.build(factory)  # says what is wrong
         placement = Placement(**own, **common)
         # An env on a GPU stays there until its worker hands a rollout over, so only the worker can judge it.
-        placement.check(device_of(policy), None if torch.cuda.is_available() else CPU)
+        if here:
+            placement.check(device_of(policy), None if torch.cuda.is_available() else CPU)
         options = {**sources.device_option(source, placement.env_device), **(env_kwargs or {})}
         build_env, _ = env_builder(source, transforms, info_keys, options, in_worker=True)
         ids = range(worker * envs_per_worker, (worker + 1) * envs_per_worker)

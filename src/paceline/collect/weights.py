@@ -90,7 +90,8 @@ class Snapshot:
         self.layout, self._memory, self._lock, arrays = state
         sizes = [int(np.prod(shape)) * dtype.itemsize for shape, dtype, _ in self.layout.values()]
         plan: Any = [((1,), np.int64), ((len(sizes),), bool), *(((size,), np.uint8) for size in sizes)]
-        self._arrays = arrays or (
+        # Ray's object store gives read-only arrays, which torch does not take.
+        self._arrays = [np.require(array, requirements="W") for array in arrays or ()] or (
             self._memory.map(plan) if self._memory else [np.zeros(*entry) for entry in plan]
         )
         self._version, self._present, *raw = self._arrays

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -103,10 +104,10 @@ class CollectorWorker:
         self._parcel: Parcel | None = None
         self._version = 0
         self._trace: Trace | None = None
-        self._pulse, self._grace = np.zeros(1), _SECONDS_TO_COMPILE
+        self.pulse, self._grace = np.zeros(1), _SECONDS_TO_COMPILE
         if recipe.pulse:
             memory, length, place = recipe.pulse
-            self._pulse = memory.map([((length,), np.float64)])[0][place : place + 1]
+            self.pulse = memory.map([((length,), np.float64)])[0][place : place + 1]
             for name in ("_checked_step", "reset"):
                 setattr(env, name, functools.partial(self._timed, getattr(env, name)))
 
@@ -124,7 +125,7 @@ class CollectorWorker:
 
     def collect(self, snapshot: Snapshot | None, *fields: Any) -> Report:
         request, collector = Request(*fields), self._collector
-        self._pulse[0] = time.monotonic() + self._grace
+        self.pulse[0] = time.monotonic() + self._grace
         self._phase("load weights", self.load, snapshot)
         checksum = weights_checksum(self._module) if request.checksum else None
         before = collector.steps_collected
@@ -153,11 +154,15 @@ class CollectorWorker:
         self._trace, self._collector._traced = Trace(**options), True
         self._trace.start()
 
-    def save_trace(self, path: Path) -> None:
-        if self._trace:  # unless this has replaced the worker that was traced
-            self._trace.stop()
-            self._trace.save(path)
-        self._trace, self._collector._traced = None, False
+    def end_trace(self) -> bytes:
+        """Empty if this has replaced the worker that was traced."""
+        trace, self._trace, self._collector._traced = self._trace, None, False
+        if trace is None:
+            return b""
+        trace.stop()
+        with tempfile.TemporaryDirectory() as folder:
+            trace.save(path := Path(folder, "trace.json"))
+            return path.read_bytes()
 
     def close(self) -> None:
         self._env.close()
@@ -178,9 +183,9 @@ class CollectorWorker:
         return new, [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
 
     def _timed(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._pulse[0] = time.monotonic()
+        self.pulse[0] = time.monotonic()
         result = method(*args, **kwargs)
-        self._pulse[0] = time.monotonic() + self._grace
+        self.pulse[0] = time.monotonic() + self._grace
         return result
 
     @staticmethod

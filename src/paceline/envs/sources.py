@@ -129,6 +129,12 @@ def load(reference: str) -> Any:
     raise UsageError(f"{where} defines no {name!r}.{nearest(name, public)}")
 
 
+def by_value(source: Any) -> Any:
+    """`source` with what `file.py:name` refers to in place of the name, for a machine that lacks the file."""
+    is_file = isinstance(source, str | Path) and str(source).rpartition(":")[0].endswith(".py")
+    return load(str(source)) if is_file else source
+
+
 def name_of(source: Any) -> str:
     """What to call an env or a factory in a file, such that it can be found from anywhere if possible."""
     if isinstance(source, str | Path):

@@ -107,10 +107,10 @@ def _mapping(node: yaml.MappingNode, top: bool) -> dict[str, Any]:
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode):
             raise _problem(key, "a name must be plain text")
-        name = re.sub(r"[- ]", "_", key.value.strip().lstrip("-").lower()) if top else key.value
+        name = re.sub(r"[- ]", "_", key.value.strip().lstrip("-").lower()) if top else _text(key)
         if name in result:
             raise _problem(key, f"{name} is set a second time")
-        result[name] = value.value if top and isinstance(value, yaml.ScalarNode) else _untyped(value)
+        result[name] = _text(value) if top and isinstance(value, yaml.ScalarNode) else _untyped(value)
     return result
 
 
@@ -119,7 +119,12 @@ def _untyped(node: yaml.Node) -> Any:
         return _mapping(node, top=False)
     if isinstance(node, yaml.SequenceNode):
         return [_untyped(item) for item in node.value]
-    return node.value if getattr(node, "style", None) else guess_value(node.value)
+    return _text(node) if getattr(node, "style", None) else guess_value(node.value)
+
+
+def _text(node: yaml.Node) -> str:
+    """JSON writes an emoji as two escapes, which PyYAML leaves apart."""
+    return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 def _problem(where: Any, problem: str) -> yaml.MarkedYAMLError:

@@ -222,7 +222,7 @@ class TracedStep:
             used = [(item, g) for item, g in zip(work, gradients, strict=True) if g is not None]
             if not self.is_whole:  # numbered among the metrics
                 place = {id(weights[id(parameter)]): place for place, parameter in self._trained.items()}
-                return metrics | {place[id(w.weight)]: torch.empty_like(w.weight).copy_(g) for w, g in used}  # type: ignore[operator]
+                return metrics | {place[id(w.weight)]: torch.empty_like(w.weight).copy_(g) for w, g in used}  # type: ignore[return-value]
             used = used if scale is None else [(item, g.clone()) for item, g in used]
             finite = None if scale is None else loss_scale.unscale([g for _, g in used], scale)
             norms = []

@@ -46,7 +46,7 @@ class CollectingSettings(OnlineSettings):
 
     def resolved(self, observation_space: Space) -> Self:
         if self.background and self.collector == "local":
-            raise UsageError("background needs workers to collect: use --collector sync or async.")
+            raise UsageError("background needs workers to collect: use --collector sync, async or ray.")
         whole_run = min(2 * self.steps + 1000, 100_000 if spaces.has_images(observation_space) else 1_000_000)
         return dataclasses.replace(
             super().resolved(observation_space), buffer_size=self.buffer_size or whole_run

@@ -26,9 +26,7 @@ class OnPolicyAgent(NetworkAgent):
         run.watch(collector)
         while run.step < settings.steps:
             with run.phases["collect"]:
-                rollout, episodes = _collect(
-                    collector, settings.workers if settings.collector == "async" else 1
-                )
+                rollout, episodes = _collect(collector, settings.workers if settings.lags else 1)
                 rollout = tree.map_leaves(
                     lambda x: x.to(settings.device) if isinstance(x, Tensor) else x, rollout
                 )

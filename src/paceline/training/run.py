@@ -1,10 +1,12 @@
 """A run folder while it is being written: `config.yaml`, `metrics.jsonl` and the checkpoints."""
 
 import collections
+import contextlib
 import itertools
 import json
 import math
 import re
+import shutil
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -153,6 +155,14 @@ class Run:
             self._saved_step = self.step
             for also in self.on_save:
                 also()
+
+    def discard(self) -> None:
+        """Remove what this has written, so that the folder can be used again."""
+        shutil.rmtree(self.path / CHECKPOINTS, ignore_errors=True)
+        for name in (CONFIG, METRICS):
+            (self.path / name).unlink()
+        with contextlib.suppress(OSError):
+            self.path.rmdir()
 
     def diverged(self, what: str) -> TrainingError:
         return TrainingError(

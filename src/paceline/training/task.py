@@ -1,16 +1,27 @@
 """The envs of a run, built as its settings say: to collect from, and to evaluate on."""
 
 import contextlib
+import copy
 import dataclasses
+import math
 from typing import Any, Literal, Self
 
 import torch
 
 from paceline import seeding
-from paceline.collect import Collector, MultiAsyncCollector, MultiSyncCollector, evaluate, share_gpus
+from paceline.collect import (
+    Collector,
+    MultiAsyncCollector,
+    MultiSyncCollector,
+    RayCollector,
+    evaluate,
+    policies,
+    share_gpus,
+)
 from paceline.envs import BatchedEnv, make_env, sources
 from paceline.errors import UsageError
 from paceline.training.settings import Settings, setting
+from paceline.workers.ray_cluster import connected
 
 _DEFAULT_WORKERS = 2
 
@@ -19,14 +30,26 @@ _DEFAULT_WORKERS = 2
 class OnlineSettings(Settings):
     """Of the algorithms that collect as they learn."""
 
-    collector: Literal["local", "sync", "async"] = setting(
-        "local", "where the policy acts: local (here), or in the workers, sync (in step) or async"
+    collector: Literal["local", "sync", "async", "ray"] = setting(
+        "local", "where the policy acts: local (here); in workers, sync (in step) or async; or on ray"
     )
     rollout_steps: int = setting(128, "steps per env between rounds of updates", least=1)
     max_lag: int | None = setting(
         None, "versions of the weights by which async rollouts may lag; auto is twice the workers", least=1
     )
-    max_restarts: int = setting(0, "how many sync or async workers to replace if they fail", least=0)
+    max_restarts: int = setting(0, "how many of the collector's workers to replace if they fail", least=0)
+    ray_address: str | None = setting(
+        None, "the cluster's HOST:PORT, or local for a private one; auto is the Ray that is running"
+    )
+    ray_async: bool = setting(False, "take Ray's rollouts as they are ready, not in step")
+    ray_cpus: float = setting(1, "CPUs that each Ray worker reserves", least=0)
+    ray_gpus: float = setting(0, "GPUs that each reserves; with any, its policy acts there", least=0)
+    ray_timeout: float = setting(60, "seconds that one may wait for room on the cluster", above=0)
+
+    @property
+    def lags(self) -> bool:
+        """Whether rollouts may come from older weights."""
+        return self.collector == "async" or (self.collector == "ray" and self.ray_async)
 
 
 class Task:
@@ -57,7 +80,9 @@ class Task:
         if self._remote and count % workers:
             raise UsageError(f"num_envs, {count}, must be a multiple of workers, {workers}.")
         if not self._remote and hasattr(settings, "collector") and settings.max_restarts:
-            raise UsageError("max_restarts needs --collector sync or async.")
+            raise UsageError("max_restarts needs --collector sync, async or ray.")
+        if getattr(settings, "ray_address", None) and settings.collector != "ray":
+            raise UsageError("ray_address needs --collector ray.")
         if any(worker >= workers * self._remote for worker in settings.profile_workers):
             raise UsageError(
                 "profile_workers must be among the workers of a sync or async collector, from 0."
@@ -84,9 +109,21 @@ class Task:
         }
         if settings.device == "cuda" and not to_host:
             more["policy_device"] = share_gpus(settings.workers)[1]
-        if settings.collector == "async":
-            more["max_lag"] = settings.max_lag
-        kind = MultiAsyncCollector if settings.collector == "async" else MultiSyncCollector
+        kind: Any = MultiAsyncCollector if settings.lags else MultiSyncCollector
+        more |= {"max_lag": settings.max_lag} if settings.lags else {}
+        if settings.collector == "ray":
+            self._stack.enter_context(
+                connected(settings.ray_address, math.ceil(settings.workers * settings.ray_cpus))
+            )
+            kind, device = RayCollector, "cuda" if settings.ray_gpus else "cpu"
+            more |= {
+                "sync": not settings.lags,
+                "policy_device": device,
+                "start_timeout": settings.ray_timeout,
+            }
+            more |= {"cpus_per_worker": settings.ray_cpus, "gpus_per_worker": settings.ray_gpus}
+            if settings.device != "cpu":  # a copy on the GPU could not be unpickled on a node that has none
+                more["policy_factory"] = policies.copier(copy.deepcopy(policy).cpu())
         shape = (settings.workers, settings.num_envs // settings.workers, settings.rollout_steps)
         return self._stack.enter_context(kind(self.source, policy, *shape, settings.seed, **options | more))
 

@@ -15,10 +15,32 @@ from paceline.workers.process import WorkerProcess
 
 _GRACE_SECONDS = 2.0
 _LIVENESS_SECONDS = 0.25  # a dead worker's connection stays open if a child that it forked holds it
-_STOPPED = "The workers have been stopped, by close() or by an earlier error."
 
 
-class WorkerGroup:
+class Group:
+    """What workers have in common, wherever they run: their names, and how their failures are raised."""
+
+    STOPPED = "The workers have been stopped, by close() or by an earlier error."
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = list(names)
+
+    def _unless_failure(self, index: int, reply: Any) -> Any:
+        if type(reply) is Failure:
+            original = reply.exception()
+            if isinstance(original, PacelineError):
+                raise self._error(type(original), index, f"reports: {original}")
+            raise self._error(WorkerError, index, f"raised an exception:\n{reply.traceback}")
+        return reply
+
+    def _error(self, kind: type[PacelineError], index: int, what: str) -> PacelineError:
+        error = kind(f"{self.names[index]} {what}")
+        if isinstance(error, WorkerError):
+            error.worker = index
+        return error
+
+
+class WorkerGroup(Group):
     """Starts one process per factory, and waits until each has built its object.
 
     A call is `send` and then `receive`, or `call_all`. The request `None` calls the object's `step()`
@@ -30,7 +52,7 @@ class WorkerGroup:
     """
 
     def __init__(self, factories: Sequence[Callable[[], Any]], names: Sequence[str]) -> None:
-        self.names = list(names)
+        super().__init__(names)
         packed = [pack(factory) for factory in factories]
         self._workers: list[WorkerProcess] = []
         self._index_of: dict[int, int] = {}
@@ -61,7 +83,7 @@ class WorkerGroup:
     def send(self, index: int, method: str | None = None, *args: Any) -> None:
         """Ask a worker to call a method, and return without waiting."""
         if not self._stop.alive:
-            raise UsageError(_STOPPED)
+            raise UsageError(self.STOPPED)
         self._send_packed(index, None if method is None else pack((method, args)))
 
     def receive(self, timeout: float | None = None, patience: float | None = None) -> tuple[int, Any] | None:
@@ -71,7 +93,7 @@ class WorkerGroup:
         wrong in one is raised here, with its index in `error.worker`.
         """
         if not self._stop.alive:
-            raise UsageError(_STOPPED)
+            raise UsageError(self.STOPPED)
         began = time.monotonic()
         while True:
             seconds = _LIVENESS_SECONDS if patience is None else min(_LIVENESS_SECONDS, patience)
@@ -114,7 +136,7 @@ class WorkerGroup:
 
     def _exchange(self, requests: list[Packed | None], timeout: float | None) -> list[Any]:
         if not self._stop.alive:
-            raise UsageError(_STOPPED)
+            raise UsageError(self.STOPPED)
         try:
             for index, request in enumerate(requests):
                 self._send_packed(index, request)
@@ -152,21 +174,10 @@ class WorkerGroup:
         except EOFError:
             raise self._died(index) from None
         del self._asked_at[index]
-        if type(reply) is Failure:
-            original = reply.exception()
-            if isinstance(original, PacelineError):
-                raise self._error(type(original), index, f"reports: {original}")
-            raise self._error(WorkerError, index, f"raised an exception:\n{reply.traceback}")
-        return index, reply
+        return index, self._unless_failure(index, reply)
 
     def _died(self, index: int) -> PacelineError:
         return self._error(WorkerError, index, f"{self._workers[index].describe_end()}.")
-
-    def _error(self, kind: type[PacelineError], index: int, what: str) -> PacelineError:
-        error = kind(f"{self.names[index]} {what}")
-        if isinstance(error, WorkerError):
-            error.worker = index
-        return error
 
 
 def _stop_all(workers: list[WorkerProcess]) -> None:
