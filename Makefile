@@ -3,7 +3,7 @@ export DEBIAN_FRONTEND := noninteractive
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: train test lint bench learn pin gl
+.PHONY: train test lint bench learn soak pin gl
 
 train: .venv/ready
 	$(BIN)/paceline train ppo CartPole-v1
@@ -22,6 +22,9 @@ bench: .venv-peers/ready gl
 
 learn: .venv-peers/ready
 	$(PEERS)/python benchmarks/learning.py $(ARGS)
+
+soak: .venv/ready-to-test
+	$(BIN)/python tests/soak.py $(ARGS)
 
 .venv/ready: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

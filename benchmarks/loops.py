@@ -1,9 +1,8 @@
 """An agent's own loop, a few steps at a time."""
 
-import dataclasses
-
 from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.training.run import Run
+from paceline.training.run_folder import RunFolder
 from paceline.training.task import Task
 
 
@@ -14,14 +13,18 @@ def assemble(algorithm, env, out, **given):
     agent = kind(
         task.env.observation_space, task.env.action_space, task.settings.resolved(task.env.observation_space)
     )
-    settings = dataclasses.replace(agent.settings, checkpoint_every=None)
-    return agent, task, Run(out, algorithm, env, settings, agent.policy, None, quiet=True)
+    agent.learning_from = (getattr(agent.settings, "warmup_steps", 0), 0)
+    run = Run(RunFolder(out, algorithm, env), agent, None, quiet=True)
+    run.save = lambda: None
+    return agent, task, run
 
 
 def stepping_off_policy(agent, task, run, steps):
     """A function that takes `steps` more steps, with their updates. The warm-up has been done."""
     buffer = agent.make_buffer(100_000)
     collector = task.collector(agent.policy, warmup_steps=agent.settings.warmup_steps)
+
+    run.begin(collector, buffer)
 
     def take(count=steps):
         collector.total_steps = collector.steps_collected + count

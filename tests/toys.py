@@ -236,3 +236,18 @@ class Steered(Count):
 
 class SteeredPicture(Picture):
     action_space = Steered.action_space
+
+
+class Careless(Count):
+    """Draws from NumPy's global stream, as many simulators do."""
+
+    def observe(self):
+        return super().observe() + np.float32(np.random.random())
+
+
+class Paced(Reach):
+    """A `Reach` that takes a millisecond a step, and little of the processor."""
+
+    def step(self, action):
+        time.sleep(0.001)
+        return super().step(action)

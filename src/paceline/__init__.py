@@ -32,6 +32,7 @@ _EXPORTS = {
         "TrainResult",
         "evaluate_run",
         "record",
+        "resume",
         "train",
     ],
     "collect": [

@@ -1,7 +1,9 @@
 """Independent random streams from one seed."""
 
+import random
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,3 +26,14 @@ def env_seeds(seed: int | None, count: int) -> list[int]:
     """
     start = derive(seed, "envs")
     return [(start + index * _STRIDE) % _SEED_RANGE for index in range(count)]
+
+
+def global_streams() -> tuple[Any, Any]:
+    """The state of Python's and NumPy's, as plain values."""
+    name, keys, *rest = np.random.get_state()
+    return random.getstate(), (name, np.asarray(keys).tolist(), *rest)
+
+
+def set_global_streams(state: tuple[Any, Any]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])

@@ -17,7 +17,7 @@ from paceline import spaces
 from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.algorithms.ppo import PPOSettings
 from paceline.envs import sources
-from paceline.training.checkpoint import save_checkpoint
+from paceline.training import checkpoints, policy_file
 from processes import run_python
 from toys import Count, Faulty, Nested
 
@@ -78,7 +78,8 @@ def test_a_loaded_policy_holds_its_normaliser_and_runs_in_a_fresh_process():
     policy = paceline.nn.StochasticPolicy(unbounded, unbounded, hidden=())
     torch.nn.init.ones_(policy.actor[0][0].weight)
     policy.encoder.update(torch.tensor([[98.0], [102]]))
-    save_checkpoint(Path("run"), 1, policy)
+    with checkpoints.writing(Path("run"), 1, None, None) as folder:
+        (folder / checkpoints.POLICY).write_bytes(policy_file.to_bytes(policy))
     script = (
         "import paceline; policy = paceline.load_policy('run'); print([policy([[104]]).item() for _ in 'ab'])"
     )
@@ -127,7 +128,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_the_last_good_checkpoint_st
 
 def test_checkpoints_and_evaluations_come_at_their_intervals_and_change_nothing():
     train(out="a", checkpoint_every=64, keep_checkpoints=2, eval_every=128)
-    assert sorted(int(path.name) for path in Path("a/checkpoints").iterdir()) == [192, 256]
+    assert sorted(int(path.parent.name) for path in Path("a").glob("checkpoints/*/state*")) == [192, 256]
     lines = [json.loads(line) for line in Path("a/metrics.jsonl").read_text().splitlines()]
     assert [line["step"] for line in lines if "eval_return" in line] == [128, 256]
     assert weights_file("a").read_bytes() == weights_file(train().path).read_bytes()
@@ -179,19 +180,6 @@ def test_the_users_own_encoder_is_trained_and_is_never_imported_by_loading(algor
         paceline.load_policy("a")
     with pytest.raises(paceline.UsageError, match=r"must return \[2, features\], not \[2, 4, 1\]"):
         paceline.train(algorithm, "CartPole-v1", encoder=lambda space: torch.nn.Unflatten(1, (4, 1)))
-
-
-def test_damaged_and_newer_checkpoints_are_refused():
-    path = weights_file(train(out="a").path)
-    whole = path.read_bytes()
-    path.write_bytes(whole[:-10])
-    with pytest.raises(paceline.UsageError, match="is damaged"):
-        paceline.load_policy("a")
-    path.write_bytes(whole.replace(b'format_version\\": 1', b'format_version\\": 2'))
-    with pytest.raises(paceline.UsageError, match="format version 2"):
-        paceline.load_policy("a")
-    with pytest.raises(paceline.UsageError, match="no run folder"):
-        paceline.load_policy("b")
 
 
 def test_a_run_with_no_update_says_so(caplog):

@@ -6,7 +6,7 @@ from paceline.algorithms.ddpg import DDPGLoss
 from paceline.algorithms.dqn import DQNLoss
 from paceline.algorithms.finished import evaluate_run, record
 from paceline.algorithms.iql import IQLLoss
-from paceline.algorithms.launch import TrainResult, train
+from paceline.algorithms.launch import TrainResult, resume, train
 from paceline.algorithms.ppo import PPOLoss
 from paceline.algorithms.redq import REDQLoss
 from paceline.algorithms.reinforce import ReinforceLoss
@@ -27,5 +27,6 @@ __all__ = [
     "TrainResult",
     "evaluate_run",
     "record",
+    "resume",
     "train",
 ]

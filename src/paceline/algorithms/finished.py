@@ -16,8 +16,8 @@ from paceline.collect import Collector
 from paceline.envs import BatchedEnv, sources
 from paceline.errors import UsageError, require_count
 from paceline.nn import DeterministicPolicy
-from paceline.training.checkpoint import load_policy
-from paceline.training.run import CONFIG, read_run_config
+from paceline.training.policy_file import load_policy
+from paceline.training.run_folder import read_finished_config
 from paceline.training.runtime import isolated
 from paceline.training.task import Task
 
@@ -30,19 +30,25 @@ def evaluate_run(
     run: StrPath,
     episodes: int = 10,
     *,
+    checkpoint: str | int = "latest",
     seed: int | None = None,
     env: Any = None,
     env_kwargs: dict[str, Any] | None = None,
     encoder: Any = None,
 ) -> list[float]:
-    """Evaluate a run's latest policy on the CPU, and return each episode's return.
+    """Evaluate a run's policy on the CPU, and return each episode's return.
 
     Args:
+        checkpoint: `"latest"`, `"best"` or a step.
         seed: by default the one that the evaluation after training used.
         env, env_kwargs, encoder: by default those of `config.yaml`. Any code that they name is imported.
     """
     require_count("episodes", episodes)
-    with _opened(run, env, env_kwargs, encoder, episodes, seed, "evaluation") as (task, policy, chosen_seed):
+    with _opened(run, checkpoint, env, env_kwargs, encoder, episodes, seed, "evaluation") as (
+        task,
+        policy,
+        chosen_seed,
+    ):
         return task.evaluate(policy, episodes, seed=chosen_seed)
 
 
@@ -53,6 +59,7 @@ def record(
     *,
     sample: bool = False,
     random: float = 0.0,
+    checkpoint: str | int = "latest",
     seed: int | None = None,
     env: Any = None,
     env_kwargs: dict[str, Any] | None = None,
@@ -64,14 +71,18 @@ def record(
         out: an id, such as `"pendulum/mixed-v0"`, for Minari's local store; anything else is a folder.
         sample: explore as in training, instead of taking the likeliest actions.
         random: the share of the steps to take, in episodes of their own, with random actions.
-        env, env_kwargs, encoder: as for `evaluate_run`.
+        checkpoint, env, env_kwargs, encoder: as for `evaluate_run`.
     """
     require_count("steps", steps)
     if not 0 <= random <= 1:
         raise UsageError(f"random must be a share from 0 to 1, not {random}.")
     folder, dataset_id = datasets.destination(out)
     returns: list[float] = []
-    with _opened(run, env, env_kwargs, encoder, 1, seed, "recording") as (task, policy, chosen_seed):
+    with _opened(run, checkpoint, env, env_kwargs, encoder, 1, seed, "recording") as (
+        task,
+        policy,
+        chosen_seed,
+    ):
         task.env.seed(chosen_seed)
         shares = [
             (policy.policy if sample else policy, steps - round(random * steps)),
@@ -90,18 +101,24 @@ def record(
 
 @contextlib.contextmanager
 def _opened(
-    run: StrPath, env: Any, env_kwargs: Any, encoder: Any, most_envs: int, seed: int | None, purpose: str
+    run: StrPath,
+    checkpoint: str | int,
+    env: Any,
+    env_kwargs: Any,
+    encoder: Any,
+    most_envs: int,
+    seed: int | None,
+    purpose: str,
 ) -> Iterator[tuple[Task, DeterministicPolicy, int]]:
-    folder = Path(run).expanduser()
-    if not (folder / CONFIG).is_file():
-        load_policy(run)  # says what is missing
-    algorithm, trained_on, values = read_run_config(folder / CONFIG)
+    algorithm, trained_on, values = read_finished_config(Path(run).expanduser())
     settings: Any = find_algorithm(algorithm).Settings.read(values)
     if env is None and trained_on == sources.UNNAMED:
         raise UsageError(f"{run} was trained on an env that has no importable name. Give one with --env.")
     if encoder is None and values.get("encoder") != sources.UNNAMED:
         encoder = getattr(settings, "encoder", None)
-    policy = load_policy(run, encoder=sources.load(encoder) if isinstance(encoder, str) else encoder)
+    policy = load_policy(
+        run, checkpoint=checkpoint, encoder=sources.load(encoder) if isinstance(encoder, str) else encoder
+    )
     seed = seeding.derive(settings.seed, purpose) if seed is None else require_count("seed", seed, 0)
 
     changes = {

@@ -1,9 +1,10 @@
-"""`paceline.train`: from an algorithm's name, an env and settings to a finished run folder."""
+"""`paceline.train` and `resume`: from an algorithm's name, an env and settings to a finished run folder."""
 
 import contextlib
 import dataclasses
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from paceline.errors import TrainingError, UsageError
 from paceline.nn import DeterministicPolicy
 from paceline.training.agent import Agent
 from paceline.training.evaluations import Evaluations, WorkerEvaluations
-from paceline.training.run import Run, read_run_config, require_free
+from paceline.training.run import Run
+from paceline.training.run_folder import RunFolder, read_finished_config, read_run_config, require_free
 from paceline.training.runtime import isolated, pick_device
 from paceline.training.settings import Settings
 from paceline.training.task import Task
@@ -73,23 +75,60 @@ def train(
     if folder:
         require_free(folder)
 
-    with isolated(chosen.seed), Task(env, chosen, insist="num_envs" in settings) as task:
+    def claim() -> RunFolder:
+        return RunFolder(folder, algorithm, sources.name_of(env))
+
+    return _run(algorithm, env, chosen, "num_envs" in settings, claim, quiet)
+
+
+def resume(
+    run: StrPath,
+    steps: int | None = None,
+    *,
+    device: str | None = None,
+    ray_address: str | None = None,
+    env: Any = None,
+    encoder: Any = None,
+    quiet: bool = False,
+) -> TrainResult:
+    """Go on with a run from its newest checkpoint, to the result that it would have had unbroken.
+
+    Args:
+        steps: a new total, to extend it. Schedules then stretch to that.
+        device, ray_address, env, encoder: by default those of `config.yaml`. Any code they name is imported.
+    """
+    path = Path(run).expanduser()
+    algorithm, env_name, values = read_finished_config(path)
+    kind = find_algorithm(algorithm).Settings
+    if env is None and env_name == sources.UNNAMED:
+        raise UsageError(f"{run} was trained on an env that has no importable name. Give one with --env.")
+    changes = {"steps": steps, "device": device, "ray_address": ray_address, "encoder": encoder}
+    chosen = kind.read(values | {name: value for name, value in changes.items() if value is not None})
+    chosen = dataclasses.replace(chosen, device=pick_device(chosen.device))
+    name = env_name if env is None else sources.name_of(env)
+    with contextlib.closing(RunFolder(path, algorithm, name, exists=True)) as folder:
+        return _run(algorithm, env_name if env is None else env, chosen, True, lambda: folder, quiet)
+
+
+def _run(
+    algorithm: str, env: Any, settings: Any, insist: bool, claim: Callable[[], RunFolder], quiet: bool
+) -> TrainResult:
+    with isolated(settings.seed), Task(env, settings, insist) as task:
         require_fit(algorithm, task.env.action_space)
-        task.settings = chosen = _resolved(task.settings, task.env.observation_space)
-        torch.set_num_threads(chosen.threads)
-        agent = agent_class(task.env.observation_space, task.env.action_space, chosen)
+        task.settings = settings = _resolved(task.settings, task.env.observation_space)
+        torch.set_num_threads(settings.threads)
+        agent = find_algorithm(algorithm)(task.env.observation_space, task.env.action_space, settings)
         policy = agent.policy.deterministic()
-        with (
-            _evaluations(task, policy) as evaluations,
-            Run(folder, algorithm, sources.name_of(env), chosen, agent.policy, evaluations, quiet) as run,
-        ):
-            _train(agent, task, run)
+        with _evaluations(task, policy) as evaluations, contextlib.closing(claim()) as folder:
+            run = _train(agent, task, folder, evaluations, quiet)
+        if not run.updates:
+            log.warning("The run ended before its first update, so the policy is untrained. Raise --steps.")
         policy.requires_grad_(False).eval()
         return TrainResult(
             run.path,
             policy,
             run.step,
-            task.evaluate(policy, chosen.eval_episodes) if chosen.eval_episodes else [],
+            task.evaluate(policy, settings.eval_episodes) if settings.eval_episodes else [],
         )
 
 
@@ -114,21 +153,21 @@ def _evaluations(task: Task, policy: Any) -> contextlib.AbstractContextManager[E
     return contextlib.closing(kind(task, policy))
 
 
-def _train(agent: Agent, task: Task, run: Run) -> None:
-    run.save()  # so that there is always a good checkpoint
+def _train(agent: Agent, task: Task, folder: RunFolder, evaluations: Evaluations | None, quiet: bool) -> Run:
+    run = None
     try:
-        agent.train(task, run)
-    except TrainingError:
+        with Run(folder, agent, evaluations, quiet) as run:
+            if not run.step:
+                run.save(whole=False)  # so that there is always a good policy
+            agent.train(task, run)
+    except BaseException as error:
+        if not (run and (run.step or run.updates)):
+            folder.discard()
+        elif not isinstance(error, TrainingError):
+            # In mid-round, only the policy is sure to be whole. If it has diverged, this says so.
+            run.save(whole=False)
         raise
-    except BaseException:  # after Ctrl-C or an env's exception too, what has been learned is kept
-        if run.step or run.updates:
-            run.save()  # or if the cause was weights that diverged, this says so
-        else:
-            run.discard()
-        raise
-    run.save()
-    if not run.updates:
-        log.warning("The run ended before its first update, so the policy is untrained. Raise --steps.")
+    return run
 
 
 def _resolved(settings: Settings, observation_space: Any) -> Any:

@@ -74,6 +74,7 @@ class Reinforce(PolicyGradientAgent):
     """A step waits until its episode has ended, or until the rest would be discounted to nearly nothing."""
 
     Settings = ReinforceSettings
+    KEPT = ("waiting",)
 
     def __init__(self, observation_space: Space, action_space: Space, settings: ReinforceSettings) -> None:
         super().__init__(observation_space, action_space, settings)

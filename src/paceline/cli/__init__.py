@@ -10,6 +10,7 @@ from paceline.errors import PacelineError, UsageError, nearest
 
 _COMMANDS = {
     "train": commands.train,
+    "resume": commands.resume,
     "eval": commands.evaluate,
     "record": commands.record,
     "check": commands.check,
@@ -20,6 +21,7 @@ Paceline {__version__}: fast, readable reinforcement learning on PyTorch.
 
 usage:
   paceline train ALGO ENV [--steps N] [--seed S] [--out DIR] [--config FILE] [--any-setting VALUE ...]
+  paceline resume DIR [--steps N]
   paceline eval DIR [--episodes N] [--json]
   paceline record DIR --steps N --out DATASET
   paceline check ENV

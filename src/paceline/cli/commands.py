@@ -43,10 +43,26 @@ def train(arguments: list[str]) -> None:
     for name, value in values.items():
         if isinstance(value, list):
             values[name] = _pairs(value) if name == "env_kwargs" else " ".join(value)
-    result = launch.train(**values)
-    print(f"Run saved in {result.path}")
-    if result.returns:
-        print(_summary(result.returns))
+    _report(launch.train(**values))
+
+
+def resume(arguments: list[str]) -> None:
+    parser = Parser("resume", "Go on with a run from its newest checkpoint.")
+    parser.add_argument("run", metavar="DIR", help="a run folder")
+    parser.add_argument("--steps", metavar="N", type=whole_number, help="a new total, to extend the run")
+    for flag, shown in (
+        ("device", "DEVICE"),
+        ("ray-address", "ADDRESS"),
+        ("env", "ENV"),
+        ("encoder", "FILE:NAME"),
+    ):
+        parser.add_argument(f"--{flag}", metavar=shown, help="default: the run's")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    values = parser.read(arguments)
+
+    from paceline.algorithms import launch
+
+    _report(launch.resume(**values))
 
 
 def evaluate(arguments: list[str]) -> None:
@@ -124,7 +140,16 @@ def check(arguments: list[str]) -> None:
         sys.exit(1)
 
 
+def _report(result: Any) -> None:
+    print(f"Run saved in {result.path}")
+    if result.returns:
+        print(_summary(result.returns))
+
+
 def _add_overrides(parser: Parser) -> None:
+    parser.add_argument(
+        "--checkpoint", metavar="X", default="latest", help="latest (the default), best or a step"
+    )
     parser.add_argument("--env", metavar="ENV", help="default: the env that it was trained on")
     parser.add_argument("--env-kwargs", metavar="X", nargs="*", help="name=value ..., in place of the run's")
     parser.add_argument("--encoder", metavar="FILE:NAME", help="default: the one that it was trained with")

@@ -12,6 +12,7 @@ from paceline.collect import policies
 from paceline.collect.base import WARM_UP_VERSION, BaseCollector
 from paceline.collect.columns import Rollout, as_tensor, blank_column, episodes_as_columns
 from paceline.collect.episodes import Episodes, EpisodeTracker
+from paceline.collect.journal import Journal
 from paceline.collect.placement import CPU, Device, Placement, device_of, same_device
 from paceline.collect.policy_actor import Memory, PolicyActor
 from paceline.collect.recorder import Recorder
@@ -91,6 +92,7 @@ class Collector(BaseCollector):
         self._tracker = EpisodeTracker(env.num_envs, env.first_id, env.device)
         self._env_ids = arrays.place(env.first_id + np.arange(env.num_envs), env.device)
         self._recorder = Recorder(env.out)
+        self._journal: Journal | None = None
 
     @property
     def policy(self) -> Policy | None:
@@ -164,6 +166,42 @@ class Collector(BaseCollector):
     def _reach(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return getattr(self.env, method)(*args, **kwargs)
 
+    def _keep_journal(self) -> None:
+        self._journal = Journal(self.env) if self.env.device is None else None
+
+    def _state(self) -> dict[str, Any]:
+        """Between rollouts, all that the next ones depend on but the weights and the global streams."""
+        state = {"steps": self.steps_collected, "random": self._random.bit_generator.state}
+        if self._journal is None or self._ticks != self.env.ticks:
+            return state
+        return state | {
+            "journal": self._journal.state(),
+            "episodes": (self._starts, self._tracker.returns, self._tracker.lengths),
+            "memory": self._memory and self._memory.state,
+            "held": self._explorer._held if self._explorer else [],
+        }
+
+    def _load_state(self, state: dict[str, Any]) -> str | None:
+        """Returns why the envs start fresh episodes instead of going on, if they do."""
+        self.steps_collected, self._random.bit_generator.state = state["steps"], state["random"]
+        reason: str | None = "the envs' positions could not be kept"
+        if self._journal and "journal" in state:
+            reason = self._journal.replay(state["journal"])
+        if reason:
+            self.env.seed(int(self._random.integers(2**31)))  # not the episodes that the run began with
+            return reason
+        self._forget_episodes()
+        self._ticks, (self._starts, self._tracker.returns, self._tracker.lengths) = (
+            self.env.ticks,
+            state["episodes"],
+        )
+        self._explorer = RandomActor(self.env, self._random, self._hold)
+        self._explorer._held = state["held"]
+        if self._memory:
+            device = device_of(self._policy)
+            self._memory.state = tree.map_leaves(lambda part: part.to(device), state["memory"])
+        return None
+
     def _place(self, policy: Policy | None, factory: Callable[[], Policy] | None) -> None:
         placement, env_device = self._placement, self.env.device or CPU
         if placement.env_device is not None and not same_device(placement.env_device, env_device):
@@ -210,6 +248,8 @@ class Collector(BaseCollector):
         self._tracker.update(columns.pop("score", columns["reward"]), ended, valid)
         starts = arrays.namespace(ended).concatenate([self._starts[None], ended | ~valid])
         self._starts, self._ticks = starts[-1], env.ticks
+        if self._journal:
+            self._journal.add(columns["action"], starts[1:])
         self.steps_collected += int(np.count_nonzero(valid)) if env.device is None else valid.numel()
         columns["first"] = starts[:-1] & valid
         columns["env_id"] = arrays.cast(valid, np.int64)
@@ -230,8 +270,13 @@ class Collector(BaseCollector):
         return tree.map_leaves(lambda column: blank_column(column[0], length), self._actor.columns) | columns
 
     def _start_episodes(self) -> None:
+        if self._journal:
+            self._journal.begin()
+        self.env.reset()
+        self._forget_episodes()
+
+    def _forget_episodes(self) -> None:
         env = self.env
-        env.reset()
         self._starts = arrays.place(np.ones(env.num_envs, bool), env.device)
         self._tracker = EpisodeTracker(env.num_envs, env.first_id, env.device)
         self._memory = Memory(env) if hasattr(self._policy, "initial_state") else None

@@ -152,6 +152,14 @@ class Fleet:
         """Have every worker load the newest weights now, as it otherwise would for its next rollout."""
         self._group.call_each("load", [(self._news_for(index),) for index in range(len(self))])
 
+    def keep_journals(self) -> None:
+        self._recipes = [dataclasses.replace(recipe, journal=True) for recipe in self._recipes]
+        self._group.call_all("keep_journal")
+
+    def call_each(self, method: str, *args: Sequence[Any]) -> list[Any]:
+        """Each of `args` has an entry for every worker."""
+        return self._group.call_each(method, list(zip(*args, strict=True)) or [()] * len(self))
+
     def call(self, worker: int, method: str, *args: Any) -> Any:
         self._group.send(worker, method, *args)
         return self._group.gather()[worker]

@@ -34,6 +34,7 @@ _TURN_SECONDS = 0.005
 
 
 class _MultiCollector(BaseCollector):
+    _in_step = False
     _workers_are_here = True  # on this machine, so that they can write into a buffer themselves
 
     def __init__(
@@ -228,6 +229,22 @@ class _MultiCollector(BaseCollector):
         with self._idle():
             return self._fleet.reach(method, args, kwargs)
 
+    def _keep_journal(self) -> None:
+        if self._in_step:
+            self._fleet.keep_journals()
+
+    def _state(self) -> dict[str, Any]:
+        """As a `Collector`'s. Workers that are out of step cannot be put back, so they are not asked."""
+        exact = self._in_step and self._buffer is None
+        return {"steps": self.steps_collected, "workers": self._fleet.call_each("state") if exact else None}
+
+    def _load_state(self, state: dict[str, Any]) -> str | None:
+        self.steps_collected = state["steps"]
+        if state["workers"] is None:
+            self._fleet.call_each("reseed", [self.steps_collected] * self.workers)
+            return "collection is asynchronous"
+        return next(filter(None, self._fleet.call_each("load_state", state["workers"])), None)
+
     def _start_trace(self, worker: int, options: dict[str, bool]) -> None:
         with self._idle():
             self._fleet.call(worker, "start_trace", options)
@@ -316,6 +333,8 @@ class _MultiCollector(BaseCollector):
 
 class MultiSyncCollector(_MultiCollector):
     """Each rollout has all workers' envs side by side and one version of the weights. A seed repeats it."""
+
+    _in_step = True
 
     def _next(self) -> list[Arrival]:
         steps = self._length(self.steps, self.num_envs)

@@ -46,6 +46,7 @@ class RayCollector(MultiAsyncCollector):
         **kwargs: Any,
     ) -> None:
         self.sync, self._env_workers = sync, require_count("env_workers", env_workers, 0)
+        self._in_step = sync
         cpus = max(env_workers, 1) if cpus_per_worker is None else cpus_per_worker
         if not (cpus >= 0 and gpus_per_worker >= 0 and start_timeout > 0):
             raise UsageError(

@@ -1,5 +1,6 @@
 """A collector worker: an ordinary `Collector` that hands its rollouts over through shared memory."""
 
+import copy
 import dataclasses
 import functools
 import os
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from paceline import seeding, tree
-from paceline.collect import policies
+from paceline.collect import policies, streams
 from paceline.collect.collector import Collector
 from paceline.collect.episodes import Episodes
 from paceline.collect.placement import Placement
@@ -42,6 +43,7 @@ class Recipe:
     seeds: list[int]
     warmup_hold: int
     pulse: tuple[SharedMemory, int, int] | None  # where to show signs of life: memory, its length, our place
+    journal: bool = False
 
 
 class Request(NamedTuple):
@@ -99,6 +101,8 @@ class CollectorWorker:
             warmup_hold=recipe.warmup_hold,
             **vars(placement),
         )
+        if recipe.journal:
+            self.keep_journal()
         self._snapshot: Snapshot | None = None
         self._buffer = buffer
         self._parcel: Parcel | None = None
@@ -149,6 +153,24 @@ class CollectorWorker:
 
     def reach(self, method: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
         return reach(self._env, method, args, kwargs)
+
+    def keep_journal(self) -> None:
+        self._collector._keep_journal()
+
+    def state(self) -> dict[str, Any]:
+        return {"collector": self._collector._state(), "streams": streams.random_streams()}
+
+    def load_state(self, state: dict[str, Any]) -> str | None:
+        reason = self._collector._load_state(copy.deepcopy(state["collector"]))
+        streams.set_random_streams(state["streams"])
+        return reason
+
+    def reseed(self, step: int) -> None:
+        """So that a resumed run does not play the episodes that it began with."""
+        seed = seeding.derive([*self._env.seeds, step], "resume")
+        self._env.seed(seed)
+        self._seed_globals(seed)
+        self._collector._random.bit_generator.state = np.random.default_rng(seed).bit_generator.state
 
     def start_trace(self, options: dict[str, bool]) -> None:
         self._trace, self._collector._traced = Trace(**options), True

@@ -201,6 +201,11 @@ class BatchedEnv:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.num_envs} envs, {self.observation_space}, {self.action_space})"
 
+    def _episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
+        """The random state from which each env began its episode: start to `"keep"` those, `"get"` them, or
+        `"set"` them for the next reset. Empty if the env has none to give."""
+        return []
+
     def _simulators(self) -> list[Any]:
         """The objects that `call`, `get_attr` and `set_attr` reach."""
         return [self]

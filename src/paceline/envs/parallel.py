@@ -110,6 +110,10 @@ class ParallelEnv(BatchedEnv):
     def set_attr(self, name: str, value: Any) -> None:
         self._reach("set_attr", name, value)
 
+    def _episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
+        args = [("_episode_streams", (verb, streams and streams[rows]), {}) for rows in self._rows]
+        return joined_results(self._workers.call_each("reach", args, self._timeout), self._workers.names)
+
     def _reach(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         replies = self._workers.call_all("reach", method, args, kwargs, timeout=self._timeout)
         return joined_results(replies, self._workers.names)

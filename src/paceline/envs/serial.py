@@ -31,6 +31,8 @@ class SerialEnv(BatchedEnv):
         self, envs: Sequence[gymnasium.Env | Callable[[], gymnasium.Env]], *, info_keys: InfoKeys = ()
     ) -> None:
         self.envs: list[gymnasium.Env] = []
+        self._streams: list[Any] = []  # a seed, or a generator's state
+        self._planned: dict[int, Any] = {}
         try:
             for env in envs:
                 self.envs.append(env() if callable(env) else env)
@@ -94,6 +96,8 @@ class SerialEnv(BatchedEnv):
         return result[0], result[4]
 
     def _reset_one(self, index: int, seed: Any) -> None:
+        if self._streams:
+            seed = self._note_stream(index, seed)
         try:
             result = self.envs[index].reset(seed=seed)
         except Exception as error:
@@ -105,6 +109,22 @@ class SerialEnv(BatchedEnv):
             self._write_obs(index, result[0])
         except Mismatch as mismatch:
             raise self._bad_data(index, mismatch) from None
+
+    def _episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
+        if verb == "keep" and all(isinstance(env, gymnasium.Env) for env in self.envs):
+            self._streams = [None] * self.num_envs
+        self._planned = dict(enumerate(streams or ()))
+        return list(self._streams)
+
+    def _note_stream(self, index: int, seed: int | None) -> int | None:
+        """Keep what this reset starts from, after putting in place whatever was set for it."""
+        start, env = self._planned.pop(index, seed), self.envs[index].unwrapped
+        if start is not None and not isinstance(start, int):
+            env.np_random.bit_generator.state = start
+        elif start is None:
+            start = getattr(getattr(env.np_random, "bit_generator", None), "state", None)
+        self._streams[index] = start
+        return start if isinstance(start, int) else None
 
     def _simulators(self) -> list[Any]:
         return self.envs

@@ -241,14 +241,11 @@ class ReplayBuffer:
 
         Python's and NumPy's plain values are saved as data. Other objects need `allow_pickle`.
         """
-        with self._changing() as contents:
-            drawn = self._prefetcher.drawn() if self._prefetcher else []
-            extras = {
-                "settings": self._settings(),
-                "random": self._random.bit_generator.state,
-                "prefetched": tree.map_leaves(blocks.to_host, tuple(drawn)),
-            }
-            saving.save(Path(path).expanduser(), contents, extras, allow_pickle)
+        try:
+            with self._changing() as contents:
+                saving.save(Path(path).expanduser(), contents, self._extras(), allow_pickle)
+        except OSError as error:
+            raise UsageError(f"Cannot save the buffer as {path}: {error.strerror}.") from None
 
     def load(self, path: StrPath, *, allow_pickle: bool = False) -> None:
         """Replace this buffer's contents with those of a file from a buffer with the same settings.
@@ -264,13 +261,7 @@ class ReplayBuffer:
                         f"{path} has {name} {theirs}, but this buffer has {ours}. ReplayBuffer.from_file "
                         "makes one that matches."
                     )
-            with self._changing() as contents:
-                saving.restore(archive, manifest, contents, allow_pickle)
-                self._random.bit_generator.state = manifest["random"]
-            if self._prefetcher:
-                self._prefetcher.clear()
-                for batch in manifest["prefetched"]:
-                    self._prefetcher.add(batch.copy, self._finish)
+            self._restore(archive, manifest, allow_pickle)
 
     @classmethod
     def from_file(cls, path: StrPath, *, allow_pickle: bool = False, **options: Any) -> Self:
@@ -292,6 +283,26 @@ class ReplayBuffer:
         writer = copy.copy(self)
         writer._on_sample, writer._device = Hooks(None, "on_sample"), None
         return writer
+
+    def _extras(self) -> dict[str, Any]:
+        """What decides the next samples, besides the contents."""
+        drawn = self._prefetcher.drawn() if self._prefetcher else []
+        return {
+            "settings": self._settings(),
+            "random": self._random.bit_generator.state,
+            "prefetched": tree.map_leaves(blocks.to_host, tuple(drawn)),
+        }
+
+    def _restore(
+        self, archive: Any, manifest: dict[str, Any], allow_pickle: bool, columns: bool = True
+    ) -> None:
+        with self._changing() as contents:
+            saving.restore(archive, manifest, contents, allow_pickle, columns)
+            self._random.bit_generator.state = manifest["random"]
+        if self._prefetcher:
+            self._prefetcher.clear()
+            for batch in manifest["prefetched"]:
+                self._prefetcher.add(batch.copy, self._finish)
 
     def _settings(self) -> dict[str, Any]:
         names = ("capacity", "n_step", "gamma", "frame_stack", "stacked_keys", "batch_size")

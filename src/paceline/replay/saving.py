@@ -26,7 +26,9 @@ _CHUNK_BYTES = 2**24
 _DAMAGE = (zipfile.BadZipFile, KeyError, ValueError, TypeError, EOFError, NotImplementedError, RecursionError)
 
 
-def save(path: Path, contents: Contents, extras: dict[str, Any], allow_pickle: bool) -> None:
+def save(
+    path: Path, contents: Contents, extras: dict[str, Any], allow_pickle: bool, columns: bool = True
+) -> None:
     """Write beside `path` and then rename, so that it is never half written."""
     table, used = contents.table, _used(contents.ring)
     manifest = {"schema": table and dataclasses.asdict(table.schema), **extras}
@@ -38,14 +40,12 @@ def save(path: Path, contents: Contents, extras: dict[str, Any], allow_pickle: b
                 heading = {"format_version": FORMAT_VERSION, "buffer": plain.encode(manifest, allow_pickle)}
                 archive.writestr(_MANIFEST, json.dumps(heading))
                 for name, array in used.items():
-                    _write_array(archive, f"ring/{name}.npy", array)
-                for number, key in enumerate(table.paths if table else ()):
+                    write_array(archive, f"ring/{name}.npy", array)
+                for number, key in enumerate(table.paths if table and columns else ()):
                     _write_column(archive, number, table, key, len(used["kinds"]), allow_pickle)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError as error:
-        raise UsageError(f"Cannot save the buffer as {path}: {error.strerror}.") from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -72,7 +72,11 @@ def opened(path: Path, allow_pickle: bool) -> Iterator[tuple[zipfile.ZipFile, di
 
 
 def restore(
-    archive: zipfile.ZipFile, manifest: dict[str, Any], contents: Contents, allow_pickle: bool
+    archive: zipfile.ZipFile,
+    manifest: dict[str, Any],
+    contents: Contents,
+    allow_pickle: bool,
+    columns: bool = True,
 ) -> None:
     """Replace what `contents` holds. All that can be wrong with the file is found before anything changes."""
     if damaged := archive.testzip():
@@ -87,7 +91,7 @@ def restore(
         )
     table: Any = contents.table or (schema and contents.new_table(schema))
     objects = {}
-    for number, key in enumerate(table.paths if schema else ()):
+    for number, key in enumerate(table.paths if schema and columns else ()):
         if f"data/{number}.json" in archive.namelist():
             values = plain.decode(json.loads(archive.read(f"data/{number}.json")), allow_pickle)
             objects[key] = table.encode_saved(key, values)
@@ -95,7 +99,7 @@ def restore(
                 raise ValueError(f"{tree.name(key)} has the wrong length")
         else:
             next(
-                _read_chunks(archive, f"data/{number}.npy", (rows, *table.row_shape(key)), table.dtypes[key]),
+                read_chunks(archive, f"data/{number}.npy", (rows, *table.row_shape(key)), table.dtypes[key]),
                 None,
             )
 
@@ -103,12 +107,12 @@ def restore(
     if table:
         contents.adopt(table)
         contents.publish()
-    for number, key in enumerate(table.paths if schema else ()):
+    for number, key in enumerate(table.paths if schema and columns else ()):
         if key in objects:
             table.put(key, slice(rows), objects[key])
             continue
         shape = (rows, *table.row_shape(key))
-        for part, block in _read_chunks(archive, f"data/{number}.npy", shape, table.dtypes[key]):
+        for part, block in read_chunks(archive, f"data/{number}.npy", shape, table.dtypes[key]):
             table.put(key, part, table.encode(key, block))
     for name, array in reversed(saved.items()):  # the counters last
         target = getattr(ring, name)
@@ -152,10 +156,10 @@ def _write_column(
         encoded = plain.encode(table.objects(key, rows), allow_pickle)
         archive.writestr(f"data/{number}.json", json.dumps(encoded))
     else:
-        _write_array(archive, f"data/{number}.npy", table.columns[key][:rows])
+        write_array(archive, f"data/{number}.npy", table.columns[key][:rows])
 
 
-def _write_array(archive: zipfile.ZipFile, name: str, array: Any) -> None:
+def write_array(archive: zipfile.ZipFile, name: str, array: Any) -> None:
     shape, dtype = tuple(array.shape), blocks.dtype_of(array)
     with archive.open(name, "w", force_zip64=True) as entry:
         header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
@@ -164,7 +168,7 @@ def _write_array(archive: zipfile.ZipFile, name: str, array: Any) -> None:
             entry.write(blocks.to_host(array[part]).ravel().view(np.uint8).data)
 
 
-def _read_chunks(
+def read_chunks(
     archive: zipfile.ZipFile, name: str, shape: tuple, dtype: np.dtype
 ) -> Iterator[tuple[slice, Any]]:
     with archive.open(name) as entry:

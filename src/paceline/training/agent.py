@@ -9,9 +9,10 @@ from gymnasium import Space
 from torch import nn
 from torch.optim import Optimizer
 
-from paceline import spaces
+from paceline import spaces, tree
 from paceline.envs import sources
 from paceline.errors import UsageError
+from paceline.training.metrics_log import numbers
 from paceline.training.run import Run
 from paceline.training.settings import Settings, setting
 from paceline.training.task import Task
@@ -59,6 +60,9 @@ class Agent:
     ACTIONS: ClassVar[tuple[str, ...]]
     """The kinds of action space that it takes, as `spaces.action_kind` names them."""
 
+    KEPT: ClassVar[tuple[str, ...]] = ()
+    """Other attributes that a checkpoint must hold."""
+
     policy: Any
 
     def __init__(self, observation_space: Space, action_space: Space, settings: Any) -> None:
@@ -72,6 +76,31 @@ class Agent:
     def schedule(self, remaining: float) -> dict[str, float]:
         """Set whatever changes over a run, in which `remaining` falls from 1 to 0, and return it by name."""
         return {}
+
+    def state(self) -> dict[str, Any]:
+        """All that training changes: every module and `Update` that is an attribute, and those in `KEPT`."""
+        return {
+            "parts": {name: part.state_dict() for name, part in self._parts().items()},
+            "kept": {name: getattr(self, name) for name in self.KEPT},
+            "metrics": {name: x for name, x in numbers(self.metrics).items() if x is not None},
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        try:
+            for name, part in self._parts().items():
+                part.load_state_dict(state["parts"][name])
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise UsageError(
+                f"The checkpoint does not fit the env and config.yaml as they are now: {error}"
+            ) from None
+        device = self.settings.device
+        vars(self).update(
+            tree.map_leaves(lambda x: x.to(device) if isinstance(x, torch.Tensor) else x, state["kept"])
+        )
+        self.metrics = state["metrics"]
+
+    def _parts(self) -> dict[str, Any]:
+        return {tree.name(path): x for path, x in tree.items(vars(self)) if isinstance(x, nn.Module | Update)}
 
     def update_options(self) -> dict[str, Any]:
         settings = self.settings

@@ -24,6 +24,9 @@ class CollectingSettings(OnlineSettings):
     warmup_steps: int = setting(1000, "random steps before learning starts", least=0)
     warmup_hold: int = setting(1, "steps that each of those actions is held for, on average", least=1)
     background: bool = setting(False, "have the workers fill replay while the learner trains")
+    save_replay: bool = setting(
+        True, "keep replay in checkpoints; without it, a resumed run refills it first"
+    )
     publish_every: int = setting(20, "in the background, updates between sending out the weights", least=1)
 
     @property
@@ -54,6 +57,11 @@ class CollectingSettings(OnlineSettings):
 
 
 class CollectingAgent(Agent):
+    KEPT = ("learning_from",)
+
+    learning_from: tuple[int, int]
+    """The step after which updates fall due, and how many had been made by then."""
+
     def make_buffer(self, capacity: int, storage: SharedStorage | None = None) -> ReplayBuffer:
         raise NotImplementedError
 
@@ -64,32 +72,44 @@ class CollectingAgent(Agent):
     def train(self, task: Task, run: Run) -> None:
         settings = self.settings
         buffer = self.make_buffer(settings.buffer_size, SharedStorage() if settings.background else None)
-        self.schedule(run.remaining)
+        self.learning_from = (settings.warmup_steps, 0)
         collector = task.collector(
             self.policy,
             warmup_steps=settings.warmup_steps,
             warmup_hold=settings.warmup_hold,
             total_steps=settings.steps,
         )
-        run.watch(collector)
+        run.begin(collector, buffer)
+        if not run.remaining:
+            return
+        if run.step and not len(buffer):  # resumed without replay: no updates are owed for the refill
+            self.learning_from = (collector.steps_collected + settings.warmup_steps, run.updates)
+        self.metrics |= self.schedule(run.remaining)
         (self._train_beside if settings.background else self._train_in_turn)(collector, buffer, run)
 
     def _train_in_turn(self, collector: Any, buffer: ReplayBuffer, run: Run) -> None:
-        settings = self.settings
         while not collector.finished:
             with run.phases["collect"]:
                 steps = collector.collect_into(buffer)
-            while run.updates + 1 <= (run.step + steps - settings.warmup_steps) * settings.update_ratio:
-                self.replay(buffer, run)
+            self._catch_up(run.step + steps, buffer, run)
             run.advance(steps, collector.episodes, self.metrics)
             self.metrics |= self.schedule(run.remaining)
+
+    def _catch_up(self, step: int, buffer: ReplayBuffer, run: Run) -> None:
+        start, made = self.learning_from
+        while run.updates + 1 <= made + (step - start) * self.settings.update_ratio:
+            self.replay(buffer, run)
 
     def _train_beside(self, collector: Any, buffer: ReplayBuffer, run: Run) -> None:
         def report(most: int) -> None:
             run.advance(min(collector.steps_collected, most) - run.step, collector.episodes, self.metrics)
             self.metrics |= self.schedule(run.remaining)
 
-        collector.start(buffer, updates_per_step=self.settings.update_ratio)
+        self._catch_up(
+            collector.steps_collected, buffer, run
+        )  # at a checkpoint, collection was a little ahead
+        least = max(self.learning_from[0] - collector.steps_collected, 0)
+        collector.start(buffer, updates_per_step=self.settings.update_ratio, min_steps=least)
         due = collector.updates()
         while True:
             with run.phases["wait" if run.updates else "warm_up"]:

@@ -22,8 +22,8 @@ class OnPolicyAgent(NetworkAgent):
     def train(self, task: Task, run: Run) -> None:
         collector, encoder, settings = task.collector(self.policy), self.policy.encoder, self.settings
         # Raw observations may be of any scale, so the first rollout only calibrates the normaliser.
-        calibrated = encoder.normalizer is None
-        run.watch(collector)
+        calibrated = encoder.normalizer is None or run.step > 0
+        run.begin(collector)
         while run.step < settings.steps:
             with run.phases["collect"]:
                 rollout, episodes = _collect(collector, settings.workers if settings.lags else 1)

@@ -9,10 +9,10 @@ _SECONDS_BETWEEN_LINES = 30.0
 
 
 class Progress:
-    def __init__(self, title: str, total: int, quiet: bool) -> None:
-        self._total, self._quiet = total, quiet
+    def __init__(self, title: str, total: int, quiet: bool, start: int = 0) -> None:
+        self._total, self._quiet, self._start = total, quiet, start
         self._started = self._printed_at = time.monotonic()
-        self._printed_tenth = 0
+        self._printed_tenth = 10 * start // total
         self._bar: Any = None
         if not quiet and sys.stderr.isatty():
             from rich.console import Console
@@ -33,8 +33,8 @@ class Progress:
         line_is_due = tenth > self._printed_tenth or now - self._printed_at > _SECONDS_BETWEEN_LINES
         if self._quiet or not (self._bar or line_is_due):
             return
-        speed = step / max(now - self._started, 1e-9)
-        left = datetime.timedelta(seconds=round(max(self._total - step, 0) / speed)) if step else "?"
+        speed = (step - self._start) / max(now - self._started, 1e-9)
+        left = datetime.timedelta(seconds=round(max(self._total - step, 0) / speed)) if speed else "?"
         shown = "-" if mean_return is None else f"{mean_return:.5g}"
         status = f"{step:,}/{self._total:,} steps  return {shown}  {speed:,.0f} steps/s  {left} left"
         if self._bar:

@@ -32,6 +32,12 @@ class ReplayStatistics(nn.Module):
             self._count(batch)
         return batch["reward"] * self._factor if self._scale_rewards else batch["reward"]
 
+    def get_extra_state(self) -> tuple[bool, float]:
+        return self._paid, self._factor
+
+    def set_extra_state(self, state: tuple[bool, float]) -> None:
+        self._paid, self._factor = state
+
     def _count(self, batch: dict[str, Any]) -> None:
         self._update_observations(batch["obs"])
         self.rewards.update(batch["reward"][batch["reward"] != 0])  # or a sparse reward would be blown up

@@ -1,110 +1,82 @@
-"""A run folder while it is being written: `config.yaml`, `metrics.jsonl` and the checkpoints."""
+"""A run while it goes on: it counts what a loop reports, and logs, evaluates and saves when those are due."""
 
-import collections
 import contextlib
-import itertools
-import json
+import logging
 import math
-import re
-import shutil
-import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor
 
-from paceline.collect import Episodes
-from paceline.envs import sources
+from paceline.collect import Episodes, streams
 from paceline.errors import TrainingError, UsageError
-from paceline.training.checkpoint import (
-    CHECKPOINTS,
-    FORMAT_VERSION,
-    prune_checkpoints,
-    require_known_format,
-    save_checkpoint,
-)
-from paceline.training.config_file import config_text, read_config
+from paceline.replay import ReplayBuffer
+from paceline.replay.increments import Increments
+from paceline.training import checkpoints, policy_file, state_file
 from paceline.training.evaluations import Evaluations
+from paceline.training.metrics_log import MetricsLog, numbers
 from paceline.training.profiling import Phases, Profiler
 from paceline.training.progress import Progress
-from paceline.training.settings import Settings
+from paceline.training.run_folder import METRICS, RunFolder
+from paceline.training.signals import StopRequests
 
-CONFIG, METRICS = "config.yaml", "metrics.jsonl"
-_RECENT_EPISODES = 20
-
-
-def require_free(out: Path) -> None:
-    if any((out / name).exists() for name in (CONFIG, METRICS, CHECKPOINTS)):
-        raise UsageError(f"{out} already holds a run. Choose another --out, or remove that folder first.")
-    if out.exists() and not out.is_dir():
-        raise UsageError(f"{out} is a file. --out names the folder to write the run into.")
-
-
-def read_run_config(path: Path) -> tuple[str, str, dict[str, Any]]:
-    """The algorithm, the env and the settings in a config file. Only a run's own need name the first two."""
-    values = read_config(path)
-    require_known_format(values.pop("format_version", FORMAT_VERSION), path)
-    return str(values.pop("algorithm", "")), str(values.pop("env", sources.UNNAMED)), values
+log = logging.getLogger("paceline")
 
 
 class Run:
-    """Claims the folder `out`, or with None a new one under `runs/`, and records what a loop reports.
+    """If `folder` holds the run already, this goes on from its newest checkpoint that is intact."""
 
-    It saves `policy`, and asks for `evaluations`, whenever those are due.
-    """
-
-    def __init__(
-        self,
-        out: Path | None,
-        algorithm: str,
-        env_name: str,
-        settings: Settings,
-        policy: Any,
-        evaluations: Evaluations | None,
-        quiet: bool,
-    ) -> None:
-        heading = {"format_version": FORMAT_VERSION, "algorithm": algorithm, "env": env_name}
-        values = {name: getattr(settings, name) for name in settings.described()}
-        code = [
-            name for name, described in settings.described().items() if described["code"] and values[name]
-        ]
-        text = config_text(heading | values | {name: sources.name_of(values[name]) for name in code})
-        title = f"{algorithm}-{re.sub(r'[^A-Za-z0-9_]+', '-', env_name.rpartition(':')[2]).strip('-')}"
-        try:
-            self.path = out or _new_folder(title)
-            self.path.mkdir(parents=True, exist_ok=True)
-            with (self.path / CONFIG).open("x", encoding="utf-8") as file:  # of two runs, only one gets it
-                file.write(text)
-        except OSError as error:
-            require_free(out or Path("runs", title))
-            raise UsageError(f"Cannot write the run to {out or 'runs'}: {error.strerror}.") from None
-        self.settings, self._policy, self._evaluations = settings, policy, evaluations
-        self.step, self.updates, self.samples = 0, 0, 0
+    def __init__(self, folder: RunFolder, agent: Any, evaluations: Evaluations | None, quiet: bool) -> None:
+        self.path, self._agent, self._evaluations = folder.path, agent, evaluations
+        self.settings = settings = agent.settings
+        self._latest, self._resumed = _to_resume_from(self.path) if folder.exists else (None, {})
+        self.step, self.updates, self.samples, self._score = self._resumed.get("counts", (0, 0, 0, None))
+        if self.step > settings.steps and self._resumed["steps"] > settings.steps:
+            raise UsageError(
+                f"The run is at step {self.step:,} already. steps is the total, so it must be above that."
+            )
         self.phases = Phases()
         self.on_save: list[Callable[[], Any]] = []
-        self._profiler = Profiler(settings, self.path / "profile", self.phases) if settings.profile else None
         self._collector: Any = None
-        self._saved_step: int | None = None
-        self._shown_return: float | None = None
-        self._metrics = (self.path / METRICS).open("w", encoding="utf-8", buffering=1)
-        self._progress = Progress(title, settings.steps, quiet)
-        self._recent: collections.deque[float] = collections.deque(maxlen=_RECENT_EPISODES)
-        self._unlogged: list[Episodes] = []
-        self._started = self._logged_at = time.monotonic()
-        self._logged = self._counts()
+        self._replay: Increments | None = None
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+        self._profiler = Profiler(settings, self.path / "profile", self.phases) if settings.profile else None
+        self._stop = StopRequests(settings.stop_timeout)
+        with self._writing():
+            folder.write_config(settings)
+            for later in checkpoints.saved(self.path):
+                if int(later.name) > self.step:
+                    checkpoints.remove(later)
+            self._log = MetricsLog(self.path / METRICS, self._resumed.get("log"))
+        self._progress = Progress(folder.title, settings.steps, quiet, self.step)
 
     @property
     def remaining(self) -> float:
         """Falls from 1 to 0 over the run."""
         return max(1 - self.step / self.settings.steps, 0.0)
 
-    def watch(self, collector: Any) -> None:
-        """Report this collector's lag and restarts, and profile it."""
-        self._collector = collector
+    def begin(self, collector: Any = None, buffer: ReplayBuffer | None = None, rows: bool = True) -> None:
+        """The loop is about to start with these. They are part of every checkpoint, and are restored here."""
+        self._collector, self._replay = collector, None if buffer is None else Increments(buffer, rows)
         if self._profiler:
             self._profiler.collector = collector
+        if collector is not None:
+            collector._keep_journal()
+        resumed, self._resumed = self._resumed, {}
+        if not (resumed and self._latest):
+            return
+        self._agent.load_state(resumed["agent"])
+        if self._replay and (self._latest / checkpoints.REPLAY).exists():
+            self._replay.load(self._latest / checkpoints.REPLAY)
+        if (
+            collector is not None
+            and self.remaining
+            and (reason := collector._load_state(resumed["collector"]))
+        ):
+            log.warning("Resuming with fresh episodes, so not exactly as an unbroken run: %s.", reason)
+        streams.set_random_streams(resumed["streams"])
 
     def count_update(self, rows: int) -> None:
         self.updates += 1
@@ -114,109 +86,126 @@ class Run:
         """Count `steps` more env steps, the episodes that ended in them, and the latest update's metrics."""
         settings, before = self.settings, self.step
         self.step += steps
+        last = before < settings.steps <= self.step
 
         def passed(interval: int | None) -> bool:
             return interval is not None and self.step // interval > before // interval
 
         if not math.isfinite(metrics.get("loss", 0.0)):
-            terms = [name for name, x in _numbers(metrics).items() if x is None and name != "loss"]
-            raise self.diverged(
+            terms = [name for name, x in numbers(metrics).items() if x is None and name != "loss"]
+            raise self._diverged(
                 f"The loss is {float(metrics['loss'])}" + f" (see {', '.join(terms)})" * bool(terms)
             )
         if episodes:
-            self._unlogged.append(episodes)
-            self._recent.extend(episodes.returns[-_RECENT_EPISODES:].tolist())
-            self._shown_return = statistics.fmean(self._recent)
-        last, evaluated = before < settings.steps <= self.step, {}
-        if self._evaluations:
-            with self.phases["evaluate"]:
-                if passed(settings.eval_every):
-                    self._evaluations.request(self.step)
-                evaluated = self._evaluations.take(wait=last)
-            self._shown_return = (
-                self._shown_return if self._recent else evaluated.get("eval_return", self._shown_return)
-            )
+            self._log.add(episodes)
+        evaluated = self._evaluate(passed(settings.eval_every), last)
+        self._score = (
+            evaluated.get("eval_return", self._score) if self._evaluations else self._log.recent_return
+        )
         if evaluated or passed(settings.log_every) or last:
-            self._log({**metrics, **evaluated})
-        if passed(settings.checkpoint_every):
+            self._write_line({**metrics, **evaluated})
+        overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint_minutes
+        if passed(settings.checkpoint_every) or last or overdue or self._stop.received:
             with self.phases["checkpoint"]:
+                self._stop.be_patient()
                 self.save()
+        if self._stop.received:
+            log.warning("Stopped at step %s. To go on: paceline resume %s", f"{self.step:,}", self.path)
+            self._stop.obey()
         if self._profiler and self.updates:
             self._profiler.step()
-        self._progress.show(self.step, self._shown_return)
+        shown = self._log.recent_return
+        self._progress.show(self.step, self._score if shown is None else shown)
 
-    def save(self) -> None:
-        """Write a checkpoint, unless this step has one. Weights that are not finite raise instead."""
-        if not all(parameter.isfinite().all() for parameter in self._policy.parameters()):
-            raise self.diverged("The policy's weights are not finite")
-        if self._saved_step != self.step:
-            save_checkpoint(self.path, self.step, self._policy)
-            prune_checkpoints(self.path, self.settings.keep_checkpoints)
-            self._saved_step = self.step
-            for also in self.on_save:
-                also()
-
-    def discard(self) -> None:
-        """Remove what this has written, so that the folder can be used again."""
-        shutil.rmtree(self.path / CHECKPOINTS, ignore_errors=True)
-        for name in (CONFIG, METRICS):
-            (self.path / name).unlink()
-        with contextlib.suppress(OSError):
-            self.path.rmdir()
-
-    def diverged(self, what: str) -> TrainingError:
-        return TrainingError(
-            f"{what} at step {self.step:,}, update {self.updates:,}. The last good checkpoint, of step "
-            f"{self._saved_step or 0:,}, is kept in {self.path}. Try a lower learning rate."
-        )
+    def save(self, whole: bool = True) -> None:
+        """Write a checkpoint: of everything, or of the policy alone. Weights that are not finite raise."""
+        if not all(parameter.isfinite().all() for parameter in self._agent.policy.parameters()):
+            raise self._diverged("The policy's weights are not finite")
+        if self.step == self._saved_step and checkpoints.folder_of(self.path, self.step).exists():
+            return
+        with self._writing(), checkpoints.writing(self.path, self.step, self._score, self._latest) as folder:
+            checkpoints.write_synced(folder / checkpoints.POLICY, policy_file.to_bytes(self._agent.policy))
+            if whole:
+                self._save_state(folder)
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+        if whole:
+            self._latest = checkpoints.folder_of(self.path, self.step)
+            with self._writing():
+                checkpoints.prune(self.path, self.settings.keep_checkpoints)
+                for also in self.on_save:
+                    also()
 
     def __enter__(self) -> Self:
+        self._stop.__enter__()
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
+        self._stop.__exit__()
         self._progress.close()
-        self._metrics.close()
+        self._log.close()
         if self._profiler:
             self._profiler.close(failed=error is not None)
 
-    def _counts(self) -> collections.Counter[str]:
-        counts = {"steps": self.step, "updates": self.updates, "samples": self.samples}
-        return collections.Counter(counts) + self.phases.seconds()
+    def _save_state(self, folder: Path) -> None:
+        # Workers that write into replay have to pause. Any others that are at work may go on.
+        with (
+            self._collector._idle()
+            if getattr(self.settings, "background", False)
+            else contextlib.nullcontext()
+        ):
+            state = {
+                "steps": self.settings.steps,
+                "counts": (self.step, self.updates, self.samples, self._score),
+                "agent": self._agent.state(),
+                "collector": self._collector and self._collector._state(),
+                "streams": streams.random_streams(),
+                "log": self._log.state(),
+            }
+            checkpoints.write_synced(folder / checkpoints.STATE, state_file.to_bytes(state))
+            if self._replay and getattr(self.settings, "save_replay", True):
+                self._replay.save(
+                    folder / checkpoints.REPLAY, self._latest and self._latest / checkpoints.REPLAY
+                )
 
-    def _log(self, metrics: Mapping[str, Tensor | float]) -> None:
-        now, episodes, counts = time.monotonic(), Episodes.join(self._unlogged), self._counts()
-        new, seconds = counts - self._logged, max(now - self._logged_at, 1e-9)
-        line: dict[str, Any] = {
-            "step": self.step,
-            "time": round(now - self._started, 3),
-            "updates": self.updates,
-        }
-        line |= {
-            f"{name}_per_second": round(new[name] / seconds, 1) for name in ("steps", "samples", "updates")
-        }
-        line |= {"updates_per_step": new["updates"] / max(new["steps"], 1)}
-        line |= {f"{name}_seconds": round(new[name], 4) for name in self.phases}
+    def _evaluate(self, due: bool, last: bool) -> dict[str, float]:
+        if not self._evaluations:
+            return {}
+        with self.phases["evaluate"]:
+            if due:
+                self._evaluations.request(self.step)
+            return self._evaluations.take(wait=last)
+
+    def _write_line(self, metrics: dict[str, Any]) -> None:
         if self._collector is not None:
-            line |= {"policy_lag": self._collector.lag, "restarts": self._collector.restarts}
-        line["episodes"] = len(episodes)
-        if episodes:
-            line |= {"episode_return": episodes.returns.mean(), "episode_length": episodes.lengths.mean()}
-        self._metrics.write(json.dumps(line | _numbers(metrics)) + "\n")
-        self._unlogged, self._logged_at, self._logged = [], now, counts
+            metrics |= {"policy_lag": self._collector.lag, "restarts": self._collector.restarts}
+        with self._writing():
+            counts = {"steps": self.step, "updates": self.updates, "samples": self.samples}
+            self._log.write(counts, self.phases.seconds(), metrics)
 
-
-def _numbers(metrics: Mapping[str, Tensor | float]) -> dict[str, float | None]:
-    """The metrics that are single numbers, with None for any that JSON cannot hold."""
-    single = {name: float(x) for name, x in metrics.items() if not getattr(x, "ndim", 0)}
-    return {name: x if math.isfinite(x) else None for name, x in single.items()}
-
-
-def _new_folder(title: str) -> Path:
-    Path("runs").mkdir(exist_ok=True)
-    for number in itertools.count(1):
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            (path := Path("runs", f"{title}-{number}")).mkdir()
-        except FileExistsError:
-            continue
-        return path
-    raise AssertionError
+            yield
+        except OSError as error:
+            raise TrainingError(
+                f"Cannot write to {self.path}: {error.strerror or error}. Its checkpoints are intact; "
+                "once that is mended, `paceline resume` goes on from the last."
+            ) from None
+
+    def _diverged(self, what: str) -> TrainingError:
+        return TrainingError(
+            f"{what} at step {self.step:,}, update {self.updates:,}. The last good checkpoint, of step "
+            f"{self._saved_step:,}, is kept in {self.path}. Try a lower learning rate."
+        )
+
+
+def _to_resume_from(run: Path) -> tuple[Path | None, dict[str, Any]]:
+    """None if the run was stopped before its first whole checkpoint, and so starts again."""
+    whole = [path for path in checkpoints.saved(run) if checkpoints.was_whole(path)]
+    if found := checkpoints.newest_intact(whole, whole=True):
+        return found, state_file.read(found / checkpoints.STATE)
+    if whole:
+        raise UsageError(
+            f"Every checkpoint of {run} is damaged, so it cannot be resumed. Nothing was changed."
+        )
+    return None, {}

@@ -1,10 +1,8 @@
 """The device, threads and global random streams that a run uses."""
 
 import contextlib
-import random
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 
 from paceline import seeding
@@ -28,13 +26,12 @@ def pick_device(name: str) -> str:
 @contextlib.contextmanager
 def isolated(seed: int) -> Iterator[None]:
     """Seed the global streams. Afterwards they, and torch's thread count, are as the caller had them."""
-    python_state, numpy_state, threads = random.getstate(), np.random.get_state(), torch.get_num_threads()
+    streams, threads = seeding.global_streams(), torch.get_num_threads()
     with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
         torch.manual_seed(seeding.derive(seed, "torch"))
         seed_global_streams(seeding.derive(seed, "globals"))
         try:
             yield
         finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+            seeding.set_global_streams(streams)
             torch.set_num_threads(threads)

@@ -74,7 +74,13 @@ class Settings:
     eval_episodes: int = setting(10, "episodes of the evaluation after training", least=0)
     eval_every: int | None = setting(None, "steps between evaluations during training", least=1)
     checkpoint_every: int | None = setting(None, "steps between checkpoints; auto is 10% of the run", least=1)
-    keep_checkpoints: int = setting(3, "how many of the latest checkpoints to keep", least=1)
+    checkpoint_minutes: float = setting(15.0, "and at most this long between them", above=0)
+    keep_checkpoints: int = setting(
+        3, "how many of the latest checkpoints to keep, besides the best", least=1
+    )
+    stop_timeout: float = setting(
+        20.0, "seconds that Ctrl-C or SIGTERM waits for a checkpoint to begin", above=0
+    )
     log_every: int | None = setting(
         None, "steps between lines of metrics.jsonl; auto is 1% of the run", least=1
     )

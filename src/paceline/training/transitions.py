@@ -137,6 +137,7 @@ class OfflineAgent(ReplayAgent):
             self.buffer.add_rollout(tree.map_leaves(lambda array: torch.from_numpy(array)[:, None], episode))
 
     def train(self, task: Task, run: Run) -> None:
+        run.begin(buffer=self.buffer, rows=False)
         while run.step < self.settings.steps:
             self.metrics |= self.schedule(run.remaining)
             for _ in range(updates := min(_UPDATES_BETWEEN_REPORTS, self.settings.steps - run.step)):

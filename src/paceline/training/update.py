@@ -125,6 +125,18 @@ class Update:
         if self._graph:
             self._graph.prepare(batch, self.tau if tau is None else tau, options)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Of the loss, with all its modules and targets; of the optimisers; and float16's loss scale."""
+        optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
+        return {"loss": self.loss.state_dict(), "optimizers": optimizers, "loss_scale": self._loss_scale}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.loss.load_state_dict(state["loss"])
+        for optimizer, own in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(own)
+        if self._loss_scale is not None:
+            self._loss_scale.copy_(state["loss_scale"])
+
     def _forward(self, batch: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[torch.Tensor, Metrics]:
         casting = self.autocast and torch.autocast(self._device.type, self.autocast, cache_enabled=False)
         with casting or contextlib.nullcontext():

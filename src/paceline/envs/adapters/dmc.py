@@ -58,8 +58,8 @@ class DMControl(gymnasium.Env):
         self.action_space = Box(low, high)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if seed is not None:
-            self.env.task.random.seed(seed)
+        super().reset(seed=seed)  # each episode follows from np_random, so that it can be played again
+        self.env.task.random.seed(self.np_random.integers(2**32) if seed is None else seed)
         obs = self.env.reset().observation
         self._camera = None  # some tasks change the model between episodes
         return self._with_pixels(obs) if self._pixels else obs, {}

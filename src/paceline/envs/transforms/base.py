@@ -62,6 +62,9 @@ class Transform(BatchedEnv):
     def set_attr(self, name: str, value: Any) -> None:
         self.env.set_attr(name, value)
 
+    def _episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
+        return self.env._episode_streams(verb, streams)
+
     def _close(self) -> None:
         self.env.close()
 

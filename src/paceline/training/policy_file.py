@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,9 @@ from paceline.errors import UsageError
 from paceline.nn import DeterministicPolicy, RecurrentPolicy, StochasticPolicy
 from paceline.nn.latent.policy import LatentPolicy
 from paceline.nn.policy import EncoderFactory
+from paceline.training import checkpoints
+from paceline.training.checkpoints import FORMAT_VERSION, require_known_format
 
-FORMAT_VERSION = 1
-CHECKPOINTS = "checkpoints"
-_POLICY_FILE = "policy.safetensors"
 _KINDS: dict[str, Any] = {
     "stochastic": StochasticPolicy,
     "recurrent": RecurrentPolicy,
@@ -26,8 +24,7 @@ _KINDS: dict[str, Any] = {
 }
 
 
-def save_checkpoint(run: Path, step: int, policy: Any) -> None:
-    """Write `checkpoints/<step>/`. It appears whole or not at all."""
+def to_bytes(policy: Any) -> bytes:
     description = {
         "format_version": FORMAT_VERSION,
         "kind": {kind: name for name, kind in _KINDS.items()}[type(policy)],
@@ -37,29 +34,22 @@ def save_checkpoint(run: Path, step: int, policy: Any) -> None:
         "options": policy.options,
     }
     weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in policy.state_dict().items()}
-    partial = run / CHECKPOINTS / f".{step}.partial"
-    partial.mkdir(parents=True, exist_ok=True)
-    with (partial / _POLICY_FILE).open("wb") as file:
-        file.write(safetensors.torch.save(weights, {"paceline": json.dumps(description)}))
-        file.flush()
-        os.fsync(file.fileno())
-    partial.rename(partial.with_name(f"{step:012d}"))
-
-
-def prune_checkpoints(run: Path, keep: int) -> None:
-    for path in _saved(run)[:-keep]:
-        shutil.rmtree(path.rename(path.with_name(f".{path.name}.removed")))  # never seen half gone
+    return safetensors.torch.save(weights, {"paceline": json.dumps(description)})
 
 
 def load_policy(
-    run: str | os.PathLike[str], device: str | torch.device = "cpu", *, encoder: EncoderFactory | None = None
+    run: str | os.PathLike[str],
+    device: str | torch.device = "cpu",
+    *,
+    checkpoint: str | int = "latest",
+    encoder: EncoderFactory | None = None,
 ) -> DeterministicPolicy:
-    """The latest policy of a run: a module from a batch of raw observations to its likeliest actions.
+    """A run's policy: a module from a batch of raw observations to its likeliest actions.
 
-    This neither builds the env nor runs any code from the folder. So a run that was given an `encoder`
-    needs it again here.
+    `checkpoint` is `"latest"`, `"best"` or a step. This neither builds the env nor runs any code from the
+    folder. So a run that was given an `encoder` needs it again here.
     """
-    path = _latest(Path(run).expanduser()) / _POLICY_FILE
+    path = _chosen(Path(run).expanduser(), str(checkpoint)) / checkpoints.POLICY
     try:
         with safetensors.safe_open(path, "pt") as file:
             description = json.loads(file.metadata()["paceline"])
@@ -80,24 +70,17 @@ def load_policy(
     return policy.deterministic().requires_grad_(False).eval().to(device)
 
 
-def require_known_format(version: object, path: Path) -> None:
-    if str(version) != str(FORMAT_VERSION):
-        raise UsageError(
-            f"{path} has format version {version}, but this Paceline reads only {FORMAT_VERSION}. Upgrade it."
-        )
-
-
-def _latest(run: Path) -> Path:
+def _chosen(run: Path, name: str) -> Path:
     if not run.is_dir():
         raise UsageError(f"There is no run folder at {run}.")
-    if not (saved := _saved(run)):
+    if not (saved := checkpoints.saved(run)):
         raise UsageError(f"{run} holds no checkpoint. Give the folder that `paceline train` wrote.")
-    return saved[-1]
-
-
-def _saved(run: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted(
-        (path for path in (run / CHECKPOINTS).glob("*") if path.name.isdecimal()),
-        key=lambda path: int(path.name),
-    )
+    among = {str(int(path.name)): [path] for path in saved} | {
+        "latest": saved,
+        "best": [checkpoints.best(run) or saved[-1]],
+    }
+    if name not in among:
+        raise UsageError(f"{run} has no checkpoint {name!r}, only {', '.join(among)}.")
+    if not (found := checkpoints.newest_intact(among[name], whole=False)):
+        raise UsageError(f"The {name} checkpoint of {run} is damaged.")
+    return found

@@ -1,0 +1,104 @@
+"""Saving a buffer again and again, each time writing only the rows that are new.
+
+A folder has `index.zip`, which is a saved buffer without its columns, and `rows-<start>-<stop>.zip` for
+runs of serial numbers. Those of earlier saves are hard links, so each folder is whole by itself.
+"""
+
+import os
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from paceline.replay import ring as rings
+from paceline.replay import saving
+from paceline.replay.buffer import ReplayBuffer
+
+_INDEX = "index.zip"
+
+
+class Increments:
+    """For a buffer of numbers whose rows nobody writes back to. Without `rows`, only the index is kept."""
+
+    def __init__(self, buffer: ReplayBuffer, rows: bool = True) -> None:
+        self._buffer, self._rows = buffer, rows
+        self._saved_until = 0  # the rows before this have not changed since the last save
+
+    def save(self, folder: Path, previous: Path | None) -> None:
+        """`previous` is the folder that this last saved or loaded."""
+        buffer = self._buffer
+        folder.mkdir()
+        with buffer._changing() as contents:
+            saving.save(folder / _INDEX, contents, buffer._extras(), allow_pickle=False, columns=False)
+            ring, table = contents.ring, contents.table
+            oldest, written = int(rings.oldest(ring)), int(ring.counters[rings.WRITTEN])
+            earlier = [(span, path) for span, path in _parts(previous) if span[1] > oldest]
+            start = max(
+                self._saved_until if _covers([span for span, _ in earlier], oldest, self._saved_until) else 0,
+                oldest,
+            )
+            for span, path in earlier:
+                if span[0] < start:
+                    _link(path, folder / path.name)
+            while start < written and self._rows and table:
+                slot = start % buffer.capacity
+                stop = min(written, start + buffer.capacity - slot)  # the ring may wrap
+                with (folder / f"rows-{start}-{stop}.zip").open("wb") as file:
+                    with zipfile.ZipFile(file, "w") as archive:
+                        for number, key in enumerate(table.paths):
+                            saving.write_array(
+                                archive, f"{number}.npy", table.columns[key][slot : slot + stop - start]
+                            )
+                    file.flush()
+                    os.fsync(file.fileno())
+                start = stop
+            self._note_saved(ring)
+
+    def load(self, folder: Path) -> None:
+        buffer = self._buffer
+        with saving.opened(folder / _INDEX, allow_pickle=False) as (archive, manifest):
+            buffer._restore(archive, manifest, allow_pickle=False, columns=False)
+        with buffer._changing() as contents:
+            table = contents.table
+            for (start, stop), path in _parts(folder):  # oldest first, so that the newer overwrite them
+                assert table
+                with zipfile.ZipFile(path) as archive:
+                    for number, key in enumerate(table.paths):
+                        shape, slot = (stop - start, *table.row_shape(key)), start % buffer.capacity
+                        for part, block in saving.read_chunks(
+                            archive, f"{number}.npy", shape, table.dtypes[key]
+                        ):
+                            table.put(
+                                key, slice(slot + part.start, slot + part.stop), table.encode(key, block)
+                            )
+            self._note_saved(contents.ring)
+
+    def _note_saved(self, ring: rings.Ring) -> None:
+        """An env's newest row still lacks the step that will be taken from it."""
+        tails = ring.tails[ring.tails > rings.oldest(ring)] - 1
+        waiting = tails[ring.kinds[tails % len(ring.kinds)] == rings.OPEN]
+        self._saved_until = int(np.min(waiting, initial=ring.counters[rings.WRITTEN]))
+
+
+def _parts(folder: Path | None) -> list[tuple[tuple[int, ...], Path]]:
+    return sorted(
+        (tuple(map(int, path.stem.split("-")[1:])), path)
+        for path in (folder.glob("rows-*.zip") if folder else ())
+    )
+
+
+def _covers(spans: list[tuple[int, ...]], start: int, stop: int) -> bool:
+    """Someone may have deleted the last save."""
+    for first, last in spans:
+        start = max(start, last) if first <= start else start
+    return start >= stop
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # a file system without hard links
+        shutil.copyfile(source, target)
+        with target.open("rb") as file:
+            os.fsync(file.fileno())

@@ -1,0 +1,87 @@
+"""`metrics.jsonl`, and what has happened since its last line."""
+
+import collections
+import dataclasses
+import json
+import math
+import os
+import statistics
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from paceline.collect import Episodes
+
+_RECENT_EPISODES = 20
+
+
+class MetricsLog:
+    """Given a `state`, the file goes back to how it was then: the later lines are about to come again."""
+
+    def __init__(self, path: Path, state: dict[str, Any] | None) -> None:
+        state = state or {"bytes": 0, "time": 0.0, "counts": {}, "recent": [], "unlogged": None}
+        self._file = path.open("ab", buffering=0)
+        if self._file.tell() > state["bytes"]:
+            self._file.truncate(state["bytes"])
+        self._recent = collections.deque(state["recent"], maxlen=_RECENT_EPISODES)
+        self._unlogged = [Episodes(*state["unlogged"])] if state["unlogged"] else []
+        self._logged_at = time.monotonic()
+        self._started, self._counts = self._logged_at - state["time"], collections.Counter(state["counts"])
+        self._seconds: collections.Counter[str] = collections.Counter()
+
+    @property
+    def recent_return(self) -> float | None:
+        return statistics.fmean(self._recent) if self._recent else None
+
+    def add(self, episodes: Episodes) -> None:
+        self._unlogged.append(episodes)
+        self._recent.extend(episodes.returns[-_RECENT_EPISODES:].tolist())
+
+    def write(
+        self, counts: dict[str, int], seconds: collections.Counter[str], metrics: Mapping[str, Any]
+    ) -> None:
+        """`counts` are of steps, updates and samples so far, and `seconds` of each phase."""
+        now, episodes = time.monotonic(), Episodes.join(self._unlogged)
+        new, elapsed = collections.Counter(counts) - self._counts, max(now - self._logged_at, 1e-9)
+        line: dict[str, Any] = {
+            "step": counts["steps"],
+            "time": round(now - self._started, 3),
+            "updates": counts["updates"],
+        }
+        line |= {f"{name}_per_second": round(new[name] / elapsed, 1) for name in counts}
+        line |= {"updates_per_step": new["updates"] / max(new["steps"], 1)}
+        line |= {f"{name}_seconds": round(total - self._seconds[name], 4) for name, total in seconds.items()}
+        line["episodes"] = len(episodes)
+        if episodes:
+            line |= {"episode_return": episodes.returns.mean(), "episode_length": episodes.lengths.mean()}
+        self._file.write(json.dumps(line | numbers(metrics)).encode() + b"\n")
+        self._unlogged, self._logged_at, self._counts, self._seconds = (
+            [],
+            now,
+            collections.Counter(counts),
+            seconds,
+        )
+
+    def state(self) -> dict[str, Any]:
+        os.fsync(self._file.fileno())
+        return {
+            "bytes": os.fstat(self._file.fileno()).st_size,
+            "time": time.monotonic() - self._started,
+            "counts": dict(self._counts),
+            "recent": list(self._recent),
+            "unlogged": dataclasses.astuple(Episodes.join(self._unlogged)),
+        }
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def numbers(metrics: Mapping[str, Tensor | float]) -> dict[str, float | None]:
+    """The metrics that are single numbers, with None for any that JSON cannot hold."""
+    single = {
+        name: x if type(x) is int else float(x) for name, x in metrics.items() if not getattr(x, "ndim", 0)
+    }
+    return {name: x if math.isfinite(x) else None for name, x in single.items()}

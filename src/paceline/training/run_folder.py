@@ -1,0 +1,114 @@
+"""Claiming a run's folder, and its `config.yaml`."""
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from paceline.envs import sources
+from paceline.errors import UsageError
+from paceline.training import checkpoints
+from paceline.training.checkpoints import CHECKPOINTS, FORMAT_VERSION
+from paceline.training.config_file import config_text, read_config
+from paceline.training.settings import Settings
+
+CONFIG, METRICS, _LOCK = "config.yaml", "metrics.jsonl", ".lock"
+
+
+def require_free(out: Path) -> None:
+    if any((out / name).exists() for name in (CONFIG, METRICS, CHECKPOINTS)):
+        raise UsageError(f"{out} already holds a run. Choose another --out, or go on with `paceline resume`.")
+    if out.exists() and not out.is_dir():
+        raise UsageError(f"{out} is a file. --out names the folder to write the run into.")
+
+
+def read_run_config(path: Path) -> tuple[str, str, dict[str, Any]]:
+    """The algorithm, the env and the settings in a config file. Only a run's own need name the first two."""
+    values = read_config(path)
+    checkpoints.require_known_format(values.pop("format_version", FORMAT_VERSION), path)
+    return str(values.pop("algorithm", "")), str(values.pop("env", sources.UNNAMED)), values
+
+
+def read_finished_config(run: Path) -> tuple[str, str, dict[str, Any]]:
+    if not (run / CONFIG).is_file():
+        problem = "holds no config.yaml" if run.is_dir() else "does not exist"
+        raise UsageError(
+            f"There is no run folder at {run}: it {problem}. Give the one that `paceline train` wrote."
+        )
+    return read_run_config(run / CONFIG)
+
+
+class RunFolder:
+    """While this is open, no other process can write the run. The lock ends with the process.
+
+    With `path` None, it is a new folder under `runs/`. Unless `exists`, it must not hold a run yet.
+    """
+
+    def __init__(self, path: Path | None, algorithm: str, env_name: str, exists: bool = False) -> None:
+        self.algorithm, self.env_name, self.exists = algorithm, env_name, exists
+        self.title = f"{algorithm}-{re.sub(r'[^A-Za-z0-9_]+', '-', env_name.rpartition(':')[2]).strip('-')}"
+        try:
+            self.path = path or _new_folder(self.title)
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = (self.path / _LOCK).open("a")
+        except OSError as error:
+            raise UsageError(f"Cannot write the run to {path or 'runs'}: {error.strerror}.") from None
+        try:
+            self._take_lock()
+            if not exists:
+                require_free(self.path)
+        except BaseException:
+            self.close()
+            raise
+
+    def write_config(self, settings: Settings) -> None:
+        heading = {"format_version": FORMAT_VERSION, "algorithm": self.algorithm, "env": self.env_name}
+        values = {name: getattr(settings, name) for name in settings.described()}
+        code = [
+            name for name, described in settings.described().items() if described["code"] and values[name]
+        ]
+        text = config_text(heading | values | {name: sources.name_of(values[name]) for name in code})
+        checkpoints.write_synced(partial := self.path / f".{CONFIG}", text.encode())
+        partial.replace(self.path / CONFIG)
+
+    def discard(self) -> None:
+        """Remove what a new run has written, so that the folder can be used again."""
+        if not self.exists:
+            shutil.rmtree(self.path / CHECKPOINTS, ignore_errors=True)
+            for name in (METRICS, CONFIG, f".{CONFIG}", _LOCK):
+                (self.path / name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                self.path.rmdir()
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def _take_lock(self) -> None:
+        if os.name != "posix":
+            return
+        import fcntl
+
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"Another process is writing {self.path}. Wait for it, or stop it first."
+            ) from None
+        except OSError as error:
+            checkpoints.log.warning(
+                "%s cannot be locked (%s), so take care to start it once.", self.path, error.strerror
+            )
+
+
+def _new_folder(title: str) -> Path:
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        try:
+            (path := Path("runs", f"{title}-{number}")).mkdir()
+        except FileExistsError:
+            continue
+        return path
+    raise AssertionError

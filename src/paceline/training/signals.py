@@ -1,0 +1,51 @@
+"""Putting off Ctrl-C and SIGTERM until a checkpoint can be written."""
+
+import os
+import signal
+import threading
+from typing import Any, Self
+
+_SIGNALS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+
+
+class StopRequests:
+    """A second signal, or `patience` seconds, stops the run at once. The user's handlers are left alone."""
+
+    def __init__(self, patience: float) -> None:
+        self.received: int | None = None
+        self._timer = threading.Timer(patience, self._insist)
+        self._timer.daemon = True
+        self._taken: list[signal.Signals] = []
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._taken = [
+                number for number, default in _SIGNALS.items() if signal.getsignal(number) == default
+            ]
+        for number in self._taken:
+            signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._timer.cancel()
+        for number in self._taken:
+            signal.signal(number, _SIGNALS[number])
+
+    def obey(self) -> None:
+        """Raise what the signal would have."""
+        raise KeyboardInterrupt if self.received == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+
+    def be_patient(self) -> None:
+        """A checkpoint is being written."""
+        if self.received:
+            self._timer.cancel()
+
+    def _handle(self, number: int, _: Any) -> None:
+        again, self.received = self.received is not None, number
+        if again:
+            self.obey()
+        os.write(2, b"\nStopping at the next checkpoint. Signal again to stop at once.\n")
+        self._timer.start()
+
+    def _insist(self) -> None:
+        signal.pthread_kill(threading.main_thread().ident or 0, self.received or signal.SIGINT)

@@ -1,0 +1,56 @@
+"""Nested plain values and tensors as one safetensors file. Reading it runs no code."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from paceline.replay import plain
+
+_STRUCTURE = "structure"
+
+
+def to_bytes(state: Any) -> bytes:
+    """Each array becomes `{"@tensor": name}` or `{"@array": name}`. A repeated tensor is kept once."""
+    tensors: dict[str, Tensor] = {}
+    names: dict[Any, str] = {}
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            name = names.setdefault(
+                (value.data_ptr(), value.shape, value.stride(), value.dtype), str(len(tensors))
+            )
+            if name not in tensors:
+                tensors[name] = value.detach().to("cpu", copy=True).contiguous()
+            return {"@tensor": name}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "bif":
+            tensors[name := str(len(tensors))] = torch.from_numpy(value.copy())
+            return {"@array": name}
+        if isinstance(value, dict):
+            return {key: walk(part) for key, part in value.items()}
+        return type(value)(map(walk, value)) if type(value) in (list, tuple) else value
+
+    structure = json.dumps(plain.encode(walk(state))).encode()
+    return safetensors.torch.save(
+        tensors | {_STRUCTURE: torch.frombuffer(bytearray(structure), dtype=torch.uint8)}
+    )
+
+
+def read(path: Path) -> Any:
+    tensors = safetensors.torch.load(path.read_bytes())
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, dict):
+            if value.keys() == {"@tensor"}:
+                return tensors[value["@tensor"]].clone()
+            if value.keys() == {"@array"}:
+                return tensors[value["@array"]].numpy().copy()
+            return {key: walk(part) for key, part in value.items()}
+        return type(value)(map(walk, value)) if type(value) in (list, tuple) else value
+
+    return walk(plain.decode(json.loads(tensors[_STRUCTURE].numpy().tobytes())))

@@ -1,0 +1,72 @@
+"""Small runs of every kind, and what must be the same however often one is stopped."""
+
+import json
+from pathlib import Path
+
+import paceline
+
+COMMON = {"quiet": True, "device": "cpu", "eval_episodes": 1, "compile": False}
+ON_POLICY = {"steps": 640, "num_envs": 4, "rollout_steps": 16, "hidden": [8]}
+OFF_POLICY = {"steps": 300, "warmup_steps": 100, "updates_per_step": 0.5, "batch_size": 8, "hidden": [8]}
+DREAMER = {
+    "steps": 120,
+    "warmup_steps": 32,
+    "batch_size": 2,
+    "sequence_length": 4,
+    "horizon": 2,
+    "train_ratio": 1,
+}
+DREAMER |= {
+    "memory_size": 8,
+    "latents": 2,
+    "units": 8,
+    "rssm_units": 8,
+    "background": False,
+    "step_limit": 25,
+}
+
+RUNS = {
+    "ppo": ("ppo", "CartPole-v1", ON_POLICY | {"epochs": 2, "batch_size": 32}),
+    "recurrent": ("a2c", "toys:Cue", ON_POLICY | {"recurrent": "lstm", "memory_size": 4}),
+    "reinforce": ("reinforce", "native/CartPole-v1", ON_POLICY),
+    "global streams": ("a2c", "toys:Careless", ON_POLICY),
+    "dqn": (
+        "dqn",
+        "CartPole-v1",
+        OFF_POLICY
+        | {
+            "prioritized": True,
+            "buffer_size": 120,
+            "rollout_steps": 8,
+            "target_every": 7,
+            "warmup_steps": 200,
+        },
+    ),
+    "td3": ("td3", "toys:Steered", OFF_POLICY | {"frame_stack": 2, "num_envs": 2}),
+    "sac": ("sac", "Pendulum-v1", OFF_POLICY | {"step_limit": 70}),
+    "iql": (
+        "iql",
+        "CartPole-v1",
+        {"steps": 100, "hidden": [8], "batch_size": 8, "prioritized": True, "eval_every": 50},
+    ),
+    "dreamer": ("dreamer", "dmc/cartpole-swingup", DREAMER),
+    "dreamer-v3": ("dreamer-v3", "CartPole-v1", DREAMER),
+}
+
+
+def prepared(name):
+    algorithm, env, settings = RUNS[name]
+    if algorithm == "iql":
+        if not Path("data set").exists():
+            paceline.record(paceline.train("a2c", env, steps=200, **COMMON).path, 200, "data set", random=1.0)
+        settings = settings | {"dataset": "data set"}
+    return algorithm, env, COMMON | settings
+
+
+def outcome(run):
+    """The final weights, and the lines of metrics without their timings."""
+    lines = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+    return {
+        "weights": max(Path(run).glob("checkpoints/0*/policy.safetensors")).read_bytes(),
+        "lines": [{k: v for k, v in line.items() if k != "time" and "second" not in k} for line in lines],
+    }
