@@ -227,11 +227,13 @@ def test_a_signal_writes_a_checkpoint_and_only_one_process_has_a_run(number, cod
 def test_a_signal_does_not_wait_for_ever_on_an_env_that_hangs():
     class Stuck(Count):
         def step(self, action):
-            signal.raise_signal(signal.SIGINT)
-            time.sleep(3600)
+            if self.episode > 0:
+                signal.raise_signal(signal.SIGINT)
+                time.sleep(3600)
+            return super().step(action)
 
     with pytest.raises(KeyboardInterrupt):
-        paceline.train("ppo", Stuck, stop_timeout=0.1)
+        paceline.train("ppo", Stuck, stop_timeout=0.1, rollout_steps=2, compile=False)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
@@ -286,3 +288,10 @@ def test_what_format_1_stored_still_opens():
     )
     batch = paceline.ReplayBuffer.from_file(FIXTURES / "buffer-1.zip").sample(8)
     assert {key: batch[key].flatten().tolist() for key in expected["batch"]} == expected["batch"]
+
+
+def test_with_no_schedule_an_extended_run_equals_a_longer_one():
+    train("sac", "a", steps=400, log_every=80)
+    train("sac", "b", steps=240, log_every=80)
+    paceline.resume("b", 400, quiet=True)
+    assert outcome("b") == outcome("a")

@@ -13,7 +13,7 @@ from paceline.envs import BatchedEnv
 from paceline.tree import Tree
 
 WHOLE_RUN_STEPS = 250_000
-LONGEST_EPISODE = 100_000
+_LONGEST_EPISODE, _MOST_KEPT_STEPS = 100_000, 10_000_000
 _PIECES_BEFORE_JOINING = 256
 
 
@@ -62,7 +62,7 @@ class Journal:
         elif not (state["streams"] and env.partial_step):
             return "this kind of env cannot be taken back to the start of an episode"
         elif ages.max() > rows:
-            return f"an episode was over {LONGEST_EPISODE:,} steps long"
+            return "an episode was too long to keep"
         else:
             env._episode_streams("set", state["streams"])
             env.reset()
@@ -86,7 +86,8 @@ class Journal:
         if self._rows * len(self._ages) > WHOLE_RUN_STEPS:
             self._origin = None
         if self._origin is None:
-            dropped = self._rows - min(self._ages.max(), LONGEST_EPISODE, self._rows)
+            longest = min(_LONGEST_EPISODE, _MOST_KEPT_STEPS // len(self._ages))
+            dropped = self._rows - min(int(self._ages.max()), longest, self._rows)
             actions, self._rows = (
                 tree.map_leaves(lambda column: column[dropped:], actions),
                 self._rows - dropped,

@@ -111,7 +111,9 @@ class ParallelEnv(BatchedEnv):
         self._reach("set_attr", name, value)
 
     def _episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
-        args = [("_episode_streams", (verb, streams and streams[rows]), {}) for rows in self._rows]
+        args: list[tuple] = [
+            ("_episode_streams", (verb, streams and streams[rows]), {}) for rows in self._rows
+        ]
         return joined_results(self._workers.call_each("reach", args, self._timeout), self._workers.names)
 
     def _reach(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from gymnasium import Space
 
-from paceline import spaces
+from paceline import spaces, tree
 from paceline.errors import UsageError
 from paceline.replay import ReplayBuffer, SharedStorage
 from paceline.training.agent import Agent
@@ -19,7 +19,7 @@ class CollectingSettings(OnlineSettings):
     num_envs: int = 1
     rollout_steps: int = 8
     buffer_size: int | None = setting(
-        None, "rows of replay; auto holds the whole run, up to a million, or 100,000 with images", least=2
+        None, "rows of replay; auto is a million, or as many observations as take 3 GB", least=2
     )
     warmup_steps: int = setting(1000, "random steps before learning starts", least=0)
     warmup_hold: int = setting(1, "steps that each of those actions is held for, on average", least=1)
@@ -50,9 +50,10 @@ class CollectingSettings(OnlineSettings):
     def resolved(self, observation_space: Space) -> Self:
         if self.background and self.collector == "local":
             raise UsageError("background needs workers to collect: use --collector sync, async or ray.")
-        whole_run = min(2 * self.steps + 1000, 100_000 if spaces.has_images(observation_space) else 1_000_000)
+        size = sum(array.nbytes for array in tree.leaves(spaces.zeros(observation_space)))
+        fitting = min(max(3 * 10**9 // max(size, 1), 1000), 10**6)
         return dataclasses.replace(
-            super().resolved(observation_space), buffer_size=self.buffer_size or whole_run
+            super().resolved(observation_space), buffer_size=self.buffer_size or fitting
         )
 
 

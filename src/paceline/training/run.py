@@ -43,7 +43,7 @@ class Run:
         self._replay: Increments | None = None
         self._saved_step, self._saved_at = self.step, time.monotonic()
         self._profiler = Profiler(settings, self.path / "profile", self.phases) if settings.profile else None
-        self._stop = StopRequests(settings.stop_timeout)
+        self._stop = StopRequests(settings.stop_timeout, lambda: self.step > self._saved_step)
         with self._writing():
             folder.write_config(settings)
             for later in checkpoints.saved(self.path):

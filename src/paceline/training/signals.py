@@ -3,15 +3,20 @@
 import os
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any, Self
 
-_SIGNALS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+_SIGNALS: dict[signal.Signals, Any] = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+}
 
 
 class StopRequests:
     """A second signal, or `patience` seconds, stops the run at once. The user's handlers are left alone."""
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self, patience: float, has_unsaved_work: Callable[[], bool]) -> None:
+        self._has_unsaved_work = has_unsaved_work
         self.received: int | None = None
         self._timer = threading.Timer(patience, self._insist)
         self._timer.daemon = True
@@ -42,7 +47,7 @@ class StopRequests:
 
     def _handle(self, number: int, _: Any) -> None:
         again, self.received = self.received is not None, number
-        if again:
+        if again or not self._has_unsaved_work():
             self.obey()
         os.write(2, b"\nStopping at the next checkpoint. Signal again to stop at once.\n")
         self._timer.start()
