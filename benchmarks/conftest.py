@@ -35,17 +35,20 @@ def compare(benchmark, request):
     """Time `ours` and each of `others` in turn, round after round, and record the ratios of the medians.
 
     `targets` gives, for some of the others, the speed-up over it that we aim for. `work` is the number of
-    steps or rows in a call. A miss is shown, not failed: timings on a shared machine are noisy.
+    steps or rows in a call. `rest` is the seconds between sides, for workers that run ahead to finish.
+    A miss is shown, not failed: timings on a shared machine are noisy.
     """
 
-    def run(ours, others, targets=None, work=None, rounds=9):
+    def run(ours, others, targets=None, work=None, rounds=9, rest=0.0):
         first, calls = _calibrated(ours)
         warmed = {name: _calibrated(function) for name, function in others.items()}
         samples = {name: [] for name in others}
 
         def time_others():
             for name, function in others.items():
+                time.sleep(rest)
                 samples[name].append(_timed(function, warmed[name][1]))
+            time.sleep(rest)
 
         benchmark.pedantic(ours, teardown=time_others, rounds=rounds, iterations=calls)
         seconds = benchmark.stats["median"]

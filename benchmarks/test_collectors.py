@@ -71,9 +71,8 @@ def test_collector(compare, closing, simulator, kind):
         theirs = collectors.MultiAsyncCollector([make] * 2, None, **options)
     targets = {"TorchRL": 3 if simulator == "cheetah" else 1}
     try:
-        compare(
-            ten(closing(ours).collect), {"TorchRL": ten(iter(theirs).__next__)}, targets, 10 * STEPS, rounds=5
-        )
+        sides = ten(closing(ours).collect), {"TorchRL": ten(iter(theirs).__next__)}
+        compare(*sides, targets, 10 * STEPS, rounds=7, rest=0.3 * (kind == "async"))
     finally:
         theirs.shutdown()
 
@@ -91,7 +90,7 @@ def test_one_worker_to_two(compare, closing, kind):
 
         return run
 
-    compare(taking(two), {"one worker": taking(one)}, {"one worker": 1.7}, 20 * STEPS, rounds=15)
+    compare(taking(two), {"one worker": taking(one)}, {"one worker": 1.7}, 20 * STEPS, rounds=15, rest=0.02)
 
 
 @pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
@@ -173,7 +172,12 @@ def test_ray(compare, closing, cluster, simulator, steps):
         for kind in (paceline.RayCollector, paceline.MultiSyncCollector)
     )
     theirs = RayCollector(
-        [make] * 2, None, frames_per_batch=steps, total_frames=-1, sync=True, remote_configs={"num_cpus": 1}
+        [make] * 2,
+        None,
+        frames_per_batch=steps,
+        total_frames=10**9,
+        sync=True,
+        remote_configs={"num_cpus": 1},
     )
 
     def two_thousand(collect):

@@ -85,7 +85,10 @@ def test_workers_on_a_500_microsecond_env(compare, closing, num_envs, workers):
         for count in (0, workers)
     )
     targets = {"SerialEnv": 1.7} if workers == 2 else {}
-    compare(parallel.collect, {"SerialEnv": serial.collect}, targets, work=100 * num_envs, rounds=15)
+    # Workers that take all 100 steps without a word to the parent: as much as these cores can give.
+    free = paceline.MultiSyncCollector(lambda: simulators.Busy(rounds), None, 2, num_envs // 2, 100)
+    others = {"SerialEnv": serial.collect, "two free-running workers": closing(free).collect}
+    compare(parallel.collect, others, targets, work=100 * num_envs, rounds=15)
 
 
 def test_workers_on_cartpole(compare, closing):

@@ -82,6 +82,7 @@ class ParallelEnv(BatchedEnv):
         self._objects = _objects(out.leaves())
         self._object_actions = _objects(tree.leaves(action))
         self._workers.call_all("connect", memory, layout)
+        self._workers.spread_over_cores()
 
     def _reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> None:
         args = [(seeds and seeds[rows], _part(mask, rows)) for rows in self._rows]

@@ -1,7 +1,9 @@
 """A set of workers, each holding an object whose methods the parent calls."""
 
 import contextlib
+import itertools
 import math
+import os
 import select
 import time
 import weakref
@@ -79,6 +81,16 @@ class WorkerGroup(Group):
     @property
     def pids(self) -> list[int]:
         return [worker.pid for worker in self._workers]
+
+    def spread_over_cores(self) -> None:
+        """For workers that move in step, when there is no core to spare: give each its own, in turn.
+
+        They are woken while the parent still runs, so Linux tends to stack two on one core and leave it so.
+        """
+        with contextlib.suppress(AttributeError, OSError):
+            cores = sorted(os.sched_getaffinity(0))
+            for pid, core in zip(self.pids, itertools.cycle(cores)) if len(self) >= len(cores) else ():
+                os.sched_setaffinity(pid, {core})
 
     def send(self, index: int, method: str | None = None, *args: Any) -> None:
         """Ask a worker to call a method, and return without waiting."""
