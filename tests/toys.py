@@ -97,7 +97,7 @@ class Masked(gymnasium.Env):
 
 
 class Reach(gymnasium.Env):
-    """Steer a point to a goal in 30 steps. A perfect agent scores about -2 and a still one -20, times `pay`.
+    """Steer a point to a goal in 30 steps. A perfect agent scores -1.5 and a still one -20, times `pay`.
 
     Positions are seen as `offset + scale * x`, and actions run from `low` to `high`.
     """
