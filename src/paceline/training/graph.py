@@ -14,9 +14,9 @@ import torch
 import torch._dynamo
 import torch._inductor
 from torch import Tensor
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
 from paceline import tree
 from paceline.errors import UsageError, nearest
@@ -55,7 +55,13 @@ def compiler(backend: str, mode: str) -> Compiler:
     if backend != "inductor":
         return torch._dynamo.lookup_backend(backend)
     options = modes[mode] | _INDUCTOR_OPTIONS | {"triton.cudagraphs": False}
-    return functools.partial(torch._inductor.compile, options=options)
+
+    def inductor(graph: Any, examples: list[Any]) -> Any:
+        # Without a shape environment, Inductor passes over its cache of whole graphs.
+        with torch._guards.tracing(torch._guards.TracingContext(FakeTensorMode(shape_env=ShapeEnv()))):
+            return torch._inductor.compile(graph, examples, options=options)
+
+    return inductor
 
 
 @dataclasses.dataclass
