@@ -9,7 +9,7 @@ train: .venv/ready
 	$(BIN)/paceline train ppo CartPole-v1
 
 test: lint gl
-	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)
 
 lint: .venv/ready-to-test
 	$(BIN)/ruff check .

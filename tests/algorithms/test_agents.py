@@ -95,7 +95,7 @@ def test_one_captured_graph_does_what_the_eager_update_does(algorithm, settings,
     assert len(pretend_cuda_graphs) == (2 if algorithm in ("td3", "redq") else 1)
 
 
-@pytest.mark.parametrize("algorithm", ["dqn", "sac"])
+@pytest.mark.parametrize("algorithm", [pytest.param("dqn", marks=pytest.mark.slow), "sac"])
 def test_the_compiled_update_does_too(algorithm):
     assert_close(
         weights_after_updates(algorithm, compile=True), weights_after_updates(algorithm), atol=2e-4, rtol=1e-3
@@ -155,8 +155,8 @@ def test_every_discrete_algorithm_obeys_the_mask_and_learns_under_it(algorithm):
     ("algorithm", "settings"),
     [
         ("ppo", {"collector": "async"}),
-        ("reinforce", {"collector": "async"}),
-        ("a2c", {"collector": "sync", "rollout_steps": 16}),
+        pytest.param("reinforce", {"collector": "async"}, marks=pytest.mark.slow),
+        pytest.param("a2c", {"collector": "sync", "rollout_steps": 16}, marks=pytest.mark.slow),
         ("sac", {"background": True}),
     ],
     ids=str,

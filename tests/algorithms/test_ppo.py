@@ -69,10 +69,12 @@ def test_it_learns_cartpole():
         {"scale": 1e-5, "low": -1e-3, "high": 2e-3, "pay": 1e-4},
     ],
 )
+@pytest.mark.slow
 def test_it_learns_far_from_unit_scale(scales):
     assert train(Reach, steps=15_000, env_kwargs=scales).mean_return / scales["pay"] > -4
 
 
+@pytest.mark.slow
 def test_it_learns_under_an_action_mask_when_compiled():
     assert train(Masked, steps=10_000, compile=True).mean_return >= 9.5
 

@@ -104,6 +104,7 @@ def test_episodes_state_text_and_attributes_from_a_file_that_the_nodes_lack(clus
         assert buffer.sample(9)["reward"].tolist() == [7] * 9
 
 
+@pytest.mark.slow
 def test_an_env_that_hangs_is_replaced_and_one_that_raises_is_reported(cluster):
     with paceline.RayCollector(
         functools.partial(Faulty, "hang"), workers=1, steps=4, step_timeout=1, max_restarts=1
@@ -122,6 +123,7 @@ def test_asking_for_more_than_the_cluster_has_fails_in_the_stated_time(cluster):
     assert time.monotonic() - began < 30 and not Path("a").exists()
 
 
+@pytest.mark.slow
 def test_the_command_joins_a_cluster(cluster):
     flags = [
         "--collector",

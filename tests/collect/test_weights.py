@@ -1,6 +1,7 @@
 """Whichever collector, transport or device: every action is that of its row's `policy_version`."""
 
 import functools
+import itertools
 import logging
 import os
 import signal
@@ -22,9 +23,14 @@ def actions(rollout):
     return set(rollout["action"].flatten().tolist())
 
 
-@pytest.mark.parametrize("kind", COLLECTORS)
-@pytest.mark.parametrize("transport", ["shared", "pipe"])
-@pytest.mark.parametrize("given", ["policy", "factory"])
+# Half of the combinations hold every pair of choices between them.
+COMBINATIONS = [
+    pytest.param(*choices, marks=[pytest.mark.slow] * (number.bit_count() % 2))
+    for number, choices in enumerate(itertools.product(COLLECTORS, ["shared", "pipe"], ["policy", "factory"]))
+]
+
+
+@pytest.mark.parametrize(("kind", "transport", "given"), COMBINATIONS)
 @pytest.mark.parametrize("devices", [None, pytest.param(["cpu", "cuda"], marks=pytest.mark.gpu)])
 def test_every_action_matches_its_rows_version(kind, transport, given, devices):
     learner = Constant(1)

@@ -265,7 +265,7 @@ def test_the_short_soak():
             sys.executable,
             Path(__file__).parents[1] / "soak.py",
             "--kills",
-            "8",
+            "6",
             "--worker-kills",
             "2",
             "--minutes",

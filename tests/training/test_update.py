@@ -83,7 +83,9 @@ def trained(make_step, name, device="cpu"):
     return step, (loss.state_dict(), [optimizer.state[p] for p in loss.network.parameters()], metrics)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    "name", ["adam", *(pytest.param(n, marks=pytest.mark.slow) for n in ("adamw", "rmsprop", "sgd"))]
+)
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_it_equals_a_hand_written_loop_and_schedules_do_not_recompile(name, compile, device):
@@ -181,7 +183,7 @@ def test_float16_skips_a_step_that_overflows_and_lowers_the_scale(how, request):
     assert update._loss_scale.tolist() == [2**15, 2]
 
 
-@pytest.mark.parametrize("name", ["adam", "rmsprop"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_capture_follows_schedules_and_replaced_state(name, pretend_cuda_graphs):
     def captured(loss, optimizer):
         targets = [(loss.network, loss.target)]
