@@ -3,7 +3,7 @@ export DEBIAN_FRONTEND := noninteractive
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: train test lint bench learn soak pin gl
+.PHONY: train test lint interface bench bench-compare bench-peers learn soak pin gl
 
 train: .venv/ready
 	$(BIN)/paceline train ppo CartPole-v1
@@ -17,11 +17,20 @@ lint: .venv/ready-to-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv-peers/ready gl
-	cd benchmarks && ../$(PEERS)/pytest -q $(ARGS)
+interface: .venv/ready
+	$(BIN)/python tests/interface.py
 
-learn: .venv-peers/ready
-	$(PEERS)/python benchmarks/learning.py $(ARGS)
+bench: .venv/ready-to-test gl
+	$(BIN)/python -m benchmarks run $(ARGS)
+
+bench-compare: .venv/ready-to-test gl
+	$(BIN)/python -m benchmarks compare --base='$(or $(BASE),HEAD)' $(ARGS)
+
+bench-peers: .venv-peers/ready gl
+	$(PEERS)/python -m benchmarks peers $(ARGS)
+
+learn: .venv-peers/ready gl
+	$(PEERS)/python -m benchmarks.learning $(ARGS)
 
 soak: .venv/ready-to-test
 	$(BIN)/python tests/soak.py $(ARGS)
@@ -31,13 +40,16 @@ soak: .venv/ready-to-test
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
+# Most of what the extras bring is never imported, so compiling it all would only take time.
 .venv/ready-to-test: .venv/ready
-	$(BIN)/pip install -q -c constraints.txt -e '.[all,dev]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[all,dev]'
 	touch $@
 
+# The peers come second and unconstrained, since Tianshou needs an older filelock than is pinned.
 .venv-peers/ready: pyproject.toml constraints.txt benchmarks/requirements.txt
 	test -x $(PEERS)/pip || $(PYTHON) -m venv .venv-peers
-	$(PEERS)/pip install -q -c constraints.txt -r benchmarks/requirements.txt -e '.[all,dev]'
+	$(PEERS)/pip install -q --no-compile -c constraints.txt -e '.[all,dev]'
+	$(PEERS)/pip install -q --no-compile -r benchmarks/requirements.txt
 	touch $@
 
 # dm_control's pictures need OSMesa and EGL. Root on Debian or Ubuntu gets them; anyone else is told.

@@ -93,7 +93,7 @@ def mixed_dataset():
     if not note.exists():
         with tempfile.TemporaryDirectory() as out:
             paceline.train("sac", "Pendulum-v1", steps=8000, seed=50, out=out, quiet=True)
-            returns = paceline.record(out, 20_000, folder, sample=True, random=0.7)[1]
+            returns = paceline.record(out, 20_000, folder, sample=True, random=0.7).returns
         note.write_text(json.dumps(statistics.fmean(returns)))
     return folder, json.loads(note.read_text())
 

@@ -53,3 +53,9 @@ class Busy(Idle):
     def step(self, action):
         sum(range(self.rounds))
         return super().step(action)
+
+
+def steered():
+    env = flat()
+    env.action_space = Box(-9, 9, (2,))
+    return env

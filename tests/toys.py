@@ -251,3 +251,25 @@ class Paced(Reach):
     def step(self, action):
         time.sleep(0.001)
         return super().step(action)
+
+
+class Assorted(Nested):
+    """A `Nested` whose actions the built-in policies can take."""
+
+    def __init__(self):
+        super().__init__()
+        self.action_space = MultiDiscrete([3, 4], start=[-1, 2])
+
+    def step(self, action):
+        return self.observation_space.sample(), float(action.sum()), self.np_random.random() < 0.2, False, {}
+
+
+class Drawn(Count):
+    """Draws itself as a plain grey that is 40 brighter at each step, if asked to."""
+
+    def __init__(self, render_mode=None):
+        super().__init__(length=5)
+        self.render_mode = render_mode
+
+    def render(self):
+        return np.full((31, 41, 3), 40 * self.t, np.uint8) if self.render_mode == "rgb_array" else None

@@ -23,6 +23,7 @@ class WorkerError(PacelineError, RuntimeError):
     """A worker process raised, exited or was killed. The message names it and carries its traceback."""
 
     worker: int
+    """Its number, from 0."""
 
 
 class WorkerTimeoutError(WorkerError, TimeoutError):
@@ -54,9 +55,13 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if error.name != module.partition(".")[0]:
+        if (package := module.partition(".")[0]) != str(error.name).partition(".")[0]:
             raise
-        raise UsageError(
-            f"This needs {error.name}, which comes with Paceline's '{extra}' extra. "
-            f"In Paceline's folder, run: pip install '.[{extra}]'"
-        ) from None
+        raise missing_extra(package, extra) from None
+
+
+def missing_extra(package: str, extra: str) -> UsageError:
+    return UsageError(
+        f"This needs {package}, which comes with Paceline's '{extra}' extra. "
+        f"In Paceline's folder, run: pip install '.[{extra}]'"
+    )

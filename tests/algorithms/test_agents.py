@@ -33,7 +33,7 @@ def train(algorithm, env, **settings):
 def recorded(env, steps, **settings):
     """A dataset of random actions."""
     run = train("a2c", env, steps=1, eval_episodes=0, **settings).path
-    return paceline.record(run, steps, run / "dataset", random=1.0, env=env)[0]
+    return paceline.record(run, steps, run / "dataset", random=1.0, env=env).path
 
 
 def agent_and_batch(algorithm, end="term", **settings):

@@ -46,7 +46,7 @@ class Noise(Count):
 
 
 def test_images_are_kept_without_loss():
-    folder, _ = paceline.record(run_on(Noise), 3, "data set", env=Noise)
+    folder = paceline.record(run_on(Noise), 3, "data set", env=Noise).path
     [episode] = Dataset(folder, Noise.observation_space, Noise.action_space)
     assert np.array_equal(
         episode["next_obs"][2], np.random.default_rng(3).integers(256, size=(40, 40, 3), dtype=np.uint8)
@@ -54,7 +54,7 @@ def test_images_are_kept_without_loss():
 
 
 def test_a_share_of_the_episodes_can_be_random():
-    folder, _ = paceline.record(run_on("Pendulum-v1"), 800, "mixed", random=0.25)
+    folder = paceline.record(run_on("Pendulum-v1"), 800, "mixed", random=0.25).path
     spreads = [episode.actions.std() for episode in minari.MinariDataset(folder / "data")]
     assert max(spreads[:3]) < 0.1 < 1 < spreads[3]
 
@@ -86,7 +86,7 @@ def test_a_dataset_that_minari_made_in_float64_is_read():
     ],
 )
 def test_bad_values_name_their_episode_and_no_run_is_started(key, value, message):
-    folder, _ = paceline.record(run_on("Pendulum-v1"), 300, "set")
+    folder = paceline.record(run_on("Pendulum-v1"), 300, "set").path
     with h5py.File(folder / "data/main_data.hdf5", "a") as file:
         file[f"episode_1/{key}"][4] = value
     with pytest.raises(paceline.UsageError, match=message):
@@ -95,7 +95,7 @@ def test_bad_values_name_their_episode_and_no_run_is_started(key, value, message
 
 
 def test_a_dataset_of_another_env_or_a_damaged_one_is_refused():
-    folder, _ = paceline.record(run_on("CartPole-v1"), 30, "pole-v0")
+    folder = paceline.record(run_on("CartPole-v1"), 30, "pole-v0").path
     for env, message in [
         ("Acrobot-v1", r"obs has shape \(4,\), but the env's has \(6,\)"),
         (Masked, "obs.noise"),
@@ -115,14 +115,14 @@ def test_a_dataset_of_another_env_or_a_damaged_one_is_refused():
 
 
 def test_actions_that_the_mask_rules_out_or_that_have_another_range_are_refused():
-    folder, _ = paceline.record(run_on("toys:Masked"), 30, "set")
+    folder = paceline.record(run_on("toys:Masked"), 30, "set").path
     with h5py.File(folder / "data/main_data.hdf5", "a") as file:
         file["episode_2/actions"][3] = file["episode_2/observations/action_mask"][3].argmin()
     with pytest.raises(
         paceline.UsageError, match=r"Episode 2 .* step 3 is one that its action_mask rules out"
     ):
         paceline.train("iql", Masked, dataset=folder)
-    folder, _ = paceline.record(run := run_on("toys:Reach"), 30, "narrow")
+    folder = paceline.record(run := run_on("toys:Reach"), 30, "narrow").path
     with pytest.raises(paceline.UsageError, match="its actions are from Box"):
         paceline.train("iql", "toys:Reach", dataset=folder, env_kwargs={"high": 50.0})
     with pytest.raises(paceline.UsageError, match="policy's action_space"):

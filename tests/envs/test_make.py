@@ -213,7 +213,7 @@ SHARED = Count()
         (Count, {"step_timeout": 1}, "step_timeout needs workers"),
         (Count, {"env_kwargs": {"lenght": 1}}, "Count cannot be called with the env_kwargs"),
         ("CartPole-v1", {"env_kwargs": {"lenght": 1}}, "lenght"),
-        (Count, {"transforms": [paceline.transforms.Grey]}, "is not a transform"),
+        (Count, {"transforms": [paceline.transforms.Grayscale]}, "is not a transform"),
     ],
 )
 def test_bad_arguments_say_what_to_do(source, options, message):
@@ -231,3 +231,16 @@ def test_stepping_by_hand_is_checked():
     assert env.step([0, 1]).obs.tolist() == [[1], [1]]
     assert env.step([0, 1], mask=np.array([False, True])).obs.tolist() == [[1], [2]]
     assert env.reset(mask=np.array([True, False])).tolist() == [[100], [2]]
+
+
+def test_serial_and_parallel_envs_take_the_same_list():
+    factories = [functools.partial(Count, length) for length in (1, 2, 3)]
+    for env in (
+        paceline.SerialEnv(factories, info_keys=["t"]),
+        paceline.ParallelEnv(factories, 2, info_keys=["t"]),
+    ):
+        with env:
+            rollout = paceline.Collector(env, None, steps=3).collect()
+        assert rollout["info"]["t"].tolist() == [[1, 1, 1], [1, 2, 2], [1, 1, 3]]
+    with pytest.raises(paceline.UsageError, match="a list of functions"):
+        paceline.ParallelEnv(2, Count)

@@ -117,7 +117,7 @@ def test_resize_to_a_size_that_does_not_divide(shape):
 
 
 def test_grey_then_stack_then_cast():
-    rollout = rollout_of(Picture, 4, tf.Grey(), tf.FrameStack(2), tf.Cast(np.float32))
+    rollout = rollout_of(Picture, 4, tf.Grayscale(), tf.FrameStack(2), tf.Cast(np.float32))
     assert rollout["obs"].shape == (4, 2, 2, 12, 16) and rollout["obs"].dtype == torch.float32
     assert rollout["obs"][3, 0, :, 0, 10].tolist() == [89, 89]  # 0.299 * 100 + 0.587 * 100
     assert rollout["next_obs"][2, 0, :, 0, 10].tolist() == [31, 32]
@@ -156,7 +156,7 @@ def test_transforms_run_on_a_devices_tensors():
     chain = [tf.FrameStack(2), tf.Flatten(), tf.Cast(np.float64), tf.ClipReward(0, 0.5)]
     assert_same(rollout_of(TorchCount, 7, *chain), rollout_of(Count, 7, *chain))
     image = np.random.default_rng(0).integers(0, 256, (2, 12, 16, 3), np.uint8)
-    for transform in (tf.Grey(), tf.Resize(5)):
+    for transform in (tf.Grayscale(), tf.Resize(5)):
         transform.output_space(Picture.observation_space)
         assert (
             np.abs(transform.apply(torch.from_numpy(image)).int().numpy() - transform.apply(image)).max() <= 1
@@ -166,7 +166,7 @@ def test_transforms_run_on_a_devices_tensors():
 @pytest.mark.parametrize(
     ("source", "transform", "message"),
     [
-        (Count, tf.Grey(), "Grey finds nothing"),
+        (Count, tf.Grayscale(), "Grayscale finds nothing"),
         (Count, tf.RescaleAction(), "needs continuous actions"),
         (Count, tf.Select("a"), "needs a Dict observation"),
         (Count, tf.Cast(np.uint8), "uint8 cannot hold"),

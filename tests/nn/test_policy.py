@@ -205,7 +205,7 @@ def test_raw_actions_come_back_from_the_envs_units(space):
 @pytest.mark.parametrize("cell", ["gru", "lstm"])
 def test_unrolling_a_rollout_gives_the_states_that_acted(cell):
     env = paceline.make_env(Count, 2)
-    policy = paceline.nn.RecurrentPolicy(env.observation_space, env.action_space, cell=cell, memory=3)
+    policy = paceline.nn.RecurrentPolicy(env.observation_space, env.action_space, cell=cell, memory_size=3)
     collector = paceline.Collector(env, policy, 7)
     collector.collect()
     rollout = collector.collect()

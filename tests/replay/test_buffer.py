@@ -138,13 +138,13 @@ def test_images_are_transformed_once_as_they_are_written_and_again_as_they_are_s
     buffer = paceline.ReplayBuffer(
         100,
         sampler=paceline.SliceSampler(3),
-        on_write=[counting, transforms.Grey(), transforms.Resize(6, 8)],
+        on_write=[counting, transforms.Grayscale(), transforms.Resize(6, 8)],
         on_sample=[transforms.Cast(np.float32), lambda batch: batch | {"obs": batch["obs"] / 255}],
     )
     buffer.add_rollout(paceline.Collector(Picture, None, 6).collect())
     assert sum(seen) == 8 and buffer._contents.table.columns["obs",].dtype == np.uint8
     expected = paceline.Collector(
-        paceline.make_env(Picture, transforms=[transforms.Grey(), transforms.Resize(6, 8)]), None, 6
+        paceline.make_env(Picture, transforms=[transforms.Grayscale(), transforms.Resize(6, 8)]), None, 6
     ).collect()
     batch = buffer.get(buffer.indices())
     assert torch.equal(batch["obs"], expected["obs"][:, 0] / 255)

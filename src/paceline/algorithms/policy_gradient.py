@@ -166,7 +166,7 @@ class PolicyGradientAgent(OnPolicyAgent):
         options = settings.policy_options() | {"log_std": settings.log_std}
         if getattr(settings, "recurrent", None):
             self.policy = RecurrentPolicy(
-                *both_spaces, cell=settings.recurrent, memory=settings.memory_size, **options
+                *both_spaces, cell=settings.recurrent, memory_size=settings.memory_size, **options
             )
         else:
             self.policy = StochasticPolicy(*both_spaces, **options)

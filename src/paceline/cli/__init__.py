@@ -12,6 +12,8 @@ _COMMANDS = {
     "train": commands.train,
     "resume": commands.resume,
     "eval": commands.evaluate,
+    "plot": commands.plot,
+    "export": commands.export,
     "record": commands.record,
     "check": commands.check,
 }
@@ -22,7 +24,9 @@ Paceline {__version__}: fast, readable reinforcement learning on PyTorch.
 usage:
   paceline train ALGO ENV [--steps N] [--seed S] [--out DIR] [--config FILE] [--any-setting VALUE ...]
   paceline resume DIR [--steps N]
-  paceline eval DIR [--episodes N] [--json]
+  paceline eval DIR [--episodes N] [--video FILE] [--json]
+  paceline plot DIR [DIR ...] [--out FILE] [--x time]
+  paceline export DIR --out FILE.onnx|FILE.pt2
   paceline record DIR --steps N --out DATASET
   paceline check ENV
 

@@ -6,6 +6,7 @@ import statistics
 import sys
 from typing import Any
 
+import paceline
 from paceline.cli.parser import Parser, whole_number
 from paceline.errors import UsageError
 
@@ -36,14 +37,14 @@ def train(arguments: list[str]) -> None:
             return
         raise UsageError("Name the algorithm and the env first, as in: paceline train ppo CartPole-v1")
 
-    from paceline.algorithms import catalogue, launch
+    from paceline.algorithms import catalogue
 
     parser.add_settings(catalogue.find_algorithm(arguments[0]).Settings)
     values = parser.read(arguments)
     for name, value in values.items():
         if isinstance(value, list):
             values[name] = _pairs(value) if name == "env_kwargs" else " ".join(value)
-    _report(launch.train(**values))
+    _report(paceline.train(**values))
 
 
 def resume(arguments: list[str]) -> None:
@@ -60,9 +61,7 @@ def resume(arguments: list[str]) -> None:
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     values = parser.read(arguments)
 
-    from paceline.algorithms import launch
-
-    _report(launch.resume(**values))
+    _report(paceline.resume(**values))
 
 
 def evaluate(arguments: list[str]) -> None:
@@ -75,14 +74,15 @@ def evaluate(arguments: list[str]) -> None:
         "--seed", metavar="S", type=int, help="default: that of the evaluation after training"
     )
     _add_overrides(parser)
+    parser.add_argument("--video", metavar="FILE", help="film the first episode, as .mp4 or .gif")
     parser.add_argument("--json", action="store_true", help='print {"mean_return": ..., "returns": [...]}')
     values = parser.read(arguments)
     as_json = values.pop("json")
 
-    from paceline.algorithms import evaluate_run
-
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):  # an env may print
-        returns = evaluate_run(**_with_pairs(values))
+        returns = paceline.evaluate_run(**_with_pairs(values))
+        if values["video"]:
+            print(f"Video saved in {values['video']}")
     print(
         json.dumps({"mean_return": statistics.fmean(returns), "returns": returns})
         if as_json
@@ -114,11 +114,43 @@ def record(arguments: list[str]) -> None:
     _add_overrides(parser)
     values = parser.read(arguments)
 
-    from paceline.algorithms import finished
+    result = paceline.record(**_with_pairs(values))
+    print(f"Dataset saved in {result.path}")
+    print(_summary(result.returns, "Return"))
 
-    folder, returns = finished.record(**_with_pairs(values))
-    print(f"Dataset saved in {folder}")
-    print(_summary(returns, "Return"))
+
+def plot(arguments: list[str]) -> None:
+    parser = Parser(
+        "plot", "Draw learning curves. Runs that differ only in their seed make one line and a band."
+    )
+    parser.add_argument("runs", metavar="DIR", nargs="+", help="run folders, or folders that hold them")
+    parser.add_argument("--out", metavar="FILE", default="curves.png", help="(default: curves.png)")
+    parser.add_argument("--metric", metavar="NAME", help="a key of metrics.jsonl (default: episode_return)")
+    parser.add_argument("--x", choices=["step", "time"], default="step", help="(default: step)")
+    parser.add_argument(
+        "--points",
+        metavar="N",
+        type=whole_number,
+        default=50,
+        help="in a line; fewer are smoother (default: 50)",
+    )
+    values = parser.read(arguments)
+    paceline.plot(**values)
+    print(f"Plot saved in {values['out']}")
+
+
+def export(arguments: list[str]) -> None:
+    parser = Parser("export", "Write a trained policy as a file that runs without Paceline.")
+    parser.add_argument("run", metavar="DIR", help="a run folder")
+    parser.add_argument("--out", metavar="FILE", required=True, help="an .onnx file, or torch.export's .pt2")
+    _add_policy_flags(parser)
+    result = paceline.export(**parser.read(arguments))
+    print(f"Policy saved in {result.path}")
+    for role, tensors in (("input ", result.inputs), ("output", result.outputs)):
+        for name, described in tensors.items():
+            print(f"  {role} {name}: {described}" + ", zeros at an episode's start" * (name == "state"))
+    for name, value in result.env_settings.items():
+        print(f"It was trained with {name} {value}, which is not part of the file: do the same around it.")
 
 
 def check(arguments: list[str]) -> None:
@@ -132,9 +164,7 @@ def check(arguments: list[str]) -> None:
     )
     values = parser.read(arguments)
 
-    from paceline.envs import check_env
-
-    report = check_env(values["source"], values["steps"], env_kwargs=_pairs(values["env_kwargs"]))
+    report = paceline.check_env(values["source"], values["steps"], env_kwargs=_pairs(values["env_kwargs"]))
     print(report)
     if report.problems:
         sys.exit(1)
@@ -146,13 +176,17 @@ def _report(result: Any) -> None:
         print(_summary(result.returns))
 
 
-def _add_overrides(parser: Parser) -> None:
+def _add_policy_flags(parser: Parser) -> None:
     parser.add_argument(
         "--checkpoint", metavar="X", default="latest", help="latest (the default), best or a step"
     )
+    parser.add_argument("--encoder", metavar="FILE:NAME", help="default: the one that it was trained with")
+
+
+def _add_overrides(parser: Parser) -> None:
+    _add_policy_flags(parser)
     parser.add_argument("--env", metavar="ENV", help="default: the env that it was trained on")
     parser.add_argument("--env-kwargs", metavar="X", nargs="*", help="name=value ..., in place of the run's")
-    parser.add_argument("--encoder", metavar="FILE:NAME", help="default: the one that it was trained with")
 
 
 def _with_pairs(values: dict[str, Any]) -> dict[str, Any]:

@@ -46,6 +46,7 @@ class BaseCollector:
         return self._reach("call", name, *args, **kwargs)
 
     def get_attr(self, name: str) -> list[Any]:
+        """Read an attribute of every env."""
         return self._reach("get_attr", name)
 
     def set_attr(self, name: str, value: Any) -> None:
@@ -53,9 +54,11 @@ class BaseCollector:
         self._reach("set_attr", name, value)
 
     def close(self) -> None:
+        """Stop any workers, and close the envs that it built. Leaving a `with` block does this."""
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Rollout]:
+        """Rollouts, until `total_steps`."""
         while not self.finished:
             yield self.collect()
 

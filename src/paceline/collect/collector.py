@@ -75,8 +75,9 @@ class Collector(BaseCollector):
         self._placement.check(None, None if torch.cuda.is_available() else CPU)
         self._owns_env = not sources.is_ready(env)
         if not isinstance(env, BatchedEnv):
-            env = make_env(env, seed=seed, env_kwargs=sources.device_option(env, env_device))
+            env = make_env(env, seed=seed, env_kwargs=sources.option(env, "device", env_device))
         self.env: BatchedEnv = env
+        """The env that it steps."""
         self._random = np.random.default_rng(seeding.derive(env.seeds if seed is None else seed, "actions"))
         self._given = policy
         self._publisher: Publisher | None = None  # only if what acts is not `policy` itself
@@ -89,8 +90,8 @@ class Collector(BaseCollector):
             raise
         self._ticks = -1
         self._starts: Array = None  # the envs whose next observation starts an episode
-        self._tracker = EpisodeTracker(env.num_envs, env.first_id, env.device)
-        self._env_ids = arrays.place(env.first_id + np.arange(env.num_envs), env.device)
+        self._tracker = EpisodeTracker(env.num_envs, env._first_id, env.device)
+        self._env_ids = arrays.place(env._first_id + np.arange(env.num_envs), env.device)
         self._recorder = Recorder(env.out)
         self._journal: Journal | None = None
 
@@ -153,8 +154,8 @@ class Collector(BaseCollector):
         while turn.min() < count:
             pieces.append(self.collect(stop_at_episode_end=True))
             ended.append(self.episodes)
-            numbers.append((turn.copy(), turn[ended[-1].env_ids - self.env.first_id]))
-            turn[ended[-1].env_ids - self.env.first_id] += self.env.num_envs
+            numbers.append((turn.copy(), turn[ended[-1].env_ids - self.env._first_id]))
+            turn[ended[-1].env_ids - self.env._first_id] += self.env.num_envs
         order = np.argsort(np.concatenate([finished for _, finished in numbers]))[:count]
         self._tracker.show(Episodes.join(ended)[order])
         return episodes_as_columns(pieces, [turns for turns, _ in numbers], count)
@@ -172,7 +173,7 @@ class Collector(BaseCollector):
     def _state(self) -> dict[str, Any]:
         """Between rollouts, all that the next ones depend on but the weights and the global streams."""
         state = {"steps": self.steps_collected, "random": self._random.bit_generator.state}
-        if self._journal is None or self._ticks != self.env.ticks:
+        if self._journal is None or self._ticks != self.env._ticks:
             return state
         return state | {
             "journal": self._journal.state(),
@@ -192,7 +193,7 @@ class Collector(BaseCollector):
             return reason
         self._forget_episodes()
         self._ticks, (self._starts, self._tracker.returns, self._tracker.lengths) = (
-            self.env.ticks,
+            self.env._ticks,
             state["episodes"],
         )
         self._explorer = RandomActor(self.env, self._random, self._hold)
@@ -233,7 +234,7 @@ class Collector(BaseCollector):
 
     def _rollout(self, steps: int, version: int, warm_up: bool, stop_at_episode_end: bool = False) -> Rollout:
         env = self.env
-        if env.ticks != self._ticks:  # the first time; after an error; or someone else has used the env
+        if env._ticks != self._ticks:  # the first time; after an error; or someone else has used the env
             self._start_episodes()
         self._ticks = -1
         if self._actor is None or not self._actor.is_current():
@@ -247,7 +248,7 @@ class Collector(BaseCollector):
         ended, valid = columns["terminated"] | columns["truncated"], columns["valid"]
         self._tracker.update(columns.pop("score", columns["reward"]), ended, valid)
         starts = arrays.namespace(ended).concatenate([self._starts[None], ended | ~valid])
-        self._starts, self._ticks = starts[-1], env.ticks
+        self._starts, self._ticks = starts[-1], env._ticks
         if self._journal:
             self._journal.add(columns["action"], starts[1:])
         self.steps_collected += int(np.count_nonzero(valid)) if env.device is None else valid.numel()
@@ -278,7 +279,7 @@ class Collector(BaseCollector):
     def _forget_episodes(self) -> None:
         env = self.env
         self._starts = arrays.place(np.ones(env.num_envs, bool), env.device)
-        self._tracker = EpisodeTracker(env.num_envs, env.first_id, env.device)
+        self._tracker = EpisodeTracker(env.num_envs, env._first_id, env.device)
         self._memory = Memory(env) if hasattr(self._policy, "initial_state") else None
         self._actor = None
 

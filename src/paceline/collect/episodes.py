@@ -28,6 +28,7 @@ class Episodes:
 
     @classmethod
     def join(cls, parts: list["Episodes"]) -> "Episodes":
+        """One after another."""
         empty = cls(np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64))
         names = [field.name for field in dataclasses.fields(cls)]
         return cls(*(np.concatenate([getattr(part, name) for part in (empty, *parts)]) for name in names))

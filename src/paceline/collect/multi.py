@@ -96,12 +96,13 @@ class _MultiCollector(BaseCollector):
         self._fleet = self._make_fleet(
             recipes, policies.module_in(policy), transport == "shared", step_timeout, max_restarts
         )
-        self.observation_space, self.action_space = self._fleet.observation_space, self._fleet.action_space
-        self.workers, self.envs_per_worker, self.num_envs = (
-            workers,
-            envs_per_worker,
-            workers * envs_per_worker,
-        )
+        self.observation_space = self._fleet.observation_space
+        """Of a single env."""
+        self.action_space = self._fleet.action_space
+        """Of a single env."""
+        self.num_envs = workers * envs_per_worker
+        """In all workers together."""
+        self.workers, self.envs_per_worker = workers, envs_per_worker
         self._placement = recipes[0].placement
         self._ready: collections.deque[Arrival] = collections.deque()
         self._episodes: collections.deque[Episodes] = collections.deque(maxlen=_KEPT_REPORTS)
@@ -357,6 +358,7 @@ class MultiAsyncCollector(_MultiCollector):
         super().__init__(*args, **kwargs)
         self.max_lag = 2 * self.workers if max_lag is None else max_lag
         self.dropped = 0
+        """How many rollouts were too old."""
 
     def _next(self) -> list[Arrival]:
         fleet = self._fleet

@@ -28,6 +28,7 @@ class RayCollector(MultiAsyncCollector):
     given as `file.py:name`, or as a function or class of the script, is sent to them.
 
     Args:
+        sync: in step. If not, it takes `max_lag` too.
         cpus_per_worker: reserved for each actor. By default 1, or its `env_workers`.
         gpus_per_worker: likewise, and may be a fraction. An actor's own GPU is its `"cuda"`.
         env_workers: processes in which each actor steps its envs, as a `ParallelEnv`.
@@ -45,8 +46,7 @@ class RayCollector(MultiAsyncCollector):
         start_timeout: float = 60.0,
         **kwargs: Any,
     ) -> None:
-        self.sync, self._env_workers = sync, require_count("env_workers", env_workers, 0)
-        self._in_step = sync
+        self._in_step, self._env_workers = sync, require_count("env_workers", env_workers, 0)
         cpus = max(env_workers, 1) if cpus_per_worker is None else cpus_per_worker
         if not (cpus >= 0 and gpus_per_worker >= 0 and start_timeout > 0):
             raise UsageError(
@@ -73,10 +73,10 @@ class RayCollector(MultiAsyncCollector):
         return _RayFleet(self._start_group, recipes, source, False, *options)
 
     def _next(self) -> list[Arrival]:
-        return MultiSyncCollector._next(self) if self.sync else super()._next()  # type: ignore[arg-type]
+        return MultiSyncCollector._next(self) if self._in_step else super()._next()  # type: ignore[arg-type]
 
     def _after_collect(self) -> None:
-        if not self.sync:
+        if not self._in_step:
             super()._after_collect()
 
 
@@ -126,6 +126,6 @@ class _RayFleet(Fleet):
 
 
 def _in_processes(build: Callable[[range], BatchedEnv], workers: int, ids: range) -> BatchedEnv:
-    env = ParallelEnv(lambda share: build(ids[share.start : share.stop]), len(ids), workers)
-    env.first_id = ids.start
+    env = ParallelEnv._of_shares(lambda share: build(ids[share.start : share.stop]), len(ids), workers)
+    env._first_id = ids.start
     return env

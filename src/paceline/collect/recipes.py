@@ -56,7 +56,7 @@ def plan_workers(
         # An env on a GPU stays there until its worker hands a rollout over, so only the worker can judge it.
         if here:
             placement.check(device_of(policy), None if torch.cuda.is_available() else CPU)
-        options = {**sources.device_option(source, placement.env_device), **(env_kwargs or {})}
+        options = {**sources.option(source, "device", placement.env_device), **(env_kwargs or {})}
         build_env, _ = env_builder(source, transforms, info_keys, options, in_worker=True)
         ids = range(worker * envs_per_worker, (worker + 1) * envs_per_worker)
         policy_seed = seeding.derive(seeds, "policy")

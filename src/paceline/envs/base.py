@@ -31,23 +31,27 @@ class Step:
     next_obs: Tree
     """The true successor of the observation that was acted on, also at an episode's end."""
     reward: Array
+    """`float32`."""
     terminated: Array
+    """The episode has ended, with no future to bootstrap from."""
     truncated: Array
+    """The episode was cut short."""
     valid: Array
     """False where the env spent this step on a reset, and so made no transition."""
     score: Array
     """What episode returns add up: the reward before any transform. Until then, the same array."""
     info: dict[str, Array]
+    """The `info_keys` that were asked for."""
 
-    def map(self, function: Any) -> "Step":
+    def _map(self, function: Any) -> "Step":
         """A `Step` of `function(array)` for each array."""
         fields = {name: getattr(self, name) for name in self.__slots__ if name != "score"}
         parts = tree.map_leaves(function, fields)
         return Step(**parts, score=parts["reward"] if self.score is self.reward else function(self.score))
 
-    def leaves(self) -> list[Array]:
+    def _leaves(self) -> list[Array]:
         found: list[Array] = []
-        self.map(found.append)
+        self._map(found.append)
         return found
 
 
@@ -55,8 +59,7 @@ class BatchedEnv:
     """`num_envs` copies of an env that step together and reset themselves when an episode ends.
 
     A subclass implements `_reset` and `_step`, which write into `self.out`.
-    `observation_space` and `action_space` describe a single env.
-    The arrays are NumPy's or, given a `device`, tensors on it.
+    The arrays are NumPy's or, given a `device`, tensors on it. `info_keys` is as for `make_env`.
     """
 
     partial_reset = True
@@ -65,7 +68,7 @@ class BatchedEnv:
     """Whether `step` takes a mask."""
     _reads_any_action = False
     """Whether `_step` takes its action from any array, and leaves that as it is."""
-    first_id = 0
+    _first_id = 0
     """The number of this env's first row, when it is one worker's share of a larger batch."""
 
     def __init__(
@@ -78,10 +81,13 @@ class BatchedEnv:
         device: Any = None,
     ) -> None:
         self.num_envs = require_count("num_envs", num_envs)
+        """How many."""
         self.observation_space = observation_space
+        """Of a single env."""
         self.action_space = action_space
+        """Of a single env."""
         self.closed = False
-        self.ticks = 0
+        self._ticks = 0
         """The number of resets and steps so far. A collector can tell from it who else has been here."""
         self.seed(None)
         if isinstance(info_keys, str):
@@ -99,11 +105,12 @@ class BatchedEnv:
             info={key: spaces.zeros(Space() if s is None else s, num_envs) for key, s in typed.items()},
         )
         if device is None:
-            placed = iter(arrays.side_by_side(out.leaves()))
-            self.write_into(out.map(lambda _: next(placed)))
+            placed = iter(arrays.side_by_side(out._leaves()))
+            self._write_into(out._map(lambda _: next(placed)))
         else:
-            self.write_into(out.map(lambda array: arrays.place(array, device)))
+            self._write_into(out._map(lambda array: arrays.place(array, device)))
         self.device: Any = None if device is None else self.out.reward.device
+        """Where its tensors are; None if it works on NumPy arrays."""
         self._receive_actions_in(spaces.zeros(action_space, num_envs))
 
     def _reset(self, seeds: list[int] | None, mask: Array | None) -> None:
@@ -139,7 +146,7 @@ class BatchedEnv:
             self._check_usable(mask, self.partial_reset, "reset")
         self._reset(self.seeds if self._reseed else None, mask)
         self._reseed = False
-        self.ticks += 1
+        self._ticks += 1
         self._check_finite("obs")
         return self.out.obs
 
@@ -157,7 +164,7 @@ class BatchedEnv:
 
     def _checked_step(self, action: Tree, mask: Array | None = None) -> Step:
         """`step`, for actions that are known to be arrays of the right shapes and dtypes."""
-        self.ticks += 1
+        self._ticks += 1
         self._step(action, mask)
         for floats in self._watched:
             # A dot product costs a quarter of isfinite().all(), and is finite only if every entry is.
@@ -178,9 +185,10 @@ class BatchedEnv:
         for owner in self._owners(name):
             setattr(owner, name, value)
 
-    def write_into(self, out: Step) -> None:
+    def _write_into(self, out: Step) -> None:
         """Make `out` the arrays that this env writes into."""
         self.out = out
+        """The `Step` that it writes into."""
         self._watch("obs", "next_obs", "reward")
 
     def close(self) -> None:
@@ -250,4 +258,4 @@ class BatchedEnv:
                     )
 
     def _bad_data(self, index: int, problem: object) -> EnvDataError:
-        return EnvDataError(f"Env {self.first_id + index}: {problem}.")
+        return EnvDataError(f"Env {self._first_id + index}: {problem}.")

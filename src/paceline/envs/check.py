@@ -17,7 +17,7 @@ from paceline.tree import Tree
 
 
 @dataclasses.dataclass
-class Report:
+class EnvReport:
     """What `check_env` found. `problems` would harm training; `notes` may be as you intend."""
 
     summary: list[str] = dataclasses.field(default_factory=list)
@@ -32,10 +32,10 @@ class Report:
         return "\n".join([*self.summary, *found, *([] if self.problems else ["No problems found."])])
 
 
-def check_env(source: Any, steps: int = 1000, *, env_kwargs: Mapping[str, Any] | None = None) -> Report:
+def check_env(source: Any, steps: int = 1000, *, env_kwargs: Mapping[str, Any] | None = None) -> EnvReport:
     """Take random steps, and report space violations, seeding that does not reproduce, and the speed."""
     require_count("steps", steps)
-    report = Report()
+    report = EnvReport()
     with make_env(source, env_kwargs=env_kwargs) as env:
         report.summary += [f"observations: {env.observation_space}", f"actions: {env.action_space}"]
         try:

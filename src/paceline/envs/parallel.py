@@ -4,13 +4,14 @@ import functools
 import itertools
 import pickle
 import random
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
+import gymnasium
 import numpy as np
 
 from paceline import spaces, tree
-from paceline.envs.base import BatchedEnv, Step
+from paceline.envs.base import BatchedEnv, InfoKeys, Step
 from paceline.envs.serial import SerialEnv
 from paceline.errors import UsageError, WorkerError, require_count
 from paceline.tree import Tree
@@ -19,25 +20,42 @@ from paceline.workers.channel import pack
 from paceline.workers.child import Failure
 from paceline.workers.shared import Layout
 
+Build = Callable[[range], BatchedEnv]
+
 
 class ParallelEnv(BatchedEnv):
-    """Envs in worker processes that write straight into shared memory. `make_env(workers=)` builds one.
+    """A `SerialEnv` in each of some processes, which write straight into shared memory.
+
+    `make_env(workers=)` builds one from any source.
 
     Args:
-        build: called in each worker with the numbers of its envs; returns a batch of that many.
-        num_envs: the number of envs in all workers together.
-        workers: the number of processes.
+        envs: for each env, a function that returns it.
+        workers: the number of processes. By default, one for each env.
+        info_keys: as for `make_env`.
         step_timeout: the seconds that a worker may take over a step, a reset or a call. None: no limit.
     """
 
     def __init__(
         self,
-        build: Callable[[range], BatchedEnv],
-        num_envs: int,
-        workers: int,
+        envs: Sequence[Callable[[], gymnasium.Env]],
+        workers: int | None = None,
         *,
+        info_keys: InfoKeys = (),
         step_timeout: float | None = None,
     ) -> None:
+        if not (isinstance(envs, Sequence) and envs and all(map(callable, envs))):
+            raise UsageError(f"envs must be a list of functions that each build an env, not {envs!r:.60}.")
+        build = functools.partial(_serial_share, list(envs), info_keys)
+        self._start(build, len(envs), len(envs) if workers is None else workers, step_timeout)
+
+    @classmethod
+    def _of_shares(cls, build: Build, num_envs: int, workers: int, step_timeout: float | None = None) -> Self:
+        """`build` is called in each worker with the numbers of its envs, and returns a batch of that many."""
+        env = cls.__new__(cls)
+        env._start(build, num_envs, workers, step_timeout)
+        return env
+
+    def _start(self, build: Build, num_envs: int, workers: int, step_timeout: float | None) -> None:
         if require_count("workers", workers) > require_count("num_envs", num_envs):
             raise UsageError(f"{workers} workers need at least as many envs, but num_envs is {num_envs}.")
         if step_timeout is not None and not step_timeout > 0:
@@ -72,14 +90,14 @@ class ParallelEnv(BatchedEnv):
                     f"All envs must have the same spaces, but env 0 has {both_spaces}; {name}, {theirs}."
                 )
         super().__init__(num_envs, *both_spaces)
-        numeric = [array for array in [*template.leaves(), *tree.leaves(self._action)] if _shareable(array)]
+        numeric = [array for array in [*template._leaves(), *tree.leaves(self._action)] if _shareable(array)]
         memory, layout = SharedMemory(), [((num_envs, *array.shape[1:]), array.dtype) for array in numeric]
         out, action = _views(memory.map(layout), template, self._action, slice(0, num_envs))
         out.valid[:] = True
-        self.write_into(out)
+        self._write_into(out)
         self._receive_actions_in(action)
         self._watch()  # the workers have checked
-        self._objects = _objects(out.leaves())
+        self._objects = _objects(out._leaves())
         self._object_actions = _objects(tree.leaves(action))
         self._workers.call_all("connect", memory, layout)
         self._workers.spread_over_cores()
@@ -125,6 +143,12 @@ class ParallelEnv(BatchedEnv):
         self._workers.close()
 
 
+def _serial_share(factories: list[Any], info_keys: InfoKeys, ids: range) -> BatchedEnv:
+    env = SerialEnv(factories[ids.start : ids.stop], info_keys=info_keys)
+    env._first_id = ids.start
+    return env
+
+
 def name_envs(ids: range) -> str:
     return f"env {ids[0]}" if len(ids) == 1 else f"envs {ids[0]} to {ids[-1]}"
 
@@ -164,17 +188,17 @@ class _EnvServer:
             raise UsageError("An env that lives on a device is batched already. Use workers=0.")
 
     def describe(self) -> tuple[Any, ...]:
-        env, template = self.env, self.env.out.map(lambda array: array[:0])
+        env, template = self.env, self.env.out._map(lambda array: array[:0])
         return (env.observation_space, env.action_space), template, env.partial_reset, env.partial_step
 
     def connect(self, memory: SharedMemory, layout: Layout) -> None:
         env, rows = self.env, slice(self.ids.start, self.ids.stop)
         out, self.action = _views(memory.map(layout), env.out, spaces.zeros(env.action_space, 0), rows)
         if type(env) is SerialEnv:  # any other env may hold on to the arrays that it has
-            env.write_into(out)
-        pairs = zip(out.leaves(), env.out.leaves(), strict=True)
+            env._write_into(out)
+        pairs = zip(out._leaves(), env.out._leaves(), strict=True)
         self.copies = [(shared, own) for shared, own in pairs if shared is not own and _shareable(own)]
-        self.objects = _objects(env.out.leaves())
+        self.objects = _objects(env.out._leaves())
 
     def reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> list[list[Any]] | None:
         if seeds:
@@ -208,7 +232,7 @@ def _views(arrays: list[np.ndarray], out: Step, action: Tree, rows: slice) -> tu
     def view(like: np.ndarray) -> np.ndarray:
         return next(shared)[rows] if _shareable(like) else np.full(rows.stop - rows.start, None, object)
 
-    return out.map(view), tree.map_leaves(view, action)
+    return out._map(view), tree.map_leaves(view, action)
 
 
 def _shareable(array: np.ndarray) -> bool:

@@ -43,8 +43,8 @@ class SerialEnv(BatchedEnv):
         first = self.envs[0]
         super().__init__(len(self.envs), first.observation_space, first.action_space, info_keys=info_keys)
 
-    def write_into(self, out: Step) -> None:
-        super().write_into(out)
+    def _write_into(self, out: Step) -> None:
+        super()._write_into(out)
         self._write_obs = writer(out.obs, ("obs",))
         self._write_next_obs = writer(out.next_obs, ("obs",))
         self._write_info = info_writer(out.info) if out.info else None
@@ -76,7 +76,7 @@ class SerialEnv(BatchedEnv):
         except Mismatch as mismatch:
             raise self._bad_data(index, mismatch) from None
         except Exception as error:
-            error.add_note(f"Raised by env {self.first_id + index} in step().")
+            error.add_note(f"Raised by env {self._first_id + index} in step().")
             raise
         for obs, next_obs in self._all_obs_pairs if mask is None else self._obs_pairs:
             if mask is None:
@@ -101,7 +101,7 @@ class SerialEnv(BatchedEnv):
         try:
             result = self.envs[index].reset(seed=seed)
         except Exception as error:
-            error.add_note(f"Raised by env {self.first_id + index} in reset().")
+            error.add_note(f"Raised by env {self._first_id + index} in reset().")
             raise
         try:
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):

@@ -1,24 +1,26 @@
 """From what a user calls an env to a function that builds a batch of it."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import inspect
 import sys
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 import gymnasium
+from gymnasium.envs.registration import load_env_creator
 
 from paceline.envs.adapters import atari, dmc, pool
 from paceline.envs.adapters.vector import VectorAdapter
 from paceline.envs.base import BatchedEnv, InfoKeys
 from paceline.envs.serial import SerialEnv
-from paceline.errors import UsageError, nearest
+from paceline.errors import UsageError, missing_extra, nearest
 
 UNNAMED = "unnamed"
 _NATIVE_IDS = ("native/CartPole-v1", "native/Pendulum-v1")
@@ -76,15 +78,31 @@ def resolve(source: Any) -> Any:
     )
 
 
-def device_option(source: Any, device: Any) -> dict[str, Any]:
-    """`{"device": device}` if one is wanted and the source's factory takes it."""
-    if device is not None and isinstance(source, str) and _names_code(source):
-        source = load(source)
-    return (
-        {"device": device}
-        if device is not None and callable(source) and "device" in _parameters(source)
-        else {}
-    )
+def option(source: Any, name: str, value: Any) -> dict[str, Any]:
+    """`{name: value}` if there is a value, and the env's constructor has an argument of that name."""
+    if value is not None and isinstance(source, str | Path):
+        source = str(source)
+        if _names_code(source):
+            source = load(source)
+        elif source in gymnasium.registry and not source.startswith("ALE/"):
+            source = gymnasium.registry[source].entry_point
+            with explaining_missing_packages():
+                source = load_env_creator(source) if isinstance(source, str) else source
+    parameters = _parameters(source) if value is not None and callable(source) else {}
+    passes_on = isinstance(source, type) and value in getattr(source, "metadata", {}).get(f"{name}s", ())
+    return {name: value} if name in parameters or passes_on else {}
+
+
+@contextlib.contextmanager
+def explaining_missing_packages() -> Iterator[None]:
+    """Gymnasium's own message names its extras. Where one of Paceline's brings the package, name that."""
+    try:
+        yield
+    except gymnasium.error.DependencyNotInstalled as error:
+        for package, extra in (("mujoco", "mujoco"), ("pygame", "video")):
+            if str(error).lower().startswith(package):
+                raise missing_extra(package, extra) from None
+        raise UsageError(str(error)) from None
 
 
 def is_batched(env: Any) -> bool:
@@ -195,9 +213,10 @@ def _registered(env_id: str) -> Callable[..., gymnasium.Env]:
 
 def _make_registered(spec: Any, **options: Any) -> gymnasium.Env:
     try:
-        return gymnasium.make(spec, **{"disable_env_checker": True, **options})  # every step is checked here
-    except gymnasium.error.DependencyNotInstalled as error:
-        raise UsageError(f"{spec.id} cannot be made: {error}") from None
+        with explaining_missing_packages():
+            return gymnasium.make(
+                spec, **{"disable_env_checker": True, **options}
+            )  # every step is checked here
     except TypeError as error:
         if any(f"unexpected keyword argument {name!r}" in str(error) for name in options):
             raise UsageError(f"{spec.id} cannot be made with these env_kwargs: {error.__cause__}") from None

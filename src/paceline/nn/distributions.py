@@ -23,20 +23,25 @@ class Categorical:
         self.logits, self.log_probs = logits, logits.log_softmax(-1)
 
     def masked(self, mask: Tensor) -> "Categorical":
+        """The same, without the choices where `mask` is false."""
         return Categorical(self.logits, mask)
 
     @property
     def mode(self) -> Tensor:
+        """The likeliest."""
         return self.logits.argmax(-1)
 
     def sample(self) -> Tensor:
+        """A draw, which carries no gradient."""
         noise = torch.rand_like(self.log_probs, dtype=torch.float32).clamp_(min=1e-30)
         return (self.log_probs.detach() - noise.log_().neg_().log_()).argmax(-1)
 
     def log_prob(self, choice: Tensor) -> Tensor:
+        """One number for each row."""
         return self.log_probs.gather(-1, choice.unsqueeze(-1)).squeeze(-1)
 
     def entropy(self) -> Tensor:
+        """One number for each row."""
         return -(self.log_probs.exp() * self.log_probs).sum(-1)
 
 
@@ -55,7 +60,10 @@ class EpsilonGreedy(Categorical):
 
 
 class MultiCategorical:
-    """Independent choices among `sizes` options each. `logits` and `mask` hold them end to end."""
+    """Independent choices among `sizes` options each. `logits` and `mask` hold them end to end.
+
+    It has the methods of a `Categorical`.
+    """
 
     def __init__(self, logits: Tensor, sizes: Sequence[int], mask: Tensor | None = None) -> None:
         self.logits, self.sizes = logits, list(sizes)
@@ -80,7 +88,10 @@ class MultiCategorical:
 
 
 class Gaussian:
-    """A Gaussian with diagonal covariance over the last axis."""
+    """A Gaussian with diagonal covariance over the last axis.
+
+    Like a `Categorical`, it has `mode`, `sample`, `log_prob` and `entropy`.
+    """
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.mean, self.log_std = mean, log_std
@@ -90,6 +101,7 @@ class Gaussian:
         return self.mean
 
     def rsample(self) -> Tensor:
+        """A draw that gradients flow through."""
         return self.mean + self.log_std.exp() * torch.randn_like(self.mean)
 
     def sample(self) -> Tensor:
@@ -104,7 +116,10 @@ class Gaussian:
 
 
 class SquashedGaussian:
-    """The tanh of a `Gaussian` (Haarnoja et al. 2018), which lies between -1 and 1."""
+    """The tanh of a `Gaussian` (Haarnoja et al. 2018), which lies between -1 and 1.
+
+    Like a `Categorical`, it has `mode`, `sample`, `log_prob` and `entropy`.
+    """
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.unsquashed = Gaussian(mean, log_std)

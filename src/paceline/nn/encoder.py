@@ -67,6 +67,7 @@ class ObservationEncoder(nn.Module):
         )
         hot_size = sum(len(spaces.one_hot_plan(self.leaves[path])[0]) for path in self.discrete)
         self.size: int = box_size + bit_size + hot_size + IMAGE_FEATURES * len(self.images)
+        """The number of features."""
         # Follows the module to its device and dtype, which it may have no parameter to tell by.
         self.register_buffer("anchor", torch.zeros(0), persistent=False)
         self.nesting = tree.map_leaves(lambda _: None, spaces.unpack(space))
@@ -87,7 +88,7 @@ class ObservationEncoder(nn.Module):
             encoded = zip(self.one_hots, self.discrete, strict=True)
             parts += [one_hot(self._flat(obs, path)).to(self.anchor.dtype) for one_hot, path in encoded]
         if self.images:
-            parts += [cnn(self.leaf(obs, path)) for cnn, path in zip(self.cnns, self.images, strict=True)]
+            parts += [cnn(self._leaf(obs, path)) for cnn, path in zip(self.cnns, self.images, strict=True)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def update(self, obs: Tree) -> None:
@@ -95,7 +96,7 @@ class ObservationEncoder(nn.Module):
         if self.normalizer is not None:
             self.normalizer.update(self._joined(obs, self.boxes))
 
-    def leaf(self, obs: Tree, path: Path) -> Tensor:
+    def _leaf(self, obs: Tree, path: Path) -> Tensor:
         """One part of `obs`, as a tensor on this module's device."""
         name, shape = tree.name(("obs", *path)), self.leaves[path].shape
         try:
@@ -135,7 +136,7 @@ class ObservationEncoder(nn.Module):
         return tree.unflatten(self.nesting, rows), next(iter(parts.values())).shape[:-1]
 
     def _flat(self, obs: Tree, path: Path) -> Tensor:
-        value, axes = self.leaf(obs, path), len(self.leaves[path].shape)
+        value, axes = self._leaf(obs, path), len(self.leaves[path].shape)
         return value.flatten(-axes) if axes else value.unsqueeze(-1)
 
     def _joined(self, obs: Tree, paths: list[Path]) -> Tensor:

@@ -91,7 +91,12 @@ class BoxHead(Head):
 
     @property
     def mapping(self) -> Tensor:
-        return self.mapping_bits.view(self.float_dtype)
+        bits = self.mapping_bits
+        return bits if bits.is_floating_point() else bits.view(self.float_dtype)
+
+    def keep_mapping_as_numbers(self) -> None:
+        """For ONNX, which cannot read one dtype's bits as another's."""
+        self.mapping_bits = self.mapping.clone()
 
     def to_action(self, raw: Tensor) -> Tensor:
         centre, half_width, low, high = self.mapping

@@ -61,10 +61,13 @@ class StochasticPolicy(nn.Module):
         last = head_for(action_space, head, log_std)
         self.masked = spaces.uses_action_mask(observation_space, action_space)
         self.encoder = ObservationEncoder(observation_space, normalize, encoder)
+        """From raw observations to features. Its `update(obs)` gathers the normaliser's statistics."""
         self.actor = nn.Sequential(MLP(self._add_memory(), last.size, hidden, activation, 0.01), last)
+        """From features to a distribution over raw actions: what the losses take as their actor."""
 
     @property
     def head(self) -> Any:
+        """The actor's last part. `to_action(raw)` and `to_raw(action)` go to and from the env's units."""
         return self.actor[-1]
 
     def distribution(self, obs: Tree) -> Any:
@@ -92,9 +95,10 @@ class StochasticPolicy(nn.Module):
 
 
 class RecurrentPolicy(StochasticPolicy):
-    """A `StochasticPolicy` with a `"gru"` or `"lstm"` `cell` of `memory` units after its encoder.
+    """A `StochasticPolicy` with a `"gru"` or `"lstm"` `cell` of `memory_size` units after its encoder.
 
-    It is called with observations and a state, at first `initial_state(num_envs)`, and also returns `state`.
+    `options` are that class's. It is called with observations and a state, at first
+    `initial_state(num_envs)`, and also returns `state`.
     """
 
     def __init__(
@@ -103,14 +107,15 @@ class RecurrentPolicy(StochasticPolicy):
         action_space: Space,
         *,
         cell: str = "gru",
-        memory: int = 64,
+        memory_size: int = 64,
         **options: Any,
     ) -> None:
-        self._cell, self._memory = cell, memory
+        self._cell, self._memory_size = cell, memory_size
         super().__init__(observation_space, action_space, **options)
-        self.options |= {"cell": cell, "memory": memory}
+        self.options |= {"cell": cell, "memory_size": memory_size}
 
     def initial_state(self, num_envs: int) -> Tensor:
+        """The state at an episode's start."""
         return self.recurrent.initial_state(num_envs)
 
     def distribution(self, obs: Tree, state: Tensor | None = None) -> Any:
@@ -126,7 +131,8 @@ class RecurrentPolicy(StochasticPolicy):
         return DeterministicRecurrentPolicy(self)
 
     def _add_memory(self) -> int:
-        self.recurrent = Recurrent(self.encoder.size, self._memory, self._cell)
+        self.recurrent = Recurrent(self.encoder.size, self._memory_size, self._cell)
+        """What a loss takes as its `memory`."""
         return self.recurrent.size
 
 

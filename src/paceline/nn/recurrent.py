@@ -9,20 +9,23 @@ _CELLS = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}
 
 
 class Recurrent(nn.Module):
-    """A GRU or LSTM cell of `memory` units. Its inputs and its output together make the `size` features.
+    """A GRU or LSTM cell of `memory_size` units. Its inputs and its output together are the features.
 
     The state is one tensor; an LSTM's holds its two halves side by side.
     """
 
-    def __init__(self, inputs: int, memory: int = 64, cell: str = "gru") -> None:
+    def __init__(self, inputs: int, memory_size: int = 64, cell: str = "gru") -> None:
         super().__init__()
         if cell not in _CELLS:
             raise UsageError(f"cell must be one of {list(_CELLS)}, not {cell!r}.")
-        self.cell = _CELLS[cell](inputs, memory)
-        self.memory, self.size = memory, inputs + memory
+        self.cell = _CELLS[cell](inputs, memory_size)
+        self.memory_size, self.size = memory_size, inputs + memory_size
 
-    def initial_state(self, count: int) -> Tensor:
-        return self.cell.weight_hh.new_zeros(count, self.memory * (1 + isinstance(self.cell, nn.LSTMCell)))
+    def initial_state(self, num_envs: int) -> Tensor:
+        """Zeros."""
+        return self.cell.weight_hh.new_zeros(
+            num_envs, self.memory_size * (1 + isinstance(self.cell, nn.LSTMCell))
+        )
 
     def forward(self, inputs: Tensor, state: Tensor, first: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The features and the next state.
@@ -37,7 +40,7 @@ class Recurrent(nn.Module):
             for row, starts in zip(inputs, first, strict=True):
                 history.append(state := self._step(row, state.masked_fill(starts[:, None], 0)))
             states = torch.stack(history)
-        return torch.cat([inputs, states[..., : self.memory]], -1), states
+        return torch.cat([inputs, states[..., : self.memory_size]], -1), states
 
     def _step(self, inputs: Tensor, state: Tensor) -> Tensor:
         if isinstance(self.cell, nn.LSTMCell):

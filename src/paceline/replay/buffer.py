@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from paceline import seeding, tree
 from paceline.errors import UsageError, require_count
+from paceline.files import StrPath
 from paceline.replay import blocks, intake, samplers, saving, walks
 from paceline.replay import ring as rings
 from paceline.replay.chains import Steps
@@ -22,8 +22,6 @@ from paceline.replay.prefetch import Batch, Prefetcher
 from paceline.replay.samplers import PrioritizedSampler, Sampler, SliceSampler, WithoutReplacementSampler
 from paceline.replay.storages import ListStorage, Storage, TensorStorage
 from paceline.replay.table import Schema
-
-StrPath = str | os.PathLike[str]
 
 
 class ReplayBuffer:

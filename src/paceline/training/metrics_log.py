@@ -27,23 +27,21 @@ class MetricsLog:
         if self._file.tell() > state["bytes"]:
             self._file.truncate(state["bytes"])
         self._recent = collections.deque(state["recent"], maxlen=_RECENT_EPISODES)
+        self.recent_return = statistics.fmean(self._recent) if self._recent else None
         self._unlogged = [Episodes(*state["unlogged"])] if state["unlogged"] else []
         self._logged_at = time.monotonic()
         self._started, self._counts = self._logged_at - state["time"], collections.Counter(state["counts"])
         self._seconds: collections.Counter[str] = collections.Counter()
 
-    @property
-    def recent_return(self) -> float | None:
-        return statistics.fmean(self._recent) if self._recent else None
-
     def add(self, episodes: Episodes) -> None:
         self._unlogged.append(episodes)
         self._recent.extend(episodes.returns[-_RECENT_EPISODES:].tolist())
+        self.recent_return = statistics.fmean(self._recent)
 
     def write(
         self, counts: dict[str, int], seconds: collections.Counter[str], metrics: Mapping[str, Any]
-    ) -> None:
-        """`counts` are of steps, updates and samples so far, and `seconds` of each phase."""
+    ) -> dict[str, Any]:
+        """Returns the line. `counts` are steps, updates and samples so far; `seconds`, each phase's."""
         now, episodes = time.monotonic(), Episodes.join(self._unlogged)
         new, elapsed = collections.Counter(counts) - self._counts, max(now - self._logged_at, 1e-9)
         line: dict[str, Any] = {
@@ -56,14 +54,18 @@ class MetricsLog:
         line |= {f"{name}_seconds": round(total - self._seconds[name], 4) for name, total in seconds.items()}
         line["episodes"] = len(episodes)
         if episodes:
-            line |= {"episode_return": episodes.returns.mean(), "episode_length": episodes.lengths.mean()}
-        self._file.write(json.dumps(line | numbers(metrics)).encode() + b"\n")
+            line |= numbers(
+                {"episode_return": episodes.returns.mean(), "episode_length": episodes.lengths.mean()}
+            )
+        line |= numbers(metrics)
+        self._file.write(json.dumps(line).encode() + b"\n")
         self._unlogged, self._logged_at, self._counts, self._seconds = (
             [],
             now,
             collections.Counter(counts),
             seconds,
         )
+        return line
 
     def state(self) -> dict[str, Any]:
         os.fsync(self._file.fileno())

@@ -15,11 +15,14 @@ from paceline.errors import TrainingError, UsageError
 from paceline.replay import ReplayBuffer
 from paceline.replay.increments import Increments
 from paceline.training import checkpoints, policy_file, state_file
+from paceline.training.callback import Callback, EndedEarly, LiveRun
+from paceline.training.dashboards import open_dashboards
 from paceline.training.evaluations import Evaluations
+from paceline.training.metrics_file import METRICS
 from paceline.training.metrics_log import MetricsLog, numbers
 from paceline.training.profiling import Phases, Profiler
 from paceline.training.progress import Progress
-from paceline.training.run_folder import METRICS, RunFolder
+from paceline.training.run_folder import RunFolder
 from paceline.training.signals import StopRequests
 
 log = logging.getLogger("paceline")
@@ -28,7 +31,14 @@ log = logging.getLogger("paceline")
 class Run:
     """If `folder` holds the run already, this goes on from its newest checkpoint that is intact."""
 
-    def __init__(self, folder: RunFolder, agent: Any, evaluations: Evaluations | None, quiet: bool) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        agent: Any,
+        evaluations: Evaluations | None,
+        quiet: bool,
+        callback: Callback | None = None,
+    ) -> None:
         self.path, self._agent, self._evaluations = folder.path, agent, evaluations
         self.settings = settings = agent.settings
         self._latest, self._resumed = _to_resume_from(self.path) if folder.exists else (None, {})
@@ -40,16 +50,18 @@ class Run:
         self.phases = Phases()
         self.on_save: list[Callable[[], Any]] = []
         self._collector: Any = None
+        self._callback, self._live = callback, LiveRun(self.path, agent.policy.deterministic())
         self._replay: Increments | None = None
         self._saved_step, self._saved_at = self.step, time.monotonic()
         self._profiler = Profiler(settings, self.path / "profile", self.phases) if settings.profile else None
         self._stop = StopRequests(settings.stop_timeout, lambda: self.step > self._saved_step)
         with self._writing():
-            folder.write_config(settings)
+            config = folder.write_config(settings)
             for later in checkpoints.saved(self.path):
                 if int(later.name) > self.step:
                     checkpoints.remove(later)
             self._log = MetricsLog(self.path / METRICS, self._resumed.get("log"))
+            self._dashboards = open_dashboards(self.path, config, self.step)
         self._progress = Progress(folder.title, settings.steps, quiet, self.step)
 
     @property
@@ -57,9 +69,14 @@ class Run:
         """Falls from 1 to 0 over the run."""
         return max(1 - self.step / self.settings.steps, 0.0)
 
+    @property
+    def has_changed_envs(self) -> bool:
+        return bool(self._live._attributes)
+
     def begin(self, collector: Any = None, buffer: ReplayBuffer | None = None, rows: bool = True) -> None:
         """The loop is about to start with these. They are part of every checkpoint, and are restored here."""
         self._collector, self._replay = collector, None if buffer is None else Increments(buffer, rows)
+        self._live._collector = collector
         if self._profiler:
             self._profiler.collector = collector
         if collector is not None:
@@ -76,6 +93,8 @@ class Run:
             and (reason := collector._load_state(resumed["collector"]))
         ):
             log.warning("Resuming with fresh episodes, so not exactly as an unbroken run: %s.", reason)
+        for name, value in resumed.get("env_attributes", {}).items():
+            self._live.set_attr(name, value)
         streams.set_random_streams(resumed["streams"])
 
     def count_update(self, rows: int) -> None:
@@ -105,7 +124,13 @@ class Run:
         if evaluated or passed(settings.log_every) or last:
             self._write_line({**metrics, **evaluated})
         overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint_minutes
-        if passed(settings.checkpoint_every) or last or overdue or self._stop.received:
+        if (
+            passed(settings.checkpoint_every)
+            or last
+            or overdue
+            or self._stop.received
+            or self._live._stopping
+        ):
             with self.phases["checkpoint"]:
                 self._stop.be_patient()
                 self.save()
@@ -116,6 +141,8 @@ class Run:
             self._profiler.step()
         shown = self._log.recent_return
         self._progress.show(self.step, self._score if shown is None else shown)
+        if self._live._stopping:
+            raise EndedEarly
 
     def save(self, whole: bool = True) -> None:
         """Write a checkpoint: of everything, or of the policy alone. Weights that are not finite raise."""
@@ -143,16 +170,14 @@ class Run:
         self._stop.__exit__()
         self._progress.close()
         self._log.close()
+        for dashboard in self._dashboards:
+            dashboard.close(failed=error is not None)
         if self._profiler:
             self._profiler.close(failed=error is not None)
 
     def _save_state(self, folder: Path) -> None:
         # Workers that write into replay have to pause. Any others that are at work may go on.
-        with (
-            self._collector._idle()
-            if getattr(self.settings, "background", False)
-            else contextlib.nullcontext()
-        ):
+        with self._collector._idle() if self.settings.background else contextlib.nullcontext():
             state = {
                 "steps": self.settings.steps,
                 "counts": (self.step, self.updates, self.samples, self._score),
@@ -160,9 +185,10 @@ class Run:
                 "collector": self._collector and self._collector._state(),
                 "streams": streams.random_streams(),
                 "log": self._log.state(),
+                "env_attributes": self._live._attributes,
             }
             checkpoints.write_synced(folder / checkpoints.STATE, state_file.to_bytes(state))
-            if self._replay and getattr(self.settings, "save_replay", True):
+            if self._replay and self.settings.save_replay:
                 self._replay.save(
                     folder / checkpoints.REPLAY, self._latest and self._latest / checkpoints.REPLAY
                 )
@@ -180,7 +206,15 @@ class Run:
             metrics |= {"policy_lag": self._collector.lag, "restarts": self._collector.restarts}
         with self._writing():
             counts = {"steps": self.step, "updates": self.updates, "samples": self.samples}
-            self._log.write(counts, self.phases.seconds(), metrics)
+            self._live.metrics = line = self._log.write(counts, self.phases.seconds(), metrics)
+            for dashboard in self._dashboards:
+                dashboard.write(line)
+        if self._callback:
+            try:
+                self._callback(self._live)
+            except Exception:  # as Optuna prunes. This is between rounds, so everything can be kept
+                self.save()
+                raise
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -1,21 +1,23 @@
 """Claiming a run's folder, and its `config.yaml`."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import re
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from paceline.envs import sources
 from paceline.errors import UsageError
 from paceline.training import checkpoints
 from paceline.training.checkpoints import CHECKPOINTS, FORMAT_VERSION
 from paceline.training.config_file import config_text, read_config
+from paceline.training.metrics_file import METRICS
 from paceline.training.settings import Settings
 
-CONFIG, METRICS, _LOCK = "config.yaml", "metrics.jsonl", ".lock"
+CONFIG, _LOCK = "config.yaml", ".lock"
 
 
 def require_free(out: Path) -> None:
@@ -25,20 +27,37 @@ def require_free(out: Path) -> None:
         raise UsageError(f"{out} is a file. --out names the folder to write the run into.")
 
 
-def read_run_config(path: Path) -> tuple[str, str, dict[str, Any]]:
-    """The algorithm, the env and the settings in a config file. Only a run's own need name the first two."""
-    values = read_config(path)
-    checkpoints.require_known_format(values.pop("format_version", FORMAT_VERSION), path)
-    return str(values.pop("algorithm", "")), str(values.pop("env", sources.UNNAMED)), values
+@dataclasses.dataclass(frozen=True)
+class RunConfig:
+    """What a config file holds. Only a run's own need name the algorithm and the env."""
 
+    path: Path
+    algorithm: str
+    env: str
+    values: dict[str, Any]
 
-def read_finished_config(run: Path) -> tuple[str, str, dict[str, Any]]:
-    if not (run / CONFIG).is_file():
-        problem = "holds no config.yaml" if run.is_dir() else "does not exist"
-        raise UsageError(
-            f"There is no run folder at {run}: it {problem}. Give the one that `paceline train` wrote."
-        )
-    return read_run_config(run / CONFIG)
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        values = read_config(path)
+        checkpoints.require_known_format(values.pop("format_version", FORMAT_VERSION), path)
+        return cls(path, str(values.pop("algorithm", "")), str(values.pop("env", sources.UNNAMED)), values)
+
+    @classmethod
+    def of_run(cls, run: Path) -> Self:
+        if not (run / CONFIG).is_file():
+            problem = "holds no config.yaml" if run.is_dir() else "does not exist"
+            raise UsageError(
+                f"There is no run folder at {run}: it {problem}. Give the one that `paceline train` wrote."
+            )
+        return cls.read(run / CONFIG)
+
+    def source(self, given: Any) -> Any:
+        """The env to build: the one `given`, or else the run's."""
+        if given is None and self.env == sources.UNNAMED:
+            raise UsageError(
+                f"{self.path.parent} was trained on an env that has no importable name. Give one with --env."
+            )
+        return self.env if given is None else given
 
 
 class RunFolder:
@@ -64,15 +83,16 @@ class RunFolder:
             self.close()
             raise
 
-    def write_config(self, settings: Settings) -> None:
+    def write_config(self, settings: Settings) -> dict[str, Any]:
         heading = {"format_version": FORMAT_VERSION, "algorithm": self.algorithm, "env": self.env_name}
         values = {name: getattr(settings, name) for name in settings.described()}
         code = [
             name for name, described in settings.described().items() if described["code"] and values[name]
         ]
-        text = config_text(heading | values | {name: sources.name_of(values[name]) for name in code})
-        checkpoints.write_synced(partial := self.path / f".{CONFIG}", text.encode())
+        config = heading | values | {name: sources.name_of(values[name]) for name in code}
+        checkpoints.write_synced(partial := self.path / f".{CONFIG}", config_text(config).encode())
         partial.replace(self.path / CONFIG)
+        return config
 
     def discard(self) -> None:
         """Remove what a new run has written, so that the folder can be used again."""

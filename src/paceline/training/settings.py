@@ -49,6 +49,11 @@ class Settings:
     # Compiling takes about 20 s (5 s once cached) and saves about 1 ms an update on small networks.
     UPDATES_TO_REPAY_COMPILING: ClassVar[int] = 20_000
 
+    # What holds for the algorithms that have no such setting.
+    collector = "local"
+    background = False
+    save_replay = True
+
     preset: Literal["classic", "mujoco", "atari"] | None = setting(
         None, "the defaults to start from: classic (those shown here), mujoco or atari; auto goes by the env"
     )
@@ -84,6 +89,8 @@ class Settings:
     log_every: int | None = setting(
         None, "steps between lines of metrics.jsonl; auto is 1% of the run", least=1
     )
+    tensorboard: bool = setting(False, "log for TensorBoard too, into the run folder")
+    wandb: str | None = setting(None, "log to this Weights & Biases project too")
     profile: bool = setting(False, "write Chrome traces into the run folder, and say where the time went")
     profile_skip: int = setting(5, "rounds of the loop to let pass first, from the first update", least=0)
     profile_warmup: int = setting(1, "rounds to run the profiler for without keeping them", least=0)

@@ -65,7 +65,7 @@ class Task:
                 "pixels applies to dmc/ tasks only. For others, have the env return its picture."
             )
         self.source, self._stack = source, contextlib.ExitStack()
-        self._remote = getattr(settings, "collector", "local") != "local"
+        self._remote = settings.collector != "local"
         self._evaluation_env: BatchedEnv | None = None
         workers = settings.workers or _DEFAULT_WORKERS * self._remote
         count = settings.num_envs
@@ -79,7 +79,7 @@ class Task:
             )
         if self._remote and count % workers:
             raise UsageError(f"num_envs, {count}, must be a multiple of workers, {workers}.")
-        if not self._remote and hasattr(settings, "collector") and settings.max_restarts:
+        if not self._remote and isinstance(settings, OnlineSettings) and settings.max_restarts:
             raise UsageError("max_restarts needs --collector sync, async or ray.")
         if getattr(settings, "ray_address", None) and settings.collector != "ray":
             raise UsageError("ray_address needs --collector ray.")

@@ -75,6 +75,7 @@ class Update:
             raise UsageError(f"cuda_graph needs a CUDA device, but the parameters are on {self._device}.")
         self._loss_scale = loss_scale.initial_state(self._device) if autocast is torch.float16 else None
         self.compiled = compile and can_compile()
+        """False if that was not asked for, or there is no compiler."""
         self._graph = None
         if self.compiled or cuda_graph:
             from paceline.training.graph import TracedStep, compiler
@@ -131,6 +132,7 @@ class Update:
         return {"loss": self.loss.state_dict(), "optimizers": optimizers, "loss_scale": self._loss_scale}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Put back what `state_dict` gave."""
         self.loss.load_state_dict(state["loss"])
         for optimizer, own in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(own)

@@ -66,9 +66,9 @@ class RayGroup(Group):
         while True:
             seconds = _LOOK_SECONDS if patience is None else min(_LOOK_SECONDS, patience)
             ready, _ = self._ray.wait(list(self._replies), timeout=seconds) if self._replies else ([], [])
+            self._check_on_unplaced()  # also while others keep answering
             if ready:
                 return self._read(ready[0])
-            self._check_on_unplaced()
             if patience is not None and time.monotonic() - began >= patience:
                 return None
 

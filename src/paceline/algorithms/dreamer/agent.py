@@ -11,6 +11,7 @@ from paceline import seeding
 from paceline.algorithms.dreamer import video
 from paceline.algorithms.dreamer.sequences import as_observations, without_policy_state
 from paceline.algorithms.dreamer.world import WorldModel
+from paceline.errors import import_extra
 from paceline.nn.latent.policy import LatentPolicy
 from paceline.replay import ReplayBuffer, SharedStorage, SliceSampler
 from paceline.training.off_policy import CollectingAgent
@@ -47,7 +48,7 @@ class WorldAgent(CollectingAgent):
         self._films = settings.video and bool(self.policy.encoder.images)
         self._latest: dict[str, Any] = {}
         if self._films:
-            video.require_writer()
+            import_extra("imageio", "video")
 
     def learn(self, batch: dict[str, Any], run: Run) -> dict[str, Tensor]:
         raise NotImplementedError

@@ -32,6 +32,7 @@ class WorldSettings(CollectingSettings):
     vector_weight: float = setting(
         1.0, "the weight of reconstructing observations other than images", least=0
     )
+    image_weight: float = setting(10.0, "the weight of reconstructing images", least=0)
     reward_weight: float = setting(1.0, "the weight of predicting rewards", least=0)
     continue_weight: float = setting(1.0, "the weight of predicting that an episode goes on", least=0)
     free_nats: float = setting(1.0, "the KL divergence that costs nothing", least=0)

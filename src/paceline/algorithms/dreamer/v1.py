@@ -64,7 +64,6 @@ class DreamerSettings(WorldSettings):
     vector_weight: float = 10.0
     reward_weight: float = 30.0
     continue_weight: float = 10.0
-    image_weight: float = setting(10.0, "the weight of reconstructing images", least=0)
     lr: float = setting(1.5e-3, "the world model's learning rate", least=0)
     actor_lr: float = setting(3e-4, "the actor's", least=0)
     value_lr: float = setting(1e-3, "the critic's", least=0)

@@ -43,6 +43,7 @@ _PAPER = {
     "normalize_obs": False,
     "normalize_reward": False,
     "vector_weight": 1.0,
+    "image_weight": 1.0,
     "reward_weight": 1.0,
     "lr": 4e-5,
     "lr_warmup": 1000,
@@ -155,7 +156,8 @@ class DreamerV3Loss(nn.Module):
             rssm.latent.kl(posterior, prior.detach()).clamp(min=settings.free_nats).mean()
         )
         weights = {
-            f"{name}_loss": getattr(settings, f"{name}_weight") for name in ("vector", "reward", "continue")
+            f"{name}_loss": getattr(settings, f"{name}_weight")
+            for name in ("vector", "image", "reward", "continue")
         }
         weights["representation_loss"] = _REPRESENTATION_WEIGHT
         loss: Any = sum(weights.get(name, 1.0) * error for name, error in errors.items())

@@ -1,20 +1,14 @@
 """Real frames, above the model's reconstructions of them, above what it imagines."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from paceline.algorithms.dreamer.world import Batch, WorldModel
-from paceline.errors import import_extra
+from paceline.video import VideoFile
 
-_SEQUENCES, _SEEN = 6, 5
-_TILE_PIXELS, _FRAME_MILLISECONDS = 96, 200
-
-
-def require_writer() -> Any:
-    return import_extra("PIL.Image", "video")
+_SEQUENCES, _SEEN, _FRAME_RATE = 6, 5, 5
 
 
 @torch.no_grad()
@@ -35,15 +29,7 @@ def frames(world: WorldModel, batch: Batch) -> Tensor:
 
 def save(world: WorldModel, batch: Batch, path: Path) -> None:
     tiles = frames(world, batch)
-    zoom = max(_TILE_PIXELS // tiles.shape[3], 1)
-    tiles = tiles.repeat_interleave(zoom, 3).repeat_interleave(zoom, 4)
-    sheets = (
-        torch.nn.functional.pad(tiles, (0, 0, 1, 1, 1, 1), value=255)
-        .transpose(2, 3)
-        .flatten(3, 4)
-        .flatten(1, 2)
-    )
-    first, *rest = (require_writer().fromarray(sheet.numpy()) for sheet in sheets)
-    partial = path.with_name(f".{path.name}")
-    first.save(partial, "GIF", save_all=True, append_images=rest, duration=_FRAME_MILLISECONDS, loop=0)
-    partial.replace(path)
+    framed = torch.nn.functional.pad(tiles, (0, 0, 0, 1, 0, 1), value=255)
+    with VideoFile(path).writing(_FRAME_RATE) as add_frame:
+        for sheet in framed.transpose(2, 3).flatten(3, 4).flatten(1, 2):
+            add_frame(sheet.numpy())

@@ -1,4 +1,4 @@
-"""Transforms of a batched env: `make_env(source, transforms=[Grey(), FrameStack(4)])`, or `Grey()(env)`."""
+"""Transforms of a batched env: `make_env(source, transforms=[FrameStack(4)])`, or `FrameStack(4)(env)`."""
 
 from paceline.envs.transforms.base import Transform
 from paceline.envs.transforms.control import (
@@ -12,7 +12,7 @@ from paceline.envs.transforms.control import (
 from paceline.envs.transforms.observation import (
     Cast,
     Flatten,
-    Grey,
+    Grayscale,
     MapObservation,
     ObservationTransform,
     Rename,
@@ -28,7 +28,7 @@ __all__ = [
     "ClipReward",
     "Flatten",
     "FrameStack",
-    "Grey",
+    "Grayscale",
     "MapAction",
     "MapObservation",
     "MapReward",

@@ -33,10 +33,10 @@ class Transform(BatchedEnv):
         wrapper = copy.copy(self)
         wrapper.env = env
         BatchedEnv.__init__(wrapper, env.num_envs, *wrapper._spaces(), device=env.device)
-        wrapper.write_into(dataclasses.replace(env.out, **{n: getattr(wrapper.out, n) for n in self.owns}))
+        wrapper._write_into(dataclasses.replace(env.out, **{n: getattr(wrapper.out, n) for n in self.owns}))
         wrapper._watch(*{"obs", "next_obs", "reward"}.intersection(self.owns))
         wrapper.partial_reset, wrapper.partial_step = env.partial_reset, env.partial_step
-        wrapper.first_id, wrapper.seeds = env.first_id, env.seeds
+        wrapper._first_id, wrapper.seeds = env._first_id, env.seeds
         wrapper._attach()
         return wrapper
 

@@ -117,7 +117,7 @@ class Cast(_LeafTransform):
         return space, lambda array: cast(array, self.dtype)
 
 
-class Grey(_LeafTransform):
+class Grayscale(_LeafTransform):
     """Turn `[..., height, width, 3]` images into `[..., height, width]` brightness (ITU-R BT.601)."""
 
     def __init__(self, keys: Keys = None) -> None:

@@ -1,0 +1,1 @@
+"""Running workloads, and reporting on them."""

@@ -1,0 +1,1 @@
+"""What is done with a run folder, one file for each command."""

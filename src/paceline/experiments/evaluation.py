@@ -1,0 +1,120 @@
+"""`paceline.evaluate_run`: scoring a trained run, and filming it."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paceline import spaces, tree
+from paceline.collect import evaluate
+from paceline.envs import BatchedEnv, sources
+from paceline.envs.arrays import Array
+from paceline.envs.transforms import Transform
+from paceline.errors import UsageError, require_count
+from paceline.experiments.opening import TrainedRun
+from paceline.files import StrPath
+from paceline.tree import Tree
+from paceline.video import VideoFile
+
+_FRAME_RATE, _DMC_SIZE, _MOST_FRAMES = 30, 320, 10_000
+
+
+def evaluate_run(
+    run: StrPath,
+    episodes: int = 10,
+    *,
+    checkpoint: str | int = "latest",
+    seed: int | None = None,
+    env: Any = None,
+    env_kwargs: dict[str, Any] | None = None,
+    encoder: Any = None,
+    video: StrPath | None = None,
+) -> list[float]:
+    """Evaluate a run's policy on the CPU, and return each episode's return.
+
+    Args:
+        checkpoint: `"latest"`, `"best"` or a step.
+        seed: by default the one that the evaluation after training used.
+        env, env_kwargs, encoder: by default those of `config.yaml`. Any code that they name is imported.
+        video: an `.mp4` or `.gif` file to film the first episode into, for up to 10,000 steps. It shows
+            what the env's `render` returns, or else the image that the policy sees.
+    """
+    require_count("episodes", episodes)
+    file = None if video is None else VideoFile(Path(video).expanduser())
+    trained = TrainedRun.read(run, checkpoint, encoder)
+    source, seed = trained.config.source(env), trained.seed_for("evaluation", seed)
+    env_kwargs = trained.settings.env_kwargs if env_kwargs is None else env_kwargs
+    if file:
+        env_kwargs = _drawing_options(source, trained) | env_kwargs
+    with trained.task(source, env_kwargs, episodes, seed) as task:
+        if not file:
+            return task.evaluate(trained.policy, episodes, seed=seed)
+        with file.writing(_frame_rate(task.env) / trained.settings.action_repeat) as add_frame:
+            return evaluate(_Filming(add_frame)(task.env), trained.policy, episodes, seed=seed)
+
+
+class _Filming(Transform):
+    """Passes on a picture of each state that the first env acts in, during its first episode."""
+
+    def __init__(self, add_frame: Any) -> None:
+        self._add_frame, self._frames_left = add_frame, _MOST_FRAMES
+
+    def _reset(self, seeds: list[int] | None, mask: Array | None) -> None:
+        super()._reset(seeds, mask)
+        if self._frames_left < _MOST_FRAMES:
+            self._frames_left = 0
+        else:
+            self._film()
+
+    def _step(self, action: Tree, mask: Array | None) -> None:
+        super()._step(action, mask)
+        if self.out.terminated[0] or self.out.truncated[0]:
+            self._frames_left = 0
+        self._film()
+
+    def _film(self) -> None:
+        if self._frames_left:
+            self._frames_left -= 1
+            rendered = _rendered(self.env)
+            self._add_frame(_observed(self.env) if rendered is None else rendered)
+
+
+def _drawing_options(source: Any, trained: TrainedRun) -> dict[str, Any]:
+    if str(source).startswith("dmc/"):
+        return {} if spaces.has_images(trained.policy.observation_space) else {"size": _DMC_SIZE}
+    return sources.option(source, "render_mode", "rgb_array")
+
+
+def _frame_rate(env: BatchedEnv) -> float:
+    try:
+        return env.get_attr("metadata")[0].get("render_fps") or _FRAME_RATE
+    except AttributeError:
+        return _FRAME_RATE
+
+
+def _rendered(env: BatchedEnv) -> np.ndarray | None:
+    try:
+        render = env.get_attr("render")[0]
+    except AttributeError:
+        return None
+    try:
+        with sources.explaining_missing_packages():
+            picture = render()
+    except NotImplementedError:
+        return None
+    if picture is None or isinstance(picture, str):
+        return None
+    picture = np.asarray(picture.cpu() if hasattr(picture, "cpu") else picture)
+    return picture[0] if picture.ndim == 4 else picture  # a vector env draws all of its envs
+
+
+def _observed(env: BatchedEnv) -> np.ndarray:
+    for path, space in tree.items(spaces.unpack(env.observation_space)):
+        if spaces.is_image(space):
+            image = np.asarray(tree.get(env.out.obs, path)[0].tolist(), np.uint8)
+            frame = space.shape[-3:] if spaces.channels_last(space.shape) else space.shape[-2:]
+            return image.reshape(-1, *frame)[-1]
+    raise UsageError(
+        "There is nothing to film: the env observes no image, and its render() returns none. Have that "
+        "return a [height, width, 3] uint8 array; for a native/ env, give Gymnasium's with --env."
+    )

@@ -1,0 +1,146 @@
+"""`paceline.export`: a policy as one file that runs without Paceline."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline import spaces, tree
+from paceline.errors import UsageError, import_extra
+from paceline.experiments.opening import TrainedRun
+from paceline.files import StrPath, replacing
+from paceline.nn import ObservationEncoder
+from paceline.nn.heads import BoxHead
+
+_EXAMPLE_ROWS = 2  # torch takes a size of 1 for fixed
+_SETTINGS_TO_IMITATE = ("frame_stack", "action_repeat")
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportResult:
+    """What `export` wrote. Tensors are described as in `float32 [batch, 4]`, under their ONNX names."""
+
+    path: Path
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    env_settings: dict[str, int]
+    """What was done to the env in training, and so is the caller's to do: `frame_stack`, `action_repeat`."""
+
+
+def export(
+    run: StrPath, out: StrPath, *, checkpoint: str | int = "latest", encoder: Any = None
+) -> ExportResult:
+    """Write a run's policy, from raw observations to its likeliest actions, for batches of any size.
+
+    The normaliser, the action mask and the actions' scaling are part of it. A recurrent policy also takes
+    a `state`, which is zeros at an episode's start, and returns the next.
+
+    Args:
+        out: an `.onnx` file; or a `.pt2`, for `torch.export.load`, which is called as `load_policy`'s is.
+        checkpoint, encoder: as for `evaluate_run`.
+    """
+    path = Path(out).expanduser()
+    if path.suffix not in (".onnx", ".pt2"):
+        raise UsageError(f"The file's name must end in .onnx or .pt2, not {path.name!r}.")
+    if path.suffix == ".onnx":
+        import_extra("onnxscript", "onnx")
+    trained = TrainedRun.read(run, checkpoint, encoder)
+    policy: Any = trained.policy
+    inputs = {"obs": tree.map_leaves(torch.from_numpy, spaces.zeros(policy.observation_space, _EXAMPLE_ROWS))}
+    if hasattr(policy, "initial_state"):
+        inputs["state"] = policy.initial_state(_EXAMPLE_ROWS)
+    outputs = _named_outputs(policy(*inputs.values()))
+    settings = {name: x for name in _SETTINGS_TO_IMITATE if (x := getattr(trained.settings, name)) > 1}
+    result = ExportResult(path, _described(inputs), _described(outputs), settings)
+    about = {name: spaces.to_json(getattr(policy, name)) for name in ("observation_space", "action_space")}
+    with replacing(path) as partial, _quietly():
+        write = _write_onnx if path.suffix == ".onnx" else _write_program
+        write(policy, inputs, result, json.dumps(about | settings), partial)
+    return result
+
+
+def _write_program(
+    policy: nn.Module, inputs: dict[str, Any], _: ExportResult, about: str, path: Path
+) -> None:
+    torch.export.save(_program(policy, tuple(inputs.values())), path, extra_files={"paceline.json": about})
+
+
+def _write_onnx(
+    policy: nn.Module, inputs: dict[str, Any], result: ExportResult, about: str, path: Path
+) -> None:
+    for module in policy.modules():
+        if isinstance(module, BoxHead):
+            module.keep_mapping_as_numbers()
+    model: Any = torch.onnx.export(
+        _program(_Flat(policy, inputs), (tuple(tree.leaves(inputs)),)),
+        input_names=list(result.inputs),
+        output_names=list(result.outputs),
+        verbose=False,
+    )
+    for value in (*model.model.graph.inputs, *model.model.graph.outputs):
+        value.shape = type(value.shape)(["batch", *value.shape[1:]])
+    model.model.metadata_props["paceline"] = about
+    model.save(path, external_data=False)
+
+
+def _program(module: nn.Module, arguments: tuple[Any, ...]) -> Any:
+    shapes = tree.map_leaves(lambda _: {0: torch.export.Dim.DYNAMIC}, arguments)
+    try:
+        return torch.export.export(module, arguments, dynamic_shapes=shapes)
+    except Exception as error:
+        if not any(
+            isinstance(part, ObservationEncoder) and part.network is not None for part in module.modules()
+        ):
+            raise
+        raise UsageError(
+            "The encoder cannot be exported. It must take batches of any size, and must not read a tensor's "
+            f"value in Python. torch says: {str(error).strip().splitlines()[0]}"
+        ) from error
+
+
+class _Flat(nn.Module):
+    """ONNX knows no nesting."""
+
+    def __init__(self, policy: nn.Module, inputs: dict[str, Any]) -> None:
+        super().__init__()
+        self.policy, self._nesting = policy, tree.map_leaves(lambda _: None, inputs)
+
+    def forward(self, leaves: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return tuple(
+            _named_outputs(self.policy(*tree.unflatten(self._nesting, list(leaves)).values())).values()
+        )
+
+
+def _named_outputs(output: Any) -> dict[str, Tensor]:
+    if isinstance(output, Tensor):
+        return {"action": output}
+    return {"action": output["action"], "next_state": output["state"]}
+
+
+def _described(tensors: dict[str, Any]) -> dict[str, str]:
+    return {
+        tree.name(
+            path
+        ): f"{str(x.dtype).removeprefix('torch.')} [{', '.join(['batch', *map(str, x.shape[1:])])}]"
+        for path, x in tree.items(tensors)
+    }
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters warn of their own code, and of packages that they could also have served."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,63 @@
+"""What a callback of `paceline.train` is given."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import UsageError
+from paceline.nn import DeterministicPolicy
+from paceline.training import state_file
+
+
+class LiveRun:
+    """A run in progress. A callback gets it after each line of `metrics.jsonl`."""
+
+    path: Path
+    """The run folder."""
+    metrics: dict[str, Any]
+    """The line. It has `episode_return` only if an episode has ended since the last, and `eval_return`
+    only after an evaluation."""
+    policy: DeterministicPolicy
+    """It shares the weights that are being trained."""
+
+    def __init__(self, path: Path, policy: DeterministicPolicy) -> None:
+        self.path, self.policy, self.metrics = path, policy, {}
+        self._collector: Any = None
+        self._attributes: dict[str, Any] = {}
+        self._stopping = False
+
+    @property
+    def step(self) -> int:
+        """The env steps so far; offline, the updates."""
+        return self.metrics["step"]
+
+    def stop(self) -> None:
+        """End the run here, with a checkpoint and the usual evaluation. `resume` can take it further."""
+        self._stopping = True
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an attribute of every training env, but not of those that evaluate. Checkpoints keep it."""
+        try:
+            state_file.to_bytes(value)
+        except UsageError:
+            raise UsageError(
+                f"{name} must be plain data or arrays, for checkpoints to keep it, not {value!r:.60}."
+            ) from None
+        self._envs().set_attr(name, value)
+        self._attributes[name] = value
+
+    def get_attr(self, name: str) -> list[Any]:
+        """Read an attribute of every training env."""
+        return self._envs().get_attr(name)
+
+    def _envs(self) -> Any:
+        if self._collector is None:
+            raise UsageError("An offline run has no training envs.")
+        return self._collector
+
+
+Callback = Callable[[LiveRun], object]
+
+
+class EndedEarly(Exception):
+    """Leaves an agent's loop, once the checkpoint is written."""

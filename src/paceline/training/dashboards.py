@@ -1,0 +1,75 @@
+"""Sending each line of metrics to TensorBoard and to Weights & Biases, for the runs that ask for it."""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import UsageError, import_extra
+from paceline.training.settings import Settings
+
+
+def require_dashboards(settings: Settings) -> None:
+    """Before any work is done."""
+    for name in ("tensorboard", "wandb"):
+        if getattr(settings, name):
+            import_extra(name, name)
+
+
+def open_dashboards(run: Path, config: dict[str, Any], step: int) -> list[Any]:
+    """`step` is where the run starts, or goes on from."""
+    return [
+        kind(run, config, step)
+        for name, kind in (("wandb", _WeightsAndBiases), ("tensorboard", _TensorBoard))
+        if config[name]
+    ]
+
+
+class _TensorBoard:
+    def __init__(self, run: Path, config: dict[str, Any], step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # What was logged after the checkpoint is about to come again.
+        self._writer = SummaryWriter(
+            run / "tensorboard", purge_step=step + 1 if step else None, flush_secs=10
+        )
+
+    def write(self, line: dict[str, Any]) -> None:
+        for name, value in line.items():
+            if name != "step" and value is not None:
+                self._writer.add_scalar(name, value, line["step"])
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()
+
+
+class _WeightsAndBiases:
+    """A resumed run is the same run there. Its own `WANDB_` variables, such as `WANDB_MODE`, apply."""
+
+    def __init__(self, run: Path, config: dict[str, Any], step: int) -> None:
+        import wandb
+
+        if not (name := run / "wandb" / "run-id").exists():
+            name.parent.mkdir(exist_ok=True)
+            name.write_text(uuid.uuid4().hex[:12])
+        try:
+            self._run = wandb.init(
+                project=config["wandb"],
+                name=run.resolve().name,
+                id=name.read_text().strip(),
+                dir=run,
+                config=config,
+                resume="allow",
+                allow_val_change=True,
+                reinit="create_new",  # so that a run of the caller's own is left alone
+            )
+        except wandb.Error as error:
+            raise UsageError(
+                f"Weights & Biases cannot start: {error} Run `wandb login`, or set WANDB_MODE=offline."
+            ) from None
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, line: dict[str, Any]) -> None:
+        self._run.log({name: value for name, value in line.items() if value is not None})
+
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))

@@ -1,0 +1,131 @@
+"""Exported files, run in a process that cannot import Paceline, act as the policy does."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import paceline
+from paceline import tree
+from paceline.cli import main
+from processes import run_python
+from runs import COMMON, DREAMER, OFF_POLICY, ON_POLICY
+
+FAR = {"env_kwargs": {"scale": 1e3, "offset": 5e4, "low": 200.0, "high": 900.0}}
+RUNS = {
+    "normaliser and scaling": ("sac", "toys:Reach", OFF_POLICY | FAR | {"frame_stack": 2}),
+    "mask and memory": ("ppo", "toys:Masked", ON_POLICY | {"recurrent": "lstm", "memory_size": 4}),
+    "image": ("dqn", "toys:Picture", OFF_POLICY | {"steps": 120, "buffer_size": 200}),
+    "every space": ("a2c", "toys:Assorted", ON_POLICY | {"recurrent": "gru"}),
+    "dreamer-v3": ("dreamer-v3", "toys:Masked", DREAMER),
+    "dreamer": ("dreamer", "toys:SteeredPicture", DREAMER | {"image_size": 16}),
+}
+
+# For each batch: act through a sequence of observations, carrying the state.
+RUNNER = """
+import pickle, sys
+sys.modules["paceline"] = None
+import numpy as np, onnxruntime, torch
+from torch.utils._pytree import tree_map
+session, program = onnxruntime.InferenceSession("p.onnx"), torch.export.load("p.pt2").module()
+width = {one.name: one.shape[-1] for one in session.get_inputs()}.get("state")
+results = []
+for sequence in pickle.load(open("inputs", "rb")):
+    actions, state = [], None
+    for nested, flat in sequence:
+        nested = tree_map(torch.from_numpy, nested)
+        if width:
+            state = state or [np.zeros((len(next(iter(flat.values()))), width), np.float32)] * 2
+            one, after = session.run(["action", "next_state"], flat | {"state": state[0]})
+            output = program(nested, torch.from_numpy(state[1]))
+            other, state = output["action"], [after, output["state"].numpy()]
+        else:
+            [one], other = session.run(["action"], flat), program(nested)
+        actions.append([one, other.numpy()])
+    results.append(np.array(actions))
+pickle.dump(results, open("outputs", "wb"))
+"""
+
+
+def sequence_of(observations, rows):
+    steps = [tree.map_leaves(lambda x, t=t: x[t, :rows].numpy().copy(), observations) for t in range(6)]
+    return [(obs, {tree.name(path): x for path, x in tree.items(obs, ("obs",))}) for obs in steps]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "dreamer")) for name in RUNS]
+)
+def test_both_formats_act_as_the_policy_does(name, monkeypatch):
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+    algorithm, source, settings = RUNS[name]
+    result = paceline.train(algorithm, source, out="run", **COMMON | settings)
+    for suffix in ("onnx", "pt2"):
+        paceline.export("run", f"p.{suffix}")
+    space = result.policy.observation_space
+    space.seed(0)
+    if name == "normaliser and scaling":
+        observations = 5e4 + 1e3 * torch.randn(6, 37, 2, 2)
+    else:
+        samples = [space.sample() for _ in range(6 * 37)]
+        observations = tree.map_leaves(
+            lambda *x: torch.from_numpy(np.array(x)).unflatten(0, (6, 37)), *samples
+        )
+    if "Masked" in source:
+        observations["action_mask"][..., 1] = 1
+    Path("inputs").write_bytes(pickle.dumps([sequence_of(observations, rows) for rows in (1, 37)]))
+    done = run_python("-c", RUNNER)
+    assert done.returncode == 0, done.stderr
+
+    policy, expected = paceline.load_policy("run"), []
+    state = [policy.initial_state(37)] if hasattr(policy, "initial_state") else []
+    for obs, _ in sequence_of(observations, 37):
+        output = policy(obs, *state)
+        expected.append(output["action"] if state else output)
+        state = state and [output["state"]]
+    expected = torch.stack(expected).numpy()
+    for rows, actions in zip((1, 37), pickle.loads(Path("outputs").read_bytes()), strict=True):
+        assert actions.dtype == expected.dtype
+        for one_format in actions.swapaxes(0, 1):
+            np.testing.assert_allclose(one_format, expected[:, :rows], rtol=1e-4)
+    if "Masked" in source:
+        assert np.take_along_axis(observations["action_mask"].numpy(), expected[..., None], -1).all()
+    if name == "normaliser and scaling":
+        assert expected.min() >= 200 and expected.max() <= 900 and expected.std() > 1
+
+
+def test_the_command_says_how_to_call_the_file(capsys):
+    settings = ON_POLICY | {"steps": 64, "recurrent": "gru", "memory_size": 4, "frame_stack": 3}
+    paceline.train("ppo", "toys:Masked", out="run", **COMMON | settings)
+    main(["export", "run", "--out", "new folder/p.pt2"])
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        "  input  obs.action_mask: int8 [batch, 5]",
+        "  input  obs.noise: float32 [batch, 3, 2]",
+        "  input  state: float32 [batch, 4], zeros at an episode's start",
+        "  output action: int64 [batch]",
+        "  output next_state: float32 [batch, 4]",
+        "It was trained with frame_stack 3, which is not part of the file: do the same around it.",
+    ]
+    program = torch.export.load("new folder/p.pt2", extra_files=(files := {"paceline.json": ""})).module()
+    assert json.loads(files["paceline.json"])["action_space"]["n"] == 5
+    in_another_order = {"noise": torch.zeros(1, 3, 2), "action_mask": torch.tensor([[0, 0, 0, 1, 0]]).char()}
+    assert program(in_another_order, torch.zeros(1, 4))["action"].tolist() == [3]
+
+
+class Peeking(nn.Linear):
+    def __init__(self, space):
+        super().__init__(1, 4)
+
+    def forward(self, obs):
+        return super().forward(obs if obs.sum() > 0 else -obs)
+
+
+def test_a_failed_export_says_why_and_keeps_the_old_file():
+    paceline.train("a2c", "toys:Count", out="run", encoder=Peeking, **COMMON | ON_POLICY | {"steps": 64})
+    Path("p.pt2").write_text("old")
+    with pytest.raises(paceline.UsageError, match="encoder cannot be exported"):
+        paceline.export("run", "p.pt2", encoder=Peeking)
+    assert Path("p.pt2").read_text() == "old" and sorted(map(str, Path().iterdir())) == ["p.pt2", "run"]

@@ -1,0 +1,201 @@
+"""The public interface, as the snapshot that CI holds and as docs/api.md. `make interface` rewrites both.
+
+Public are the names in three namespaces, their members that have a docstring, and the command's flags.
+"""
+
+import ast
+import dataclasses
+import inspect
+import itertools
+import sys
+import textwrap
+import unittest.mock
+from pathlib import Path
+
+import paceline
+from paceline import cli
+from paceline.algorithms.catalogue import ALGORITHMS
+from paceline.cli.parser import Parser
+
+SNAPSHOT, PAGE = Path(__file__).with_suffix(".txt"), Path(__file__).parents[1] / "docs/api.md"
+NAMESPACES = (paceline, paceline.nn, paceline.transforms)
+SPECIAL = ("__call__", "__iter__", "__len__", "_reset", "_step", "_close", "_spaces", "_attach")
+SECTIONS = {
+    "Runs": ("experiments", "training.callback", "training.policy_file"),
+    "Transforms": ("envs.transforms",),
+    "Envs": ("envs",),
+    "Collectors": ("collect",),
+    "Replay": ("replay",),
+    "Value estimators": ("returns",),
+    "Losses and updates": ("algorithms", "training"),
+    "Networks": ("nn",),
+    "Errors": ("errors",),
+}
+HEAD = """# API reference
+
+What is on this page, the command's flags and the [stored formats](reliability.md#stored-formats) keep working
+in later releases. All else is private, whatever its name. Methods that start with `_` are for subclasses.
+`paceline train ALGO --help` lists the settings. `make interface` writes this page from the docstrings.
+"""
+
+
+def public_objects():
+    return {
+        f"{namespace.__name__}.{name}": thing
+        for namespace in NAMESPACES
+        for name in namespace.__all__
+        if not inspect.ismodule(thing := getattr(namespace, name))
+    }
+
+
+def parameters_of(function):
+    """Each as it would be written. Those that can only be named start with `+`."""
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        return []
+    shown = []
+    for one in inspect.signature(function).parameters.values():
+        name = str(one.replace(annotation=one.empty, default=one.empty))
+        default = "" if one.default is one.empty else f"={one.default!r}".replace(" ", "")
+        shown += ["+" * (one.kind is one.KEYWORD_ONLY) + name + default] * (name != "self")
+    return shown
+
+
+def constructor_of(kind):
+    """None for the results that only Paceline makes."""
+    return None if kind.__name__.endswith(("Result", "Report", "LiveRun", "Step")) else kind.__init__
+
+
+def own_bases(kind):
+    return [base for base in kind.__mro__ if base.__module__.startswith("paceline.")]
+
+
+def documented_members(kind):
+    """The methods, properties and attributes that this very class documents."""
+    found, tree = {}, ast.parse(textwrap.dedent(inspect.getsource(kind)))
+    for node in ast.walk(tree):
+        for one, after in itertools.pairwise(node.body if isinstance(getattr(node, "body", 0), list) else []):
+            target = one.targets[0] if isinstance(one, ast.Assign) else getattr(one, "target", None)
+            if target and isinstance(after, ast.Expr) and isinstance(after.value, ast.Constant):
+                found[getattr(target, "attr", None) or target.id] = inspect.cleandoc(after.value.value)
+    for name, member in vars(kind).items():
+        if isinstance(member, property | classmethod) or inspect.isfunction(member):
+            found |= {name: inspect.cleandoc(member.__doc__)} if member.__doc__ else {}
+    return {name: text for name, text in found.items() if name[0] != "_" or name in SPECIAL}
+
+
+def flags_of(*words):
+    class Seen(Exception):
+        pass
+
+    def read(parser, _):
+        raise Seen(parser)
+
+    with unittest.mock.patch.object(Parser, "read", read):
+        try:
+            cli._COMMANDS[words[0]](list(words[1:]))
+        except Seen as seen:
+            actions = seen.args[0]._actions
+    flags = [f"+{flag}" + "=" * (not one.required) for one in actions for flag in one.option_strings]
+    return [one.metavar for one in actions if not one.option_strings] + sorted(flags)
+
+
+def current():
+    """From each name to its parameters."""
+    entries = {}
+    for name, thing in public_objects().items():
+        if not inspect.isclass(thing):
+            entries[name] = parameters_of(thing)
+            continue
+        entries[name] = parameters_of(constructor_of(thing))
+        fields = (
+            [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+        )
+        for member in (
+            *fields,
+            *(member for base in own_bases(thing) for member in documented_members(base)),
+        ):
+            entries[f"{name}.{member}"] = parameters_of(getattr(thing, member, None))
+        bases = [
+            base
+            for base in thing.__mro__[1:-1]
+            if base in public_objects().values() or base not in own_bases(thing)
+        ]
+        entries |= {f"{name} is a {base.__name__}": [] for base in bases}
+    commands = [("train", name) for name in ALGORITHMS] + [
+        (name,) for name in cli._COMMANDS if name != "train"
+    ]
+    return dict(
+        sorted((entries | {f"paceline {' '.join(words)}": flags_of(*words) for words in commands}).items())
+    )
+
+
+def recorded():
+    lines = (line.partition(":") for line in SNAPSHOT.read_text().splitlines())
+    return {name: parameters.split() for name, _, parameters in lines}
+
+
+def breaks(before, now):
+    """What would stop a program that was written against `before`."""
+    found = [f"{name} is gone" for name in before if name not in now]
+    for name in (name for name in before if name in now):
+        old, new = ([x for x in entries[name] if not x.startswith(("+", "**"))] for entries in (before, now))
+        if lost := [x for x in before[name] if x not in now[name]]:
+            found.append(f"{name} has lost or changed {', '.join(lost)}")
+        elif old != new[: len(old)]:
+            found.append(f"{name} has its positions changed")
+        elif needed := [x for x in now[name] if x not in before[name] and not {"=", "*"} & set(x)]:
+            found.append(f"{name} now needs {', '.join(needed)}")
+    return found
+
+
+def _entry(name, function, text, indent=""):
+    parameters = parameters_of(function)
+    first_named = next((i for i, x in enumerate(parameters) if x[0] == "+"), None)
+    if first_named is not None and "*args" not in parameters:
+        parameters.insert(first_named, "*")
+    call = f"({', '.join(x.lstrip('+') for x in parameters)})" if callable(function) else ""
+    head = textwrap.fill(name + call, 110, initial_indent=indent, subsequent_indent=indent + " " * 8)
+    return f"{head}\n{textwrap.indent(text, indent + '    ')}".rstrip()
+
+
+def _described(name, thing, names):
+    """`names` has the public classes, and for a private base the first class that it was described under."""
+    if not inspect.isclass(thing):
+        return _entry(name, thing, inspect.getdoc(thing))
+    texts, members = [], {}
+    for base in own_bases(thing):
+        if base is not thing and base in names:
+            texts.append(f"See also {names[base]}.")
+            break
+        names.setdefault(base, thing.__name__)
+        owners = [base, *[base.__init__] * ("__init__" in vars(base))]
+        texts += [inspect.cleandoc(owner.__doc__) for owner in owners if owner.__doc__]
+        members = members | {
+            key: text for key, text in documented_members(base).items() if key not in members
+        }
+    entries = [_entry(f".{key}", getattr(thing, key, None), text, "    ") for key, text in members.items()]
+    constructor = constructor_of(thing) if inspect.isfunction(thing.__init__) else None
+    return "\n\n".join([_entry(name, constructor, "\n\n".join(texts)), *["\n".join(entries)] * bool(entries)])
+
+
+def page():
+    objects = public_objects()
+    names = {thing: thing.__name__ for thing in objects.values()}
+    parts = [HEAD, " · ".join(f"[{title}](#{title.lower().replace(' ', '-')})" for title in SECTIONS) + "\n"]
+    for title, homes in SECTIONS.items():
+        here = [
+            name for name, x in objects.items() if x.__module__.removeprefix("paceline.").startswith(homes)
+        ]
+        text = "\n\n\n".join(
+            _described(name, objects.pop(name), names) for name in sorted(here, key=str.swapcase)
+        )
+        parts.append(f"## {title}\n\n```\n{text}\n```\n")
+    assert not objects
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    if found := breaks(recorded(), current()):
+        sys.exit("\n".join(["These would break programs that use Paceline:", *found]))
+    SNAPSHOT.write_text("".join(" ".join([f"{name}:", *each]) + "\n" for name, each in current().items()))
+    PAGE.write_text(page())

@@ -1,0 +1,109 @@
+"""The benchmarks' harness, on workloads that report made-up times."""
+
+import json
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.harness import page
+from benchmarks.harness.compare import Comparison
+from benchmarks.harness.server import ROOT, Server
+
+WORKLOADS = """
+from benchmarks.harness.bench import Seconds, workload
+
+@workload("toy", {{name: (x,) for name, x in {seconds}.items()}})
+def toy(bench, seconds):
+    bench.ours(lambda: Seconds(seconds), lambda _: {{"steps": 3}}, work=3)
+    bench.floor("bare", lambda: Seconds(0.5), within=1.5)
+    return {{"steps": 3 if seconds < 5 else 4}}
+
+workload("toy", {{"costly": (2,)}}, slow=True)(toy)
+"""
+RIVALS = """
+from benchmarks.harness.bench import Seconds
+
+def toy(bench, steps):
+    bench.peer("TorchRL", lambda: Seconds(8), lambda _: {"steps": steps})
+"""
+
+
+def write_workloads(**seconds):
+    Path("benchmarks/workloads/toy.py").write_text(WORKLOADS.format(seconds=seconds))
+
+
+def bench(*arguments):
+    return subprocess.run(
+        [sys.executable, "-B", "-m", "benchmarks", *arguments], capture_output=True, text=True
+    )
+
+
+@pytest.fixture
+def repository(monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    shutil.copytree(ROOT / "benchmarks", "benchmarks", ignore=shutil.ignore_patterns("workloads", "rivals"))
+    for name in ("workloads", "rivals"):
+        Path("benchmarks", name).mkdir()
+        Path("benchmarks", name, "__init__.py").touch()
+    Path("benchmarks/rivals/toy.py").write_text(RIVALS)
+    write_workloads(same=1, slower=1, faster=1, slightly=1, removed=7)
+    for command in (
+        "init",
+        "add .",
+        "-c user.name=a -c user.email=a@example.org commit --no-gpg-sign -m base",
+    ):
+        subprocess.run(["git", *command.split()], check=True, capture_output=True)
+
+
+def test_comparing_flags_what_changed_and_lists_new_and_removed_rows(repository):
+    assert (
+        "Improved: **0**. Worsened: **0**" in bench("compare", "--base=HEAD", "--fail-on-regression").stdout
+    )
+    write_workloads(same=1, slower=1.25, faster=0.5, slightly=1.04, added=1)
+    done = bench("compare", "--base=HEAD", "--quick")
+    assert done.returncode == 0 and "Rows: 4. Improved: **1**. Worsened: **1**" in done.stdout
+    assert "| toy: slower | 1.25 s | 1.25 s | 0.800 | 1.00 | **-20.0% ± 0.0%, worsened** |" in done.stdout
+    assert "New:\n- toy: added\n\nRemoved:\n- toy: removed\n" in done.stdout
+    assert bench("compare", "--base=HEAD", "--fail-on-regression", "--only=slower").returncode == 1
+    assert "git knows no commit 'nothing'" in bench("compare", "--base=nothing").stderr
+
+
+def test_results_are_json_and_a_peer_that_does_other_work_is_refused(repository):
+    assert bench("run", "toy", "--out=a.json").returncode == 0
+    results = json.loads(Path("a.json").read_text())
+    assert (
+        results["machine"]["versions"]["torch"]
+        and results["rows"]["toy: costly"]["sides"]["bare"]["speed_up"] == 0.25
+    )
+    done = bench("peers", "--quick")
+    assert (
+        "toy: same | 1.00 s, 3.00 steps/s | bare 500 ms, **2.00x (target 1.5x)** | TorchRL 8.00 s, 8.0x"
+        in done.stdout
+    )
+    assert done.returncode == 1 and done.stdout.count("TorchRL does other work") == 1
+    assert "The groups are: toy" in bench("run", "tyo").stderr
+
+
+@pytest.mark.parametrize(("slowdown", "least", "most"), [(1.0, 0, 2), (1.2, 194, 200)])
+def test_verdicts_on_a_noisy_machine(slowdown, least, most):
+    """The machine drifts by 30% from round to round, a sample scatters by 5%, and a process by 2%."""
+    generator, flagged = random.Random(0), 0
+    for _ in range(200):
+        row = Comparison()
+        while len(row.attempts) < 3 and (not row.attempts or row.is_suspect):
+            drifts = [generator.lognormvariate(0, 0.3) for _ in range(11)]
+            offsets = [factor * generator.lognormvariate(0, 0.02) for factor in (slowdown, 1)]
+            row.attempts.append(
+                [[x * d * generator.lognormvariate(0, 0.05) for d in drifts] for x in offsets]
+            )
+        flagged += bool(row.verdict)
+    assert least <= flagged <= most
+
+
+def test_the_real_workloads_load_without_the_peers_and_cover_the_suite():
+    with Server() as server:
+        assert {row["group"] for row in server("rows").values() if not row["slow"]} >= set(page.SUITE)

@@ -1,0 +1,33 @@
+import inspect
+
+import pytest
+
+import interface
+
+
+def test_nothing_public_is_removed_or_changed():
+    assert interface.breaks(interface.recorded(), interface.current()) == []
+
+
+def test_the_snapshot_and_the_reference_are_complete():
+    assert interface.recorded() == interface.current(), "Run: make interface"
+    assert interface.PAGE.read_text() == interface.page(), "Run: make interface"
+    assert [name for name, thing in interface.public_objects().items() if not inspect.getdoc(thing)] == []
+
+
+@pytest.mark.parametrize(
+    ("now", "found"),
+    [
+        ({"f": "a b=1 c=2 +d=0 +e=1"}, []),
+        ({"g": "a b=1 +d=0"}, ["f is gone"]),
+        ({"f": "a b=2 +d=0"}, ["f has lost or changed b=1"]),
+        ({"f": "a +b=1 +d=0"}, ["f has lost or changed b=1"]),
+        ({"f": "a b=1"}, ["f has lost or changed +d=0"]),
+        ({"f": "a c=2 b=1 +d=0"}, ["f has its positions changed"]),
+        ({"f": "a b=1 +d=0 +e"}, ["f now needs +e"]),
+    ],
+)
+def test_what_counts_as_a_break(now, found):
+    assert (
+        interface.breaks({"f": ["a", "b=1", "+d=0"]}, {name: x.split() for name, x in now.items()}) == found
+    )
