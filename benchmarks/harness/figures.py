@@ -1,6 +1,7 @@
-"""Numbers as text."""
+"""Numbers as text, and text into a page."""
 
 import math
+import re
 
 
 def figure(value):
@@ -19,3 +20,9 @@ def times(ratio):
 
 def table(head, rows):
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *rows])
+
+
+def fill(page, section, content):
+    """Replace what the page has between `<!-- section -->` and the next `<!-- end -->`."""
+    pattern = rf"(?s)(<!-- {section} -->\n).*?(<!-- end -->)"
+    page.write_text(re.sub(pattern, lambda match: f"{match[1]}{content}\n\n{match[2]}", page.read_text()))

@@ -1,10 +1,9 @@
 """The tables and the chart of docs/performance.md."""
 
-import re
 import statistics
 
 from benchmarks.harness.bench import OURS
-from benchmarks.harness.figures import duration, figure, table, times
+from benchmarks.harness.figures import duration, figure, fill, table, times
 from benchmarks.harness.server import ROOT
 
 PAGE = ROOT / "docs/performance.md"
@@ -67,16 +66,8 @@ def write(results):
         group: [best[1]["speed_up"] for row in groups[group].values() if (best := torchrl(row))]
         for group in SUITE
     }
-    text = PAGE.read_text()
-    sections = {
-        "summary": _summary(results["machine"], speed_ups),
-        "rows": "\n\n".join(f"### {group}\n\n{_group_table(own)}" for group, own in groups.items()),
-    }
-    for name, content in sections.items():
-        text = re.sub(
-            rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", lambda m, c=content: f"{m[1]}{c}\n{m[2]}", text
-        )
-    PAGE.write_text(text)
+    fill(PAGE, "summary", _summary(results["machine"], speed_ups))
+    fill(PAGE, "rows", "\n\n".join(f"### {group}\n\n{_group_table(own)}" for group, own in groups.items()))
     _draw(speed_ups)
 
 

@@ -24,6 +24,10 @@ def is_mapping(value: object) -> bool:
     return _is_branch[type(value)] and not isinstance(value, tuple)
 
 
+def has_branches(values: list[Any]) -> bool:
+    return any(_is_branch[kind] for kind in set(map(type, values)))
+
+
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to each leaf of `tree` and to the leaves at the same place in `others`."""
     if not _is_branch[type(tree)]:

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-import torch
 from gymnasium import Space
 from torch import Tensor
 
 from paceline.algorithms.policy_gradient import AdvantageSettings, PolicyGradientAgent, PolicyGradientLoss
 from paceline.collect.columns import Rollout
+from paceline.training.optimizers import RMSprop
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class A2C(PolicyGradientAgent):
     def __init__(self, observation_space: Space, action_space: Space, settings: A2CSettings) -> None:
         super().__init__(observation_space, action_space, settings)
         loss = A2CLoss(**self.networks())
-        self.learn_with(loss, torch.optim.RMSprop(loss.parameters(), settings.lr, eps=1e-5, foreach=True))
+        self.learn_with(loss, RMSprop(loss.parameters(), settings.lr, eps=1e-5, foreach=True))
 
     def batches(self, rollout: Rollout) -> Iterator[dict[str, Any]]:
         return self.shuffled(rollout, size=None, epochs=1)

@@ -13,7 +13,7 @@ from paceline import tree
 from paceline.algorithms.q_learning import MUJOCO, AnyCritics, Batch, QLoss, critics_for
 from paceline.nn import StochasticPolicy
 from paceline.nn.stand_ins import frozen
-from paceline.training.agent import adam
+from paceline.training.optimizers import Adam
 from paceline.training.settings import setting
 from paceline.training.transitions import OffPolicyAgent, OffPolicySettings
 
@@ -81,7 +81,7 @@ class DDPG(OffPolicyAgent):
         self.policy = StochasticPolicy(observation_space, action_space, **options)
         loss = self.make_loss(nn.Sequential(self.policy.actor[0], nn.Tanh()))
         self.learn_with(
-            loss, adam(([loss.actor, loss.critics, loss.trunk], settings.lr)), loss.targets, settings.tau
+            loss, Adam(([loss.actor, loss.critics, loss.trunk], settings.lr)), loss.targets, settings.tau
         )
 
     def make_loss(self, actor: nn.Module) -> DDPGLoss:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from paceline.algorithms.q_learning import Batch, QLoss, chosen
 from paceline.nn import MLP, Categorical, StochasticPolicy
 from paceline.nn.policy import obeying_mask
-from paceline.training.agent import adam
+from paceline.training.optimizers import Adam
 from paceline.training.settings import setting
 from paceline.training.transitions import OffPolicyAgent, OffPolicySettings
 
@@ -135,7 +135,7 @@ class DQN(OffPolicyAgent):
             double=settings.double,
             huber=settings.huber,
         )
-        self.learn_with(loss, adam(([loss.critics, encoder], settings.lr)), loss.targets)
+        self.learn_with(loss, Adam(([loss.critics, encoder], settings.lr)), loss.targets)
 
     def schedule(self, remaining: float) -> dict[str, float]:
         settings = self.settings

@@ -14,7 +14,7 @@ from paceline.errors import UsageError
 from paceline.nn import MLP, StochasticPolicy
 from paceline.nn.networks import widened
 from paceline.nn.policy import obeying_mask
-from paceline.training.agent import adam
+from paceline.training.optimizers import Adam
 from paceline.training.settings import setting
 from paceline.training.transitions import OfflineAgent, OfflineSettings
 
@@ -106,5 +106,5 @@ class IQL(OfflineAgent):
             expectile=settings.expectile,
             beta=settings.beta,
         )
-        optimizer = adam(([loss.actor, loss.critics, loss.value, loss.trunk], settings.lr))
+        optimizer = Adam(([loss.actor, loss.critics, loss.value, loss.trunk], settings.lr))
         self.learn_with(loss, optimizer, loss.targets, settings.tau)

@@ -16,7 +16,7 @@ from paceline.algorithms.policy_gradient import (
     standardized,
 )
 from paceline.collect.columns import Rollout
-from paceline.training.agent import adam
+from paceline.training.optimizers import Adam
 from paceline.training.settings import setting
 
 
@@ -101,7 +101,7 @@ class PPO(PolicyGradientAgent):
     def __init__(self, observation_space: Space, action_space: Space, settings: PPOSettings) -> None:
         super().__init__(observation_space, action_space, settings)
         loss = PPOLoss(**self.networks(), clip=settings.clip)
-        self.learn_with(loss, adam(([loss], settings.lr), eps=1e-5))
+        self.learn_with(loss, Adam(([loss], settings.lr), eps=1e-5))
 
     def schedule(self, remaining: float) -> dict[str, float]:
         if self.settings.anneal_clip:

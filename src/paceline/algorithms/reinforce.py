@@ -17,7 +17,7 @@ from paceline.algorithms.policy_gradient import (
 )
 from paceline.collect.columns import Rollout
 from paceline.returns import td1
-from paceline.training.agent import adam
+from paceline.training.optimizers import Adam
 from paceline.training.settings import setting
 
 _NEGLIGIBLE_DISCOUNT = 0.01
@@ -81,7 +81,7 @@ class Reinforce(PolicyGradientAgent):
         networks: dict[str, Any] = self.networks() | ({} if settings.baseline else {"critic": None})
         del networks["memory"]
         loss = ReinforceLoss(**networks)
-        self.learn_with(loss, adam(([loss], settings.lr), eps=1e-5))
+        self.learn_with(loss, Adam(([loss], settings.lr), eps=1e-5))
         self.waiting: dict[str, Any] = {}
         gamma = max(settings.gamma, 1e-9)
         self._horizon = math.log(_NEGLIGIBLE_DISCOUNT, gamma) if gamma < 1 else math.inf

@@ -16,7 +16,7 @@ from paceline.nn import Categorical, StochasticPolicy
 from paceline.nn.heads import HeadKind, head_for
 from paceline.nn.policy import obeying_mask
 from paceline.nn.stand_ins import frozen
-from paceline.training.agent import adam
+from paceline.training.optimizers import Adam
 from paceline.training.settings import setting
 from paceline.training.transitions import OffPolicyAgent, OffPolicySettings, ReplayAgent
 
@@ -148,7 +148,7 @@ class SoftAgent(ReplayAgent):
             policy.encoder,
             **options,
         )
-        optimizer = adam(
+        optimizer = Adam(
             ([loss.critics, loss.trunk, loss.log_alpha.requires_grad_(settings.learn_alpha)], settings.lr),
             ([loss.actor], settings.lr if settings.actor_lr is None else settings.actor_lr),
         )

@@ -24,6 +24,11 @@ def slots_of(module: nn.Module) -> list[Slot]:
     ]
 
 
+def distinct_slots(module: nn.Module) -> list[Slot]:
+    """As `slots_of`, but one for each tensor, however many places it is tied into."""
+    return list({id(registry[name]): (registry, name) for registry, name in slots_of(module)}.values())
+
+
 @contextlib.contextmanager
 def standing_in(module: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Within this, `module` computes with `stand_in(tensor)` for each of its parameters and buffers."""

@@ -5,6 +5,7 @@ A block is a NumPy array (of objects, for what is not numbers), or a tensor if i
 
 import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ Block = Any
 
 BFLOAT16 = np.dtype([("bfloat16", "<i2")])  # NumPy has none, so it carries the bits
 OBJECT = np.dtype(object)
+_SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 
 
 def from_tensor(tensor: Tensor, device: torch.device | None = None) -> Block:
@@ -68,6 +70,11 @@ def objects(values: Any) -> np.ndarray:
     return np.fromiter(values, object, len(values))
 
 
+def are_alike(rows: list[Any]) -> bool:
+    """Whether these arrays have one shape and one dtype."""
+    return len(set(map(_SHAPE_AND_DTYPE, rows))) == 1
+
+
 def rows_equal(one: Block, rows: np.ndarray, other: Block, other_rows: np.ndarray, same: np.ndarray) -> None:
     """Clear `same[i]` unless `one[rows[i]]` equals `other[other_rows[i]]`. Rows already clear are skipped."""
     if isinstance(one, Tensor) or isinstance(other, Tensor):
@@ -76,12 +83,12 @@ def rows_equal(one: Block, rows: np.ndarray, other: Block, other_rows: np.ndarra
         same &= ~differs.reshape(len(rows), -1).any(1).cpu().numpy()
     elif OBJECT in (one.dtype, other.dtype):
         for i in np.flatnonzero(same):
-            same[i] = _alike(one[rows[i]], other[other_rows[i]])
+            same[i] = _equal(one[rows[i]], other[other_rows[i]])
     else:
         _bytes_equal(_bytes(one), rows, _bytes(other), other_rows, same)
 
 
-def _alike(one: Any, other: Any) -> bool:
+def _equal(one: Any, other: Any) -> bool:
     try:
         return one is other or bool(data_equivalence(one, other, exact=True))
     except (ValueError, RuntimeError):  # an == that gives no truth value: store both

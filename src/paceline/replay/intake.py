@@ -1,5 +1,6 @@
 """From what a user passes to `extend` or `add_rollout` to a tree of blocks with one leading axis."""
 
+import contextlib
 import math
 import numbers
 from typing import Any
@@ -67,13 +68,8 @@ def from_rows(rows: list[Any], device: torch.device | None, dtypes: dict[Path, A
         if loose:
             return {ITEM: _loose(rows)}
         rows = [{ITEM: row} for row in rows]
-    flat = [dict(tree.items(row)) for row in rows]
-    for index, leaves in enumerate(flat):
-        if different := leaves.keys() ^ flat[0].keys():
-            raise UsageError(f"Rows 0 and {index} differ in the keys {sorted(map(tree.name, different))}.")
-    if not flat[0]:
+    if not (columns := _columns(rows)):
         raise UsageError("There is no data to add: the rows are empty.")
-    columns = {path: [leaves[path] for leaves in flat] for path in flat[0]}
     return tree.unflatten(
         rows[0],
         [
@@ -81,6 +77,20 @@ def from_rows(rows: list[Any], device: torch.device | None, dtypes: dict[Path, A
             for path, values in columns.items()
         ],
     )
+
+
+def _columns(rows: list[Any]) -> dict[Path, list[Any]]:
+    """For each key, its value in every row."""
+    if set(map(type, rows)) == {dict} and set(map(len, rows)) == {len(rows[0])}:  # flat rows, at C's speed
+        with contextlib.suppress(KeyError):
+            columns: dict[Path, list[Any]] = {(key,): [row[key] for row in rows] for key in rows[0]}
+            if not any(map(tree.has_branches, columns.values())):
+                return columns
+    flat = [dict(tree.items(row)) for row in rows]
+    for index, leaves in enumerate(flat):
+        if different := leaves.keys() ^ flat[0].keys():
+            raise UsageError(f"Rows 0 and {index} differ in the keys {sorted(map(tree.name, different))}.")
+    return {path: [leaves[path] for leaves in flat] for path in flat[0]}
 
 
 def _block(leaf: Any, path: Path, device: torch.device | None, dtypes: dict[Path, Any]) -> Block:
@@ -108,7 +118,7 @@ def _stack(values: list[Any], path: Path, device: torch.device | None, dtypes: d
         blocks.from_tensor(value, device) if isinstance(value, Tensor) else np.asarray(value)
         for value in values
     ]
-    for index, row in enumerate(rows):
+    for index, row in () if blocks.are_alike(rows) else enumerate(rows):
         if row.shape != rows[0].shape or row.dtype != rows[0].dtype:
             raise UsageError(
                 f"{name} is {row.dtype} {list(row.shape)} in row {index}, but {rows[0].dtype} "

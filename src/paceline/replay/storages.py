@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import operator
 import os
 import pickle
 import shutil
@@ -19,7 +18,6 @@ from paceline.replay.blocks import OBJECT, Block
 from paceline.workers.shared import Layout, SharedMemory, nameless_file, size_of
 
 _WORTH_CHECKING = 2**26  # bytes; below this, finding out how much is free costs more than the allocation
-_SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 
 
 class Storage:
@@ -145,9 +143,17 @@ class ListStorage(Storage):
         values = block.ravel().tolist()
         if set(map(type, values)) != {np.ndarray}:
             return block
-        if len(set(map(_SHAPE_AND_DTYPE, values))) == 1:
-            return np.array(values, values[0].dtype).reshape(*block.shape, *values[0].shape)
+        if blocks.are_alike(values):
+            return _stacked(values).reshape(*block.shape, *values[0].shape)
         return blocks.objects([blocks.to_tensor(value.copy()) for value in values]).reshape(block.shape)
+
+
+def _stacked(rows: list[np.ndarray]) -> np.ndarray:
+    """Joining their bytes takes half of NumPy's time."""
+    if rows[0].dtype.kind in "biuf" and rows[0].size:
+        with contextlib.suppress(TypeError):  # a row that is not contiguous
+            return np.frombuffer(bytearray().join(rows), rows[0].dtype)  # type: ignore[arg-type]
+    return np.array(rows, rows[0].dtype)
 
 
 def _split(array: np.ndarray) -> np.ndarray:

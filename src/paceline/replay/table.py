@@ -129,8 +129,8 @@ class Table:
     def put(self, path: Path, slots: np.ndarray | slice, encoded: Block) -> None:
         column = self.columns[path]
         if type(encoded) is Unstacked:
-            for target, row in zip(column[slots], encoded, strict=True):
-                target[...] = row
+            rows = column[slots]
+            np.concatenate(encoded, out=rows.reshape(-1, *rows.shape[2:], copy=False))
         else:
             column[slots] = encoded
 

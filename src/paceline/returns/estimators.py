@@ -93,7 +93,8 @@ def gae(
     A[t] = r[t] + gamma V'[t] - V[t] + gamma lam c[t] A[t+1]
     """
     if arrays := _for_kernel([reward, value, next_value], [terminated, truncated], gamma, lam):
-        results = kernels.gae(*arrays, float(lam))
+        results = np.empty_like(arrays[0]), np.empty_like(arrays[0])
+        kernels.gae(*arrays, float(lam), np.zeros(results[0].shape[1], results[0].dtype), *results)
         return _like(reward, results[0]), _like(reward, results[1])
     flags = {"terminated": terminated, "truncated": truncated}
     reward, value, next_value, terminated, truncated, gamma = _checked(

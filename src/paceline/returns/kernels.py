@@ -1,17 +1,17 @@
 """The estimators' CPU kernels, over `[T, M]` arrays.
 
 `gamma` has T rows, or one for all steps. The inner loops run along a row and choose instead of branching,
-so they vectorise, and a NaN on the far side of an episode's end never crosses it.
+so that they may vectorise, and a NaN on the far side of an episode's end never crosses it.
 """
 
 import numpy as np
 
-from paceline.jit import kernel
+from paceline.jit import in_place_kernel, kernel
 
 Array = np.ndarray
 
 
-@kernel
+@in_place_kernel
 def gae(
     reward: Array,
     value: Array,
@@ -20,22 +20,36 @@ def gae(
     terminated: Array,
     truncated: Array,
     lam: float,
-) -> tuple[Array, Array]:
-    advantage = np.empty_like(reward)
-    zero, decay, last = reward.dtype.type(0), reward.dtype.type(lam), len(reward) - 1
-    for t in range(last, -1, -1):
-        row = t if len(gamma) > 1 else 0
-        for m in range(reward.shape[1]):
-            bootstrap, discount, stop, cut = (
-                next_value[t, m],
-                gamma[row, m],
-                terminated[t, m],
-                truncated[t, m],
-            )
-            error = reward[t, m] - value[t, m] + discount * (zero if stop else bootstrap)
-            trace = discount * decay * advantage[min(t + 1, last), m]
-            advantage[t, m] = error + (zero if stop | cut | (t == last) else trace)
-    return advantage, advantage + value
+    later: Array,
+    advantage: Array,
+    target: Array,
+) -> None:
+    """Fills the last two. `later` is a row of zeros to work in."""
+    decay = reward.dtype.type(lam)
+    for t in range(len(reward) - 1, -1, -1):
+        numbers = reward[t], value[t], next_value[t], gamma[t if len(gamma) > 1 else 0]
+        _gae_row(numbers, terminated[t], truncated[t], decay, later, advantage[t], target[t])
+
+
+@in_place_kernel
+def _gae_row(
+    numbers: tuple[Array, ...],
+    stops: Array,
+    cuts: Array,
+    lam: float,
+    later: Array,
+    advantage: Array,
+    target: Array,
+) -> None:
+    """Numba compiles this loop to far better code as a function of its own."""
+    reward, value, next_value, gamma = numbers
+    zero = reward.dtype.type(0)
+    for m in range(len(later)):
+        bootstrap, discount, stop, cut = next_value[m], gamma[m], stops[m], cuts[m]
+        error = reward[m] - value[m] + discount * (zero if stop else bootstrap)
+        trace = discount * lam * later[m]
+        later[m] = advantage[m] = result = error + (zero if stop | cut else trace)
+        target[m] = result + value[m]
 
 
 @kernel

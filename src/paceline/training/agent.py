@@ -137,15 +137,3 @@ class NetworkAgent(Agent):
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * remaining
         return {"lr": self._rates[0] * remaining}
-
-
-def adam(*groups: tuple[Sequence[nn.Module | torch.Tensor], float], eps: float = 1e-8) -> Optimizer:
-    """From `(modules or parameters, learning rate)` pairs."""
-    listed = [
-        {
-            "params": [p for x in parts for p in (x.parameters() if isinstance(x, nn.Module) else [x])],
-            "lr": rate,
-        }
-        for parts, rate in groups
-    ]
-    return torch.optim.Adam(listed, eps=eps, fused=True)

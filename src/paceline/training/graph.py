@@ -25,7 +25,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from paceline import tree
 from paceline.errors import UsageError, nearest
 from paceline.nn.kernels import rational_tanh
-from paceline.nn.stand_ins import slots_of, standing_in
+from paceline.nn.stand_ins import distinct_slots, standing_in
 from paceline.training import loss_scale
 from paceline.training.cuda_graph import CapturedStep
 from paceline.training.optimizer_rules import Group, Rule, initial_state, rule_for
@@ -131,7 +131,7 @@ class TracedStep:
         self._update, self._cuda_graph, loss = update, cuda_graph, update.loss
         if not isinstance(loss, torch.nn.Module):
             raise UsageError("A compiled Update needs the loss to be a torch.nn.Module.")
-        self._slots = list({id(slot[0][slot[1]]): slot for slot in slots_of(loss)}.values())
+        self._slots = distinct_slots(loss)
         self._parameters = list(loss.parameters())
         self._plain = [
             (vars(module), name)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 
+from paceline.training import optimizers
+
 Group = dict[str, Any]
 
 
@@ -85,6 +87,7 @@ _RULES: dict[type, Rule] = {
         ("dampening", "maximize"),
     ),
 }
+_RULES |= {optimizers.Adam: _ADAM, optimizers.RMSprop: _RULES[RMSprop]}
 
 
 def rule_for(optimizer: Optimizer) -> Rule | None:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paceline.errors import UsageError
-from paceline.nn.stand_ins import Slot, slots_of
+from paceline.nn.stand_ins import Slot, distinct_slots
 from paceline.training import loss_scale
 from paceline.training.step_parts import (
     Metrics,
@@ -153,10 +153,7 @@ class Update:
 
 
 def _paired_slots(module: nn.Module, target: nn.Module) -> list[tuple[Slot, Slot, bool]]:
-    ours, theirs = (
-        {id(slot[0][slot[1]]): slot for slot in slots_of(one)}.values()
-        for one in (module, target)  # tied: once
-    )
+    ours, theirs = distinct_slots(module), distinct_slots(target)
     if [(name, x[name].shape) for x, name in ours] != [(name, x[name].shape) for x, name in theirs]:
         raise UsageError("A target must be a copy of its module, but their tensors differ.")
     saved = set(map(id, module.state_dict(keep_vars=True).values()))

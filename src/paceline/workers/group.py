@@ -20,7 +20,7 @@ _LIVENESS_SECONDS = 0.25  # a dead worker's connection stays open if a child tha
 
 
 class Group:
-    """What workers have in common, wherever they run: their names, and how their failures are raised."""
+    """What workers have in common, wherever they run: names, calls to all of them, and failures."""
 
     STOPPED = "The workers have been stopped, by close() or by an earlier error."
 

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+from paceline.training.optimizers import LeanOptimizer
 
-class LaProp(torch.optim.Optimizer):
+
+class LaProp(LeanOptimizer):
     """Clips each gradient to `clip` times its weights' norm, divides by its running RMS, then adds momentum.
 
     It stays outside the compiled graph: two norms for each of some 70 tensors would double the compile time.

@@ -18,7 +18,7 @@ from paceline.algorithms.dreamer.world import (
 )
 from paceline.nn.latent.layers import Dense
 from paceline.nn.stand_ins import frozen
-from paceline.training.agent import adam
+from paceline.training.optimizers import Adam
 from paceline.training.run import Run
 from paceline.training.scan import scan
 from paceline.training.settings import setting
@@ -163,7 +163,7 @@ class Dreamer(WorldAgent):
         }
         self.updates = {
             name: self.make_update(
-                name, loss, adam(([trained], rate), eps=1e-7), max_grad_norm=settings.max_grad_norm
+                name, loss, Adam(([trained], rate), eps=1e-7), max_grad_norm=settings.max_grad_norm
             )
             for name, (loss, trained, rate) in parts.items()
         }

@@ -1,0 +1,38 @@
+"""Train what docs/results.md reports. A call that was interrupted carries on after its last finished run."""
+
+import argparse
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+from benchmarks.learning import page, runs
+from benchmarks.learning.tasks import DREAMER, MODEL_FREE
+
+
+def missing(tasks):
+    return [(task, seed) for task in tasks for seed in task.seeds if not runs.kept(task, seed).exists()]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="parts of task names, such as sac or Hopper; by default all")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    arguments = parser.parse_args()
+    runs.KEPT.mkdir(parents=True, exist_ok=True)
+    names = arguments.names or [""]
+    jobs = [job for job in missing(MODEL_FREE + DREAMER) if any(name in job[0].name for name in names)]
+    if any(task.is_offline for task, _ in jobs):
+        runs.mixed_dataset()
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(runs.run, jobs))
+    for title, tasks, write in (
+        ("model-free", MODEL_FREE, page.write_model_free),
+        ("Dreamer", DREAMER, page.write_dreamer),
+    ):
+        if needed := missing(tasks):
+            print(f"{len(needed)} more runs are needed before the {title} table can be written.")
+        else:
+            write(tasks)
+
+
+if __name__ == "__main__":
+    main()

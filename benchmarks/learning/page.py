@@ -1,0 +1,99 @@
+"""The tables and curves of docs/results.md."""
+
+import json
+import statistics
+
+import matplotlib.figure
+import matplotlib.ticker
+import numpy as np
+
+from benchmarks.harness.figures import fill, table
+from benchmarks.learning import runs
+from paceline.training.run_folder import RunConfig
+
+PAGE = runs.ROOT / "docs/results.md"
+_HEAD = ["algorithm", "env", "steps", "evaluation", "each seed", "late training", "mark: seeds past"]
+
+
+def write_model_free(tasks):
+    rows = [
+        [*_cells(task), f"the data: {_shown(runs.mixed_dataset()[1])}" if task.is_offline else task.published]
+        for task in tasks
+    ]
+    fill(PAGE, "model-free", table([*_HEAD, "to compare"], rows))
+    panels = list(dict.fromkeys(task.panel or task.env for task in tasks))
+    figure, axes = _figure(panels, 4)
+    for task in tasks:
+        _draw(axes[task.panel or task.env], task, f"{task.algorithm} {task.variant}")
+    _save(figure, "results.png")
+
+
+def write_dreamer(tasks):
+    figure, axes = _figure([task.name for task in tasks], 3)
+    rows = []
+    for task in tasks:
+        repeat = RunConfig.of_run(runs.kept(task, task.seeds[0]).with_suffix("")).values["action_repeat"]
+        plot, published = axes[task.name], ""
+        _draw(plot, task, "training, small preset", repeat)
+        if curve := task.published_curve:
+            plot.plot(list(curve), list(curve.values()), "o--", color="black", label="published")
+            published = _shown(np.interp(repeat * task.steps, list(curve), list(curve.values())))
+        minutes = ", ".join(f"{result['minutes']:.0f}" for result in _results(task))
+        rows.append([*_cells(task, repeat), published, minutes])
+    fill(PAGE, "dreamer", table([*_HEAD, "published, at those steps", "minutes"], rows))
+    _save(figure, "results-dreamer.png")
+
+
+def _results(task):
+    return [json.loads(runs.kept(task, seed).read_text()) for seed in task.seeds]
+
+
+def _shown(value):
+    return f"{value:,.0f}" if abs(value) >= 20 else f"{value:.2f}"
+
+
+def _cells(task, repeat=1):
+    results = _results(task)
+    scores = [statistics.fmean(result["returns"]) for result in results]
+    late = [value for result in results for step, value in result["curve"] if step > 0.9 * task.steps]
+    return [
+        task.algorithm + f" ({task.variant})" * bool(task.variant),
+        task.env.rpartition(":")[2],
+        f"{repeat * task.steps:,}",
+        f"**{_shown(statistics.fmean(scores))}**",
+        ", ".join(map(_shown, scores)),
+        "" if task.is_offline else _shown(statistics.fmean(late)),
+        "" if task.mark is None else f"{task.mark:,}: {sum(x >= task.mark for x in scores)} of {len(scores)}",
+    ]
+
+
+def _figure(panels, columns):
+    rows = -(-len(panels) // columns)
+    figure = matplotlib.figure.Figure((14, 11 / columns * rows), layout="constrained")
+    return figure, {
+        panel: figure.add_subplot(rows, columns, 1 + place, title=panel.removeprefix("toys:"))
+        for place, panel in enumerate(panels)
+    }
+
+
+def _draw(plot, task, label, repeat=1):
+    grid = np.linspace(0, task.steps, 26)[1:]
+    curves = np.array([_binned(np.array(result["curve"]), grid) for result in _results(task)])
+    [line] = plot.plot(repeat * grid, curves.mean(0), label=label)
+    plot.fill_between(repeat * grid, curves.min(0), curves.max(0), color=line.get_color(), alpha=0.2, lw=0)
+    if task.mark is not None:
+        plot.axhline(task.mark, color="grey", linestyle=":")
+
+
+def _binned(curve, grid):
+    """The mean return in each stretch of steps; where there is none, that of its neighbours."""
+    stretch = np.searchsorted(grid, curve[:, 0]).clip(max=len(grid) - 1)
+    filled = np.unique(stretch)
+    return np.interp(grid, grid[filled], [curve[stretch == index, 1].mean() for index in filled])
+
+
+def _save(figure, name):
+    for plot in figure.axes:
+        plot.legend(fontsize=8, frameon=False)
+        plot.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
+    figure.savefig(PAGE.with_name(name), dpi=80)
