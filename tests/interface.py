@@ -165,7 +165,9 @@ def _described(name, thing, names):
     texts, members = [], {}
     for base in own_bases(thing):
         if base is not thing and base in names:
-            texts.append(f"See also {names[base]}.")
+            mentioned = any(f"`{names[base]}`" in text for text in texts)
+            silent = not (documented_members(base) or base in public_objects().values())
+            texts += [] if mentioned or silent else [f"See also {names[base]}."]
             break
         names.setdefault(base, thing.__name__)
         owners = [base, *[base.__init__] * ("__init__" in vars(base))]

@@ -12,6 +12,7 @@ import paceline
 from benchmarks.harness.bench import devices, workload
 from paceline.nn import MLP, Critics
 from paceline.nn.heads import GaussianHead
+from paceline.training.optimizers import Adam
 
 NAMES = ["DQN", "DDPG", "SAC", "REDQ", "TD3", "CQL", "IQL", "A2C", "PPO", "REINFORCE"]
 ON_POLICY = ("A2C", "PPO", "REINFORCE")
@@ -77,8 +78,8 @@ def fixed_noise():
 
 
 def our_update(loss, batch, mode):
-    """The loss, its gradient, fused Adam, and the targets' move."""
-    optimizer = torch.optim.Adam([p for p in loss.parameters() if p.requires_grad], 1e-5, fused=True)
+    """The loss, its gradient, the built-in algorithms' fused Adam, and the targets' move."""
+    optimizer = Adam(([p for p in loss.parameters() if p.requires_grad], 1e-5))
     options = {"compile": mode != "eager", "cuda_graph": mode == "CUDA graph"}
     return functools.partial(
         paceline.Update(loss, optimizer, targets=getattr(loss, "targets", []), **options), batch

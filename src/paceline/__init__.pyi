@@ -34,11 +34,13 @@ from .errors import UsageError as UsageError
 from .errors import WorkerError as WorkerError
 from .errors import WorkerTimeoutError as WorkerTimeoutError
 from .experiments.evaluation import evaluate_run as evaluate_run
+from .experiments.exporting import ExportResult as ExportResult
 from .experiments.exporting import export as export
 from .experiments.launch import TrainResult as TrainResult
 from .experiments.launch import resume as resume
 from .experiments.launch import train as train
 from .experiments.plotting import plot as plot
+from .experiments.recording import RecordResult as RecordResult
 from .experiments.recording import record as record
 from .replay import ListStorage as ListStorage
 from .replay import MemmapStorage as MemmapStorage
@@ -61,5 +63,3 @@ from .training.policy_file import load_policy as load_policy
 from .training.update import Update as Update
 
 __version__: str
-from .experiments.exporting import ExportResult as ExportResult
-from .experiments.recording import RecordResult as RecordResult

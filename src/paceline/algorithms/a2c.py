@@ -37,7 +37,7 @@ class A2CSettings(AdvantageSettings):
 class A2CLoss(PolicyGradientLoss):
     """-mean(A log pi(a)) + value_coef mean((V - target)^2) - entropy_coef H
 
-    The batch also holds `advantage`. For the rest, see `PolicyGradientLoss`.
+    The batch also holds `advantage`.
     """
 
     def _policy_terms(self, log_prob: Tensor, value: Any, batch: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -30,7 +30,7 @@ class DDPGLoss(QLoss):
     """mean((Q(s, a) - reward - discount Q_target(s', mu_target(s')))^2) - mean(Q(s, mu(s)))
 
     The first term trains the critics and the trunk; the second, which `actor=False` leaves out, the actor.
-    `actor` maps features to actions between -1 and 1. For the rest, see `QLoss`.
+    `actor` maps features to actions between -1 and 1.
     """
 
     ACTIONS = ("bounded Box",)

@@ -69,7 +69,7 @@ class DQNLoss(QLoss):
         value: a dueling stream, from features to one number. `network` then gives the advantages.
         double: `a'` is the best by `Q`, not by `Q_target`.
 
-    For the batch and `trunk`, see `QLoss`.
+    For the batch and `trunk`, see `DDPGLoss`.
     """
 
     ACTIONS = ("Discrete",)

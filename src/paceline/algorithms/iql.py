@@ -44,7 +44,7 @@ class IQLLoss(QLoss):
         actor:           -mean(min(exp(beta u), 100) log pi(a | s))
 
     `value` maps features to one number. `actor` maps them to logits, or to a distribution over raw actions.
-    For the rest, see `QLoss`.
+    For the rest, see `DDPGLoss`.
     """
 
     def __init__(

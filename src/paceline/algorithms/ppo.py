@@ -56,7 +56,7 @@ class PPOLoss(PolicyGradientLoss):
         -mean(min(w A, clamp(w, 1 - clip, 1 + clip) A)) + value_coef mean((V - target)^2) - entropy_coef H
 
     The batch also holds `log_prob` and `advantage`, which `normalize_advantage` standardises within it.
-    `clip` is a buffer, so that a schedule can fill it. For the rest, see `PolicyGradientLoss`.
+    `clip` is a buffer, so that a schedule can fill it. For the rest, see `A2CLoss`.
     """
 
     clip: Tensor

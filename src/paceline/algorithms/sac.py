@@ -67,7 +67,7 @@ class SACLoss(QLoss):
         alpha: its initial value. `log_alpha` is a parameter: leave it out of the optimiser to fix it.
         target_entropy: by default minus the action's size, or half the most that the legal actions allow.
 
-    For the rest, see `QLoss`.
+    For the rest, see `DDPGLoss`.
     """
 
     def __init__(

@@ -77,7 +77,7 @@ class MapObservation(ObservationTransform):
 
 
 class _LeafTransform(ObservationTransform):
-    """Changes the Boxes under `keys`, or all that it `_fits`, each by itself."""
+    """Changes the Boxes under `keys`, or all that it suits, each by itself."""
 
     keys: Keys
 
