@@ -51,6 +51,7 @@ _PAPER = {
     "actor_lr": 8e-5,
     "value_lr": 8e-5,
     "initial_std": 5.0,
+    "noise": 0.3,
 }
 
 
@@ -61,17 +62,17 @@ class DreamerSettings(WorldSettings):
     preset: Literal["small", "paper"] | None = setting(  # type: ignore[assignment]
         None, "the defaults: small (those shown here) or paper; auto is small on a CPU"
     )
-    vector_weight: float = 10.0
+    vector_weight: float = 100.0  # with less, the model overlooks small deviations that control depends on
     reward_weight: float = 30.0
     continue_weight: float = 10.0
     lr: float = setting(1.5e-3, "the world model's learning rate", least=0)
-    actor_lr: float = setting(3e-4, "the actor's", least=0)
-    value_lr: float = setting(1e-3, "the critic's", least=0)
+    actor_lr: float = setting(6e-4, "the actor's", least=0)
+    value_lr: float = setting(2e-3, "the critic's", least=0)
     max_grad_norm: float | None = setting(
         100.0, "the norm that each of their gradients is clipped to", above=0
     )
     initial_std: float = setting(1.0, "the actor's deviation at first, before tanh", above=0)
-    noise: float = setting(0.3, "the deviation of exploration, where actions' bounds are -1 and 1", least=0)
+    noise: float = setting(0.15, "the deviation of exploration, where actions' bounds are -1 and 1", least=0)
 
 
 class WorldLoss(nn.Module):
