@@ -35,14 +35,16 @@ learn: .venv-peers/ready gl
 soak: .venv/ready-to-test
 	$(BIN)/python tests/soak.py $(ARGS)
 
+# Most of what is installed is never imported, so compiling it all would only take time.
 .venv/ready: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e .
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e . uv
 	touch $@
 
-# Most of what the extras bring is never imported, so compiling it all would only take time.
+# uv is minutes faster with the extras. pip follows if that fails, since only it reads pip's own settings.
 .venv/ready-to-test: .venv/ready
-	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[all,dev]'
+	$(BIN)/uv pip install -q --python $(BIN)/python -c constraints.txt -e '.[all,dev]' || \
+		$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[all,dev]'
 	touch $@
 
 # The peers come second and unconstrained, since Tianshou needs an older filelock than is pinned.

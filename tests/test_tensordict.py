@@ -11,11 +11,14 @@ import paceline
 
 def test_a_policy_may_return_one():
     def policy(obs):
-        return TensorDict(action=(obs[:, 2] > 0).long(), more={"angle": obs[:, 2]}, batch_size=[len(obs)])
+        return TensorDict(
+            action=(obs[:, 2] > 0).long(), more={"angle": obs[:, 2]}, why=["a", "b", "c"], batch_size=[3]
+        )
 
     rollout = paceline.Collector(paceline.make_env("CartPole-v1", 3, seed=0), policy, steps=20).collect()
     assert_close(rollout["more"]["angle"], rollout["obs"][..., 2])
     assert_close(rollout["action"], (rollout["obs"][..., 2] > 0).long())
+    assert rollout.pop("why").tolist() == [["a", "b", "c"]] * 20
     assert TensorDict(rollout, [20, 3])["more", "angle"].data_ptr() == rollout["more"]["angle"].data_ptr()
 
 
@@ -47,4 +50,5 @@ def test_one_carries_weights():
     policy, other = (paceline.nn.StochasticPolicy(env.observation_space, env.action_space) for _ in range(2))
     collector = paceline.Collector(env, policy)
     collector.update_policy_weights(TensorDict.from_module(other))
+    collector.collect()
     assert paceline.weights_checksum(collector.policy) == paceline.weights_checksum(other)

@@ -13,11 +13,16 @@ Path = tuple[str | int, ...]
 
 class _IsBranch(dict[type, bool]):
     def __missing__(self, kind: type) -> bool:
-        self[kind] = issubclass(kind, Mapping | tuple)
+        self[kind] = issubclass(kind, Mapping | tuple) and not wraps_objects(kind)
         return self[kind]
 
 
 _is_branch = _IsBranch()
+
+
+def wraps_objects(kind: type) -> bool:
+    """A TensorDict's entry of text or the like may look like an empty mapping. Its `tolist` has the data."""
+    return getattr(kind, "_is_non_tensor", False)
 
 
 def is_mapping(value: object) -> bool:

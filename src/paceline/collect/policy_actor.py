@@ -203,6 +203,7 @@ def _cheapest(row: Any) -> Any:
 
 def _as_row(value: Any) -> Any:
     """A tensor if `value` is numbers, and otherwise an array of Python objects."""
+    value = value.tolist() if tree.wraps_objects(type(value)) else value
     try:
         return torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError):

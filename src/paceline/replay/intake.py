@@ -90,7 +90,11 @@ def _columns(rows: list[Any]) -> dict[Path, list[Any]]:
     for index, leaves in enumerate(flat):
         if different := leaves.keys() ^ flat[0].keys():
             raise UsageError(f"Rows 0 and {index} differ in the keys {sorted(map(tree.name, different))}.")
-    return {path: [leaves[path] for leaves in flat] for path in flat[0]}
+    columns = {path: [leaves[path] for leaves in flat] for path in flat[0]}
+    return {
+        path: [value.tolist() for value in values] if tree.wraps_objects(type(values[0])) else values
+        for path, values in columns.items()
+    }
 
 
 def _block(leaf: Any, path: Path, device: torch.device | None, dtypes: dict[Path, Any]) -> Block:
@@ -98,7 +102,7 @@ def _block(leaf: Any, path: Path, device: torch.device | None, dtypes: dict[Path
         return blocks.from_tensor(leaf, device)
     if isinstance(leaf, np.ndarray):
         return np.asarray(leaf) if leaf.dtype.kind in "biufcO" else leaf.astype(object)
-    if hasattr(leaf, "batch_size") and hasattr(leaf, "tolist"):  # a TensorDict's non-tensor entry
+    if tree.wraps_objects(type(leaf)):
         return np.array(leaf.tolist(), object)
     if isinstance(leaf, list):
         stacked = _stack(leaf, path, device, dtypes) if leaf else np.zeros(0)
