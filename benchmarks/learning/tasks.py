@@ -75,16 +75,17 @@ MODEL_FREE = [
 ]
 
 # From the score files of github.com/danijar/dreamerv3 and github.com/danijar/dreamer.
-V3_STATE = {10_000: 316, 20_000: 227, 30_000: 371, 50_000: 490, 100_000: 840, 200_000: 941}
-V3_PIXELS = {8000: 290, 16_000: 239, 24_000: 369, 32_000: 485, 48_000: 613, 96_000: 946, 200_000: 965}
-V1_PIXELS = {5000: 136, 105_000: 472, 205_000: 827}
-BALANCE, TWO = "dmc/cartpole-balance", range(10, 12)
+V3_BALANCE = {10_000: 316, 20_000: 227, 30_000: 371, 50_000: 490, 100_000: 840}
+V1_BALANCE = {5000: 136, 105_000: 472}
+V3_CHEETAH = {8000: 16, 16_000: 97, 24_000: 160, 32_000: 210, 48_000: 236, 96_000: 308}
+V1_CHEETAH = {5000: 2, 105_000: 128}
+BALANCE, CHEETAH, TWO = "dmc/cartpole-balance", "dmc/cheetah-run", range(10, 12)
 PIXELS = {"seeds": range(10, 11), "settings": {"pixels": True}, "variant": "pixels"}
 
 DREAMER = [
-    Task("dreamer-v3", BALANCE, 20_000, 800, seeds=TWO, published_curve=V3_STATE),
+    Task("dreamer-v3", BALANCE, 20_000, 800, seeds=TWO, published_curve=V3_BALANCE),
     Task("dreamer-v3", "CartPole-v1", 20_000, 475, seeds=TWO),
-    Task("dreamer", BALANCE, 20_000, 600, seeds=TWO, published_curve=V1_PIXELS),
-    Task("dreamer-v3", BALANCE, 16_000, None, **PIXELS, published_curve=V3_PIXELS),
-    Task("dreamer", BALANCE, 16_000, None, **PIXELS, published_curve=V1_PIXELS),
+    Task("dreamer", BALANCE, 20_000, 600, seeds=TWO, published_curve=V1_BALANCE),
+    Task("dreamer-v3", CHEETAH, 16_000, None, **PIXELS, published_curve=V3_CHEETAH),
+    Task("dreamer", CHEETAH, 16_000, None, **PIXELS, published_curve=V1_CHEETAH),
 ]
