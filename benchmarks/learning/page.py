@@ -3,10 +3,12 @@
 import json
 import statistics
 
+import imageio.v3
 import matplotlib.figure
 import matplotlib.ticker
 import numpy as np
 
+import paceline
 from benchmarks.harness.figures import fill, table
 from benchmarks.learning import runs
 from paceline.training.run_folder import RunConfig
@@ -39,9 +41,23 @@ def write_dreamer(tasks):
             plot.plot(list(curve), list(curve.values()), "o--", color="black", label="published")
             published = _shown(np.interp(repeat * task.steps, list(curve), list(curve.values())))
         minutes = ", ".join(f"{result['minutes']:.0f}" for result in _results(task))
-        rows.append([*_cells(task, repeat), published, minutes])
-    fill(PAGE, "dreamer", table([*_HEAD, "published, at those steps", "minutes"], rows))
+        rows.append([*_cells(task, repeat), _shown(_random_play(task.env, repeat)), published, minutes])
+    fill(PAGE, "dreamer", table([*_HEAD, "random", "published", "minutes"], rows))
     _save(figure, "results-dreamer.png")
+    strips = [_dream(task) for task in tasks if task.settings.get("pixels")]
+    imageio.v3.imwrite(PAGE.with_name("results-dreams.png"), np.concatenate(strips))
+
+
+def _random_play(env, repeat):
+    batch = paceline.make_env(env, 10, seed=0, transforms=[paceline.transforms.ActionRepeat(repeat)])
+    return statistics.fmean(paceline.evaluate(batch, None, 30))
+
+
+def _dream(task):
+    """The first of the six sequences in the run's video, with time from left to right."""
+    frames = imageio.v3.imread(runs.kept(task, task.seeds[0]).with_suffix("") / "dreams.gif")
+    strip = np.concatenate(frames[:, :, : frames.shape[2] // 6, :3], 1)
+    return np.pad(strip, ((0, 16), (0, 0), (0, 0)), constant_values=255)
 
 
 def _results(task):
