@@ -1,5 +1,6 @@
 """Gymnasium's spaces as array layouts."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,17 @@ def uses_action_mask(observation_space: Space, action_space: Space) -> bool:
             f"The observation's action_mask has {entries} entries, but {action_space} needs {sizes[0].sum()}."
         )
     return True
+
+
+def overlooked_mask(observation_space: Space, action_space: Space) -> str | None:
+    """A warning, if an entry looks like a mask of these actions but is not where one is looked for."""
+    if (sizes := choices(action_space)) is None or has_action_mask(observation_space):
+        return None
+    for path, leaf in tree.items(unpack(observation_space)):
+        name = tree.name(path)
+        if re.search("mask|legal|valid|avail", name.lower()) and np.prod(leaf.shape or ()) == sizes[0].sum():
+            return f"{name!r} is only observed. To rule actions out, make it the top-level key action_mask."
+    return None
 
 
 def is_image(space: Space) -> bool:

@@ -69,6 +69,7 @@ def test_train_then_eval(capsys):
         ("train ppo", "required: ENV"),
         ("train pop CartPole-v1", "Did you mean ppo?"),
         ("train ppo Cartpole-v1", "Did you mean CartPole-v1?"),
+        ("train ppo CartPole-v1 --learning-rate 1", "Did you mean --lr? See paceline train ppo --help"),
         ("train ppo CartPole-v1 --step 5", "Unknown flag --step. Did you mean --steps?"),
         ("train ppo CartPole-v1 --steps -5", "steps must be a whole number of at least 1"),
         ("train ppo CartPole-v1 --device cuda:99", "not available"),

@@ -3,7 +3,7 @@ import random
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict
 
 import paceline
 from backends import TorchCount
@@ -45,3 +45,26 @@ def test_bad_data_is_a_problem_and_oddities_are_notes():
         and "No episode ended" in notes
         and "Every reward was 0" in notes
     )
+
+
+def test_the_second_pass_takes_the_same_masked_actions():
+    report = paceline.check_env(Masked, steps=300)
+    assert report.problems == [] and "action mask: in use" in report.summary
+
+
+def test_a_mask_that_would_be_ignored_is_pointed_out(caplog):
+    class Misnamed(Masked):
+        observation_space = Dict(legal_moves=Masked.observation_space["action_mask"])
+
+        def observe(self):
+            mask, self.legal = super().observe()["action_mask"], np.arange(5)
+            return {"legal_moves": mask}
+
+    class WithMethod(Echo):
+        def action_masks(self):
+            return [True]
+
+    assert "'legal_moves' is only observed" in paceline.check_env(Misnamed, 10).notes[0]
+    assert "action_masks() is never called" in paceline.check_env(WithMethod, 10).notes[0]
+    paceline.train("a2c", Misnamed, steps=8, eval_episodes=0, quiet=True)
+    assert "make it the top-level key action_mask" in caplog.text

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from paceline.cli import main
 from paceline.replay.increments import Increments
 from paceline.training import checkpoints
 from paceline.training.run import Run
+from paceline.training.signals import StopRequests
 from runs import RUNS, outcome, prepared
 from toys import Count, Drift, Faulty
 
@@ -222,6 +224,18 @@ def test_a_signal_writes_a_checkpoint_and_only_one_process_has_a_run(number, cod
     assert process.returncode == code and "paceline resume a" in shown and "Traceback" not in shown
     last = json.loads(Path("a/metrics.jsonl").read_text().splitlines()[-1])["step"]
     assert checkpoints.was_whole(checkpoints.folder_of(Path("a"), last))
+
+
+def test_a_signal_that_is_echoed_counts_once(monkeypatch):
+    now = [10.0]
+    monkeypatch.setattr("paceline.training.signals.time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    with StopRequests(60, lambda: True) as requests:
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        assert requests.received == signal.SIGINT
+        now[0] += 1
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
 
 
 def test_a_signal_does_not_wait_for_ever_on_an_env_that_hangs():

@@ -38,6 +38,7 @@ def test_every_spelling_gives_the_same_settings(content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        ("gae_lambda: 1", "Did you mean lam"),
         ("stepz: 1", "Unknown setting 'stepz'. Did you mean steps"),
         ("num_envs: 1\nnum-envs: 2", "line 2: num_envs is set a second time"),
         ("gamma: 1.5", "gamma must be a number of at least 0 and at most 1, not '1.5'"),

@@ -40,6 +40,7 @@ def train(arguments: list[str]) -> None:
     from paceline.algorithms import catalogue
 
     parser.add_settings(catalogue.find_algorithm(arguments[0]).Settings)
+    parser.prog += f" {arguments[0]}"
     values = parser.read(arguments)
     for name, value in values.items():
         if isinstance(value, list):

@@ -3,7 +3,7 @@
 import argparse
 import re
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from paceline.errors import UsageError, nearest
@@ -24,6 +24,7 @@ class Parser(argparse.ArgumentParser):
             f"paceline {command}", None, description, formatter_class=formatter, allow_abbrev=False
         )
         self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse's own misses -1e-3
+        self._own_name: Callable[[str], str] = str
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
@@ -34,7 +35,8 @@ class Parser(argparse.ArgumentParser):
         flags = list(self._option_string_actions)
         for flag in (word.partition("=")[0] for word in spelled if word.startswith("--")):
             if flag not in flags:
-                raise UsageError(f"Unknown flag {flag}.{nearest(flag, flags)} See {self.prog} --help.")
+                meant = "--" + self._own_name(flag[2:].replace("-", "_")).replace("_", "-")
+                raise UsageError(f"Unknown flag {flag}.{nearest(meant, flags)} See {self.prog} --help.")
         return vars(self.parse_args(spelled))
 
     def add_settings(self, settings: Any) -> None:
@@ -44,6 +46,7 @@ class Parser(argparse.ArgumentParser):
             settings(),
             typing.get_type_hints(settings),
         )
+        self._own_name = settings.own_name
         for key, described in settings.described().items():
             name, kind, default = key.replace("_", "-"), kinds[key], getattr(defaults, key)
             shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()

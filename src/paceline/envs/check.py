@@ -1,5 +1,6 @@
 """Trying an env out before training on it."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from paceline import spaces, tree
 from paceline.envs.base import BatchedEnv
 from paceline.envs.make import make_env
 from paceline.envs.random_actions import RandomActor
-from paceline.errors import EnvDataError, require_count
+from paceline.errors import EnvDataError, UsageError, require_count
 from paceline.tree import Tree
 
 
@@ -38,9 +39,10 @@ def check_env(source: Any, steps: int = 1000, *, env_kwargs: Mapping[str, Any] |
     report = EnvReport()
     with make_env(source, env_kwargs=env_kwargs) as env:
         report.summary += [f"observations: {env.observation_space}", f"actions: {env.action_space}"]
+        _look_for_mask(env, report)
         try:
-            trace, seconds = _play(env, 0, steps)
-            again, other = (_play(env, seed, min(steps, 200))[0] for seed in (0, 1))
+            trace, seconds = _play(env, 0, steps, steps)
+            again, other = (_play(env, seed, min(steps, 200), steps)[0] for seed in (0, 1))
         except EnvDataError as error:
             report.problems.append(str(error).removeprefix("Env 0: "))
             return report
@@ -69,10 +71,26 @@ def check_env(source: Any, steps: int = 1000, *, env_kwargs: Mapping[str, Any] |
     return report
 
 
-def _play(env: BatchedEnv, seed: int, steps: int) -> tuple[list[Tree], float]:
-    """The reset and each step, as copies on the host, and the seconds that the steps took."""
+def _look_for_mask(env: BatchedEnv, report: EnvReport) -> None:
+    if spaces.uses_action_mask(env.observation_space, env.action_space):
+        report.summary.append("action mask: in use")
+    elif hint := spaces.overlooked_mask(env.observation_space, env.action_space):
+        report.notes.append(hint)
+    else:
+        with contextlib.suppress(AttributeError, UsageError):
+            env.get_attr("action_masks")
+            report.notes.append(
+                "action_masks() is never called. Put its result in a Dict observation, as action_mask."
+            )
+
+
+def _play(env: BatchedEnv, seed: int, steps: int, drawn: int) -> tuple[list[Tree], float]:
+    """The reset and each step, as copies on the host, and the seconds that the steps took.
+
+    Actions are drawn for `drawn` steps at once, so they repeat only if that number does.
+    """
     actor = RandomActor(env, np.random.default_rng(0))
-    actor.begin(steps)
+    actor.begin(drawn)
     trace, seconds = [{"obs": tree.map_leaves(_copy, env.reset(seed=seed))}], []
     for t in range(steps):
         action, started = actor.act(t), time.perf_counter()

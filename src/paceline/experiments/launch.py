@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from paceline import spaces
 from paceline.algorithms.catalogue import find_algorithm, require_fit
 from paceline.envs import sources
 from paceline.errors import TrainingError, UsageError
@@ -131,6 +132,8 @@ def _run(
     require_dashboards(settings)
     with isolated(settings.seed), Task(env, settings, insist) as task:
         require_fit(algorithm, task.env.action_space)
+        if hint := spaces.overlooked_mask(task.env.observation_space, task.env.action_space):
+            log.warning(hint)
         task.settings = settings = _resolved(task.settings, task.env.observation_space)
         torch.set_num_threads(settings.threads)
         agent = find_algorithm(algorithm)(task.env.observation_space, task.env.action_space, settings)

@@ -14,6 +14,8 @@ class Progress:
         self._started = self._printed_at = time.monotonic()
         self._printed_tenth = 10 * start // total
         self._bar: Any = None
+        if start and not quiet:
+            print(f"Going on from step {start:,}.", file=sys.stderr)
         if not quiet and sys.stderr.isatty():
             from rich.console import Console
             from rich.progress import BarColumn, Progress, TextColumn

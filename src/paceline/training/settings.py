@@ -20,6 +20,20 @@ _TRUE, _FALSE, _NONE = (
 )
 _UNIONS = (types.UnionType, typing.Union)
 
+_OTHERS_NAMES = {
+    "learning_rate": "lr",
+    "total_timesteps": "steps",
+    "total_frames": "steps",
+    "n_steps": "rollout_steps",
+    "gae_lambda": "lam",
+    "clip_range": "clip",
+    "vf_coef": "value_coef",
+    "net_arch": "hidden",
+    "learning_starts": "warmup_steps",
+    "train_freq": "rollout_steps",
+    "gradient_steps": "updates_per_step",
+}
+
 
 def setting(
     default: Any,
@@ -147,6 +161,11 @@ class Settings:
         classes = [base for base in reversed(cls.__mro__) if dataclasses.is_dataclass(base)]
         return {f.name: f.metadata for base in classes for f in dataclasses.fields(base) if f.metadata}
 
+    @staticmethod
+    def own_name(name: str) -> str:
+        """What to suggest for a name that is another library's."""
+        return _OTHERS_NAMES.get(name, name)
+
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
         """Build settings from Python values or from text, such as `"3e-4"`. Anything amiss is an error."""
@@ -154,7 +173,7 @@ class Settings:
         parsed = {}
         for name, value in values.items():
             if name not in fields:
-                raise UsageError(f"Unknown setting {name!r}.{nearest(name, fields)}")
+                raise UsageError(f"Unknown setting {name!r}.{nearest(cls.own_name(name), fields)}")
             try:
                 parsed[name] = _convert(value, kinds[name], fields[name])
             except (ValueError, ArithmeticError):

@@ -1,8 +1,10 @@
 """Putting off Ctrl-C and SIGTERM until a checkpoint can be written."""
 
+import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,6 +12,7 @@ _SIGNALS: dict[signal.Signals, Any] = {
     signal.SIGINT: signal.default_int_handler,
     signal.SIGTERM: signal.SIG_DFL,
 }
+_ECHO_SECONDS = 0.2  # a wrapper such as `timeout` passes on a signal that its child has had too
 
 
 class StopRequests:
@@ -18,6 +21,7 @@ class StopRequests:
     def __init__(self, patience: float, has_unsaved_work: Callable[[], bool]) -> None:
         self._has_unsaved_work = has_unsaved_work
         self.received: int | None = None
+        self._received_at = -math.inf
         self._timer = threading.Timer(patience, self._insist)
         self._timer.daemon = True
         self._taken: list[signal.Signals] = []
@@ -46,7 +50,9 @@ class StopRequests:
             self._timer.cancel()
 
     def _handle(self, number: int, _: Any) -> None:
-        again, self.received = self.received is not None, number
+        if time.monotonic() - self._received_at < _ECHO_SECONDS:
+            return
+        again, self.received, self._received_at = self.received is not None, number, time.monotonic()
         if again or not self._has_unsaved_work():
             self.obey()
         os.write(2, b"\nStopping at the next checkpoint. Signal again to stop at once.\n")
