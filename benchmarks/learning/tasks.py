@@ -85,7 +85,7 @@ PIXELS = {"seeds": range(10, 11), "settings": {"pixels": True}, "variant": "pixe
 DREAMER = [
     Task("dreamer-v3", BALANCE, 20_000, 800, seeds=TWO, published_curve=V3_BALANCE),
     Task("dreamer-v3", "CartPole-v1", 20_000, 475, seeds=TWO),
-    Task("dreamer", BALANCE, 20_000, 600, seeds=TWO, published_curve=V1_BALANCE),
+    Task("dreamer", BALANCE, 30_000, 600, seeds=TWO, published_curve=V1_BALANCE),
     Task("dreamer-v3", CHEETAH, 16_000, None, **PIXELS, published_curve=V3_CHEETAH),
     Task("dreamer", CHEETAH, 16_000, None, **PIXELS, published_curve=V1_CHEETAH),
 ]
