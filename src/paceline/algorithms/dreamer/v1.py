@@ -30,6 +30,7 @@ _PAPER = {
     "batch_size": 50,
     "sequence_length": 50,
     "horizon": 15,
+    "gamma": 0.99,
     "memory_size": 200,
     "latents": 30,
     "rssm_units": 200,
@@ -62,9 +63,11 @@ class DreamerSettings(WorldSettings):
     preset: Literal["small", "paper"] | None = setting(  # type: ignore[assignment]
         None, "the defaults: small (those shown here) or paper; auto is small on a CPU"
     )
-    vector_weight: float = 100.0  # with less, the model overlooks small deviations that control depends on
-    reward_weight: float = 30.0
+    # With lower weights, the model overlooks the small deviations that control depends on.
+    vector_weight: float = 500.0
+    reward_weight: float = 150.0
     continue_weight: float = 10.0
+    gamma: float = 0.97
     lr: float = setting(1.5e-3, "the world model's learning rate", least=0)
     actor_lr: float = setting(6e-4, "the actor's", least=0)
     value_lr: float = setting(2e-3, "the critic's", least=0)
