@@ -34,7 +34,7 @@ def write_dreamer(tasks):
     figure, axes = _figure([task.name for task in tasks], 3)
     rows = []
     for task in tasks:
-        repeat = RunConfig.of_run(runs.kept(task, task.seeds[0]).with_suffix("")).values["action_repeat"]
+        repeat = int(RunConfig.of_run(_first_run(task)).values["action_repeat"])
         plot, published = axes[task.name], ""
         _draw(plot, task, "training, small preset", repeat)
         if curve := task.published_curve:
@@ -48,6 +48,10 @@ def write_dreamer(tasks):
     imageio.v3.imwrite(PAGE.with_name("results-dreams.png"), np.concatenate(strips))
 
 
+def _first_run(task):
+    return runs.kept(task, task.seeds[0]).with_suffix("")
+
+
 def _random_play(env, repeat):
     batch = paceline.make_env(env, 10, seed=0, transforms=[paceline.transforms.ActionRepeat(repeat)])
     return statistics.fmean(paceline.evaluate(batch, None, 30))
@@ -55,7 +59,7 @@ def _random_play(env, repeat):
 
 def _dream(task):
     """The first of the six sequences in the run's video, with time from left to right."""
-    frames = imageio.v3.imread(runs.kept(task, task.seeds[0]).with_suffix("") / "dreams.gif")
+    frames = imageio.v3.imread(_first_run(task) / "dreams.gif")
     strip = np.concatenate(frames[:, :, : frames.shape[2] // 6, :3], 1)
     return np.pad(strip, ((0, 16), (0, 0), (0, 0)), constant_values=255)
 
