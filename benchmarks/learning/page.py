@@ -58,9 +58,10 @@ def _random_play(env, repeat):
 
 
 def _dream(task):
-    """The first of the six sequences in the run's video, with time from left to right."""
+    """Of the six sequences in the run's video, the one that moves most, with time from left to right."""
     frames = imageio.v3.imread(_first_run(task) / "dreams.gif")
-    strip = np.concatenate(frames[:, :, : frames.shape[2] // 6, :3], 1)
+    sequences = np.split(frames[..., :3], 6, 2)
+    strip = np.concatenate(max(sequences, key=lambda x: x[:, : x.shape[1] // 3].std(0).sum()), 1)
     return np.pad(strip, ((0, 16), (0, 0), (0, 0)), constant_values=255)
 
 
