@@ -59,4 +59,5 @@ class StopRequests:
         self._timer.start()
 
     def _insist(self) -> None:
+        self._received_at = -math.inf  # this one is no echo
         signal.pthread_kill(threading.main_thread().ident or 0, self.received or signal.SIGINT)
