@@ -1,5 +1,7 @@
 PYTHON ?= python3
 export DEBIAN_FRONTEND := noninteractive
+# Packages are installed without bytecode. If it could not be cached, every worker would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 

@@ -95,7 +95,8 @@ def test_one_captured_graph_does_what_the_eager_update_does(algorithm, settings,
     assert len(pretend_cuda_graphs) == (2 if algorithm in ("td3", "redq") else 1)
 
 
-@pytest.mark.parametrize("algorithm", [pytest.param("dqn", marks=pytest.mark.slow), "sac"])
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["dqn", "sac"])
 def test_the_compiled_update_does_too(algorithm):
     assert_close(
         weights_after_updates(algorithm, compile=True), weights_after_updates(algorithm), atol=2e-4, rtol=1e-3

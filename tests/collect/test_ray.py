@@ -39,7 +39,9 @@ def cluster(request):
             nodes.shutdown()
 
 
-@pytest.mark.parametrize(("sync", "given"), [(True, "policy"), (False, "factory")])
+@pytest.mark.parametrize(
+    ("sync", "given"), [(True, "policy"), pytest.param(False, "factory", marks=pytest.mark.slow)]
+)
 def test_every_action_matches_its_rows_version_also_after_a_node_is_lost(cluster, sync, given, monkeypatch):
     import ray
 

@@ -140,7 +140,7 @@ print(torch.get_num_threads(), multiprocessing.get_start_method(True))
 """
 
 
-@pytest.mark.parametrize("how", ["file", "-c", "stdin"])
+@pytest.mark.parametrize("how", ["file", pytest.param("-c", marks=pytest.mark.slow), "stdin"])
 def test_an_unguarded_script_works_and_its_settings_are_left_alone(how):
     Path("script.py").write_text(UNGUARDED)
     arguments = {"file": ["script.py"], "-c": ["-c", UNGUARDED], "stdin": ["-"]}[how]
