@@ -20,7 +20,6 @@ from paceline.nn.latent.layers import Dense
 from paceline.nn.stand_ins import frozen
 from paceline.training.optimizers import Adam
 from paceline.training.run import Run
-from paceline.training.scan import scan
 from paceline.training.settings import setting
 
 _PAPER = {
@@ -117,22 +116,15 @@ class ActorLoss(nn.Module):
         self.actor: Any = actor
 
     def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        world, starts, size = self.world, batch["states"].flatten(0, 1), self.actor.size
-        _, known, action_noise, noise = world.imagine(self.actor, starts, self.horizon)
-        # The actor's input carries no gradient, so all of its actions can be computed again at once.
-        actions = self.actor.act(torch.cat([starts[None], known[:-1]]), action_noise)
-
-        def step(state: Tensor, inputs: Tensor) -> Tensor:
-            return world.rssm.imagine(state, inputs[:, :size], inputs[:, size:])
-
+        world, starts = self.world, batch["states"].flatten(0, 1)
         with frozen(world), frozen(self.value):
-            states = scan(step, world.rssm, starts, torch.cat([actions, noise], -1), known)
+            _, states = world.imagine(self.actor, starts, self.horizon)
             discount = world.discount(states[:-1])
             returns = lambda_returns(
                 world.reward(states[:-1])[..., 0], discount, self.value(states[1:])[..., 0], self.lam
             )
         weight = running_product(torch.cat([~batch["terminal"].flatten()[None], discount[:-1].detach()]))
-        return -(weight * returns).mean(), {"imagined": known[:-1], "returns": returns, "weight": weight}
+        return -(weight * returns).mean(), {"imagined": states[:-1], "returns": returns, "weight": weight}
 
 
 class ValueLoss(nn.Module):

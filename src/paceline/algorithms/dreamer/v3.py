@@ -165,7 +165,8 @@ class DreamerV3Loss(nn.Module):
 
     def _imagined_terms(self, starts: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         world, two_hot, settings = self.world, self.two_hot, self.settings
-        actions, after, _, _ = world.imagine(self.actor, starts, settings.horizon)
+        with torch.no_grad():
+            actions, after = world.imagine(self.actor, starts, settings.horizon)
         states = torch.cat([starts[None], after])
         before = states[:-1]
         logits = self.value(before)

@@ -86,20 +86,19 @@ class WorldModel(nn.Module):
     def mask(self, states: Tensor) -> Tensor | None:
         return None if self.legal is None else self.legal(states) > 0
 
-    @torch.no_grad()
-    def imagine(self, actor: Any, starts: Tensor, horizon: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """`horizon` actions and the states after them; and the noise of each, to compute them again."""
+    def imagine(self, actor: Any, starts: Tensor, horizon: int) -> tuple[Tensor, Tensor]:
+        """`horizon` actions and the states after them. No gradient flows from an action to its state."""
         rssm, shape = self.rssm, (horizon, len(starts))
         noises = actor.noise(*shape, like=starts), rssm.latent.noise(*shape, like=starts)
 
         def step(carried: Tensor, noise: Tensor) -> Tensor:
             state = carried[:, : rssm.size]
-            action = actor.act(state, noise[:, : actor.noise_size], self.mask(state))
+            action = actor.act(state.detach(), noise[:, : actor.noise_size], self.mask(state))
             return torch.cat([rssm.imagine(state, action, noise[:, actor.noise_size :]), action], -1)
 
         used = nn.ModuleList([rssm, actor, *[self.legal] * (self.legal is not None)])  # type: ignore[list-item]
         result = scan(step, used, functional.pad(starts, (0, actor.size)), torch.cat(noises, -1))
-        return result[..., rssm.size :], result[..., : rssm.size], *noises
+        return result[..., rssm.size :], result[..., : rssm.size]
 
 
 def lambda_returns(reward: Tensor, discount: Tensor, next_value: Tensor, lam: Tensor | float) -> Tensor:
