@@ -14,6 +14,7 @@ from benchmarks.workloads import losses
 from paceline.algorithms.dqn import DQNSettings
 from paceline.algorithms.dreamer.sequences import as_observations
 from paceline.algorithms.ppo import PPOSettings
+from paceline.training import onednn
 
 SAC_SIZES = {"64-64, batch 128": (64, 128), "256-256, batch 256": (256, 256)}
 SAC_STEPS, PPO_STEPS = 20, 2560
@@ -43,6 +44,8 @@ def sac_update(bench, width, size, mode):
     bench.ours(losses.our_update(loss, batch, mode), lambda _: outcome)
     x, weight, out = torch.randn(size, width), torch.randn(width, width), torch.empty(size, width)
     bench.floor("the 16 hidden products", lambda: [torch.mm(x, weight, out=out) for _ in range(16)])
+    if onednn.is_faster(x, weight):
+        bench.floor("the 16 in oneDNN", lambda: all(onednn.product(x, weight).ndim for _ in range(16)))
     return {"width": width, "size": size, "mode": mode, "ours": ours}
 
 

@@ -24,11 +24,11 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 
 from paceline import tree
 from paceline.errors import UsageError, nearest
-from paceline.nn.kernels import rational_tanh
 from paceline.nn.stand_ins import distinct_slots, standing_in
 from paceline.training import loss_scale
 from paceline.training.cuda_graph import CapturedStep
 from paceline.training.optimizer_rules import Group, Rule, initial_state, rule_for
+from paceline.training.rewrites import REWRITES
 from paceline.training.scan import traced_with
 from paceline.training.step_parts import Metrics, clip_factor, move_targets, total_norm
 
@@ -37,17 +37,18 @@ if TYPE_CHECKING:
 
 # fallback_random: draw from torch's own stream, so that a seed means the same compiled or not.
 # size_asserts: the inputs' shapes are part of a graph's key, and checking costs as much as a small layer.
-_INDUCTOR_OPTIONS = {"fallback_random": True, "size_asserts": False, "alignment_asserts": False}
+# pattern_matcher: it would undo the rewrites.
+_INDUCTOR_OPTIONS = {
+    "fallback_random": True,
+    "size_asserts": False,
+    "alignment_asserts": False,
+    "pattern_matcher": False,
+}
 _PLAIN = (bool, int, float, str)
 
 _NO_STEP = Rule(lambda _: (), lambda _: (0.0,), lambda *_: None, ())
 
 Compiler = Callable[..., Any]
-
-
-def _tanh(x: Tensor) -> Any:
-    """Inductor's own tanh for the CPU takes longer than the matrix product before it."""
-    return rational_tanh(x.clamp(-9, 9)) if x.is_cpu and x.dtype == torch.float32 else NotImplemented
 
 
 def compiler(backend: str, mode: str) -> Compiler:
@@ -61,9 +62,12 @@ def compiler(backend: str, mode: str) -> Compiler:
     options = modes[mode] | _INDUCTOR_OPTIONS | {"triton.cudagraphs": False}
 
     def inductor(graph: Any, examples: list[Any]) -> Any:
-        # Without a shape environment, Inductor passes over its cache of whole graphs.
-        with torch._guards.tracing(torch._guards.TracingContext(FakeTensorMode(shape_env=ShapeEnv()))):
-            return torch._inductor.compile(graph, examples, options=options)
+        # Without a shape environment, Inductor passes over its cache of whole graphs. With one, it would
+        # take real examples' sizes for variables, which is slower both to compile and to run.
+        fake_mode = FakeTensorMode(shape_env=ShapeEnv())
+        fakes: list[Any] = [fake_mode.from_tensor(example, static_shapes=True) for example in examples]
+        with torch._guards.tracing(torch._guards.TracingContext(fake_mode)):
+            return torch._inductor.compile(graph, fakes, options=options)
 
     return inductor
 
@@ -257,7 +261,7 @@ def _traced(compile: Compiler | None, function: Callable[..., Any], inputs: list
     try:
         trace = make_fx(
             lambda *tensors: function(*tensors),
-            {torch.ops.aten.tanh.default: _tanh},
+            REWRITES,
             tracing_mode="fake",
             _allow_non_fake_inputs=True,
         )

@@ -1,0 +1,53 @@
+"""Large matrix products through oneDNN, on AMD's processors with AVX-512.
+
+MKL, which torch calls for them, does not use those instructions there, and takes twice as long.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+_MULTIPLICATIONS_TO_REPAY_A_CALL, _SHORTEST_SIDE, _COLUMNS_TO_REPAY_A_TRANSPOSE = 4_000_000, 8, 128
+
+
+@functools.cache
+def _mkl_holds_back() -> bool:
+    processor = torch.cpu.get_capabilities()
+    return (
+        "AMD" in processor.get("cpu_name", "")
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch.backends.mkl.is_available()
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+def is_faster(left: Tensor, right: Tensor) -> bool:
+    rows, (inner, columns) = left.shape[-2], right.shape[-2:]
+    return (
+        rows * inner * columns >= _MULTIPLICATIONS_TO_REPAY_A_CALL
+        and min(rows, inner, columns) >= _SHORTEST_SIDE
+        and (left.stride(-1) == 1 or columns >= _COLUMNS_TO_REPAY_A_TRANSPOSE)
+        and _mkl_holds_back()
+    )
+
+
+def _multiply(left: Tensor, right: Tensor) -> Tensor:
+    if left.ndim == 3:
+        return torch.stack(list(map(_multiply, left, right)))
+    # With gaps between its rows, a weight would go to a reference kernel that is a thousand times slower.
+    weight = right.T
+    if not weight.is_contiguous():
+        weight = right.contiguous().T
+    return torch.ops.mkldnn._linear_pointwise.default(left, weight, None, "none", [], "")
+
+
+# An operation of our own, since Inductor takes oneDNN's only with constant weights.
+_library = torch.library.Library("paceline", "FRAGMENT")
+_library.define("onednn_product(Tensor left, Tensor right) -> Tensor")
+_library.impl("onednn_product", _multiply, "CPU")
+torch.library.register_fake(
+    "paceline::onednn_product", lambda left, right: left.new_empty(*left.shape[:-1], right.shape[-1])
+)
+product = torch.ops.paceline.onednn_product.default
+"""`left @ right` in float32, for two matrices or two stacks of them. No gradient flows through it."""
