@@ -42,7 +42,9 @@ def td_lambda(
 ) -> Tensor:
     """Lambda returns (Sutton 1988): `G[t] = r[t] + gamma ((1 - lam c[t]) V'[t] + lam c[t] G[t+1])`."""
     if arrays := _for_kernel([reward, next_value], [terminated, truncated], gamma, lam):
-        return _like(reward, kernels.td_lambda(*arrays, float(lam)))
+        result = np.empty(arrays[0].shape, arrays[0].dtype)
+        kernels.td_lambda(*arrays, float(lam), arrays[1][-1].copy(), result)
+        return _like(reward, result)
     reward, next_value, terminated, truncated, gamma = _checked(
         gamma, lam, reward=reward, next_value=next_value, terminated=terminated, truncated=truncated
     )
@@ -93,8 +95,9 @@ def gae(
     A[t] = r[t] + gamma V'[t] - V[t] + gamma lam c[t] A[t+1]
     """
     if arrays := _for_kernel([reward, value, next_value], [terminated, truncated], gamma, lam):
-        results = np.empty_like(arrays[0]), np.empty_like(arrays[0])
-        kernels.gae(*arrays, float(lam), np.zeros(results[0].shape[1], results[0].dtype), *results)
+        shape, dtype = arrays[0].shape, arrays[0].dtype
+        results = np.empty(shape, dtype), np.empty(shape, dtype)
+        kernels.gae(*arrays, float(lam), np.zeros(shape[1], dtype), *results)
         return _like(reward, results[0]), _like(reward, results[1])
     flags = {"terminated": terminated, "truncated": truncated}
     reward, value, next_value, terminated, truncated, gamma = _checked(

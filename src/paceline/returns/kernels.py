@@ -4,11 +4,23 @@
 so that they may vectorise, and a NaN on the far side of an episode's end never crosses it.
 """
 
+from typing import Any
+
 import numpy as np
+from numba.extending import intrinsic
 
 from paceline.jit import in_place_kernel, kernel
 
 Array = np.ndarray
+
+# Numba vectorises a row's loop only in a function of its own, and narrow rows do not repay the call.
+_COLUMNS_TO_REPAY_A_CALL = 40
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _choose(_: Any, condition: Any, if_so: Any, if_not: Any) -> Any:
+    """A conditional expression would branch, which LLVM does not vectorise for AVX2."""
+    return if_so(condition, if_so, if_so), lambda _, builder, __, values: builder.select(*values)
 
 
 @in_place_kernel
@@ -27,8 +39,24 @@ def gae(
     """Fills the last two. `later` is a row of zeros to work in."""
     decay = reward.dtype.type(lam)
     for t in range(len(reward) - 1, -1, -1):
-        numbers = reward[t], value[t], next_value[t], gamma[t if len(gamma) > 1 else 0]
-        _gae_row(numbers, terminated[t], truncated[t], decay, later, advantage[t], target[t])
+        row = t if len(gamma) > 1 else 0
+        if len(later) >= _COLUMNS_TO_REPAY_A_CALL:
+            numbers = reward[t], value[t], next_value[t], gamma[row]
+            _gae_row(numbers, terminated[t], truncated[t], decay, later, advantage[t], target[t])
+            continue
+        for m in range(len(later)):
+            step = reward[t, m], value[t, m], next_value[t, m], gamma[row, m]
+            later[m] = result = _advantage(step, terminated[t, m], truncated[t, m], decay, later[m])
+            advantage[t, m], target[t, m] = result, result + value[t, m]
+
+
+@in_place_kernel
+def _advantage(step: tuple[Any, ...], stop: bool, cut: bool, lam: float, later: Any) -> Any:
+    reward, value, bootstrap, discount = step
+    zero = type(reward)(0)
+    error = reward - value + discount * _choose(stop, zero, bootstrap)
+    trace = discount * lam * later
+    return error + _choose(stop | cut, zero, trace)
 
 
 @in_place_kernel
@@ -41,37 +69,52 @@ def _gae_row(
     advantage: Array,
     target: Array,
 ) -> None:
-    """Numba compiles this loop to far better code as a function of its own."""
     reward, value, next_value, gamma = numbers
-    zero = reward.dtype.type(0)
     for m in range(len(later)):
-        bootstrap, discount, stop, cut = next_value[m], gamma[m], stops[m], cuts[m]
-        error = reward[m] - value[m] + discount * (zero if stop else bootstrap)
-        trace = discount * lam * later[m]
-        later[m] = advantage[m] = result = error + (zero if stop | cut else trace)
+        step = reward[m], value[m], next_value[m], gamma[m]
+        later[m] = advantage[m] = result = _advantage(step, stops[m], cuts[m], lam, later[m])
         target[m] = result + value[m]
 
 
-@kernel
+@in_place_kernel
 def td_lambda(
-    reward: Array, next_value: Array, gamma: Array, terminated: Array, truncated: Array, lam: float
-) -> Array:
-    target = np.empty_like(reward)
-    later = next_value[-1].copy()
-    zero, decay, rest = reward.dtype.type(0), reward.dtype.type(lam), reward.dtype.type(1 - lam)
+    reward: Array,
+    next_value: Array,
+    gamma: Array,
+    terminated: Array,
+    truncated: Array,
+    lam: float,
+    later: Array,
+    target: Array,
+) -> None:
+    """Fills the last. `later` is a copy of `next_value`'s last row, to work in."""
+    weights = reward.dtype.type(1 - lam), reward.dtype.type(lam)
     for t in range(len(reward) - 1, -1, -1):
         row = t if len(gamma) > 1 else 0
-        for m in range(reward.shape[1]):
-            bootstrap, discount, stop, cut = (
-                next_value[t, m],
-                gamma[row, m],
-                terminated[t, m],
-                truncated[t, m],
-            )
-            mixed = rest * bootstrap + decay * later[m]
-            ahead = bootstrap if cut else mixed
-            later[m] = target[t, m] = reward[t, m] + discount * (zero if stop else ahead)
-    return target
+        if len(later) >= _COLUMNS_TO_REPAY_A_CALL:
+            numbers = reward[t], next_value[t], gamma[row]
+            _td_lambda_row(numbers, terminated[t], truncated[t], weights, later, target[t])
+            continue
+        for m in range(len(later)):
+            step = reward[t, m], next_value[t, m], gamma[row, m]
+            later[m] = target[t, m] = _target(step, terminated[t, m], truncated[t, m], weights, later[m])
+
+
+@in_place_kernel
+def _target(step: tuple[Any, ...], stop: bool, cut: bool, weights: tuple[Any, Any], later: Any) -> Any:
+    reward, bootstrap, discount = step
+    ahead = _choose(cut, bootstrap, weights[0] * bootstrap + weights[1] * later)
+    return reward + discount * _choose(stop, type(reward)(0), ahead)
+
+
+@in_place_kernel
+def _td_lambda_row(
+    numbers: tuple[Array, ...], stops: Array, cuts: Array, weights: Any, later: Array, target: Array
+) -> None:
+    reward, next_value, gamma = numbers
+    for m in range(len(later)):
+        step = reward[m], next_value[m], gamma[m]
+        later[m] = target[m] = _target(step, stops[m], cuts[m], weights, later[m])
 
 
 @kernel
@@ -82,7 +125,7 @@ def td0(reward: Array, next_value: Array, gamma: Array, terminated: Array) -> Ar
         row = t if len(gamma) > 1 else 0
         for m in range(reward.shape[1]):
             bootstrap, discount = next_value[t, m], gamma[row, m]
-            target[t, m] = reward[t, m] + discount * (zero if terminated[t, m] else bootstrap)
+            target[t, m] = reward[t, m] + discount * _choose(terminated[t, m], zero, bootstrap)
     return target
 
 
@@ -94,5 +137,5 @@ def scan(factor: Array, term: Array) -> Array:
     for t in range(len(term) - 2, -1, -1):
         for m in range(term.shape[1]):
             carried = factor[t, m] * result[t + 1, m]
-            result[t, m] = term[t, m] + (zero if factor[t, m] == 0 else carried)
+            result[t, m] = term[t, m] + _choose(factor[t, m] == 0, zero, carried)
     return result
