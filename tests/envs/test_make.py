@@ -1,6 +1,8 @@
 """Naming envs, seeding them, and refusing what they get wrong."""
 
 import functools
+import shutil
+import sys
 import traceback
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 import paceline
 from backends import assert_same
+from processes import run_python
 from toys import Count, Echo, Faulty, Growing, Nested, Talk
 
 ENV_FILE = """
@@ -244,3 +247,15 @@ def test_serial_and_parallel_envs_take_the_same_list():
         assert rollout["info"]["t"].tolist() == [[1, 1, 1], [1, 2, 2], [1, 1, 3]]
     with pytest.raises(paceline.UsageError, match="a list of functions"):
         paceline.ParallelEnv(2, Count)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux.")
+@pytest.mark.parametrize("start", ["make_env", "Collector"])
+def test_triton_is_loaded_before_an_env_file_can_load_mesa(start):
+    Path("triton/_C").mkdir(parents=True)
+    Path("triton/__init__.py").write_text("raise AssertionError('Only its library is needed.')")
+    shutil.copy(np.random.mtrand.__file__, "triton/_C/libtriton.so")
+    Path("own.py").write_text("raise SystemExit('libtriton' not in open('/proc/self/maps').read())")
+    more = ", None, env_device='cpu'" * (start == "Collector")
+    done = run_python("-c", f"import paceline; paceline.{start}('own.py:Env'{more}); raise SystemExit(9)")
+    assert done.returncode == 0, done.stderr

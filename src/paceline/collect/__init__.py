@@ -7,6 +7,9 @@ from paceline.collect.multi import MultiAsyncCollector, MultiSyncCollector
 from paceline.collect.placement import share_gpus
 from paceline.collect.ray_collector import RayCollector
 from paceline.collect.weights import weights_checksum
+from paceline.envs.triton_first import load_triton_first
+
+load_triton_first()
 
 __all__ = [
     "Collector",

@@ -20,6 +20,7 @@ from paceline.envs.adapters import atari, dmc, pool
 from paceline.envs.adapters.vector import VectorAdapter
 from paceline.envs.base import BatchedEnv, InfoKeys
 from paceline.envs.serial import SerialEnv
+from paceline.envs.triton_first import load_triton_first
 from paceline.errors import UsageError, missing_extra, nearest
 
 UNNAMED = "unnamed"
@@ -64,6 +65,7 @@ def build(
 
 def resolve(source: Any) -> Any:
     """Check a source in this process, and return it in a form that means the same in a worker."""
+    load_triton_first()
     if isinstance(source, Path):
         source = str(source)
     if isinstance(source, str):
