@@ -27,6 +27,16 @@ def test_tensorboard_has_each_line_once_after_a_resume():
     assert [(event.step, event.value) for event in events.Scalars("lr")] == logged("lr")
 
 
+@pytest.mark.parametrize("earlier", [[], ["a", "a/tensorboard", "a/tensorboard/mine"]])
+def test_a_run_that_fails_at_once_removes_only_its_own_dashboard(earlier, monkeypatch):
+    for folder in earlier:
+        Path(folder).mkdir()
+    monkeypatch.setattr(paceline.Collector, "collect", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        paceline.train("a2c", "CartPole-v1", out="a", tensorboard=True, **COMMON | ON_POLICY)
+    assert sorted(str(path) for path in Path().rglob("*") if path.is_dir()) == earlier
+
+
 def test_weights_and_biases_offline(monkeypatch):
     from wandb.proto.wandb_internal_pb2 import Record
 

@@ -18,6 +18,7 @@ from paceline.training.metrics_file import METRICS
 from paceline.training.settings import Settings
 
 CONFIG, _LOCK = "config.yaml", ".lock"
+_FOLDERS = (CHECKPOINTS, "tensorboard", "wandb")
 
 
 def require_free(out: Path) -> None:
@@ -75,6 +76,8 @@ class RunFolder:
             self._lock = (self.path / _LOCK).open("a")
         except OSError as error:
             raise UsageError(f"Cannot write the run to {path or 'runs'}: {error.strerror}.") from None
+        # A folder of the user's own may have a dashboard's files in it already.
+        self._absent_at_first = [name for name in _FOLDERS if not (self.path / name).exists()]
         try:
             self._take_lock()
             if not exists:
@@ -97,7 +100,8 @@ class RunFolder:
     def discard(self) -> None:
         """Remove what a new run has written, so that the folder can be used again."""
         if not self.exists:
-            shutil.rmtree(self.path / CHECKPOINTS, ignore_errors=True)
+            for name in self._absent_at_first:
+                shutil.rmtree(self.path / name, ignore_errors=True)
             for name in (METRICS, CONFIG, f".{CONFIG}", _LOCK):
                 (self.path / name).unlink(missing_ok=True)
             with contextlib.suppress(OSError):
