@@ -9,3 +9,7 @@ import lazy_loader
 __version__ = "0.1.0"
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+# Or each batch and each update would fault its memory in anew, which can take longer than filling it.
+# glibc keeps freed memory up to twice the largest block that it has unmapped, if that was under 32 MB.
+bytes(30 * 2**20)

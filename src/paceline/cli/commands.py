@@ -1,6 +1,8 @@
 """The subcommands. Each imports the library only once it has something to do."""
 
 import contextlib
+import functools
+import gc
 import json
 import statistics
 import sys
@@ -37,9 +39,7 @@ def train(arguments: list[str]) -> None:
             return
         raise UsageError("Name the algorithm and the env first, as in: paceline train ppo CartPole-v1")
 
-    from paceline.algorithms import catalogue
-
-    parser.add_settings(catalogue.find_algorithm(arguments[0]).Settings)
+    parser.add_settings(_catalogue().find_algorithm(arguments[0]).Settings)
     parser.prog += f" {arguments[0]}"
     values = parser.read(arguments)
     for name, value in values.items():
@@ -62,6 +62,7 @@ def resume(arguments: list[str]) -> None:
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     values = parser.read(arguments)
 
+    _catalogue()
     _report(paceline.resume(**values))
 
 
@@ -210,3 +211,15 @@ def _summary(returns: list[float], what: str = "Evaluation return") -> str:
 
 def _number(value: float) -> str:
     return f"{value:.1f}" if abs(value) >= 10 or value == 0 else f"{value:.3g}"
+
+
+@functools.cache
+def _catalogue() -> Any:
+    """Import the algorithms, and torch. Searching all that for garbage would be a fifth of a short run."""
+    gc.disable()
+    try:
+        from paceline.algorithms import catalogue
+    finally:
+        gc.freeze()
+        gc.enable()
+    return catalogue

@@ -8,7 +8,7 @@ import torch
 
 from paceline.envs import arrays
 from paceline.envs.arrays import Array
-from paceline.jit import kernel
+from paceline.jit import in_place_kernel
 from paceline.returns.scan import parallel_scan
 
 
@@ -34,6 +34,9 @@ class Episodes:
         return cls(*(np.concatenate([getattr(part, name) for part in (empty, *parts)]) for name in names))
 
 
+_NO_EPISODES = Episodes.join([])
+
+
 class EpisodeTracker:
     """Adds up each env's episode in progress. On a device it stays there until `finished` is read."""
 
@@ -41,11 +44,15 @@ class EpisodeTracker:
         self.returns = arrays.place(np.zeros(num_envs, np.float64 if device is None else np.float32), device)
         self.lengths = arrays.place(np.zeros(num_envs, np.int64), device)
         self._first_id = first_id
-        self._latest: tuple[Array, Array, Array] | Episodes = Episodes.join([])
+        self._latest: tuple[Array, Array, Array] | Episodes = _NO_EPISODES
 
     def update(self, score: Array, ended: Array, valid: Array) -> None:
-        add_up = _add_up if isinstance(score, np.ndarray) else _add_up_on_device
-        self._latest = (*add_up(score, ended, valid, self.returns, self.lengths), ended)
+        if not isinstance(score, np.ndarray):
+            self._latest = (*_add_up_on_device(score, ended, valid, self.returns, self.lengths), ended)
+            return
+        final = np.empty(score.shape), np.empty(score.shape, np.int64)
+        any_ended = _add_up(score, ended, valid, self.returns, self.lengths, *final)
+        self._latest = (*final, ended) if any_ended else _NO_EPISODES
 
     def in_progress(self) -> tuple[np.ndarray, np.ndarray]:
         """Each env's return and length so far."""
@@ -65,18 +72,26 @@ class EpisodeTracker:
         return Episodes(returns[where].astype(np.float64), lengths[where], where[1] + self._first_id)
 
 
-@kernel
-def _add_up(score: Array, ended: Array, valid: Array, returns: Array, lengths: Array) -> tuple[Array, Array]:
-    final_returns, final_lengths = np.empty(score.shape), np.empty(score.shape, np.int64)
+@in_place_kernel
+def _add_up(
+    score: Array,
+    ended: Array,
+    valid: Array,
+    returns: Array,
+    lengths: Array,
+    final_returns: Array,
+    final_lengths: Array,
+) -> bool:
+    any_ended = False
     for t in range(len(score)):
         for env in range(len(returns)):
             if valid[t, env]:
                 returns[env] += score[t, env]
                 lengths[env] += 1
             if ended[t, env]:
-                final_returns[t, env], final_lengths[t, env] = returns[env], lengths[env]
+                final_returns[t, env], final_lengths[t, env], any_ended = returns[env], lengths[env], True
                 returns[env] = lengths[env] = 0
-    return final_returns, final_lengths
+    return any_ended
 
 
 def _add_up_on_device(

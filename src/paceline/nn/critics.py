@@ -67,5 +67,5 @@ class _StackedLinear(nn.Module):
 
     def forward(self, x: Tensor, members: Tensor | None) -> Tensor:
         if members is None:
-            return torch.bmm(x, self.weight) + self.bias
-        return torch.bmm(x, self.weight.index_select(0, members)) + self.bias.index_select(0, members)
+            return torch.baddbmm(self.bias, x, self.weight)
+        return torch.baddbmm(self.bias.index_select(0, members), x, self.weight.index_select(0, members))

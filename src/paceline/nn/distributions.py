@@ -135,20 +135,23 @@ class SquashedGaussian:
 
     def rsample_with_log_prob(self) -> tuple[Tensor, Tensor]:
         """A differentiable sample and its log density, which is exact even where tanh has saturated."""
-        inner = self.unsquashed.rsample()
-        return inner.tanh(), self._log_prob_before_tanh(inner)
+        mean, log_std = self.unsquashed.mean, self.unsquashed.log_std
+        noise = torch.randn_like(mean)
+        inner = torch.addcmul(mean, log_std.exp(), noise)
+        return inner.tanh(), self._log_prob(inner, noise)
 
     def sample(self) -> Tensor:
         return self.unsquashed.sample().tanh()
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self._log_prob_before_tanh(value.clamp(-TANH_LIMIT, TANH_LIMIT).atanh())
+        inner = value.clamp(-TANH_LIMIT, TANH_LIMIT).atanh()
+        return self._log_prob(inner, (inner - self.unsquashed.mean) * (-self.unsquashed.log_std).exp())
 
     def entropy(self) -> Tensor:
         """An estimate from one sample: there is no closed form."""
         return -self.rsample_with_log_prob()[1]
 
-    def _log_prob_before_tanh(self, inner: Tensor) -> Tensor:
-        # log(1 - tanh(x)^2) = 2 (log 2 - x - softplus(-2x))
-        log_slope = 2 * (math.log(2) - inner - functional.softplus(-2 * inner))
-        return self.unsquashed.log_prob(inner) - log_slope.sum(-1)
+    def _log_prob(self, inner: Tensor, noise: Tensor) -> Tensor:
+        """Of `inner = mean + std noise`, by `-log(1 - tanh(x)^2) = 2 softplus(2x) - 2x - log 4`."""
+        gaussian = torch.rsub(noise * noise, -HALF_LOG_TAU - math.log(4), alpha=0.5) - self.unsquashed.log_std
+        return gaussian.add(functional.softplus(inner, 2), alpha=4).sub(inner, alpha=2).sum(-1)

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Discrete
 
 from paceline.envs.base import BatchedEnv
 from paceline.envs.native.random import uniform
-from paceline.jit import kernel
+from paceline.jit import in_place_kernel
 
 GRAVITY, FORCE, DT = 9.8, 10.0, 0.02
 POLE_MASS, TOTAL_MASS, HALF_LENGTH = 0.1, 1.1, 0.5
@@ -36,14 +36,14 @@ class CartPole(BatchedEnv):
         _advance(self.state, self.elapsed, self.streams, action, mask, *results)
 
 
-@kernel
+@in_place_kernel
 def _start(state: np.ndarray, elapsed: np.ndarray, streams: np.ndarray, obs: np.ndarray, env: int) -> None:
     elapsed[env] = 0
     for i in range(4):
         obs[env, i] = state[env, i] = uniform(streams, env, -0.05, 0.05)
 
 
-@kernel
+@in_place_kernel
 def _advance(
     state: np.ndarray,
     elapsed: np.ndarray,
