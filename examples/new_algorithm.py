@@ -47,11 +47,10 @@ def main():
     env = paceline.make_env("native/CartPole-v1", NUM_ENVS, seed=0)
     policy = EpsilonGreedy(env.observation_space.shape[0], int(env.action_space.n))
     optimizer = torch.optim.Adam(policy.parameters(), fused=True)
-    update = paceline.Update(
-        QLoss(policy.values), optimizer, max_grad_norm=10.0
-    )  # compile=True, for long runs
+    # For a long run, add compile=True.
+    update = paceline.Update(QLoss(policy.values), optimizer, max_grad_norm=10.0)
 
-    collector = paceline.Collector(env, policy, steps=16, total_steps=STEPS)
+    collector = paceline.Collector(env, policy, steps=32, total_steps=STEPS)
     for rollout in collector:
         done = collector.steps_collected / STEPS
         policy.epsilon.fill_(max(1 - 5 * done, 0.05))
@@ -62,7 +61,7 @@ def main():
             next_value = policy.values(rollout["next_obs"]).amax(-1)
         ends = rollout["terminated"], rollout["truncated"]
         rollout["target"] = paceline.td_lambda(
-            0.1 * rollout["reward"], next_value, *ends, gamma=0.99, lam=0.9
+            0.1 * rollout["reward"], next_value, *ends, gamma=0.99, lam=0.95
         )
 
         rows = {key: rollout[key][rollout["valid"]] for key in ("obs", "action", "target")}
