@@ -57,7 +57,8 @@ def ray_costs(bench):
     def learner_milliseconds(function, calls):
         function()
         began = time.process_time()
-        repeated(function, calls)()
+        for _ in range(calls):  # keeping the rollouts would add the cost of fresh memory
+            function()
         return 1e3 * (time.process_time() - began) / calls
 
     def costs():
