@@ -27,9 +27,9 @@ def test_a_layer_gives_the_same(stack, transposed, sides):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")
 @pytest.mark.parametrize("stack", [(), (2,)])
-@pytest.mark.parametrize("on_amd", [False, True])
-def test_a_large_layer_and_its_gradients_are_the_same_through_onednn(stack, on_amd, monkeypatch):
-    monkeypatch.setattr(onednn, "_mkl_holds_back", lambda: on_amd)
+@pytest.mark.parametrize("on_zen_5", [False, True])
+def test_a_large_layer_and_its_gradients_are_the_same_through_onednn(stack, on_zen_5, monkeypatch):
+    monkeypatch.setattr(onednn, "_mkl_holds_back", lambda: on_zen_5)
     torch.manual_seed(0)
     arguments = torch.randn(200, 160), torch.randn(*stack, 160, 130) / 13
 
@@ -42,4 +42,21 @@ def test_a_large_layer_and_its_gradients_are_the_same_through_onednn(stack, on_a
     with torch.no_grad():
         found = graph(*arguments)
     torch.testing.assert_close(found, gradients(*arguments), atol=1e-4, rtol=1e-4)
-    assert graph.code.count("paceline.onednn_product") == 3 * on_amd
+    assert graph.code.count("paceline.onednn_product") == 3 * on_zen_5
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="This torch has no MKL.")
+@pytest.mark.parametrize(
+    ("name", "vp2intersect", "instructions", "expected"),
+    [
+        pytest.param("AMD EPYC", False, "AVX2", False, id="Zen 3"),
+        pytest.param("AMD EPYC", False, "AVX512", False, id="Zen 4"),
+        pytest.param("AMD EPYC", True, "AVX512", True, id="Zen 5"),
+        pytest.param("Intel Core i7-1165G7", True, "AVX512", False, id="Tiger Lake"),
+    ],
+)
+def test_only_zen_5_is_taken_from_mkl(name, vp2intersect, instructions, expected, monkeypatch):
+    processor = {"cpu_name": name, "avx512_vp2intersect": vp2intersect}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: processor)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+    assert onednn._mkl_holds_back.__wrapped__() is expected

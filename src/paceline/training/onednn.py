@@ -1,6 +1,7 @@
-"""Large matrix products through oneDNN, on AMD's processors with AVX-512.
+"""Large matrix products through oneDNN, on AMD's processors from Zen 5 on.
 
-MKL, which torch calls for them, does not use those instructions there, and takes twice as long.
+MKL, which torch calls for them, does not use AVX-512 there, and takes twice as long. Zen 4 runs those
+instructions at half the width, and its updates are up to a tenth slower through oneDNN.
 """
 
 import functools
@@ -16,6 +17,8 @@ def _mkl_holds_back() -> bool:
     processor = torch.cpu.get_capabilities()
     return (
         "AMD" in processor.get("cpu_name", "")
+        # New in Zen 5. The name would not do, since virtual machines leave the model out of it.
+        and processor.get("avx512_vp2intersect", False)
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and torch.backends.mkl.is_available()
         and torch.backends.mkldnn.is_available()
