@@ -73,6 +73,7 @@ def test_the_graphs_do_not_grow_with_the_sequence(monkeypatch):
         "paceline.training.graph.compiler",
         lambda *_: lambda graph, _: sizes.append(len(graph.graph.nodes)) or graph,
     )
+    # Both have the 64 rows from which the layer before the scan is rewritten.
     trained(30, compile=True), trained(300, compile=True)
     assert len(sizes) == 6 and sizes[:3] == sizes[3:]  # the update, a step forwards, and a step backwards
 

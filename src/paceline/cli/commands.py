@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import importlib
 import json
 import statistics
 import sys
@@ -39,7 +40,10 @@ def train(arguments: list[str]) -> None:
             return
         raise UsageError("Name the algorithm and the env first, as in: paceline train ppo CartPole-v1")
 
-    parser.add_settings(_catalogue().find_algorithm(arguments[0]).Settings)
+    _import_algorithms()
+    from paceline.algorithms import catalogue
+
+    parser.add_settings(catalogue.find_algorithm(arguments[0]).Settings)
     parser.prog += f" {arguments[0]}"
     values = parser.read(arguments)
     for name, value in values.items():
@@ -62,7 +66,7 @@ def resume(arguments: list[str]) -> None:
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     values = parser.read(arguments)
 
-    _catalogue()
+    _import_algorithms()
     _report(paceline.resume(**values))
 
 
@@ -214,12 +218,11 @@ def _number(value: float) -> str:
 
 
 @functools.cache
-def _catalogue() -> Any:
-    """Import the algorithms, and torch. Searching all that for garbage would be a fifth of a short run."""
+def _import_algorithms() -> None:
+    """With them comes torch. Searching all that for garbage would be a fifth of a short run."""
     gc.disable()
     try:
-        from paceline.algorithms import catalogue
+        importlib.import_module("paceline.algorithms.catalogue")
     finally:
         gc.freeze()
         gc.enable()
-    return catalogue

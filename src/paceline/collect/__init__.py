@@ -9,6 +9,7 @@ from paceline.collect.ray_collector import RayCollector
 from paceline.collect.weights import weights_checksum
 from paceline.envs.triton_first import load_triton_first
 
+# Collectors and their workers may import a simulator before its source is resolved.
 load_triton_first()
 
 __all__ = [

@@ -7,10 +7,13 @@ from typing import Any
 from paceline.errors import UsageError, import_extra
 from paceline.training.settings import Settings
 
+DASHBOARDS = ("tensorboard", "wandb")
+"""Each names a setting, an extra, and a folder in the run."""
+
 
 def require_dashboards(settings: Settings) -> None:
     """Before any work is done."""
-    for name in ("tensorboard", "wandb"):
+    for name in DASHBOARDS:
         if getattr(settings, name):
             import_extra(name, name)
 

@@ -14,11 +14,12 @@ from paceline.errors import UsageError
 from paceline.training import checkpoints
 from paceline.training.checkpoints import CHECKPOINTS, FORMAT_VERSION
 from paceline.training.config_file import config_text, read_config
+from paceline.training.dashboards import DASHBOARDS
 from paceline.training.metrics_file import METRICS
 from paceline.training.settings import Settings
 
 CONFIG, _LOCK = "config.yaml", ".lock"
-_FOLDERS = (CHECKPOINTS, "tensorboard", "wandb")
+_FOLDERS = (CHECKPOINTS, *DASHBOARDS)
 
 
 def require_free(out: Path) -> None:
