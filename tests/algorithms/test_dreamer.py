@@ -8,6 +8,7 @@ from pathlib import Path
 import PIL.Image
 import pytest
 import torch
+import yaml
 from gymnasium.spaces import Box
 from torch import nn
 from torch.distributions import Categorical, Normal, kl_divergence
@@ -248,6 +249,17 @@ def test_the_traced_update_does_what_the_eager_one_does(algorithm, pretend_cuda_
     assert_close(metrics(cuda_graph=True), metrics(), atol=1e-3, rtol=1e-3)
 
 
+def test_only_the_chosen_losses_go_to_the_chosen_compiler(monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "paceline.training.graph.compiler", lambda *choice: asked.append(choice) or (lambda graph, _: graph)
+    )
+    choices = {"compile_losses": "value", "compile_backend": "eager", "compile_mode": "max-autotune"}
+    agent, _ = agent_and_batch("dreamer", compile=True, **choices)
+    assert asked == [("eager", "max-autotune")]
+    assert [name for name, update in agent.updates.items() if update.compiled] == ["value"]
+
+
 @pytest.mark.parametrize("algorithm", BOTH)
 def test_it_runs_under_autocast(algorithm):
     agent, batch = agent_and_batch(algorithm, autocast="bfloat16")
@@ -314,6 +326,22 @@ def test_without_the_background_a_seed_repeats_and_a_mask_is_obeyed():
         train("dreamer-v3", Masked, steps=100, background=False, out=out)  # an illegal action raises
     a, b = (Path(out, "checkpoints/000000000100/policy.safetensors").read_bytes() for out in "ab")
     assert a == b
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "preset", "sizes"),
+    [
+        ("dreamer", "paper", {"memory_size": 200, "latents": 30, "units": 400, "depth": 32, "horizon": 15}),
+        ("dreamer-v3", "size1m", {"memory_size": 512, "units": 64, "classes": 4, "depth": 4, "bins": 255}),
+    ],
+)
+def test_a_papers_networks_take_an_update(algorithm, preset, sizes):
+    brief = {"steps": 16, "warmup_steps": 8, "batch_size": 2, "sequence_length": 4, "train_ratio": 1}
+    brief |= {"num_envs": 1, "background": False, "video": False, "eval_episodes": 1, "compile": False}
+    paceline.train(algorithm, SteeredPicture, preset=preset, out="a", quiet=True, device="cpu", **brief)
+    assert yaml.safe_load(Path("a/config.yaml").read_text()).items() >= (sizes | {"image_size": 64}).items()
+    line = json.loads(Path("a/metrics.jsonl").read_text().splitlines()[-1])
+    assert line["updates"] == 1 and 0 < line["image_loss"] < math.inf
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,17 @@ def test_a_profile_names_the_phases_and_changes_no_result(capsys):
     assert line["samples_per_second"] == pytest.approx(128 * line["updates_per_second"], rel=0.01)
 
 
+@pytest.mark.parametrize("option", ["profile_memory", "profile_stacks"])
+def test_allocations_and_stacks_are_each_recorded_on_request(option):
+    settings = {"steps": 200, "warmup_steps": 100, "quiet": True, "device": "cpu", "eval_episodes": 1}
+    paceline.train(
+        "sac", "Pendulum-v1", out="a", profile=True, profile_record=1, **{option: True}, **settings
+    )
+    events = json.loads(Path("a/profile/learner.json").read_text())["traceEvents"]
+    assert any(event["name"] == "[memory]" for event in events) == (option == "profile_memory")
+    assert any(event.get("cat") == "python_function" for event in events) == (option == "profile_stacks")
+
+
 def test_the_verdict():
     assert "Collection is the limit" in summary(collections.Counter(wait=2.0, update=7.0), 10.0)
     assert "Learning is the limit" in summary(collections.Counter(collect=2.0, update=7.0), 10.0)
