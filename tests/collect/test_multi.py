@@ -111,8 +111,10 @@ def test_async_serves_the_fast_worker_more_but_holds_the_lag():
             assert version - rollout["policy_version"] <= 3
             served.append(rollout["env_id"].item())
         assert collector.dropped == 0 and served.count(1) >= 3
+        # Wait for both rollouts under way. One that began late would read weights that are new enough.
+        collector.worker_status()
         version = [collector.update_policy_weights() for _ in range(10)][-1]
-        assert collector.collect()["policy_version"] == version and collector.dropped >= 1
+        assert collector.collect()["policy_version"] == version and collector.dropped == 2
 
 
 @both
