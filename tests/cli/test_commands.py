@@ -71,6 +71,11 @@ def test_train_then_eval(capsys):
         ("train ppo Cartpole-v1", "Did you mean CartPole-v1?"),
         ("train ppo CartPole-v1 --learning-rate 1", "Did you mean --lr? See paceline train ppo --help"),
         ("train ppo CartPole-v1 --step 5", "Unknown flag --step. Did you mean --steps?"),
+        ("train ppo CartPole-v1 --n-step 3", "It is a setting only of dqn, ddpg, td3, sac, redq, cql, iql."),
+        ("train ppo --env-kwargs size=4 CartPole-v1", "ENV. --env-kwargs takes what follows it"),
+        ("resume a --lr 0.1", "Unknown flag --lr. A run keeps the settings that it was started with."),
+        ("resume a --no-compile", "A run keeps the settings"),
+        ("resume a --step 5", "Did you mean --steps?"),
         ("train ppo CartPole-v1 --steps -5", "steps must be a whole number of at least 1"),
         ("train ppo CartPole-v1 --device cuda:99", "not available"),
         ("train ppo CartPole-v1 --config none.yaml", "Cannot read the config file"),
@@ -100,6 +105,29 @@ def test_bad_input_gives_one_line_and_writes_nothing(capsys, arguments, message)
     [line] = capsys.readouterr().err.splitlines()
     assert caught.value.code == 2 and line.startswith("error: ") and message in line
     assert not list(Path().iterdir())
+
+
+def test_files_that_have_moved_are_named_anew(capsys):
+    Path("old").mkdir()
+    Path("old/mine.py").write_text(
+        "from torch import nn\nfrom toys import Count\n\ndef encoder(space):\n    return nn.Linear(1, 4)\n"
+    )
+    main(["train", "ppo", "old/mine.py:Count", "--encoder", "old/mine.py:encoder", *SHORT, "--out", "a"])
+    Path("old/mine.py").rename("mine.py")
+    env, encoder = "--env mine.py:Count", "--encoder mine.py:encoder"
+    for arguments, message in [
+        ("resume a", env),
+        (f"resume a {env}", encoder),
+        (f"eval a {env}", encoder),
+        (f"eval a {encoder}", env),
+        ("eval mine.py", "it is a file"),
+    ]:
+        with pytest.raises(SystemExit, match="2"):
+            main(arguments.split())
+        assert message in capsys.readouterr().err
+    main(f"resume a {env} {encoder}".split())
+    main(["eval", "a", "--episodes", "2", "--json"])
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["returns"] == [3, 3]
 
 
 def test_a_run_is_never_overwritten(capsys):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Dict
 from torch import nn
 
 import paceline
@@ -14,6 +15,7 @@ from paceline import tree
 from paceline.cli import main
 from processes import run_python
 from runs import COMMON, DREAMER, OFF_POLICY, ON_POLICY
+from toys import Count
 
 FAR = {"env_kwargs": {"scale": 1e3, "offset": 5e4, "low": 200.0, "high": 900.0}}
 RUNS = {
@@ -106,13 +108,31 @@ def test_the_command_says_how_to_call_the_file(capsys):
         "  input  obs.noise: float32 [batch, 3, 2]",
         "  input  state: float32 [batch, 4], zeros at an episode's start",
         "  output action: int64 [batch]",
-        "  output next_state: float32 [batch, 4]",
+        "  output state: float32 [batch, 4]",
         "It was trained with frame_stack 3, which is not part of the file: do the same around it.",
     ]
     program = torch.export.load("new folder/p.pt2", extra_files=(files := {"paceline.json": ""})).module()
     assert json.loads(files["paceline.json"])["action_space"]["n"] == 5
     in_another_order = {"noise": torch.zeros(1, 3, 2), "action_mask": torch.tensor([[0, 0, 0, 1, 0]]).char()}
     assert program(in_another_order, torch.zeros(1, 4))["action"].tolist() == [3]
+
+
+class Deep(Count):
+    observation_space = Dict(
+        {"state": Dict({"x": Count.observation_space}), "clock": Count.observation_space}
+    )
+
+    def observe(self):
+        return {"state": {"x": super().observe()}, "clock": super().observe()}
+
+
+def test_the_command_gives_the_order_of_nested_keys(capsys):
+    paceline.train("a2c", Deep, out="run", **COMMON | ON_POLICY | {"steps": 64})
+    main(["export", "run", "--out", "p.pt2"])
+    _, first, second, _, advice = capsys.readouterr().out.splitlines()
+    assert "obs.clock:" in first and "obs.state.x:" in second and "keys in this order" in advice
+    obs = {"clock": torch.ones(3, 1), "state": {"x": torch.zeros(3, 1)}}
+    assert torch.equal(torch.export.load("p.pt2").module()(obs), paceline.load_policy("run")(obs))
 
 
 class Peeking(nn.Linear):

@@ -42,6 +42,15 @@ def test_seeds_make_one_line_and_a_band_and_other_settings_another():
     assert (first.get_title(), second.get_title()) == ("E-v0", r"\$my\$.py:Env")
 
 
+def test_an_algorithm_has_one_colour_in_every_panel():
+    for folder, (env, algorithm) in enumerate([("A", "ppo"), ("B", "dqn"), ("B", "ppo"), ("B", "ppo")]):
+        write_run(f"runs/{folder}", [1, 2], env, algorithm, seed=folder)
+    colours = [
+        {line.get_label(): line.get_color() for line in axes.lines} for axes in paceline.plot("runs").axes
+    ]
+    assert colours == [{"ppo": "C0"}, {"dqn": "C1", "ppo (2 runs)": "C0"}]
+
+
 def test_time_another_metric_smoothing_and_a_half_written_line():
     write_run("a", [1, 3, 5, 11])
     with Path("a/metrics.jsonl").open("a") as file:

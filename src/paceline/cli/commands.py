@@ -45,6 +45,7 @@ def train(arguments: list[str]) -> None:
 
     parser.add_settings(catalogue.find_algorithm(arguments[0]).Settings)
     parser.prog += f" {arguments[0]}"
+    parser.explain_unknown = functools.partial(_whose_setting, arguments[0].lower())
     values = parser.read(arguments)
     for name, value in values.items():
         if isinstance(value, list):
@@ -64,6 +65,9 @@ def resume(arguments: list[str]) -> None:
     ):
         parser.add_argument(f"--{flag}", metavar=shown, help="default: the run's")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
+    parser.explain_unknown = lambda name: (
+        " A run keeps the settings that it was started with." if _algorithms_with(name) else ""
+    )
     values = parser.read(arguments)
 
     _import_algorithms()
@@ -152,9 +156,12 @@ def export(arguments: list[str]) -> None:
     _add_policy_flags(parser)
     result = paceline.export(**parser.read(arguments))
     print(f"Policy saved in {result.path}")
-    for role, tensors in (("input ", result.inputs), ("output", result.outputs)):
-        for name, described in tensors.items():
-            print(f"  {role} {name}: {described}" + ", zeros at an episode's start" * (name == "state"))
+    for name, described in result.inputs.items():
+        print(f"  input  {name}: {described}" + ", zeros at an episode's start" * (name == "state"))
+    for name, described in result.outputs.items():
+        print(f"  output {name}: {described}")
+    if result.path.suffix == ".pt2" and any(name.count(".") > 1 for name in result.inputs):
+        print("Give the observation's keys in this order: with nested dicts, torch may refuse any other.")
     for name, value in result.env_settings.items():
         print(f"It was trained with {name} {value}, which is not part of the file: do the same around it.")
 
@@ -174,6 +181,18 @@ def check(arguments: list[str]) -> None:
     print(report)
     if report.problems:
         sys.exit(1)
+
+
+def _whose_setting(algorithm: str, setting: str) -> str:
+    owners = _algorithms_with(setting)
+    return f" It is a setting only of {', '.join(owners)}." if owners and algorithm not in owners else ""
+
+
+def _algorithms_with(setting: str) -> list[str]:
+    from paceline.algorithms.catalogue import ALGORITHMS
+
+    setting = setting.removeprefix("no_")
+    return [name for name, agent in ALGORITHMS.items() if setting in agent.Settings.described()]
 
 
 def _report(result: Any) -> None:

@@ -25,9 +25,13 @@ class Parser(argparse.ArgumentParser):
         )
         self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse's own misses -1e-3
         self._own_name: Callable[[str], str] = str
+        self.explain_unknown: Callable[[str], str] = lambda name: ""
+        """Why a setting has no flag here, if that is known."""
+        self._advice = ""  # for when an argument seems to be missing
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
+        advice = self._advice if re.search("required: [A-Z]", message) else ""
+        raise UsageError(f"{message[0].upper()}{message[1:]}.{advice} See {self.prog} --help.")
 
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Parse, taking `--num_envs` for `--num-envs`."""
@@ -35,8 +39,13 @@ class Parser(argparse.ArgumentParser):
         flags = list(self._option_string_actions)
         for flag in (word.partition("=")[0] for word in spelled if word.startswith("--")):
             if flag not in flags:
-                meant = "--" + self._own_name(flag[2:].replace("-", "_")).replace("_", "-")
-                raise UsageError(f"Unknown flag {flag}.{nearest(meant, flags)} See {self.prog} --help.")
+                meant = self._own_name(flag[2:].replace("-", "_"))
+                hint = self.explain_unknown(meant) or nearest(f"--{meant.replace('_', '-')}", flags)
+                raise UsageError(f"Unknown flag {flag}.{hint} See {self.prog} --help.")
+        greedy = [
+            f for f in flags if f in spelled and self._option_string_actions[f].nargs in ("+", "*", "?")
+        ]
+        self._advice = f" {greedy[0]} takes what follows it as its value, so put it last." if greedy else ""
         return vars(self.parse_args(spelled))
 
     def add_settings(self, settings: Any) -> None:

@@ -25,7 +25,7 @@ _SETTINGS_TO_IMITATE = ("frame_stack", "action_repeat")
 
 @dataclasses.dataclass(frozen=True)
 class ExportResult:
-    """What `export` wrote. Tensors are described as in `float32 [batch, 4]`, under their ONNX names."""
+    """What `export` wrote. Tensors are shown as in `float32 [batch, 4]`; nested keys are joined by dots."""
 
     path: Path
     inputs: dict[str, str]
@@ -56,7 +56,7 @@ def export(
     inputs = {"obs": tree.map_leaves(torch.from_numpy, spaces.zeros(policy.observation_space, _EXAMPLE_ROWS))}
     if hasattr(policy, "initial_state"):
         inputs["state"] = policy.initial_state(_EXAMPLE_ROWS)
-    outputs = _named_outputs(policy(*inputs.values()))
+    outputs = _named_outputs(policy(*inputs.values()), path.suffix)
     settings = {name: x for name in _SETTINGS_TO_IMITATE if (x := getattr(trained.settings, name)) > 1}
     result = ExportResult(path, _described(inputs), _described(outputs), settings)
     about = {name: spaces.to_json(getattr(policy, name)) for name in ("observation_space", "action_space")}
@@ -113,15 +113,15 @@ class _Flat(nn.Module):
         self.policy, self._nesting = policy, tree.map_leaves(lambda _: None, inputs)
 
     def forward(self, leaves: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return tuple(
-            _named_outputs(self.policy(*tree.unflatten(self._nesting, list(leaves)).values())).values()
-        )
+        output = self.policy(*tree.unflatten(self._nesting, list(leaves)).values())
+        return tuple(_named_outputs(output, ".onnx").values())
 
 
-def _named_outputs(output: Any) -> dict[str, Tensor]:
+def _named_outputs(output: Any, suffix: str) -> dict[str, Tensor]:
     if isinstance(output, Tensor):
         return {"action": output}
-    return {"action": output["action"], "next_state": output["state"]}
+    # In ONNX, an output cannot have the name of an input.
+    return {"action": output["action"], "next_state" if suffix == ".onnx" else "state": output["state"]}
 
 
 def _described(tensors: dict[str, Any]) -> dict[str, str]:

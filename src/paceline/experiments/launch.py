@@ -110,6 +110,7 @@ def resume(
     path = Path(run).expanduser()
     config = RunConfig.of_run(path)
     kind, source = find_algorithm(config.algorithm).Settings, config.source(env)
+    config.require_unmoved("encoder", encoder)
     changes = {"steps": steps, "device": device, "ray_address": ray_address, "encoder": encoder}
     chosen = kind.read(config.values | {name: value for name, value in changes.items() if value is not None})
     chosen = dataclasses.replace(chosen, device=pick_device(chosen.device))
@@ -141,7 +142,10 @@ def _run(
         with _evaluations(task, policy) as evaluations, contextlib.closing(claim()) as folder:
             run = _train(agent, task, folder, lambda: Run(folder, agent, evaluations, quiet, callback))
         if not run.updates:
-            log.warning("The run ended before its first update, so the policy is untrained. Raise --steps.")
+            log.warning(
+                "The run ended before its first update, so the policy is untrained. The first steps only "
+                "fill replay, or measure the observations' scale for one rollout. Raise --steps."
+            )
         policy.requires_grad_(False).eval()
         episodes = settings.eval_episodes
         returns = task.evaluate(policy, episodes, apart=run.has_changed_envs) if episodes else []

@@ -29,6 +29,7 @@ class TrainedRun:
         """This imports the encoder, if the run has one, but not the env."""
         config = RunConfig.of_run(Path(run).expanduser())
         settings = find_algorithm(config.algorithm).Settings.read(config.values)
+        config.require_unmoved("encoder", encoder)
         if encoder is None and config.values.get("encoder") != sources.UNNAMED:
             encoder = getattr(settings, "encoder", None)
         encoder = sources.load(encoder) if isinstance(encoder, str) else encoder

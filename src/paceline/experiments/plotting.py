@@ -69,10 +69,13 @@ def plot(
 
     columns, rows = min(len(panels), _PANELS_IN_A_ROW), -(-len(panels) // _PANELS_IN_A_ROW)
     figure = figures.Figure((6.4 * columns, 4.2 * rows), layout="constrained")
+    colours: dict[str, str] = {}  # the same in every panel
     for place, (env, groups) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, place)
         for group in groups.values():
-            draw_band(axes, group.curves, points, _label(group, list(groups.values())))
+            label = _label(group, list(groups.values()))
+            colour = colours.setdefault(re.sub(r" \(\d+ runs\)$", "", label), f"C{len(colours)}")
+            draw_band(axes, group.curves, points, label, colour)
         axes.set(
             xlabel=_X_AXES[x],
             ylabel=_literal(" or ".join(sorted(names))),
@@ -92,7 +95,9 @@ def plot(
     return figure
 
 
-def draw_band(axes: Any, curves: list[np.ndarray], points: int, label: str) -> None:
+def draw_band(
+    axes: Any, curves: list[np.ndarray], points: int, label: str, colour: str | None = None
+) -> None:
     """`curves` are rows of x and y. Each is averaged over equal stretches of x. The shortest sets the end."""
     end = min(curve[-1, 0] for curve in curves)
     means = []
@@ -101,7 +106,9 @@ def draw_band(axes: Any, curves: list[np.ndarray], points: int, label: str) -> N
         means.append(np.array([curve[stretch == index].mean(0) for index in np.unique(stretch)]))
     grid = min(means, key=lambda mean: mean[-1, 0])[:, 0]
     values = np.array([np.interp(grid, *mean.T) for mean in means])
-    [line] = axes.plot(grid, values.mean(0), label=label, marker="o" if len(grid) == 1 else None)
+    [line] = axes.plot(
+        grid, values.mean(0), label=label, color=colour, marker="o" if len(grid) == 1 else None
+    )
     if len(curves) > 1:
         axes.fill_between(grid, values.min(0), values.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
 

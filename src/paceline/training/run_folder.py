@@ -47,7 +47,9 @@ class RunConfig:
     @classmethod
     def of_run(cls, run: Path) -> Self:
         if not (run / CONFIG).is_file():
-            problem = "holds no config.yaml" if run.is_dir() else "does not exist"
+            problem = (
+                "holds no config.yaml" if run.is_dir() else "is a file" if run.exists() else "does not exist"
+            )
             raise UsageError(
                 f"There is no run folder at {run}: it {problem}. Give the one that `paceline train` wrote."
             )
@@ -59,7 +61,17 @@ class RunConfig:
             raise UsageError(
                 f"{self.path.parent} was trained on an env that has no importable name. Give one with --env."
             )
+        self.require_unmoved("env", given)
         return self.env if given is None else given
+
+    def require_unmoved(self, name: str, given: Any) -> None:
+        """Unless another is `given`, the file that the env or the encoder came from must be where it was."""
+        file, _, attribute = str(self.env if name == "env" else self.values.get(name)).rpartition(":")
+        if given is None and file.endswith(".py") and not Path(file).expanduser().is_file():
+            raise UsageError(
+                f"The {name} of {self.path.parent} came from {file}, which is not there. "
+                f"Say where it is now, as in: --{name} {Path(file).name}:{attribute}"
+            )
 
 
 class RunFolder:
