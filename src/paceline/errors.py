@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import numbers
+import shlex
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -63,5 +64,16 @@ def import_extra(module: str, extra: str) -> ModuleType:
 def missing_extra(package: str, extra: str) -> UsageError:
     return UsageError(
         f"This needs {package}, which comes with Paceline's '{extra}' extra. "
-        f"In Paceline's folder, run: pip install '.[{extra}]'"
+        f"Run: pip install {shlex.join(_requirements(extra) or [package])}"
     )
+
+
+def _requirements(extra: str) -> list[str]:
+    """Spelled out, since Paceline may have come from a wheel or a URL that is no longer at hand."""
+    from importlib import metadata
+
+    try:
+        lines = [line.partition(";") for line in metadata.requires("paceline") or ()]
+    except metadata.PackageNotFoundError:
+        return []
+    return [name for name, _, marker in lines if shlex.split(marker) == ["extra", "==", extra]]

@@ -1,6 +1,8 @@
 import functools
 import random
+from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict
@@ -45,6 +47,29 @@ def test_bad_data_is_a_problem_and_oddities_are_notes():
         and "No episode ended" in notes
         and "Every reward was 0" in notes
     )
+
+
+def test_habits_from_old_gym_are_named():
+    class Unseeded(Reach):
+        def reset(self):
+            return super().reset()
+
+    class Unpaid(Reach):
+        def step(self, action):
+            return self.observe(), None, False, False, {}
+
+    for env in (Unseeded(), gymnasium.wrappers.TimeLimit(Unseeded(), 5)):
+        assert "Define it as reset(self, *, seed=None, options=None)" in paceline.check_env(env).problems[0]
+    assert paceline.check_env(Unpaid).problems == ["reward holds nan or None; it must be finite."]
+
+
+def test_a_relative_import_leads_to_the_modules_name():
+    Path("own_package").mkdir()
+    Path("own_package/base.py").write_text("from toys import Reach")
+    Path("own_package/world.py").write_text("from .base import Reach")
+    with pytest.raises(paceline.UsageError, match=r"relative import.*own_package\.world:name"):
+        paceline.check_env("own_package/world.py:Reach")
+    assert paceline.check_env("own_package.world:Reach", 10).problems == []
 
 
 def test_the_second_pass_takes_the_same_masked_actions():

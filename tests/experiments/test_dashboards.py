@@ -88,4 +88,6 @@ def test_a_missing_extra_is_named_before_any_work(monkeypatch, capsys, package, 
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(SystemExit, match="2"):
         main(arguments.split())
-    assert f"pip install '.[{extra}]'" in capsys.readouterr().err and not list(Path().iterdir())
+    reason, _, command = capsys.readouterr().err.partition("Run: ")
+    assert f"'{extra}' extra" in reason and not list(Path().iterdir())
+    assert command.startswith("pip install '") and f"'{package.replace('_', '-')}>=" in command

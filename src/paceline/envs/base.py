@@ -253,9 +253,9 @@ class BatchedEnv:
             for path, leaf in tree.items(getattr(self.out, name), (name.removeprefix("next_"),)):
                 if (array := arrays.host_floats(leaf)) is not None and not np.isfinite(array).all():
                     index = tuple(np.argwhere(~np.isfinite(array))[0])
-                    raise self._bad_data(
-                        index[0], f"{tree.name(path)} holds {array[index]}; it must be finite"
-                    )
+                    # NumPy stores a reward of None as NaN.
+                    found = "nan or None" if name == "reward" and np.isnan(array[index]) else array[index]
+                    raise self._bad_data(index[0], f"{tree.name(path)} holds {found}; it must be finite")
 
     def _bad_data(self, index: int, problem: object) -> EnvDataError:
         return EnvDataError(f"Env {self._first_id + index}: {problem}.")

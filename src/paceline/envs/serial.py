@@ -1,5 +1,6 @@
 """Gymnasium envs, stepped one after another in this process."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from paceline.tree import Tree
 
 _STEP_RESULT = "step() must return (obs, reward, terminated, truncated, info), as in Gymnasium"
 _RESET_RESULT = "reset() must return (obs, info), as in Gymnasium"
+_RESET_ARGUMENTS = "Define it as reset(self, *, seed=None, options=None), as in Gymnasium"
+_UNKNOWN_TO_RESET = re.compile(r"\S*reset\(\) got an unexpected keyword argument '(seed|options)'")
 
 
 class SerialEnv(BatchedEnv):
@@ -101,6 +104,8 @@ class SerialEnv(BatchedEnv):
         try:
             result = self.envs[index].reset(seed=seed)
         except Exception as error:
+            if isinstance(error, TypeError) and (unknown := _UNKNOWN_TO_RESET.search(str(error))):
+                raise self._bad_data(index, f"{unknown[0]}. {_RESET_ARGUMENTS}") from None
             error.add_note(f"Raised by env {self._first_id + index} in reset().")
             raise
         try:

@@ -290,8 +290,13 @@ def _import_file(path: Path) -> ModuleType:
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
-        except BaseException:
+        except BaseException as error:
             del sys.modules[name]
+            if isinstance(error, ImportError) and "relative import with no known parent" in str(error):
+                raise UsageError(
+                    f"A relative import failed in {path}, since it was loaded as a file. Name it as a "
+                    f"module, from the folder above its package: {path.parent.name}.{path.stem}:name"
+                ) from None
             raise
         cloudpickle.register_pickle_by_value(module)
     return sys.modules[name]
