@@ -79,23 +79,13 @@ V3_BALANCE = {10_000: 316, 20_000: 227, 30_000: 371, 50_000: 490, 100_000: 840}
 V1_BALANCE = {5000: 136, 105_000: 472}
 V3_CHEETAH = {8000: 16, 16_000: 97, 24_000: 160, 32_000: 210, 48_000: 236, 96_000: 308}
 V1_CHEETAH = {5000: 2, 105_000: 128}
-BALANCE, CHEETAH, TWO = "dmc/cartpole-balance", "dmc/cheetah-run", range(10, 12)
-PIXELS = {"seeds": range(10, 11), "variant": "pixels"}
+BALANCE, CHEETAH, TWO = "dmc/cartpole-balance", "dmc/cheetah-run", range(30, 32)
+PIXELS = {"seeds": range(30, 31), "variant": "pixels", "settings": {"pixels": True}}
 
 DREAMER = [
     Task("dreamer-v3", BALANCE, 20_000, 800, seeds=TWO, published_curve=V3_BALANCE),
-    Task("dreamer-v3", "CartPole-v1", 20_000, 475, seeds=TWO),
-    Task("dreamer", BALANCE, 20_000, 600, seeds=range(12, 14), published_curve=V1_BALANCE),
-    Task(
-        "dreamer-v3", CHEETAH, 16_000, None, **PIXELS, settings={"pixels": True}, published_curve=V3_CHEETAH
-    ),
-    Task(
-        "dreamer",
-        CHEETAH,
-        16_000,
-        None,
-        **PIXELS,
-        settings={"pixels": True, "gamma": 0.99, "reward_weight": 30},
-        published_curve=V1_CHEETAH,
-    ),
+    Task("dreamer-v3", "CartPole-v1", 20_000, 475, seeds=range(30, 34)),
+    Task("dreamer", BALANCE, 20_000, 600, seeds=TWO, published_curve=V1_BALANCE),
+    Task("dreamer-v3", CHEETAH, 16_000, None, **PIXELS, published_curve=V3_CHEETAH),
+    Task("dreamer", CHEETAH, 16_000, None, **PIXELS, published_curve=V1_CHEETAH),
 ]
