@@ -169,7 +169,7 @@ def test_a_private_cluster_stays_on_loopback(monkeypatch):
 
 def test_with_no_ray_or_no_cluster_the_error_says_what_to_do(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(paceline.UsageError, match=r"pip install '.\[ray\]'"):
+    with pytest.raises(paceline.UsageError, match=r"'ray' extra\. Run: pip install 'ray>="):
         paceline.RayCollector(Talk)
     monkeypatch.delitem(sys.modules, "ray")
     with socket.socket() as unused:
