@@ -74,8 +74,9 @@ def plot(
         axes = figure.add_subplot(rows, columns, place)
         for group in groups.values():
             label = _label(group, list(groups.values()))
-            colour = colours.setdefault(re.sub(r" \(\d+ runs\)$", "", label), f"C{len(colours)}")
-            draw_band(axes, group.curves, points, label, colour)
+            colour = colours.setdefault(label, f"C{len(colours)}")
+            count = f" ({len(group.curves)} runs)" if len(group.curves) > 1 else ""
+            _draw_band(axes, group.curves, points, label + count, colour)
         axes.set(
             xlabel=_X_AXES[x],
             ylabel=_literal(" or ".join(sorted(names))),
@@ -95,9 +96,7 @@ def plot(
     return figure
 
 
-def draw_band(
-    axes: Any, curves: list[np.ndarray], points: int, label: str, colour: str | None = None
-) -> None:
+def _draw_band(axes: Any, curves: list[np.ndarray], points: int, label: str, colour: str) -> None:
     """`curves` are rows of x and y. Each is averaged over equal stretches of x. The shortest sets the end."""
     end = min(curve[-1, 0] for curve in curves)
     means = []
@@ -106,11 +105,9 @@ def draw_band(
         means.append(np.array([curve[stretch == index].mean(0) for index in np.unique(stretch)]))
     grid = min(means, key=lambda mean: mean[-1, 0])[:, 0]
     values = np.array([np.interp(grid, *mean.T) for mean in means])
-    [line] = axes.plot(
-        grid, values.mean(0), label=label, color=colour, marker="o" if len(grid) == 1 else None
-    )
+    axes.plot(grid, values.mean(0), label=label, color=colour, marker="o" if len(grid) == 1 else None)
     if len(curves) > 1:
-        axes.fill_between(grid, values.min(0), values.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
+        axes.fill_between(grid, values.min(0), values.max(0), color=colour, alpha=0.2, linewidth=0)
 
 
 def _run_folders(given: Iterable[StrPath]) -> list[Path]:
@@ -149,8 +146,7 @@ def _label(group: _Group, among: list[_Group]) -> str:
         if any(o.get(name) != value for o in alike)
     ]
     shown = differing[:_MOST_NAMED_SETTINGS] + ["..."] * (len(differing) > _MOST_NAMED_SETTINGS)
-    seeds = [f"({len(group.curves)} runs)"] * (len(group.curves) > 1)
-    return _literal(" ".join([group.config.algorithm, *shown, *seeds]))
+    return _literal(" ".join([group.config.algorithm, *shown]))
 
 
 def _literal(text: str) -> str:
