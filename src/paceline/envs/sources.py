@@ -151,15 +151,20 @@ def load(reference: str) -> Any:
 
 def by_value(source: Any) -> Any:
     """`source` with what `file.py:name` refers to in place of the name, for a machine that lacks the file."""
-    is_file = isinstance(source, str | Path) and str(source).rpartition(":")[0].endswith(".py")
-    return load(str(source)) if is_file else source
+    return load(str(source)) if file_of(source) else source
+
+
+def file_of(source: Any) -> Path | None:
+    """The file in `file.py:name`, or None for any other source."""
+    where = str(source).rpartition(":")[0] if isinstance(source, str | Path) else ""
+    return Path(where) if where.endswith(".py") else None
 
 
 def name_of(source: Any) -> str:
     """What to call an env or a factory in a file, such that it can be found from anywhere if possible."""
     if isinstance(source, str | Path):
-        where, _, name = str(source).rpartition(":")
-        return f"{_existing(Path(where))}:{name}" if where.endswith(".py") else str(source)
+        file = file_of(source)
+        return f"{_existing(file)}:{str(source).rpartition(':')[2]}" if file else str(source)
     module, name = getattr(source, "__module__", "__main__"), getattr(source, "__qualname__", "")
     importable = name.isidentifier() and module != "__main__" and not module.startswith("_paceline_env_")
     return f"{module}:{name}" if importable else UNNAMED
@@ -186,12 +191,10 @@ def is_ready(source: Any) -> bool:
 def _resolve_name(source: str) -> Any:
     family, _, name = source.partition("/")
     if _names_code(source):
-        where, _, attribute = source.rpartition(":")
-        if where.endswith(".py"):
-            return f"{_existing(Path(where))}:{attribute}"
-    elif source.endswith(".py"):
+        return name_of(source)
+    if source.endswith(".py"):
         raise UsageError(f"Name the env class or function too: {source}:name")
-    elif family == "dmc":
+    if family == "dmc":
         dmc.find_task(name)
     elif family == "envpool":
         pool.check_task(name)

@@ -66,11 +66,11 @@ class RunConfig:
 
     def require_unmoved(self, name: str, given: Any) -> None:
         """Unless another is `given`, the file that the env or the encoder came from must be where it was."""
-        file, _, attribute = str(self.env if name == "env" else self.values.get(name)).rpartition(":")
-        if given is None and file.endswith(".py") and not Path(file).expanduser().is_file():
+        stored = self.env if name == "env" else self.values.get(name)
+        if given is None and (file := sources.file_of(stored)) and not file.expanduser().is_file():
             raise UsageError(
                 f"The {name} of {self.path.parent} came from {file}, which is not there. "
-                f"Say where it is now, as in: --{name} {Path(file).name}:{attribute}"
+                f"Say where it is now, as in: --{name} {file.name}:{str(stored).rpartition(':')[2]}"
             )
 
 
