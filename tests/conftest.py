@@ -36,6 +36,6 @@ def pretend_cuda_graphs(monkeypatch):
         captures.append(inputs)
         return lambda: [old.copy_(new) for old, new in zip(outputs, step(*inputs), strict=True)], outputs
 
-    monkeypatch.setattr("paceline.training.update.is_cuda", lambda device: True)
-    monkeypatch.setattr("paceline.training.cuda_graph.capture", capture)
+    monkeypatch.setattr("paceline.update.update.is_cuda", lambda device: True)
+    monkeypatch.setattr("paceline.update.capture.capture", capture)
     return captures

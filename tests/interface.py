@@ -27,7 +27,7 @@ SECTIONS = {
     "Collectors": ("collect",),
     "Replay": ("replay",),
     "Value estimators": ("returns",),
-    "Losses and updates": ("algorithms", "training"),
+    "Losses and updates": ("algorithms", "training", "update"),
     "Networks": ("nn",),
     "Errors": ("errors",),
 }

@@ -12,7 +12,7 @@ import paceline
 from benchmarks.harness.bench import devices, workload
 from paceline.nn import MLP, Critics
 from paceline.nn.heads import GaussianHead
-from paceline.training.optimizers import Adam
+from paceline.update.optimizers import Adam
 
 NAMES = ["DQN", "DDPG", "SAC", "REDQ", "TD3", "CQL", "IQL", "A2C", "PPO", "REINFORCE"]
 ON_POLICY = ("A2C", "PPO", "REINFORCE")

@@ -14,7 +14,7 @@ from benchmarks.workloads import losses
 from paceline.algorithms.dqn import DQNSettings
 from paceline.algorithms.dreamer.sequences import as_observations
 from paceline.algorithms.ppo import PPOSettings
-from paceline.training import onednn
+from paceline.update import onednn
 
 SAC_SIZES = {"64-64, batch 128": (64, 128), "256-256, batch 256": (256, 256)}
 SAC_STEPS, PPO_STEPS = 20, 2560

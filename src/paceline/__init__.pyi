@@ -60,6 +60,6 @@ from .returns import td_lambda as td_lambda
 from .returns import vtrace as vtrace
 from .training.callback import LiveRun as LiveRun
 from .training.policy_file import load_policy as load_policy
-from .training.update import Update as Update
+from .update.update import Update as Update
 
 __version__: str

@@ -252,7 +252,7 @@ def test_the_traced_update_does_what_the_eager_one_does(algorithm, pretend_cuda_
 def test_only_the_chosen_losses_go_to_the_chosen_compiler(monkeypatch):
     asked = []
     monkeypatch.setattr(
-        "paceline.training.graph.compiler", lambda *choice: asked.append(choice) or (lambda graph, _: graph)
+        "paceline.update.traced.compiler", lambda *choice: asked.append(choice) or (lambda graph, _: graph)
     )
     choices = {"compile_losses": "value", "compile_backend": "eager", "compile_mode": "max-autotune"}
     agent, _ = agent_and_batch("dreamer", compile=True, **choices)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline.algorithms.policy_gradient import AdvantageSettings, PolicyGradientAgent, PolicyGradientLoss
 from paceline.collect.columns import Rollout
-from paceline.training.optimizers import RMSprop
+from paceline.update.optimizers import RMSprop
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from paceline.algorithms.q_learning import Batch, QLoss, chosen
 from paceline.nn import MLP, Categorical, StochasticPolicy
 from paceline.nn.policy import obeying_mask
-from paceline.training.optimizers import Adam
 from paceline.training.settings import setting
 from paceline.training.transitions import OffPolicyAgent, OffPolicySettings
+from paceline.update.optimizers import Adam
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

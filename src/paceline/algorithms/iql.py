@@ -14,9 +14,9 @@ from paceline.errors import UsageError
 from paceline.nn import MLP, StochasticPolicy
 from paceline.nn.networks import widened
 from paceline.nn.policy import obeying_mask
-from paceline.training.optimizers import Adam
 from paceline.training.settings import setting
 from paceline.training.transitions import OfflineAgent, OfflineSettings
+from paceline.update.optimizers import Adam
 
 _MAX_WEIGHT = 100.0
 

@@ -16,8 +16,8 @@ from paceline.algorithms.policy_gradient import (
     standardized,
 )
 from paceline.collect.columns import Rollout
-from paceline.training.optimizers import Adam
 from paceline.training.settings import setting
+from paceline.update.optimizers import Adam
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -17,8 +17,8 @@ from paceline.algorithms.policy_gradient import (
 )
 from paceline.collect.columns import Rollout
 from paceline.returns import td1
-from paceline.training.optimizers import Adam
 from paceline.training.settings import setting
+from paceline.update.optimizers import Adam
 
 _NEGLIGIBLE_DISCOUNT = 0.01
 

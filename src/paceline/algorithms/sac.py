@@ -16,9 +16,9 @@ from paceline.nn import Categorical, StochasticPolicy
 from paceline.nn.heads import HeadKind, head_for
 from paceline.nn.policy import obeying_mask
 from paceline.nn.stand_ins import frozen
-from paceline.training.optimizers import Adam
 from paceline.training.settings import setting
 from paceline.training.transitions import OffPolicyAgent, OffPolicySettings, ReplayAgent
+from paceline.update.optimizers import Adam
 
 _DISCRETE_ENTROPY = 0.5  # of the most there can be. The paper's 0.98 keeps a policy close to random
 

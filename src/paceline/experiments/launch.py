@@ -24,7 +24,7 @@ from paceline.training.run_folder import RunConfig, RunFolder, require_free
 from paceline.training.runtime import isolated, pick_device
 from paceline.training.settings import Settings
 from paceline.training.task import Task
-from paceline.training.update import can_compile
+from paceline.update.update import can_compile
 
 log = logging.getLogger("paceline")
 

@@ -16,7 +16,7 @@ from paceline.training.metrics_log import numbers
 from paceline.training.run import Run
 from paceline.training.settings import Settings, setting
 from paceline.training.task import Task
-from paceline.training.update import Update
+from paceline.update.update import Update
 
 _SMALL_WIDTH = 128
 

@@ -18,7 +18,7 @@ from paceline.training.off_policy import CollectingAgent
 from paceline.training.replay_statistics import ReplayStatistics
 from paceline.training.run import Run
 from paceline.training.task import Task
-from paceline.training.update import Update
+from paceline.update.update import Update
 
 _SIZES = (
     "normalize_obs",

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from paceline.training.optimizers import LeanOptimizer
+from paceline.update.optimizers import LeanOptimizer
 
 
 class LaProp(LeanOptimizer):

@@ -18,9 +18,9 @@ from paceline.algorithms.dreamer.world import (
 )
 from paceline.nn.latent.layers import Dense
 from paceline.nn.stand_ins import frozen
-from paceline.training.optimizers import Adam
 from paceline.training.run import Run
 from paceline.training.settings import setting
+from paceline.update.optimizers import Adam
 
 _PAPER = {
     "steps": 500_000,

@@ -12,7 +12,7 @@ from paceline.nn.latent.policy import LatentPolicy
 from paceline.nn.latent.senses import Decoder
 from paceline.nn.policy import legal_actions
 from paceline.returns.scan import parallel_scan
-from paceline.training.scan import scan
+from paceline.update.scan import scan
 
 Batch = Mapping[str, Any]
 

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from paceline.errors import UsageError
 from paceline.nn.stand_ins import Slot, distinct_slots
-from paceline.training import loss_scale
-from paceline.training.step_parts import (
+from paceline.update import loss_scale
+from paceline.update.step import (
     Metrics,
     TargetPairs,
     clip_factor,
@@ -78,7 +78,7 @@ class Update:
         """False if that was not asked for, or there is no compiler."""
         self._graph = None
         if self.compiled or cuda_graph:
-            from paceline.training.graph import TracedStep, compiler
+            from paceline.update.traced import TracedStep, compiler
 
             self._graph = TracedStep(self, compiler(backend, mode) if self.compiled else None, cuda_graph)
 

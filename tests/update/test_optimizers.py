@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from paceline.training.optimizers import Adam, RMSprop
+from paceline.update.optimizers import Adam, RMSprop
 
 PAIRS = {
     "adam": (

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from paceline.nn.kernels import rational_tanh
-from paceline.training import onednn
+from paceline.update import onednn
 
 aten = torch.ops.aten
 _SMALL_MATRIX, _ROWS_TO_REPAY_A_COPY = 128 * 128, 64

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from paceline.training import onednn
-from paceline.training.rewrites import REWRITES
+from paceline.update import onednn
+from paceline.update.rewrites import REWRITES
 
 
 @pytest.mark.parametrize("stack", [(), (2,)])

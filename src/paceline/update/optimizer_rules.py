@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 
-from paceline.training import optimizers
+from paceline.update import optimizers
 
 Group = dict[str, Any]
 

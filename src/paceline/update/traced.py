@@ -25,15 +25,15 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from paceline import tree
 from paceline.errors import UsageError, nearest
 from paceline.nn.stand_ins import distinct_slots, standing_in
-from paceline.training import loss_scale
-from paceline.training.cuda_graph import CapturedStep
-from paceline.training.optimizer_rules import Group, Rule, initial_state, rule_for
-from paceline.training.rewrites import REWRITES
-from paceline.training.scan import traced_with
-from paceline.training.step_parts import Metrics, clip_factor, move_targets, total_norm
+from paceline.update import loss_scale
+from paceline.update.capture import CapturedStep
+from paceline.update.optimizer_rules import Group, Rule, initial_state, rule_for
+from paceline.update.rewrites import REWRITES
+from paceline.update.scan import traced_with
+from paceline.update.step import Metrics, clip_factor, move_targets, total_norm
 
 if TYPE_CHECKING:
-    from paceline.training.update import Update
+    from paceline.update.update import Update
 
 # fallback_random: draw from torch's own stream, so that a seed means the same compiled or not.
 # size_asserts: the inputs' shapes are part of a graph's key, and checking costs as much as a small layer.
