@@ -1,0 +1,53 @@
+"""Each algorithm and preset must resolve to the settings that it had in version 0.1.0. New ones may appear.
+
+Left out are `threads`, `device` and `dataset`, which depend on the machine, and `compile`, whose automatic
+choice is free to change.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from gymnasium.spaces import Box
+
+from paceline.algorithms.catalogue import find_algorithm
+
+STORED = yaml.safe_load((Path(__file__).parents[1] / "stored" / "settings-1.yaml").read_text())
+CASES = [
+    (algorithm, case) for algorithm, cases in STORED["algorithms"].items() for case in cases if case != "base"
+]
+
+# Replay's size follows from the observations'. They are described here so that no simulator has to start.
+OBSERVATIONS = {
+    "Pendulum-v1": Box(-8, 8, (3,)),
+    "HalfCheetah-v5": Box(-np.inf, np.inf, (17,)),
+    "ALE/Pong-v5": Box(0, 255, (4, 84, 84), np.uint8),
+    "dmc/cartpole-swingup": Box(-np.inf, np.inf, (5,)),
+}
+
+
+def resolve(algorithm, env, given):
+    """What `train` would write to config.yaml. Nothing else in this file knows how settings are built."""
+    kind = find_algorithm(algorithm).Settings
+    settings = kind.read(kind.defaults(given, env, "cpu") | given).resolved(OBSERVATIONS[env])
+    return {name: getattr(settings, name) for name in settings.described()}
+
+
+@pytest.mark.parametrize(("algorithm", "case"), CASES)
+def test_the_settings_are_as_they_were(algorithm, case):
+    stored = STORED["algorithms"][algorithm]
+    expected = STORED["common"] | stored["base"] | stored[case]
+
+    preset, env = case.split(" on ")
+    given = {"preset": preset}
+    if algorithm in ("cql", "iql"):
+        # The dataset is looked for, but not read.
+        Path("empty/data").mkdir(parents=True)
+        Path("empty/data/metadata.json").touch()
+        given["dataset"] = "empty"
+
+    resolved = resolve(algorithm, env, given)
+
+    as_yaml = {name: list(value) if isinstance(value, tuple) else value for name, value in resolved.items()}
+    assert {name: value for name, value in as_yaml.items() if name in expected} == expected
