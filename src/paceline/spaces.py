@@ -189,3 +189,8 @@ def from_json(data: dict[str, Any]) -> Space:
         case "MultiBinary":
             return MultiBinary(data["n"])
     raise UsageError(f"Unknown kind of space: {data['type']!r}.")
+
+
+def bytes_in(space: Space) -> int:
+    """Of one value."""
+    return sum(array.nbytes for array in tree.leaves(zeros(space)))

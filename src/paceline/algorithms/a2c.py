@@ -52,5 +52,5 @@ class A2C(PolicyGradientAgent):
         loss = A2CLoss(**self.networks())
         self.learn_with(loss, RMSprop(loss.parameters(), settings.lr, eps=1e-5, foreach=True))
 
-    def batches(self, rollout: Rollout) -> Iterator[dict[str, Any]]:
+    def batches(self, rollout: Rollout) -> Iterator[Mapping[str, Any]]:
         return self.shuffled(rollout, size=None, epochs=1)

@@ -143,8 +143,11 @@ class DQN(OffPolicyAgent):
         self.policy.head.epsilon.fill_(epsilon := 1 + fallen * (settings.epsilon - 1))
         return super().schedule(remaining) | {"epsilon": epsilon}
 
-    def learn(self, batch: dict[str, Any], update: int) -> dict[str, Any]:
-        metrics = self.update(batch)
-        if update % self.settings.target_every == 0:
+    def most_together(self, update: int) -> int:
+        return min(super().most_together(update), 1 + -update % self.settings.target_every)
+
+    def learn(self, batches: dict[str, Any], updates: range) -> dict[str, Any]:
+        metrics = super().learn(batches, updates)
+        if updates[-1] % self.settings.target_every == 0:
             self.update.move_targets()
         return metrics

@@ -229,7 +229,7 @@ class PolicyGradientAgent(OnPolicyAgent):
         data |= {key: rollout[key] for key in ("state", "first", "valid") if states is not None}
         return data | {"advantage": advantage, "target": target}
 
-    def shuffled(self, rollout: Rollout, size: int | None, epochs: int) -> Iterator[dict[str, Any]]:
+    def shuffled(self, rollout: Rollout, size: int | None, epochs: int) -> Iterator[Mapping[str, Any]]:
         """Batches of `size` rows, by default all, with their advantages."""
         data, total = self.advantages(rollout), rollout["valid"].numel()
         if "state" in data:

@@ -16,6 +16,8 @@ from paceline.algorithms.policy_gradient import (
     standardized,
 )
 from paceline.collect.columns import Rollout
+from paceline.training.on_policy import flattened, minibatch_rows, valid_rows
+from paceline.training.run import Run
 from paceline.training.settings import setting
 from paceline.update.optimizers import Adam
 
@@ -108,5 +110,16 @@ class PPO(PolicyGradientAgent):
             self.loss.clip.fill_(self.settings.clip * remaining)
         return super().schedule(remaining)
 
-    def batches(self, rollout: Rollout) -> Iterator[dict[str, Any]]:
+    def batches(self, rollout: Rollout) -> Iterator[Mapping[str, Any]]:
         return self.shuffled(rollout, self.settings.batch_size, self.settings.epochs)
+
+    def learn(self, rollout: Rollout, run: Run) -> None:
+        """All the epochs in one call, unless the batches are sequences."""
+        settings, total = self.settings, rollout["valid"].numel()
+        if settings.recurrent:
+            super().learn(rollout, run)
+            return
+        data = flattened(self.advantages(rollout))
+        rows = minibatch_rows(valid_rows(rollout), total, min(settings.batch_size, total), settings.epochs)
+        self.metrics |= self.update.over(data, rows)
+        run.count_updates(len(rows), rows.numel())

@@ -68,5 +68,5 @@ class REDQ(SoftAgent, OffPolicyAgent):
         super().__init__(observation_space, action_space, settings)
         self.assemble(REDQLoss, settings.critics, subset=settings.subset)
 
-    def learn(self, batch: dict[str, Any], update: int) -> dict[str, Any]:
-        return self.update(batch, actor=update % self.settings.actor_every == 0)
+    def options_for(self, update: int) -> dict[str, Any]:
+        return {"actor": update % self.settings.actor_every == 0}

@@ -54,7 +54,5 @@ class TD3(DDPG):
             actor, critics_for(self.policy, settings, 2), self.action_space, self.policy.encoder, **noise
         )
 
-    def learn(self, batch: dict[str, Any], update: int) -> dict[str, Any]:
-        if update % self.settings.actor_every:
-            return self.update(batch, tau=0.0, actor=False)
-        return self.update(batch)
+    def options_for(self, update: int) -> dict[str, Any]:
+        return {"tau": 0.0, "actor": False} if update % self.settings.actor_every else {}

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from paceline import seeding, tree
-from paceline.collect import policies
+from paceline.collect import native_rollout, policies
 from paceline.collect.base import WARM_UP_VERSION, BaseCollector
 from paceline.collect.columns import Rollout, as_tensor, blank_column, episodes_as_columns
 from paceline.collect.episodes import Episodes, EpisodeTracker
 from paceline.collect.journal import Journal
 from paceline.collect.placement import CPU, Device, Placement, device_of, same_device
 from paceline.collect.policy_actor import Memory, PolicyActor
-from paceline.collect.recorder import Recorder
+from paceline.collect.recorder import Copies, Recorder
 from paceline.collect.tracing import named
 from paceline.collect.weights import Publisher, check_fit, layout_of
 from paceline.envs import BatchedEnv, arrays, make_env, sources
@@ -295,6 +295,29 @@ class Collector(BaseCollector):
         actor.begin(steps)
         before, after = self._recorder.begin(steps)
         env = self.env
+        if native_rollout.can_roll(actor, env) and not (self._traced or env.closed or env._reseed):
+            taken = native_rollout.roll(actor, env, steps, stop_at_episode_end, before, after)
+            try:
+                env._note_steps(taken)
+            except EnvDataError as error:
+                raise _blame(error, actor.columns["action"][taken - 1]) from None
+        else:
+            taken = self._take_steps(actor, steps, stop_at_episode_end, recurrent, before, after)
+        rollout = self._recorder.finish(taken)
+        return rollout | (
+            actor.columns if taken == steps else tree.map_leaves(lambda x: x[:taken], actor.columns)
+        )
+
+    def _take_steps(
+        self,
+        actor: Any,
+        steps: int,
+        stop_at_episode_end: bool,
+        recurrent: bool,
+        before: Copies,
+        after: Copies,
+    ) -> int:
+        env = self.env
         direct = env._reads_any_action and not env.closed and not env._reseed
         act, step, out = actor.act, env._checked_step if direct else env.step, env.out
         if self._traced:
@@ -313,10 +336,7 @@ class Collector(BaseCollector):
                 actor.finish_step()
             if stop_at_episode_end and (out.terminated.any() or out.truncated.any()):
                 break
-        rollout = self._recorder.finish(t + 1)
-        return rollout | (
-            actor.columns if t + 1 == steps else tree.map_leaves(lambda x: x[: t + 1], actor.columns)
-        )
+        return t + 1
 
 
 def _blame(error: EnvDataError, action: Any) -> Exception:

@@ -172,6 +172,11 @@ class BatchedEnv:
                 self._check_finite("next_obs", "reward", "obs")
         return self.out
 
+    def _note_steps(self, count: int) -> None:
+        """After steps that were taken without `step`, of which the last is in `out`."""
+        self._ticks += count
+        self._check_finite("next_obs", "reward", "obs")
+
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, through its wrappers, and return the results."""
         return [method(*args, **kwargs) for method in self.get_attr(name)]

@@ -15,6 +15,7 @@ from paceline.envs import sources
 from paceline.errors import TrainingError, UsageError
 from paceline.files import StrPath
 from paceline.nn import DeterministicPolicy
+from paceline.training import backends
 from paceline.training.agent import Agent
 from paceline.training.callback import Callback, EndedEarly
 from paceline.training.dashboards import require_dashboards
@@ -24,7 +25,7 @@ from paceline.training.run_folder import RunConfig, RunFolder, require_free
 from paceline.training.runtime import isolated, pick_device
 from paceline.training.settings import Settings
 from paceline.training.task import Task
-from paceline.update.update import can_compile
+from paceline.update.update import NATIVE
 
 log = logging.getLogger("paceline")
 
@@ -114,6 +115,8 @@ def resume(
     changes = {"steps": steps, "device": device, "ray_address": ray_address, "encoder": encoder}
     chosen = kind.read(config.values | {name: value for name, value in changes.items() if value is not None})
     chosen = dataclasses.replace(chosen, device=pick_device(chosen.device))
+    if chosen.compile_backend == NATIVE and chosen.device != "cpu":  # it has moved, so choose again
+        chosen = dataclasses.replace(chosen, compile=None, compile_backend=None)
     name = config.env if env is None else sources.name_of(env)
     with contextlib.closing(RunFolder(path, config.algorithm, name, exists=True)) as folder:
         return _run(config.algorithm, source, chosen, True, lambda: folder, quiet, callback)
@@ -193,10 +196,9 @@ def _train(agent: Agent, task: Task, folder: RunFolder, start: Callable[[], Run]
 
 def _resolved(settings: Settings, observation_space: Any) -> Any:
     """Settings with nothing left to `auto`. Only the plan decides, never the clock, so runs repeat."""
-    repays = settings.planned_updates >= settings.UPDATES_TO_REPAY_COMPILING
     spare = max(torch.get_num_threads() - settings.workers * settings.background, 1)
-    return dataclasses.replace(
+    settings = dataclasses.replace(
         settings.resolved(observation_space),
         threads=settings.threads or (1 if settings.is_small(observation_space) else spare),
-        compile=(repays if settings.compile is None else settings.compile) and can_compile(),
     )
+    return backends.naming(settings, backends.chosen(settings, observation_space))

@@ -78,7 +78,7 @@ class CpuActor:
             statistics = (_view(normalizer.mean), _view(normalizer.var), float(normalizer.clip))
         weights, biases = (tuple(_view(getattr(x, name)) for x in layers[::2]) for name in ("weight", "bias"))
         is_tanh = any(type(layer) is nn.Tanh for layer in layers)
-        self._network = (features, *statistics, weights, biases, is_tanh, outputs)
+        self.network = (features, *statistics, weights, biases, is_tanh, outputs)
 
         self._shape, self._dtype = (rows, *head.shape), policy.action_space.dtype
         self._width, self._one_choice = math.prod(head.shape), getattr(head, "single", False)
@@ -105,11 +105,16 @@ class CpuActor:
         """False once a layer, a hook or a tensor's memory has been added or replaced."""
         return self._structure() == self._built_for
 
+    def reads_in_place_for(self, action_space: Any) -> bool:
+        """Whether `act` is no more than its kernels on `network` and `sampling`, and acts in this space."""
+        fits = (self._shape[1:], self._dtype) == (action_space.shape, action_space.dtype)
+        return fits and not (self._copies or self._one_hots)
+
     def begin(self, steps: int) -> None:
         shape = (steps, self._shape[0], self._width)
         action, raw = np.empty(shape, self._dtype), np.empty(shape, self._raw_dtype)
         log_prob = np.empty(shape[:2], np.float32)
-        self._arguments = (*self._head, self._draw and self._draw(shape), action, raw, log_prob)
+        self.sampling = (*self._head, self._draw and self._draw(shape), action, raw, log_prob)
         self._action = action.reshape(steps, *self._shape)
         self.columns = {"action": self._action}
         if self._draw:
@@ -120,8 +125,8 @@ class CpuActor:
             target[...] = source
         for target, source, entry, value in self._one_hots:
             target[...] = source[:, entry] == value
-        kernels.mlp(*self._network)
-        self._sample(t, *self._arguments)
+        kernels.mlp(*self.network)
+        self._sample(t, *self.sampling)
         return self._action[t]
 
     def _structure(self) -> list[Any]:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from paceline import spaces, tree
 from paceline.envs import sources
 from paceline.errors import UsageError
+from paceline.training import backends
 from paceline.training.metrics_log import numbers
 from paceline.training.run import Run
 from paceline.training.settings import Settings, setting
@@ -69,6 +70,8 @@ class Agent:
         self.observation_space, self.action_space, self.settings = observation_space, action_space, settings
         self.metrics: dict[str, Any] = {}
         """The latest of each."""
+        self.backends = backends.with_fallbacks(settings, observation_space)
+        """The first is the one that its updates take."""
 
     def train(self, task: Task, run: Run) -> None:
         raise NotImplementedError
@@ -102,10 +105,16 @@ class Agent:
     def _parts(self) -> dict[str, Any]:
         return {tree.name(path): x for path, x in tree.items(vars(self)) if isinstance(x, nn.Module | Update)}
 
-    def update_options(self) -> dict[str, Any]:
-        settings = self.settings
+    def make_update(
+        self, loss: nn.Module, optimizer: Optimizer, may_compile: bool = True, **options: Any
+    ) -> Update:
+        settings, backend = self.settings, self.backends[0] if may_compile else None
+        options |= {"compile": True, "backend": backend} if backend else {}
         autocast = settings.autocast and getattr(torch, settings.autocast)
-        return {"compile": bool(settings.compile), "cuda_graph": settings.cuda_graph, "autocast": autocast}
+        update = Update(loss, optimizer, cuda_graph=settings.cuda_graph, autocast=autocast, **options)
+        if update.compiled:
+            update.backends = self.backends
+        return update
 
 
 class NetworkAgent(Agent):
@@ -122,13 +131,8 @@ class NetworkAgent(Agent):
         self.policy.to(settings.device)
         self.loss: Any = loss.to(settings.device)
         self.optimizer, self._rates = optimizer, [group["lr"] for group in optimizer.param_groups]
-        self.update = Update(
-            loss,
-            optimizer,
-            max_grad_norm=settings.max_grad_norm,
-            targets=targets,
-            tau=tau,
-            **self.update_options(),
+        self.update = self.make_update(
+            loss, optimizer, max_grad_norm=settings.max_grad_norm, targets=targets, tau=tau
         )
 
     def schedule(self, remaining: float) -> dict[str, float]:

@@ -1,11 +1,12 @@
 """The loop of algorithms that collect into replay and learn from it: in turn, or both at once."""
 
 import dataclasses
+import math
 from typing import Any, Self
 
 from gymnasium import Space
 
-from paceline import spaces, tree
+from paceline import spaces
 from paceline.errors import UsageError
 from paceline.replay import ReplayBuffer, SharedStorage
 from paceline.training.agent import Agent
@@ -50,7 +51,7 @@ class CollectingSettings(OnlineSettings):
     def resolved(self, observation_space: Space) -> Self:
         if self.background and self.collector == "local":
             raise UsageError("background needs workers to collect: use --collector sync, async or ray.")
-        size = sum(array.nbytes for array in tree.leaves(spaces.zeros(observation_space)))
+        size = spaces.bytes_in(observation_space)
         fitting = min(max(3 * 10**9 // max(size, 1), 1000), 10**6)
         return dataclasses.replace(
             super().resolved(observation_space), buffer_size=self.buffer_size or fitting
@@ -66,8 +67,8 @@ class CollectingAgent(Agent):
     def make_buffer(self, capacity: int, storage: SharedStorage | None = None) -> ReplayBuffer:
         raise NotImplementedError
 
-    def replay(self, buffer: ReplayBuffer, run: Run) -> None:
-        """Sample a batch and learn from it. Count that in `run`, and leave what it reports in `metrics`."""
+    def replay(self, buffer: ReplayBuffer, run: Run, updates: int) -> None:
+        """Learn from so many batches. Count them in `run`, and leave what they report in `metrics`."""
         raise NotImplementedError
 
     def train(self, task: Task, run: Run) -> None:
@@ -98,8 +99,8 @@ class CollectingAgent(Agent):
 
     def _catch_up(self, step: int, buffer: ReplayBuffer, run: Run) -> None:
         start, made = self.learning_from
-        while run.updates + 1 <= made + (step - start) * self.settings.update_ratio:
-            self.replay(buffer, run)
+        if (due := math.floor(made + (step - start) * self.settings.update_ratio) - run.updates) > 0:
+            self.replay(buffer, run, due)
 
     def _train_beside(self, collector: Any, buffer: ReplayBuffer, run: Run) -> None:
         def report(most: int) -> None:
@@ -116,7 +117,7 @@ class CollectingAgent(Agent):
             with run.phases["wait" if run.updates else "warm_up"]:
                 if next(due, None) is None:
                     break
-            self.replay(buffer, run)
+            self.replay(buffer, run, 1)
             if run.updates % self.settings.publish_every == 0:
                 # First, so that weights that have diverged never reach an env. The run is not over yet.
                 report(most=self.settings.steps - 1)

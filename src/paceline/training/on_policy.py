@@ -1,5 +1,6 @@
 """The loop of algorithms that learn from each rollout once and then drop it."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,12 +13,19 @@ from paceline.collect.columns import Rollout
 from paceline.training.agent import NetworkAgent
 from paceline.training.run import Run
 from paceline.training.task import Task
+from paceline.update.step import Batch, batches_of
 
 
 class OnPolicyAgent(NetworkAgent):
-    def batches(self, rollout: Rollout) -> Iterable[dict[str, Any]]:
+    def batches(self, rollout: Rollout) -> Iterable[Batch]:
         """What to update on, in turn, for this rollout."""
         raise NotImplementedError
+
+    def learn(self, rollout: Rollout, run: Run) -> None:
+        """Make this rollout's updates. Count them in `run`, and leave what they report in `metrics`."""
+        for batch in self.batches(rollout):
+            self.metrics |= self.update(batch)
+            run.count_updates(1, batch["target"].numel())
 
     def train(self, task: Task, run: Run) -> None:
         collector, encoder, settings = task.collector(self.policy), self.policy.encoder, self.settings
@@ -33,9 +41,8 @@ class OnPolicyAgent(NetworkAgent):
             rows = valid_rows(rollout)
             self.metrics |= self.schedule(run.remaining)
             with run.phases["update"]:
-                for batch in self.batches(rollout) if calibrated and len(rows) else ():
-                    self.metrics |= self.update(batch)
-                    run.count_update(batch["target"].numel())
+                if calibrated and len(rows):
+                    self.learn(rollout, run)
                 # Only now, so that the loss saw the same features as the policy that acted.
                 if encoder.normalizer is not None:
                     encoder.update(tree.map_leaves(lambda x: x.flatten(0, 1)[rows], rollout["obs"]))  # noqa: B023
@@ -56,25 +63,34 @@ def valid_rows(rollout: Rollout) -> Tensor:
     return rollout["valid"].flatten().nonzero().squeeze(1)
 
 
-def minibatches(data: dict[str, Any], rows: Tensor, size: int, epochs: int) -> Iterator[dict[str, Any]]:
-    """Shuffle `rows` of `[T, N, ...]` data into batches of `size`, `epochs` times over.
+def flattened(data: dict[str, Any]) -> dict[str, Any]:
+    return tree.map_leaves(lambda leaf: leaf.flatten(0, 1), data)
 
-    All have one shape, so that one compiled graph serves: the last is topped up with rows seen already.
+
+def minibatch_rows(rows: Tensor, total: int, size: int, epochs: int) -> Tensor:
+    """Shuffle `rows`, which are among `total`, into lines of `size`, `epochs` times over.
+
+    All have one length, so that one graph serves: an epoch's last is topped up with rows seen already.
     """
-    flat = [leaf.flatten(0, 1) for leaf in tree.leaves(data)]
-    for _ in range(epochs):
-        if len(rows) == size == len(flat[0]):  # order does not matter within a batch
-            yield tree.unflatten(data, flat)
-            continue
+    if len(rows) == size == total:  # order does not matter within a batch
+        return rows.repeat(epochs, 1)
+    orders = torch.stack([torch.randperm(len(rows), device=rows.device) for _ in range(epochs)])
+    if len(rows) % size:
         wanted = -(-len(rows) // size) * size
-        order = rows[torch.randperm(len(rows), device=rows.device)].repeat(-(-wanted // len(rows)))[:wanted]
-        for chosen in order.view(-1, size):
-            yield tree.unflatten(data, [leaf.index_select(0, chosen) for leaf in flat])
+        orders = orders.repeat(1, -(-wanted // len(rows)))[:, :wanted]
+    return (orders if len(rows) == total else rows[orders]).reshape(-1, size)
 
 
-def sequence_minibatches(
-    data: dict[str, Any], length: int, size: int, epochs: int
-) -> Iterator[dict[str, Any]]:
+def minibatches(data: dict[str, Any], rows: Tensor, size: int, epochs: int) -> Iterator[Batch]:
+    """Of `[T, N, ...]` data, as `minibatch_rows` chooses them."""
+    flat = flattened(data)
+    total = len(tree.leaves(flat)[0])
+    if len(rows) == size == total:
+        return itertools.repeat(flat, epochs)
+    return batches_of(flat, minibatch_rows(rows, total, size, epochs))
+
+
+def sequence_minibatches(data: dict[str, Any], length: int, size: int, epochs: int) -> Iterator[Batch]:
     """As `minibatches`, but of whole pieces of `length` steps: `[length, size // length, ...]`."""
     pieces = tree.map_leaves(lambda leaf: leaf.unflatten(0, (-1, length)).movedim(1, 2), data)
     rows = torch.arange(data["valid"].numel() // length, device=data["valid"].device)

@@ -9,11 +9,13 @@ _SECONDS_BETWEEN_LINES = 30.0
 
 
 class Progress:
-    def __init__(self, title: str, total: int, quiet: bool, start: int = 0) -> None:
+    def __init__(self, title: str, total: int, quiet: bool, start: int, backend: str | None) -> None:
         self._total, self._quiet, self._start = total, quiet, start
         self._started = self._printed_at = time.monotonic()
         self._printed_tenth = 10 * start // total
         self._bar: Any = None
+        if not quiet:
+            print(f"Update backend: {backend or 'eager'}", file=sys.stderr)
         if start and not quiet:
             print(f"Going on from step {start:,}.", file=sys.stderr)
         if not quiet and sys.stderr.isatty():

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from paceline import tree
 from paceline.nn import Normalizer
 
 _CALIBRATION_BATCHES = 16
@@ -24,13 +25,23 @@ class ReplayStatistics(nn.Module):
         for _ in range(_CALIBRATION_BATCHES):
             self._count(sample())
 
-    def scaled_reward(self, batch: dict[str, Any], update: int) -> Tensor:
-        """The rewards over their root mean square. Now and then, this also counts the batch."""
-        if update % _UPDATES_BETWEEN == 0 or (
-            self._scale_rewards and not self._paid and batch["reward"].any()
-        ):
-            self._count(batch)
-        return batch["reward"] * self._factor if self._scale_rewards else batch["reward"]
+    def updates_with_one_scale(self, update: int) -> int:
+        """From this one on."""
+        return 1 if self._awaits_reward else _UPDATES_BETWEEN - update % _UPDATES_BETWEEN
+
+    def scaled_reward(self, batches: dict[str, Any], update: int, count: int = 1) -> Tensor:
+        """The rewards over their root mean square, in `count` batches for the updates from `update` on.
+
+        Now and then, this also counts the first batch.
+        """
+        if update % _UPDATES_BETWEEN == 0 or (self._awaits_reward and batches["reward"].any()):
+            counted = {key: batches[key] for key in ("obs", "reward")}
+            self._count(counted if count == 1 else tree.map_leaves(lambda x: x[: len(x) // count], counted))
+        return batches["reward"] * self._factor if self._scale_rewards else batches["reward"]
+
+    @property
+    def _awaits_reward(self) -> bool:
+        return self._scale_rewards and not self._paid
 
     def get_extra_state(self) -> tuple[bool, float]:
         return self._paid, self._factor

@@ -14,7 +14,7 @@ from paceline.collect import Episodes, streams
 from paceline.errors import TrainingError, UsageError
 from paceline.replay import ReplayBuffer
 from paceline.replay.increments import Increments
-from paceline.training import checkpoints, policy_file, state_file
+from paceline.training import backends, checkpoints, policy_file, state_file
 from paceline.training.callback import Callback, EndedEarly, LiveRun
 from paceline.training.dashboards import open_dashboards
 from paceline.training.evaluations import Evaluations
@@ -39,7 +39,7 @@ class Run:
         quiet: bool,
         callback: Callback | None = None,
     ) -> None:
-        self.path, self._agent, self._evaluations = folder.path, agent, evaluations
+        self.path, self._folder, self._agent, self._evaluations = folder.path, folder, agent, evaluations
         self.settings = settings = agent.settings
         self._latest, self._resumed = _to_resume_from(self.path) if folder.exists else (None, {})
         self.step, self.updates, self.samples, self._score = self._resumed.get("counts", (0, 0, 0, None))
@@ -62,7 +62,7 @@ class Run:
                     checkpoints.remove(later)
             self._log = MetricsLog(self.path / METRICS, self._resumed.get("log"))
             self._dashboards = open_dashboards(self.path, config, self.step)
-        self._progress = Progress(folder.title, settings.steps, quiet, self.step)
+        self._progress = Progress(folder.title, settings.steps, quiet, self.step, agent.backends[0])
 
     @property
     def remaining(self) -> float:
@@ -97,8 +97,9 @@ class Run:
             self._live.set_attr(name, value)
         streams.set_random_streams(resumed["streams"])
 
-    def count_update(self, rows: int) -> None:
-        self.updates += 1
+    def count_updates(self, updates: int, rows: int) -> None:
+        """`rows`: in all of them."""
+        self.updates += updates
         self.samples += rows
 
     def advance(self, steps: int, episodes: Episodes | None, metrics: Mapping[str, Tensor | float]) -> None:
@@ -153,6 +154,7 @@ class Run:
         with self._writing(), checkpoints.writing(self.path, self.step, self._score, self._latest) as folder:
             checkpoints.write_synced(folder / checkpoints.POLICY, policy_file.to_bytes(self._agent.policy))
             if whole:
+                self._note_backend()
                 self._save_state(folder)
         self._saved_step, self._saved_at = self.step, time.monotonic()
         if whole:
@@ -174,6 +176,12 @@ class Run:
             dashboard.close(failed=error is not None)
         if self._profiler:
             self._profiler.close(failed=error is not None)
+
+    def _note_backend(self) -> None:
+        """If the updates have fallen back to another, a resumed run has to take that one too."""
+        if (taken := backends.naming(self.settings, self._agent.backends[0])) != self.settings:
+            self.settings = taken
+            self._folder.write_config(taken)
 
     def _save_state(self, folder: Path) -> None:
         # Workers that write into replay have to pause. Any others that are at work may go on.

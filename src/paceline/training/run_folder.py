@@ -41,6 +41,8 @@ class RunConfig:
     @classmethod
     def read(cls, path: Path) -> Self:
         values = read_config(path)
+        if "format_version" in values:  # a run wrote it, perhaps when there was no other backend
+            values.setdefault("compile_backend", "inductor" if values.get("compile") == "true" else None)
         checkpoints.require_known_format(values.pop("format_version", FORMAT_VERSION), path)
         return cls(path, str(values.pop("algorithm", "")), str(values.pop("env", sources.UNNAMED)), values)
 

@@ -60,7 +60,7 @@ class Settings:
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {}
     """For each preset, what it changes."""
-    # Compiling takes about 20 s (5 s once cached) and saves about 1 ms an update on small networks.
+    # Inductor takes about 20 s (5 s once cached) and saves about 1 ms an update.
     UPDATES_TO_REPAY_COMPILING: ClassVar[int] = 20_000
 
     # What holds for the algorithms that have no such setting.
@@ -77,8 +77,9 @@ class Settings:
     threads: int | None = setting(
         None, "torch's CPU threads; auto is 1 for small networks", least=1, most=1024
     )
-    compile: bool | None = setting(
-        None, "compile the update; auto does when the run is long enough to repay it"
+    compile: bool | None = setting(None, "compile the update; auto does wherever that repays")
+    compile_backend: str | None = setting(
+        None, "native, inductor or another of torch.compile's; auto goes by the networks and the run's length"
     )
     cuda_graph: bool = setting(False, "capture the update as a CUDA graph")
     autocast: Literal["bfloat16", "float16"] | None = setting(None, "compute the loss in bfloat16 or float16")

@@ -1,6 +1,7 @@
 """Agents that learn from single transitions in replay: of what they collect, or of a dataset."""
 
 import dataclasses
+import itertools
 from typing import Any, Literal, Self
 
 import torch
@@ -18,6 +19,7 @@ from paceline.training.task import Task
 
 _KEYS = ("obs", "action", "next_obs", "discount", "weight")
 _UPDATES_BETWEEN_REPORTS = 10
+_BYTES_SAMPLED_AT_ONCE = 2**18
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,10 +78,32 @@ class ReplayAgent(NetworkAgent):
         self.statistics = ReplayStatistics(
             lambda obs: self.policy.encoder.update(obs), settings.normalize_reward
         )
+        # Priorities change with each update, and large batches would push each other out of the cache.
+        fitting = _BYTES_SAMPLED_AT_ONCE // (
+            2 * settings.batch_size * max(spaces.bytes_in(observation_space), 16)
+        )
+        most = 1 if settings.prioritized else max(fitting, 1)
+        self._rows = torch.arange(most * settings.batch_size, device=settings.device).view(most, -1)
 
-    def learn(self, batch: dict[str, Any], update: int) -> dict[str, Any]:
-        """Make update number `update`, counted from 1."""
-        return self.update(batch)
+    def options_for(self, update: int) -> dict[str, Any]:
+        """What `Update` is given for update number `update`, counted from 1."""
+        return {}
+
+    def most_together(self, update: int) -> int:
+        """How many updates, from this one on, can be sampled for and made with nothing done between them."""
+        return min(len(self._rows), self.statistics.updates_with_one_scale(update))
+
+    def learn(self, batches: dict[str, Any], updates: range) -> dict[str, Any]:
+        """Make the updates with these numbers. `batches` has the rows of each, one batch after another."""
+        if len(updates) == 1:
+            return self.update(batches, **self.options_for(updates[0]))
+        metrics: dict[str, Any] = {}
+        done = 0
+        for options, alike in itertools.groupby(updates, self.options_for):
+            rows = self._rows[done : done + len(list(alike))]
+            metrics |= self.update.over(batches, rows, **options)
+            done += len(rows)
+        return metrics
 
     def make_buffer(self, capacity: int, storage: SharedStorage | None = None) -> ReplayBuffer:
         settings = self.settings
@@ -98,21 +122,23 @@ class ReplayAgent(NetworkAgent):
             device=None if settings.device == "cpu" else settings.device,
         )
 
-    def replay(self, buffer: ReplayBuffer, run: Run) -> None:
-        with run.phases["sample"]:
-            if not run.updates:
-                self.statistics.calibrate(buffer.sample)
-                self.update.move_targets()  # they have statistics too
-            sampled = buffer.sample()
-            run.count_update(self.settings.batch_size)
-            batch = {key: sampled[key] for key in _KEYS if key in sampled}
-            batch["reward"] = self.statistics.scaled_reward(sampled, run.updates)
-        with run.phases["update"]:
-            self.metrics |= self.learn(batch, run.updates)
-            if self.settings.prioritized:  # a loss that is not finite is the run's to report
-                buffer.update_priority(
-                    sampled["index"], self.metrics["error"].nan_to_num(0, 0).clamp(max=1e20)
-                )
+    def replay(self, buffer: ReplayBuffer, run: Run, updates: int) -> None:
+        size, end = self.settings.batch_size, run.updates + updates + 1
+        while (first := run.updates + 1) < end:
+            with run.phases["sample"]:
+                if first == 1:
+                    self.statistics.calibrate(buffer.sample)
+                    self.update.move_targets()  # they have statistics too
+                count = min(end - first, self.most_together(first))
+                sampled = buffer.sample(count * size)
+                run.count_updates(count, count * size)
+                batches = {key: sampled[key] for key in _KEYS if key in sampled}
+                batches["reward"] = self.statistics.scaled_reward(sampled, first, count)
+            with run.phases["update"]:
+                self.metrics |= self.learn(batches, range(first, first + count))
+                if self.settings.prioritized:  # a loss that is not finite is the run's to report
+                    errors = self.metrics["error"].nan_to_num(0, 0).clamp(max=1e20)
+                    buffer.update_priority(sampled["index"], errors)
 
     def _stacked_frames(self) -> int:
         return 1
@@ -140,6 +166,6 @@ class OfflineAgent(ReplayAgent):
         run.begin(buffer=self.buffer, rows=False)
         while run.step < self.settings.steps:
             self.metrics |= self.schedule(run.remaining)
-            for _ in range(updates := min(_UPDATES_BETWEEN_REPORTS, self.settings.steps - run.step)):
-                self.replay(self.buffer, run)
+            updates = min(_UPDATES_BETWEEN_REPORTS, self.settings.steps - run.step)
+            self.replay(self.buffer, run, updates)
             run.advance(updates, None, self.metrics)

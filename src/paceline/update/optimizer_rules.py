@@ -65,15 +65,15 @@ def _sgd(
     parameter.sub_(rate * gradient)
 
 
-_ADAM = Rule(
+ADAM = Rule(
     lambda _: ("step", "exp_avg", "exp_avg_sq"),
     lambda g: (g["lr"], g["weight_decay"], g["eps"], 1 - g["betas"][0], 1 - g["betas"][1]),
     _adam,
     ("amsgrad", "maximize"),
 )
 _RULES: dict[type, Rule] = {
-    Adam: _ADAM,
-    AdamW: _ADAM,
+    Adam: ADAM,
+    AdamW: ADAM,
     RMSprop: Rule(
         lambda _: ("step", "square_avg"),
         lambda g: (g["lr"], g["weight_decay"], g["eps"], 1 - g["alpha"]),
@@ -87,7 +87,7 @@ _RULES: dict[type, Rule] = {
         ("dampening", "maximize"),
     ),
 }
-_RULES |= {optimizers.Adam: _ADAM, optimizers.RMSprop: _RULES[RMSprop]}
+_RULES |= {optimizers.Adam: ADAM, optimizers.RMSprop: _RULES[RMSprop]}
 
 
 def rule_for(optimizer: Optimizer) -> Rule | None:

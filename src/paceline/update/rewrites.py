@@ -38,12 +38,18 @@ def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, **scales: Any)
     return (torch.mm if left.ndim == 2 else torch.bmm)(left, right) + bias
 
 
+def _norms(tensors: list[Tensor], order: float = 2) -> Any:
+    """So that they fuse with the gradients' last operations."""
+    return [x.square().sum().sqrt() for x in tensors] if order == 2 else NotImplemented
+
+
 def _is_plain(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32
 
 
 REWRITES: dict[Any, Any] = {
     aten.tanh.default: _tanh,
+    aten._foreach_norm.Scalar: _norms,
     aten.mm.default: _product,
     aten.bmm.default: _product,
     aten.addmm.default: _product_with_bias,

@@ -1,7 +1,8 @@
 """A recurrence over time that compiles once, however long the sequence is.
 
-Eagerly it is a plain loop. In a traced `Update` it is one opaque operation that loops over a compiled step,
-and so is its backward pass. That reuses each step's matrix products, and computes the cheap rest again.
+Eagerly and natively it is a plain loop. In torch's graphs it is one opaque operation that loops over a
+compiled step, and so is its backward pass. That reuses each step's matrix products, and computes
+the cheap rest again.
 """
 
 import contextlib
@@ -14,9 +15,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from paceline.nn.stand_ins import slots_of, standing_in
+from paceline.update.compat import TorchDispatchMode
 
 Step = Callable[[Tensor, Tensor], Tensor]
 Builder = Callable[[Callable[..., Any], list[Tensor]], Callable[..., Any]]

@@ -1,40 +1,146 @@
-"""The parts of an update that the eager and the compiled path share."""
+"""The step itself: forward and backward, then unscale, clip, apply, and move the targets.
 
-from typing import Any
+The eager backend runs this, and the others trace it.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from paceline import tree
 from paceline.errors import UsageError
+from paceline.nn.stand_ins import Slot, distinct_slots
+from paceline.update import loss_scale
 
+Batch = Mapping[str, Any]
+Options = Mapping[str, Any]
 Metrics = dict[str, Tensor]
-TargetPairs = list[tuple[Tensor, Tensor]]
+Apply = Callable[[int, Tensor | None], None]
+"""Takes the step of the optimiser with this number, unless the tensor is given and false."""
+
+READS_A_VALUE = (
+    "The loss reads a tensor's value in Python (an `if`, `.item()` or a boolean index), so it "
+    "cannot be one graph. Use torch.where, or pass compile=False."
+)
 
 
-def split_result(result: Any) -> tuple[Tensor, Metrics]:
-    """The scalar to minimise, and detached metrics that include it as `loss`."""
-    is_pair = isinstance(result, tuple) and len(result) == 2 and tree.is_mapping(result[1])
-    if not (is_pair and isinstance(result[0], Tensor) and result[0].numel() == 1):
-        raise UsageError(
-            "A loss must return (scalar, metrics): a tensor of one element and a dict of tensors."
-        )
-    value, metrics = result
-    return value, {name: torch.as_tensor(x).detach() for name, x in {**metrics, "loss": value}.items()}
+class Untraceable(UsageError):
+    """A step that can only be taken eagerly."""
 
 
-def total_norm(norms: list[Tensor]) -> Tensor:
-    return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+class Target(NamedTuple):
+    """One tensor of a target network, and its original."""
+
+    online: Slot
+    copy: Slot
+    is_buffer: bool
+
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        return self.online[0][self.online[1]], self.copy[0][self.copy[1]]
 
 
-def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
-    """What to multiply gradients of this joint norm by, as in `clip_grad_norm_`."""
-    return (max_norm / (norm + 1e-6)).clamp(max=1.0)
+def targets_of(module: nn.Module, target: nn.Module) -> list[Target]:
+    ours, theirs = distinct_slots(module), distinct_slots(target)
+    if [(name, x[name].shape) for x, name in ours] != [(name, x[name].shape) for x, name in theirs]:
+        raise UsageError("A target must be a copy of its module, but their tensors differ.")
+    saved = set(map(id, module.state_dict(keep_vars=True).values()))
+    return [
+        Target((online, name), (copy, name), not isinstance(online[name], nn.Parameter))
+        for (online, name), (copy, _) in zip(ours, theirs, strict=True)
+        if id(online[name]) in saved and online[name] is not copy[name]
+    ]
 
 
-def move_targets(parameters: TargetPairs, buffers: TargetPairs, tau: float) -> None:
-    """Buffers, such as running statistics, are averages already, so they are copied."""
-    if parameters and tau:
-        torch._foreach_lerp_([target for _, target in parameters], [online for online, _ in parameters], tau)
-        for online, target in buffers:
-            target.copy_(online)
+@dataclasses.dataclass
+class Step:
+    loss: nn.Module
+    optimizers: list[Optimizer]
+    targets: list[Target]
+    max_grad_norm: float | None
+    autocast: torch.dtype | None
+
+    def __post_init__(self) -> None:
+        self.device = self.optimizers[0].param_groups[0]["params"][0].device
+        self.scale = loss_scale.initial_state(self.device) if self.autocast is torch.float16 else None
+
+    def parameters(self) -> list[list[Tensor]]:
+        """Each optimiser's."""
+        return [
+            [p for group in optimizer.param_groups for p in group["params"]] for optimizer in self.optimizers
+        ]
+
+    def forget_gradients(self) -> None:
+        for parameters in self.parameters():
+            for parameter in parameters:
+                parameter.grad = None
+
+    def take(self, batch: Batch, tau: float, options: Options) -> Metrics:
+        """Eagerly."""
+        self.forget_gradients()
+        with torch.enable_grad():
+            value, metrics = self.forward(batch, options, self.scale)
+            value.backward()
+        return metrics | self.finish_eagerly(tau)
+
+    def forward(self, batch: Batch, options: Options, scale: Tensor | None) -> tuple[Tensor, Metrics]:
+        """The scalar to differentiate, and detached metrics that include `loss`."""
+        casting = self.autocast and torch.autocast(self.device.type, self.autocast, cache_enabled=False)
+        with casting or contextlib.nullcontext():
+            result = self.loss(batch, **options)
+        is_pair = isinstance(result, tuple) and len(result) == 2 and tree.is_mapping(result[1])
+        if not (is_pair and isinstance(result[0], Tensor) and result[0].numel() == 1):
+            raise UsageError(
+                "A loss must return (scalar, metrics): a tensor of one element and a dict of tensors."
+            )
+        value, metrics = result
+        metrics = {name: torch.as_tensor(x).detach() for name, x in {**metrics, "loss": value}.items()}
+        return value if scale is None else value * scale[0], metrics
+
+    @torch.no_grad()
+    def finish(
+        self, gradients: list[list[Tensor]], apply: Apply, tau: float, scale: Tensor | None
+    ) -> Metrics:
+        """All that follows the backward pass. It changes `gradients`, each optimiser's, in place."""
+        finite = None if scale is None else loss_scale.unscale([x for own in gradients for x in own], scale)
+        norms = []
+        for number, own in enumerate(gradients):
+            if self.max_grad_norm is not None and own:
+                norms.append(_joint_norm(torch._foreach_norm(own)))
+                torch._foreach_mul_(own, (self.max_grad_norm / (norms[-1] + 1e-6)).clamp(max=1.0))
+            apply(number, finite)
+        self.move_targets(tau)
+        return {"grad_norm": _joint_norm(norms)} if norms else {}
+
+    def finish_eagerly(self, tau: float) -> Metrics:
+        """From each parameter's `grad`, with the optimisers' own `step`."""
+
+        def apply(number: int, finite: Tensor | None) -> None:
+            if finite is None or finite:
+                self.optimizers[number].step()
+
+        gradients = [[p.grad for p in own if p.grad is not None] for own in self.parameters()]
+        return self.finish(gradients, apply, tau, self.scale)
+
+    @torch.no_grad()
+    def move_targets(self, tau: float) -> None:
+        """Buffers, such as running statistics, are averages already, so they are copied."""
+        weights = [target.tensors() for target in self.targets if not target.is_buffer]
+        if weights and tau:
+            torch._foreach_lerp_([copy for _, copy in weights], [online for online, _ in weights], tau)
+            for online, copy in (target.tensors() for target in self.targets if target.is_buffer):
+                copy.copy_(online)
+
+
+def batches_of(data: Batch, rows: Tensor) -> Iterator[Batch]:
+    """One for each line of `rows`. What is not a tensor is passed on whole."""
+    for line in rows:
+        yield tree.map_leaves(lambda x: x.index_select(0, line) if isinstance(x, Tensor) else x, data)  # noqa: B023
+
+
+def _joint_norm(norms: Sequence[Tensor]) -> Tensor:
+    return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(list(norms)))

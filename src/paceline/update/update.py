@@ -1,29 +1,24 @@
-"""One gradient step, run eagerly or as a single compiled graph."""
+"""`Update`: a gradient step, on whichever backend."""
 
-import contextlib
 import logging
-import os
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline.errors import UsageError
-from paceline.nn.stand_ins import Slot, distinct_slots
-from paceline.update import loss_scale
-from paceline.update.step import (
-    Metrics,
-    TargetPairs,
-    clip_factor,
-    move_targets,
-    split_result,
-    total_norm,
-)
+from paceline import tree
+from paceline.errors import PacelineError, UsageError
+from paceline.update import compat
+from paceline.update.native.backend import NativeBackend
+from paceline.update.step import Batch, Metrics, Options, Step, Untraceable, batches_of, targets_of
+from paceline.update.torch_backend import CompileError, TorchBackend, missing_compiler
+from paceline.update.traced import TracedStep
 
 log = logging.getLogger("paceline")
+
+NATIVE, INDUCTOR = "native", "inductor"
 
 
 class Update:
@@ -39,10 +34,12 @@ class Update:
         max_grad_norm: the norm that each optimiser's gradient is clipped to.
         targets: `(module, target)` pairs inside `loss`. After the step, each target's parameters move a
             fraction `tau` of the way to the module's, and its buffers all of it.
-        compile: trace all of the above into one graph, and compile that with Inductor, once for each
-            shape of batch. The loss must not read a tensor's value in Python. Where there is no C++
-            compiler, the update says so and runs eagerly.
-        backend, mode: as for `torch.compile`. The mode is Inductor's, less its own CUDA graphs.
+        compile: trace all of the above into one graph for `backend`, once for each shape of batch. The
+            loss must not read a tensor's value in Python.
+        backend: any of `torch.compile`'s; or `"native"`, which implies `compile`. That is the fastest for
+            small networks on a CPU, is ready at once, and needs no C++ compiler. Where Inductor has none
+            that works, the update says so and runs eagerly.
+        mode: Inductor's, less its own CUDA graphs.
         cuda_graph: capture the traced graph, compiled or not, and replay it at a single launch.
         autocast: `torch.bfloat16` or `torch.float16`, to run the loss in. With the latter, the loss is
             scaled, and a step whose gradients overflow is skipped.
@@ -62,25 +59,42 @@ class Update:
         cuda_graph: bool = False,
         autocast: torch.dtype | None = None,
     ) -> None:
-        self.loss = loss
-        self.optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
-        self.max_grad_norm, self.tau, self.autocast = max_grad_norm, tau, autocast
-        self._targets = [pair for module, target in targets for pair in _paired_slots(module, target)]
-        self._device = self.optimizers[0].param_groups[0]["params"][0].device
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise UsageError(f"max_grad_norm must be positive, or None, not {max_grad_norm}.")
         if autocast not in (None, torch.bfloat16, torch.float16):
             raise UsageError(f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast!r}.")
-        if cuda_graph and not is_cuda(self._device):
-            raise UsageError(f"cuda_graph needs a CUDA device, but the parameters are on {self._device}.")
-        self._loss_scale = loss_scale.initial_state(self._device) if autocast is torch.float16 else None
-        self.compiled = compile and can_compile()
-        """False if that was not asked for, or there is no compiler."""
-        self._graph = None
-        if self.compiled or cuda_graph:
-            from paceline.update.traced import TracedStep, compiler
+        self.loss, self.tau = loss, tau
+        self.optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
+        moved = [one for module, target in targets for one in targets_of(module, target)]
+        self._step = Step(loss, self.optimizers, moved, max_grad_norm, autocast)
+        device = self._step.device
+        if cuda_graph and not is_cuda(device):
+            raise UsageError(f"cuda_graph needs a CUDA device, but the parameters are on {device}.")
+        if backend == NATIVE and (cuda_graph or device.type != "cpu"):
+            raise UsageError(f"The native backend runs on the CPU, but the parameters are on {device}.")
+        self._mode, self._cuda_graph = mode, cuda_graph
+        if compile and backend == INDUCTOR and (name := missing_compiler()):
+            log.warning(
+                "No C++ compiler was found (%s), so updates run eagerly. Install one to speed them up.", name
+            )
+            compile = False
+        # The one in use, where None is the eager one; then any to go on with if a step cannot be traced or
+        # compiled. Updates that are given one list fall back together.
+        self.backends = [backend if compile or backend == NATIVE else None]
+        self._follow_backends()
 
-            self._graph = TracedStep(self, compiler(backend, mode) if self.compiled else None, cuda_graph)
+    @property
+    def compiled(self) -> bool:
+        """False if that was not asked for, or there is no compiler that works."""
+        return self.backends[0] is not None
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        return self._step.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        self._step.max_grad_norm = value
 
     def __call__(self, batch: Mapping[str, Any], *, tau: float | None = None, **options: Any) -> Metrics:
         """Take one step. Returns the loss's metrics, `loss`, and `grad_norm` if clipping, as tensors.
@@ -88,93 +102,106 @@ class Update:
         `tau` applies to this step alone, and `options` go to the loss. Each choice gets a graph of its own.
         """
         tau = self.tau if tau is None else tau
-        if self._graph and self._graph.is_whole:
-            return self._graph(batch, tau, options)
-        groups = [
-            [p for group in optimizer.param_groups for p in group["params"]] for optimizer in self.optimizers
-        ]
-        for parameters in groups:
-            for parameter in parameters:
-                parameter.grad = None
-        if self._graph:
-            metrics = self._graph(batch, tau, options)
-        else:
-            with torch.enable_grad():
-                value, metrics = self._forward(batch, options)
-                (value if self._loss_scale is None else value * self._loss_scale[0]).backward()
-        with torch.no_grad():
-            gradients = [[p.grad for p in parameters if p.grad is not None] for parameters in groups]
-            every = [gradient for own in gradients for gradient in own]
-            finite = self._loss_scale is None or bool(loss_scale.unscale(every, self._loss_scale))
-            norms = []
-            for optimizer, own in zip(self.optimizers, gradients, strict=True):
-                if self.max_grad_norm is not None and own:
-                    norms.append(total_norm(list(torch._foreach_norm(own))))
-                    torch._foreach_mul_(own, clip_factor(norms[-1], self.max_grad_norm))
-                if finite:
-                    optimizer.step()
-            self.move_targets(tau)
-        return metrics | ({"grad_norm": total_norm(norms)} if norms else {})
+        run = self._prepared(batch, None, tau, options)
+        return run() if run else self._step.take(batch, tau, options)
+
+    def over(
+        self, data: Mapping[str, Any], rows: Tensor, *, tau: float | None = None, **options: Any
+    ) -> Metrics:
+        """Take a step for each line of `rows`, a `[steps, batch]` index into the first axis of `data`.
+
+        It returns the last step's metrics, and equals calling the update on each of those batches in turn.
+        Natively, it is much quicker than that.
+        """
+        tau, rows = self.tau if tau is None else tau, _checked_rows(data, rows)
+        if self._traced and self._traced.is_whole and (run := self._prepared(data, rows, tau, options)):
+            return run()
+        for batch in batches_of(data, rows):
+            metrics = self(batch, tau=tau, **options)
+        return metrics
 
     def move_targets(self, tau: float = 1.0) -> None:
         """Move the targets without taking a step. By default, make them copies."""
-        with torch.no_grad():
-            move_targets(*self._target_pairs(), tau)
+        self._step.move_targets(tau)
 
     def warm_up(self, batch: Mapping[str, Any], *, tau: float | None = None, **options: Any) -> None:
         """Compile for calls like this one. No weight, optimiser state or random stream changes."""
-        if self._graph:
-            self._graph.prepare(batch, self.tau if tau is None else tau, options)
+        self._prepared(batch, None, self.tau if tau is None else tau, options)
 
     def state_dict(self) -> dict[str, Any]:
         """Of the loss, with all its modules and targets; of the optimisers; and float16's loss scale."""
         optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
-        return {"loss": self.loss.state_dict(), "optimizers": optimizers, "loss_scale": self._loss_scale}
+        return {"loss": self.loss.state_dict(), "optimizers": optimizers, "loss_scale": self._step.scale}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Put back what `state_dict` gave."""
         self.loss.load_state_dict(state["loss"])
         for optimizer, own in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(own)
-        if self._loss_scale is not None:
-            self._loss_scale.copy_(state["loss_scale"])
+        if self._step.scale is not None:
+            self._step.scale.copy_(state["loss_scale"])
 
-    def _forward(self, batch: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[torch.Tensor, Metrics]:
-        casting = self.autocast and torch.autocast(self._device.type, self.autocast, cache_enabled=False)
-        with casting or contextlib.nullcontext():
-            return split_result(self.loss(batch, **options))
+    def _follow_backends(self) -> None:
+        self._backend = backend = self.backends[0]
+        self._traced = None
+        if backend == NATIVE:
+            self._traced = TracedStep(self._step, NativeBackend(), False)
+        elif backend or self._cuda_graph:
+            compiler = compat.compiler(backend, self._mode) if backend else None
+            self._traced = TracedStep(self._step, TorchBackend(compiler, self._cuda_graph), self._cuda_graph)
 
-    def _target_pairs(self) -> tuple[TargetPairs, TargetPairs]:
-        """`(online, target)` for parameters, and for buffers."""
-        pairs: tuple[TargetPairs, TargetPairs] = ([], [])
-        for (online, name), (target, _), is_buffer in self._targets:
-            pairs[is_buffer].append((online[name], target[name]))
-        return pairs
+    def _prepared(
+        self, data: Batch, rows: Tensor | None, tau: float, options: Options
+    ) -> Callable[[], Metrics] | None:
+        """None if the step is to be taken eagerly."""
+        while True:
+            if self._backend != self.backends[0]:
+                self._follow_backends()
+            try:
+                return self._traced.prepare(data, rows, tau, options) if self._traced else None
+            except Exception as error:
+                if not self._fall_back(error):
+                    raise
 
-
-def _paired_slots(module: nn.Module, target: nn.Module) -> list[tuple[Slot, Slot, bool]]:
-    ours, theirs = distinct_slots(module), distinct_slots(target)
-    if [(name, x[name].shape) for x, name in ours] != [(name, x[name].shape) for x, name in theirs]:
-        raise UsageError("A target must be a copy of its module, but their tensors differ.")
-    saved = set(map(id, module.state_dict(keep_vars=True).values()))
-    return [
-        ((online, name), (copy, name), not isinstance(online[name], nn.Parameter))
-        for (online, name), (copy, _) in zip(ours, theirs, strict=True)
-        if id(online[name]) in saved and online[name] is not copy[name]
-    ]
+    def _fall_back(self, error: Exception) -> bool:
+        if isinstance(error, CompileError) and len(self.backends) == 1:
+            self.backends.append(None)
+        is_bad_input = isinstance(error, PacelineError) and not isinstance(error, Untraceable)
+        if is_bad_input or len(self.backends) == 1:
+            return False
+        failed, cause = self.backends.pop(0), str(error).strip().partition("\n")[0]
+        log.warning(
+            "Updates are %s, since the %s backend failed: %s", self.backends[0] or "eager", failed, cause
+        )
+        return True
 
 
 def is_cuda(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def can_compile() -> bool:
-    compiler = os.environ.get("CXX") or (
-        "clang++" if shutil.which("clang++") and not shutil.which("g++") else "g++"
-    )
-    if shutil.which(compiler):
-        return True
-    log.warning(
-        "No C++ compiler was found (%s), so updates run eagerly. Install one to speed them up.", compiler
-    )
-    return False
+def _checked_rows(data: Batch, rows: Tensor) -> Tensor:
+    """On the CPU, all are checked before any step is taken. Elsewhere that would wait for the device."""
+    if not (
+        isinstance(rows, Tensor)
+        and rows.ndim == 2
+        and rows.numel()
+        and rows.dtype in (torch.int64, torch.int32)
+    ):
+        found = (
+            f"{rows.dtype} of shape {list(rows.shape)}" if isinstance(rows, Tensor) else type(rows).__name__
+        )
+        raise UsageError(
+            f"rows must be a tensor of indices, of shape [steps, batch] and not empty, not {found}."
+        )
+    lengths = {leaf.shape[:1] for leaf in tree.leaves(data) if isinstance(leaf, Tensor)}
+    if len(lengths) != 1 or () in lengths:
+        shapes = {tree.name(path): list(x.shape) for path, x in tree.items(data) if isinstance(x, Tensor)}
+        raise UsageError(
+            f"The tensors of data must all have one length, to take rows from, but are {shapes}."
+        )
+    [[length]] = lengths
+    rows = rows.long().contiguous()
+    if rows.is_cpu and rows.numpy().view("uint64").max() >= length:  # so negative ones are too
+        raise UsageError(f"rows go from {rows.min()} to {rows.max()}, but data has rows 0 to {length - 1}.")
+    return rows

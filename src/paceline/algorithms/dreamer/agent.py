@@ -53,16 +53,14 @@ class WorldAgent(CollectingAgent):
     def learn(self, batch: dict[str, Any], run: Run) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def make_update(
+    def update_for(
         self, name: str, loss: nn.Module, optimizer: Optimizer, targets: Sequence[Any] = (), **options: Any
     ) -> Update:
         settings = self.settings
-        options |= self.update_options() | {
-            "backend": settings.compile_backend,
-            "mode": settings.compile_mode,
-        }
-        options["compile"] &= name in settings.compile_losses
-        return Update(loss.to(settings.device), optimizer, targets=targets, **options)
+        options |= {"targets": targets, "mode": settings.compile_mode}
+        return self.make_update(
+            loss.to(settings.device), optimizer, name in settings.compile_losses, **options
+        )
 
     def make_buffer(self, capacity: int, storage: SharedStorage | None = None) -> ReplayBuffer:
         settings = self.settings
@@ -86,12 +84,16 @@ class WorldAgent(CollectingAgent):
         run.on_save.append(film)
         super().train(task, run)
 
-    def replay(self, buffer: ReplayBuffer, run: Run) -> None:
+    def replay(self, buffer: ReplayBuffer, run: Run, updates: int) -> None:
+        for _ in range(updates):
+            self._replay_once(buffer, run)
+
+    def _replay_once(self, buffer: ReplayBuffer, run: Run) -> None:
         with run.phases["sample"]:
             if not run.updates:
                 self.statistics.calibrate(buffer.sample)
             batch = buffer.sample()
-            run.count_update(batch["first"].numel())
+            run.count_updates(1, batch["first"].numel())
             batch["reward"] = self.statistics.scaled_reward(batch, run.updates)
             batch["action"] = self.policy.actor.to_vector(batch["action"])
         self.metrics |= self.learn(batch, run)

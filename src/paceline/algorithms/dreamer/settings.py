@@ -51,7 +51,6 @@ class WorldSettings(CollectingSettings):
     image_size: int | None = setting(32, "the height and width to bring images to; none leaves them", least=8)
     fast_render: bool = setting(True, "draw dmc/ tasks without shadows, reflections and anti-aliasing")
     video: bool = setting(True, "with images, keep dreams.gif: real frames, reconstructed and imagined")
-    compile_backend: str = setting("inductor", "any of torch.compile's")
     compile_mode: Literal["default", "max-autotune"] = setting(
         "default", "Inductor's: default or max-autotune"
     )

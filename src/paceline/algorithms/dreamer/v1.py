@@ -158,7 +158,7 @@ class Dreamer(WorldAgent):
             "value": (ValueLoss(value), value, settings.value_lr),
         }
         self.updates = {
-            name: self.make_update(
+            name: self.update_for(
                 name, loss, Adam(([trained], rate), eps=1e-7), max_grad_norm=settings.max_grad_norm
             )
             for name, (loss, trained, rate) in parts.items()

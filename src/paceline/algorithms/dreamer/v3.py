@@ -220,7 +220,7 @@ class DreamerV3(WorldAgent):
         value = Dense(self.world.rssm.size, settings.units, settings.value_layers, True, settings.bins, 0.0)
         self.loss = loss = DreamerV3Loss(self.world, self.policy.actor, value, settings)
         self.optimizer = LaProp([p for p in loss.parameters() if p.requires_grad], settings.lr)
-        self.update = self.make_update(
+        self.update = self.update_for(
             "world", loss, self.optimizer, [(value, loss.slow_value)], tau=_SLOW_VALUE_RATE
         )
 

@@ -33,7 +33,7 @@ class CartPole(BatchedEnv):
     def _step(self, action: np.ndarray, mask: np.ndarray | None) -> None:
         out = self.out
         results = (out.obs, out.next_obs, out.reward, out.terminated, out.truncated)
-        _advance(self.state, self.elapsed, self.streams, action, mask, *results)
+        advance(self.state, self.elapsed, self.streams, action, mask, *results)
 
 
 @in_place_kernel
@@ -44,7 +44,7 @@ def _start(state: np.ndarray, elapsed: np.ndarray, streams: np.ndarray, obs: np.
 
 
 @in_place_kernel
-def _advance(
+def advance(
     state: np.ndarray,
     elapsed: np.ndarray,
     streams: np.ndarray,

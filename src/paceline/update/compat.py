@@ -1,0 +1,70 @@
+"""What Paceline imports from torch's private modules, which may change with any release.
+
+The compiler is imported only when it is used: that takes as long as importing torch itself.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+from paceline.errors import UsageError, nearest
+from paceline.update.step import READS_A_VALUE, Untraceable
+
+# fallback_random: draw from torch's own stream, so that a seed means the same compiled or not.
+# size_asserts: the inputs' shapes are part of a graph's key, and checking costs as much as a small layer.
+# pattern_matcher: it would undo the rewrites.
+_INDUCTOR_OPTIONS = {
+    "fallback_random": True,
+    "size_asserts": False,
+    "alignment_asserts": False,
+    "pattern_matcher": False,
+    "triton.cudagraphs": False,
+}
+
+Compiler = Callable[[Any, list[Tensor]], Callable[..., Any]]
+"""From a traced graph and example inputs to the compiled graph."""
+
+
+def compiler(backend: str, mode: str) -> Compiler:
+    from torch import _dynamo, _inductor
+
+    if backend not in (known := [*_dynamo.list_backends(()), "native"]):
+        raise UsageError(f"torch.compile has no backend {backend!r}.{nearest(backend, known)}")
+    if mode not in (modes := _inductor.list_mode_options()):
+        raise UsageError(f"mode must be one of {list(modes)}, not {mode!r}.")
+    if backend != "inductor":
+        return _dynamo.lookup_backend(backend)
+
+    def inductor(graph: Any, examples: list[Tensor]) -> Any:
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        # Without a shape environment, Inductor passes over its cache of whole graphs. With one, it would
+        # take real examples' sizes for variables, which is slower both to compile and to run.
+        fake_mode = FakeTensorMode(shape_env=ShapeEnv())
+        fakes: list[Any] = [fake_mode.from_tensor(example, static_shapes=True) for example in examples]
+        with torch._guards.tracing(torch._guards.TracingContext(fake_mode)), warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # torch's, about its own code
+            return _inductor.compile(graph, fakes, options=modes[mode] | _INDUCTOR_OPTIONS)
+
+    return inductor
+
+
+def trace(function: Callable[..., Any], examples: list[Tensor], rewrites: Mapping[Any, Any]) -> Any:
+    from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    tracer = make_fx(
+        lambda *tensors: function(*tensors), rewrites, tracing_mode="fake", _allow_non_fake_inputs=True
+    )
+    try:
+        return tracer(*examples)
+    except (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException) as error:
+        raise Untraceable(READS_A_VALUE) from error
