@@ -5,7 +5,7 @@ from pathlib import Path
 
 import paceline
 
-COMMON = {"quiet": True, "device": "cpu", "eval_episodes": 1, "compile": False}
+COMMON = {"quiet": True, "device": "cpu", "eval_episodes": 1}
 ON_POLICY = {"steps": 640, "num_envs": 4, "rollout_steps": 16, "hidden": [8]}
 OFF_POLICY = {"steps": 300, "warmup_steps": 100, "updates_per_step": 0.5, "batch_size": 8, "hidden": [8]}
 DREAMER = {

@@ -71,7 +71,6 @@ def async_run(out, **settings):
         "buffer_size": 5000,
         "updates_per_step": 0.05,
         "rollout_steps": 50,
-        "compile": False,
         "quiet": True,
     }
     (

@@ -36,29 +36,30 @@ def recorded(env, steps, **settings):
     return paceline.record(run, steps, run / "dataset", random=1.0, env=env).path
 
 
-def agent_and_batch(algorithm, end="term", **settings):
-    """An agent whose critics all give 5, and its batch of two episodes of `Count(3)`."""
-    source = functools.partial(Count if algorithm == "dqn" else Steered, 3, end)
+def agent_and_batch(algorithm, end="term", source=None, steps=6, **settings):
+    """By default, an agent whose critics all give 5, and its batch of two episodes of `Count(3)`."""
+    is_flat = source is None
+    source = source or functools.partial(Count if algorithm == "dqn" else Steered, 3, end)
     settings |= {"dataset": recorded(source, 6)} if algorithm in OFFLINE else {}
     env, kind = paceline.make_env(source), ALGORITHMS[algorithm]
     chosen = kind.Settings.read({"device": "cpu", "gamma": 0.9, "normalize_reward": False, **settings})
     torch.manual_seed(0)
     agent = kind(env.observation_space, env.action_space, chosen.resolved(env.observation_space))
     for name, module in agent.loss.named_children():
-        if name.endswith(("critic", "critics", "value")):
+        if is_flat and name.endswith(("critic", "critics", "value")):
             for network in [
                 m for m in module.modules() if isinstance(m, paceline.nn.MLP | paceline.nn.Critics)
             ]:
                 last = getattr(network, "layers", network)[-1]
                 nn.init.zeros_(last.weight), nn.init.constant_(last.bias, 5)
-    rollout = paceline.Collector(env, agent.policy, 6, seed=0).collect()
+    rollout = paceline.Collector(env, agent.policy, steps, seed=0).collect()
     if algorithm in ON_POLICY:
         return agent, next(
             iter(agent.batches(paceline.tree.map_leaves(lambda x: x.to(chosen.device), rollout)))
         )
-    buffer = agent.make_buffer(20)
+    buffer = agent.make_buffer(100)
     buffer.add_rollout(rollout)
-    return agent, buffer.get(buffer.indices())
+    return agent, buffer.sample(6) if chosen.prioritized else buffer.get(buffer.indices())
 
 
 @pytest.mark.parametrize(("end", "expected"), [("term", 1), ("both", 1), ("trunc", 5.5)])
@@ -76,13 +77,37 @@ def test_targets_bootstrap_only_through_truncation(algorithm, end, expected):
         assert batch["reward"].tolist() == [1] * 6
 
 
-def weights_after_updates(algorithm, **settings):
-    agent, batch = agent_and_batch(algorithm, "trunc", hidden=(8,), **settings)
+def state_after_updates(algorithm, count=5, **settings):
+    agent, batch = agent_and_batch(algorithm, "trunc", **{"hidden": (8,)} | settings)
     torch.manual_seed(1)
-    for number in range(1, 6):
-        agent.schedule(1 - number / 10)
-        agent.update(batch) if algorithm in ON_POLICY else agent.learn(batch, number)
-    return agent.loss.state_dict()
+    for number in range(1, count + 1):
+        agent.schedule(1 - number / (2 * count))
+        metrics = (
+            agent.update(batch) if algorithm in ON_POLICY else agent.learn(batch, range(number, number + 1))
+        )
+    assert agent.backends[0] == settings.get("compile_backend")
+    return agent.loss.state_dict(), agent.optimizer.state_dict()["state"], metrics
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        *((name, {"hidden": (32, 32)}) for name in ALGORITHMS),
+        ("ppo", {"recurrent": "lstm", "sequence_length": 2}),
+        ("a2c", {"recurrent": "gru", "sequence_length": 2, "share": "all", "entropy_coef": 0.1}),
+        ("dqn", {"huber": True, "double": False, "target_every": 3}),
+        *(
+            (name, {"source": Masked, "steps": 30})
+            for name in ("ppo", "reinforce", "dqn", "sac", "redq", *OFFLINE)
+        ),
+        ("sac", {"prioritized": True, "max_grad_norm": 0.1, "learn_alpha": False}),
+    ],
+    ids=str,
+)
+def test_20_native_steps_equal_20_eager_ones(algorithm, settings, caplog):
+    native = state_after_updates(algorithm, 20, compile=True, compile_backend="native", **settings)
+    assert_close(native, state_after_updates(algorithm, 20, **settings), atol=2e-5, rtol=1e-3)
+    assert "native" not in caplog.text  # nothing was left to torch
 
 
 @pytest.mark.parametrize(
@@ -90,17 +115,17 @@ def weights_after_updates(algorithm, **settings):
     [*((name, {}) for name in ALGORITHMS), ("ppo", {"recurrent": "lstm", "sequence_length": 2})],
 )
 def test_one_captured_graph_does_what_the_eager_update_does(algorithm, settings, pretend_cuda_graphs):
-    captured = weights_after_updates(algorithm, cuda_graph=True, **settings)
-    assert_close(captured, weights_after_updates(algorithm, **settings), atol=2e-4, rtol=1e-3)
+    captured = state_after_updates(algorithm, cuda_graph=True, **settings)
+    assert_close(captured, state_after_updates(algorithm, **settings), atol=2e-4, rtol=1e-3)
     assert len(pretend_cuda_graphs) == (2 if algorithm in ("td3", "redq") else 1)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["dqn", "sac"])
-def test_the_compiled_update_does_too(algorithm):
-    assert_close(
-        weights_after_updates(algorithm, compile=True), weights_after_updates(algorithm), atol=2e-4, rtol=1e-3
-    )
+@pytest.mark.parametrize(
+    "algorithm", ["ppo", *(pytest.param(x, marks=pytest.mark.slow) for x in ("dqn", "sac"))]
+)
+def test_inductors_graph_does_too(algorithm):
+    compiled = state_after_updates(algorithm, compile=True, compile_backend="inductor")
+    assert_close(compiled, state_after_updates(algorithm), atol=2e-4, rtol=1e-3)
 
 
 @pytest.mark.gpu
@@ -112,11 +137,16 @@ def test_a_real_cuda_graph_learns(algorithm, compile):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_under_autocast_the_loss_is_close_and_in_float32(algorithm, dtype):
+def test_under_autocast_layers_are_in_half_precision_and_the_loss_is_close(algorithm, dtype):
     losses = []
     for autocast in (dtype, None):
         agent, batch = agent_and_batch(algorithm, hidden=(8,), autocast=autocast)
+        seen = set()
+        for layer in agent.loss.modules():
+            if isinstance(layer, nn.Linear | paceline.nn.Critics):
+                layer.register_forward_hook(lambda _, inputs, output, seen=seen: seen.add(output.dtype))
         losses.append(agent.update(batch)["loss"])
+        assert seen == {getattr(torch, autocast or "float32")}
     assert losses[0].dtype is torch.float32
     assert_close(*losses, atol=0.3, rtol=0.1)
 

@@ -249,10 +249,21 @@ def test_the_traced_update_does_what_the_eager_one_does(algorithm, pretend_cuda_
     assert_close(metrics(cuda_graph=True), metrics(), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("algorithm", BOTH)
+def test_20_native_steps_equal_20_eager_ones(algorithm, caplog):
+    def outcome(**settings):
+        agent, batch = agent_and_batch(algorithm, **settings)
+        metrics = [agent.learn(batch, Counted) for _ in range(20)]
+        return metrics, agent.policy.state_dict(), agent.world.state_dict()
+
+    assert_close(outcome(compile=True, compile_backend="native"), outcome(), atol=1e-4, rtol=1e-3)
+    assert "native" not in caplog.text  # it neither failed nor left anything to torch
+
+
 def test_only_the_chosen_losses_go_to_the_chosen_compiler(monkeypatch):
     asked = []
     monkeypatch.setattr(
-        "paceline.update.traced.compiler", lambda *choice: asked.append(choice) or (lambda graph, _: graph)
+        "paceline.update.compat.compiler", lambda *choice: asked.append(choice) or (lambda graph, _: graph)
     )
     choices = {"compile_losses": "value", "compile_backend": "eager", "compile_mode": "max-autotune"}
     agent, _ = agent_and_batch("dreamer", compile=True, **choices)
@@ -264,8 +275,13 @@ def test_only_the_chosen_losses_go_to_the_chosen_compiler(monkeypatch):
 def test_it_runs_under_autocast(algorithm):
     agent, batch = agent_and_batch(algorithm, autocast="bfloat16")
     exact, _ = agent_and_batch(algorithm)
+    seen = set()
+    for layer in agent.world.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(lambda _, inputs, output: seen.add(output.dtype))
     losses = [(torch.manual_seed(1), one.learn(batch, Counted)["world_loss"])[1] for one in (agent, exact)]
     assert_close(*losses, atol=0, rtol=0.1)
+    assert seen == {torch.bfloat16}
 
 
 @pytest.mark.parametrize(

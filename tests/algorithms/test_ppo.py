@@ -76,7 +76,7 @@ def test_it_learns_far_from_unit_scale(scales):
 
 @pytest.mark.slow
 def test_it_learns_under_an_action_mask_when_compiled():
-    assert train(Masked, steps=10_000, compile=True).mean_return >= 9.5
+    assert train(Masked, steps=10_000, compile_backend="inductor").mean_return >= 9.5
 
 
 def test_it_learns_from_a_vector_env_that_gives_filler():

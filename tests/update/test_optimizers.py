@@ -37,10 +37,10 @@ def test_it_steps_as_torch_does(name):
     torch.testing.assert_close(*results)
 
 
-def test_a_run_that_does_not_compile_never_imports_the_compiler():
+def test_a_default_run_never_imports_torchs_compiler():
     script = """if True:
         import sys, paceline
-        paceline.resume(paceline.train("ppo", "CartPole-v1", steps=1024, quiet=True).path, 2048, quiet=True)
+        paceline.resume(paceline.train("ppo", "CartPole-v1", steps=2048, quiet=True).path, 3072, quiet=True)
         print("torch._dynamo" in sys.modules)
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

@@ -49,11 +49,18 @@ def by_hand(loss, optimizer):
     return step
 
 
-def updating(loss, optimizer, compile):
+def on(backend):
+    return {"compile": True, "backend": backend} if backend else {}
+
+
+BACKENDS = [None, "native", "inductor"]
+
+
+def updating(loss, optimizer, backend):
     update = paceline.Update(
-        loss, optimizer, max_grad_norm=2.0, targets=[(loss.network, loss.target)], tau=0.1, compile=compile
+        loss, optimizer, max_grad_norm=2.0, targets=[(loss.network, loss.target)], tau=0.1, **on(backend)
     )
-    assert update.compiled == compile
+    assert update.compiled == bool(backend)
     return update
 
 
@@ -84,45 +91,51 @@ def trained(make_step, name, device="cpu"):
 
 
 @pytest.mark.parametrize(
-    "name", ["adam", *(pytest.param(n, marks=pytest.mark.slow) for n in ("adamw", "rmsprop", "sgd"))]
+    ("name", "backend", "device"),
+    [
+        *((name, backend, "cpu") for name in OPTIMIZERS for backend in (None, "native")),
+        ("adam", "inductor", "cpu"),
+        *(pytest.param(name, "inductor", "cpu", marks=pytest.mark.slow) for name in list(OPTIMIZERS)[1:]),
+        *(
+            pytest.param(name, backend, "cuda", marks=pytest.mark.gpu)
+            for name in OPTIMIZERS
+            for backend in (None, "inductor")
+        ),
+    ],
 )
-@pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_it_equals_a_hand_written_loop_and_schedules_do_not_recompile(name, compile, device):
-    update, ours = trained(functools.partial(updating, compile=compile), name, device)
+def test_it_equals_a_hand_written_loop_and_schedules_do_not_recompile(name, backend, device, caplog):
+    update, ours = trained(functools.partial(updating, backend=backend), name, device)
     assert_close(ours, trained(by_hand, name, device)[1], atol=1e-5, rtol=1e-4)
-    assert not compile or len(update._graph._graphs) == 1
+    assert not backend or len(update._traced.graphs) == 1
+    assert update.loss.unused not in update.optimizers[0].state and "to torch" not in caplog.text
 
 
+@pytest.mark.parametrize("backend", ["native", "eager"])
 @pytest.mark.parametrize("make", [torch.optim.Adagrad, functools.partial(torch.optim.Adam, amsgrad=True)])
-def test_any_other_optimiser_steps_after_the_graph(make, monkeypatch):
+def test_any_other_optimiser_steps_after_the_graph(make, backend, monkeypatch):
     monkeypatch.setitem(OPTIMIZERS, "other", make)
 
-    def traced(loss, optimizer):
-        options = {"targets": [(loss.network, loss.target)], "tau": 0.1, "compile": True, "backend": "eager"}
-        return paceline.Update(loss, optimizer, max_grad_norm=2.0, **options)
-
-    update, ours = trained(traced, "other")
+    update, ours = trained(functools.partial(updating, backend=backend), "other")
     assert_close(ours, trained(by_hand, "other")[1], atol=1e-5, rtol=1e-4)
-    assert len(update._graph._graphs) == 1 and not update._graph.is_whole
+    assert len(update._traced.graphs) == 1 and not update._traced.is_whole
 
 
-@pytest.mark.parametrize("compile", [False, True])
-def test_warm_up_trains_nothing(compile):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_warm_up_trains_nothing(backend):
     loss = Loss()
     optimizer = OPTIMIZERS["adam"]([*loss.network.parameters(), loss.unused])
     update, before, stream = (
-        updating(loss, optimizer, compile),
+        updating(loss, optimizer, backend),
         copy.deepcopy(loss.state_dict()),
         torch.get_rng_state(),
     )
     update.warm_up(batches(1)[0])
     assert_close(loss.state_dict(), before, atol=0, rtol=0)
     assert not optimizer.state and torch.equal(stream, torch.get_rng_state())
-    assert not compile or len(update._graph._graphs) == 1
+    assert not backend or len(update._traced.graphs) == 1
     update(batches(1)[0])
     assert not torch.equal(loss.network[0].weight, before["network.0.weight"])
-    assert not compile or len(update._graph._graphs) == 1
+    assert not backend or len(update._traced.graphs) == 1
 
 
 class Line(nn.Module):
@@ -136,16 +149,57 @@ class Line(nn.Module):
         return (self.inner.slope * self.a + 4 * self.b) * batch["x"].mean(), {}
 
 
-@pytest.mark.parametrize("compile", [False, True])
-def test_several_optimizers_are_clipped_apart_and_plain_attributes_are_not_frozen(compile):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_several_optimizers_are_clipped_apart_and_plain_attributes_are_not_frozen(backend):
     loss = Line()
     optimizers = [torch.optim.SGD([loss.a], 1.0), torch.optim.SGD([loss.b], 0.1)]
-    update = paceline.Update(loss, optimizers, max_grad_norm=2, compile=compile)
+    update = paceline.Update(loss, optimizers, max_grad_norm=2, **on(backend))
     assert update({"x": torch.ones(2)})["grad_norm"] == 5
     assert (loss.a.item(), loss.b.item()) == pytest.approx((-2, -0.2))
     loss.inner.slope = -1.0
     update({"x": torch.ones(2)})
     assert loss.a.item() == pytest.approx(-1)
+
+
+@pytest.mark.parametrize("backend", [None, "native", "eager"])
+def test_a_phase_equals_its_steps_one_by_one(backend):
+    data = {"in": {"x": torch.randn(50, 3)}, "y": torch.randn(100)[::2], "note": "text"}
+    rows = torch.randint(50, (16, 35), dtype=torch.int32).T  # more steps than noise is drawn for at once
+    outcomes = []
+    for as_phase in (True, False):
+        torch.manual_seed(0)
+        loss = Loss()
+        update = updating(loss, OPTIMIZERS["adam"](loss.network.parameters()), backend)
+        if as_phase:
+            metrics = update.over(data, rows, tau=0.2)
+        for line in () if as_phase else rows:
+            metrics = update({"in": {"x": data["in"]["x"][line]}, "y": data["y"][line]}, tau=0.2)
+        outcomes.append((metrics, loss.state_dict(), torch.get_rng_state()))
+    assert_close(*outcomes, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("backend", [None, "native"])
+@pytest.mark.parametrize(
+    ("data", "rows", "message"),
+    [
+        (
+            {"x": torch.ones(4)},
+            torch.tensor([[0, 1], [2, 4]]),
+            "rows go from 0 to 4, but data has rows 0 to 3",
+        ),
+        ({"x": torch.ones(4)}, torch.tensor([[0, 1], [2, -1]]), "rows go from -1 to 2"),
+        ({"x": torch.ones(4)}, torch.tensor([0, 1]), r"\[steps, batch\]"),
+        ({"x": torch.ones(4)}, torch.zeros(0, 2, dtype=torch.int64), "not empty"),
+        ({"x": torch.ones(4)}, torch.zeros(1, 2), "not torch.float32"),
+        ({"x": torch.ones(4)}, [[0, 1]], "not list"),
+        ({"x": torch.ones(4), "y": torch.ones(3)}, torch.tensor([[0]]), r"one length.*'y': \[3\]"),
+    ],
+)
+def test_bad_rows_are_refused_before_any_step(data, rows, message, backend):
+    loss = Line()
+    with pytest.raises(paceline.UsageError, match=message):
+        paceline.Update(loss, torch.optim.SGD(loss.parameters(), 1.0), **on(backend)).over(data, rows)
+    assert loss.a == 0
 
 
 def test_without_a_compiler_it_says_so_and_runs_eagerly(monkeypatch, caplog):
@@ -180,7 +234,7 @@ def test_float16_skips_a_step_that_overflows_and_lowers_the_scale(how, request):
     update = paceline.Update(loss, optimizer, autocast=torch.float16, cuda_graph=how == "captured")
     weights = [(update({"x": torch.ones(1, 1)}), layer.weight.item())[1] for _ in range(3)]
     assert weights == [0, -1, -2.5] and seen[0] is torch.float16  # 65,536 is just past float16's range
-    assert update._loss_scale.tolist() == [2**15, 2]
+    assert update.state_dict()["loss_scale"].tolist() == [2**15, 2]
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

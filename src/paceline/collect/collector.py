@@ -15,14 +15,15 @@ from paceline.collect.episodes import Episodes, EpisodeTracker
 from paceline.collect.journal import Journal
 from paceline.collect.placement import CPU, Device, Placement, device_of, same_device
 from paceline.collect.policy_actor import Memory, PolicyActor
-from paceline.collect.recorder import Copies, Recorder
+from paceline.collect.recorder import Copies, Recorder, Refill
 from paceline.collect.tracing import named
 from paceline.collect.weights import Publisher, check_fit, layout_of
 from paceline.envs import BatchedEnv, arrays, make_env, sources
 from paceline.envs.arrays import Array
 from paceline.envs.random_actions import RandomActor
 from paceline.errors import EnvDataError, UsageError, require_count
-from paceline.nn.cpu_actor import cpu_actor
+from paceline.nn.cpu_actor import CpuActor, cpu_actor
+from paceline.replay import ReplayBuffer
 
 Policy = Callable[..., Any]
 
@@ -93,6 +94,7 @@ class Collector(BaseCollector):
         self._tracker = EpisodeTracker(env.num_envs, env._first_id, env.device)
         self._env_ids = arrays.place(env._first_id + np.arange(env.num_envs), env.device)
         self._recorder = Recorder(env.out)
+        self._refill: Refill | None = None
         self._journal: Journal | None = None
 
     @property
@@ -128,19 +130,30 @@ class Collector(BaseCollector):
             steps: its length, if not the usual one.
             stop_at_episode_end: end it early, after the first step at which any episode ends.
         """
-        self._require_budget()
-        steps = self._length(
-            self.steps if steps is None else require_count("steps", steps), self.env.num_envs
-        )
-        if self._publisher:
-            self._publisher.publish_changes()
-            self._version = self._publisher.snapshot.load_into(self._module, self._version)
-        elif self._policy is not None and not self._announced:
-            self._version += 1  # `policy` itself acts, and may have changed
-        self._announced = False
-        return self._rollout(
-            steps, self._version, self.steps_collected < self.warmup_steps, stop_at_episode_end
-        )
+        steps = self._prepare(self.steps if steps is None else require_count("steps", steps))
+        return self._rollout(steps, self._version, self._is_warming_up, stop_at_episode_end)
+
+    def collect_into(self, buffer: ReplayBuffer) -> int:
+        """Add the next rollout to `buffer`, and return its number of steps."""
+        if type(self) is not Collector:  # it may have a `collect` of its own
+            return super().collect_into(buffer)
+        before, steps, last = self.steps_collected, self._prepare(self.steps), self._refill
+        self._begin_rollout()
+        if last and last.serves(self._actor, steps, buffer):
+            self._actor.begin_again()
+            self._take_steps(self._actor, steps, False, False, last.copies)
+            last.columns["first"][...] = self._account(last.columns)
+            last.columns["policy_version"].fill(self._version)
+            last.write()
+        else:
+            is_plain = isinstance(self._actor, CpuActor) and not (
+                self._is_warming_up or self._placement.storing_device
+            )
+            columns = self._columns(steps, self._version, self._is_warming_up, False)
+            buffer.add_rollout(rollout := self._as_rollout(columns))
+            if write := is_plain and buffer._rewriter(rollout):
+                self._refill = Refill(columns, self._recorder.copies_into(columns), buffer, write)
+        return self.steps_collected - before
 
     def collect_episodes(self, count: int) -> Rollout:
         """Return exactly `count` whole episodes, one to a column, padded at the end with rows not `valid`.
@@ -232,33 +245,61 @@ class Collector(BaseCollector):
             self._module.to(device=self._placement.policy_device, dtype=self._placement.policy_dtype)
         self._actor = None
 
+    @property
+    def _is_warming_up(self) -> bool:
+        return self.steps_collected < self.warmup_steps
+
+    def _prepare(self, steps: int) -> int:
+        """Take up the newest weights, and return how many of `steps` the budget allows."""
+        self._require_budget()
+        if self._publisher:
+            self._publisher.publish_changes()
+            self._version = self._publisher.snapshot.load_into(self._module, self._version)
+        elif self._policy is not None and not self._announced:
+            self._version += 1  # `policy` itself acts, and may have changed
+        self._announced = False
+        return self._length(steps, self.env.num_envs)
+
     def _rollout(self, steps: int, version: int, warm_up: bool, stop_at_episode_end: bool = False) -> Rollout:
-        env = self.env
-        if env._ticks != self._ticks:  # the first time; after an error; or someone else has used the env
+        self._begin_rollout()
+        return self._as_rollout(self._columns(steps, version, warm_up, stop_at_episode_end))
+
+    def _begin_rollout(self) -> None:
+        if self.env._ticks != self._ticks:  # the first time; after an error; or someone else has used the env
             self._start_episodes()
         self._ticks = -1
         if self._actor is None or not self._actor.is_current():
             self._actor = self._new_actor()
+
+    def _columns(self, steps: int, version: int, warm_up: bool, stop_at_episode_end: bool) -> Rollout:
         with torch.no_grad():
             if warm_up:
                 columns = self._warm_up(steps, stop_at_episode_end)
                 version = version if self._policy is None else WARM_UP_VERSION
             else:
                 columns = self._fill(self._actor, steps, stop_at_episode_end, self._memory is not None)
-        ended, valid = columns["terminated"] | columns["truncated"], columns["valid"]
-        self._tracker.update(columns.pop("score", columns["reward"]), ended, valid)
+        columns["first"] = self._account(columns)
+        columns["env_id"] = arrays.cast(columns["valid"], np.int64)
+        columns["env_id"][:] = self._env_ids
+        columns["policy_version"] = arrays.namespace(columns["valid"]).full_like(columns["env_id"], version)
+        return columns
+
+    def _account(self, columns: Rollout) -> Array:
+        """Count the steps and episodes. Returns which rows are the first of an episode."""
+        env, ended, valid = self.env, columns["terminated"] | columns["truncated"], columns["valid"]
+        self._tracker.update(columns.get("score", columns["reward"]), ended, valid)
         starts = arrays.namespace(ended).concatenate([self._starts[None], ended | ~valid])
         self._starts, self._ticks = starts[-1], env._ticks
         if self._journal:
             self._journal.add(columns["action"], starts[1:])
         self.steps_collected += int(np.count_nonzero(valid)) if env.device is None else valid.numel()
-        columns["first"] = starts[:-1] & valid
-        columns["env_id"] = arrays.cast(valid, np.int64)
-        columns["env_id"][:] = self._env_ids
-        columns["policy_version"] = arrays.namespace(valid).full_like(columns["env_id"], version)
+        return starts[:-1] & valid
+
+    def _as_rollout(self, columns: Rollout) -> Rollout:
         rollout = tree.map_leaves(as_tensor, columns)
+        rollout.pop("score", None)
         apart = getattr(self._actor, "device", None) is not None  # then its extra outputs are on that device
-        device = self._placement.storing_device or ((env.device or CPU) if apart else None)
+        device = self._placement.storing_device or ((self.env.device or CPU) if apart else None)
         return self._placement.move(rollout, device)
 
     def _warm_up(self, steps: int, stop_at_episode_end: bool) -> Rollout:
@@ -293,20 +334,9 @@ class Collector(BaseCollector):
 
     def _fill(self, actor: Any, steps: int, stop_at_episode_end: bool, recurrent: bool) -> Rollout:
         actor.begin(steps)
-        before, after = self._recorder.begin(steps)
-        env = self.env
-        if native_rollout.can_roll(actor, env) and not (self._traced or env.closed or env._reseed):
-            taken = native_rollout.roll(actor, env, steps, stop_at_episode_end, before, after)
-            try:
-                env._note_steps(taken)
-            except EnvDataError as error:
-                raise _blame(error, actor.columns["action"][taken - 1]) from None
-        else:
-            taken = self._take_steps(actor, steps, stop_at_episode_end, recurrent, before, after)
-        rollout = self._recorder.finish(taken)
-        return rollout | (
-            actor.columns if taken == steps else tree.map_leaves(lambda x: x[:taken], actor.columns)
-        )
+        taken = self._take_steps(actor, steps, stop_at_episode_end, recurrent, self._recorder.begin(steps))
+        acted = actor.columns if taken == steps else tree.map_leaves(lambda x: x[:taken], actor.columns)
+        return self._recorder.finish(taken) | acted
 
     def _take_steps(
         self,
@@ -314,10 +344,16 @@ class Collector(BaseCollector):
         steps: int,
         stop_at_episode_end: bool,
         recurrent: bool,
-        before: Copies,
-        after: Copies,
+        copies: tuple[Copies, Copies],
     ) -> int:
-        env = self.env
+        env, (before, after) = self.env, copies
+        if native_rollout.can_roll(actor, env) and not (self._traced or env.closed or env._reseed):
+            taken = native_rollout.roll(actor, env, steps, stop_at_episode_end, before, after)
+            try:
+                env._note_steps(taken)
+            except EnvDataError as error:
+                raise _blame(error, actor.columns["action"][taken - 1]) from None
+            return taken
         direct = env._reads_any_action and not env.closed and not env._reseed
         act, step, out = actor.act, env._checked_step if direct else env.step, env.out
         if self._traced:

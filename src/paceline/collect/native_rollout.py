@@ -8,7 +8,7 @@ import numpy as np
 from paceline import jit
 from paceline.collect.recorder import Copies
 from paceline.envs import BatchedEnv
-from paceline.envs.native import CartPole, Pendulum, cartpole, pendulum, random
+from paceline.envs.native import cartpole, pendulum, random
 from paceline.nn import kernels
 from paceline.nn.cpu_actor import CpuActor
 from paceline.replay import addresses
@@ -18,7 +18,7 @@ Array = np.ndarray
 
 def can_roll(actor: object, env: BatchedEnv) -> bool:
     """A subclass, or an env with a method replaced, may step in another way."""
-    is_ours = type(env) in (CartPole, Pendulum) and not {"step", "_step"} & vars(env).keys()
+    is_ours = type(env) in (cartpole.CartPole, pendulum.Pendulum) and not {"step", "_step"} & vars(env).keys()
     return is_ours and isinstance(actor, CpuActor) and actor.reads_in_place_for(env.action_space)
 
 
@@ -27,7 +27,7 @@ def roll(
 ) -> int:
     """Returns the steps taken. It also stops at data that is not finite, which is left in `env.out`."""
     out, simulator = env.out, (env.state, env.elapsed, env.streams)
-    simulators = (simulator, None) if type(env) is CartPole else (None, simulator)
+    simulators = (simulator, None) if type(env) is cartpole.CartPole else (None, simulator)
     acting = (actor.network, actor.sampling, actor.columns["action"])
     results = (out.obs, out.next_obs, out.reward, out.terminated, out.truncated)
     return _roll(steps, stop_at_episode_end, *acting, *simulators, results, _plan(before), _plan(after))

@@ -1,5 +1,9 @@
 """Copying an env's arrays into a rollout's, with as few calls per step as can be."""
 
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from paceline import tree
@@ -8,6 +12,24 @@ from paceline.envs import Step, arrays
 from paceline.envs.arrays import Array
 
 Copies = list[tuple[Array, Array]]
+
+
+@dataclasses.dataclass
+class Refill:
+    """The columns of a rollout that a buffer has copied, so that the next can be collected into them.
+
+    For a few steps, making columns and checking them takes several times as long as the steps do.
+    """
+
+    columns: Rollout
+    copies: tuple[Copies, Copies]
+    buffer: object
+    write: Callable[[], None]
+
+    def serves(self, actor: Any, steps: int, buffer: object) -> bool:
+        """Not if the actor is another, or has made other columns since."""
+        is_the_actors = getattr(actor, "columns", {}).get("action") is self.columns["action"]
+        return is_the_actors and buffer is self.buffer and steps == len(self.columns["action"])
 
 
 class Recorder:
@@ -38,6 +60,12 @@ class Recorder:
             if not place:
                 (before if is_obs else after).append((column, row))
         return before, after
+
+    def copies_into(self, columns: Rollout) -> tuple[Copies, Copies]:
+        """As `begin`, but to fill the columns that `finish` gave once more."""
+        pairs = [(path[0] == "obs", tree.get(columns, path), row) for path, row in tree.items(self._nesting)]
+        before = [(column, row) for is_obs, column, row in pairs if is_obs]
+        return before, [(column, row) for is_obs, column, row in pairs if not is_obs]
 
     def finish(self, steps: int) -> Rollout:
         columns = []

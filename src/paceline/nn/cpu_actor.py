@@ -3,6 +3,7 @@
 The kernels read NumPy views of the policy's own parameters, so there is no copy to go stale.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -62,10 +63,9 @@ class CpuActor:
         random: np.random.Generator | None,
         modules: list[nn.Module],
     ) -> None:
-        self._registries = [
-            (vars(m), m._modules, m._forward_hooks, m._forward_pre_hooks, m._parameters, m._buffers)
-            for m in modules
-        ]
+        self._sized = [own for m in modules for own in (vars(m), m._forward_hooks, m._forward_pre_hooks)]
+        self._children = [m._modules.values() for m in modules if m._modules]
+        self._tensors = [own.values() for m in modules for own in (m._parameters, m._buffers) if own]
         self._built_for = self._structure()
         encoder, head = policy.encoder, policy.head
         layers: list[Any] = list(policy.actor[0])  # type: ignore[call-overload]
@@ -114,11 +114,17 @@ class CpuActor:
         shape = (steps, self._shape[0], self._width)
         action, raw = np.empty(shape, self._dtype), np.empty(shape, self._raw_dtype)
         log_prob = np.empty(shape[:2], np.float32)
-        self.sampling = (*self._head, self._draw and self._draw(shape), action, raw, log_prob)
+        self._noise = self._draw and self._draw(shape)
+        self.sampling = (*self._head, self._noise, action, raw, log_prob)
         self._action = action.reshape(steps, *self._shape)
         self.columns = {"action": self._action}
         if self._draw:
             self.columns |= {"raw_action": raw[..., 0] if self._one_choice else raw, "log_prob": log_prob}
+
+    def begin_again(self) -> None:
+        """Into the same `columns`."""
+        if self._draw:
+            self._draw(out=self._noise)
 
     def act(self, t: int) -> np.ndarray:
         for target, source in self._copies:
@@ -130,12 +136,8 @@ class CpuActor:
         return self._action[t]
 
     def _structure(self) -> list[Any]:
-        found: list[Any] = []
-        for attributes, children, hooks, pre_hooks, parameters, buffers in self._registries:
-            found += (len(attributes), len(hooks), len(pre_hooks), *children.values())
-            if parameters or buffers:
-                found += [x.data_ptr() for x in (*parameters.values(), *buffers.values()) if x is not None]
-        return found
+        addresses = [x.data_ptr() for x in itertools.chain(*self._tensors) if x is not None]
+        return [*map(len, self._sized), *itertools.chain(*self._children), *addresses]
 
     def _plan_features(self, encoder: Any, obs: Tree, rows: int) -> np.ndarray:
         """The array that the network reads, and the copies that fill it, in the encoder's order."""

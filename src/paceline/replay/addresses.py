@@ -61,6 +61,13 @@ def int64_at(_: Any, address: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
+def float32_at(_: Any, address: Any) -> Any:
+    return types.float32(types.int64), _lowered(
+        lambda builder, at: builder.load(builder.inttoptr(at, ir.FloatType().as_pointer()))
+    )
+
+
+@intrinsic  # type: ignore[untyped-decorator]
 def prefetch(_: Any, address: Any) -> Any:
     """Only a hint to the processor: it reads nothing, and cannot fault."""
 

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ from paceline.replay.chains import Steps
 from paceline.replay.contents import Contents
 from paceline.replay.hooks import Hook, Hooks
 from paceline.replay.prefetch import Batch, Prefetcher
+from paceline.replay.redraw import Redraw
 from paceline.replay.samplers import PrioritizedSampler, Sampler, SliceSampler, WithoutReplacementSampler
 from paceline.replay.storages import ListStorage, Storage, TensorStorage
 from paceline.replay.table import Schema
@@ -97,6 +98,7 @@ class ReplayBuffer:
             self.storage._device(),
         )
         self._prefetcher = Prefetcher(prefetch) if prefetch else None
+        self._redraws: dict[tuple[Any, ...], Redraw | None] = {}
         self._writers_error: BaseException | None = None  # set by a collector that was filling this
 
     def __len__(self) -> int:
@@ -111,7 +113,7 @@ class ReplayBuffer:
         """
         if self._contents.chains and not self._on_write and type(rollout) is dict:
             with self._changing() as contents:
-                if contents.chains and contents.chains.scatter.write(rollout):
+                if contents.chains and contents.chains.scatter.write(contents.chains.scatter.locate(rollout)):
                     return
         data, (_, num_envs) = intake.from_block(rollout, 2, self._storage_device, {})
         steps = Steps(self._written(data, num_envs), num_envs)
@@ -274,7 +276,38 @@ class ReplayBuffer:
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process gets the same contents, a random stream of its own and no prefetching."""
-        return vars(self) | {"_prefetcher": None, "_random": self._random.spawn(1)[0]}
+        return vars(self) | {"_prefetcher": None, "_redraws": {}, "_random": self._random.spawn(1)[0]}
+
+    def _rewriter(self, rollout: dict[str, Any]) -> Callable[[], None] | None:
+        """A function that adds whatever these very tensors hold by then, without checking them again."""
+        chains = self._contents.chains
+        if type(self) is not ReplayBuffer or self._on_write or not chains:
+            return None
+        if (located := chains.scatter.locate(rollout)) is None:
+            return None
+
+        def write() -> None:
+            with self._changing() as contents:
+                if contents.chains is chains and chains.scatter.write(located):
+                    return
+            self.add_rollout(rollout)
+
+        return write
+
+    def _sample_over_last(self, size: int, others: tuple[str, ...]) -> Batch:
+        """As `sample`, but it may have only a `Redraw`'s keys, in the tensors of an earlier call's batch."""
+        is_plain = not (
+            self._slices or self._prefetcher or self._on_sample or self._device or self._writers_error
+        )
+        with self._contents as contents:
+            ring, table, key = contents.ring, contents.table, (size, others, self.n_step, contents.table)
+            if is_plain and table and key not in self._redraws:
+                self._redraws[key] = (
+                    Redraw(table, others, size, self.n_step) if Redraw.suits(table, others) else None
+                )
+            if is_plain and (redraw := self._redraws.get(key)) and ring.counters[rings.MEMBERS]:
+                return redraw(ring, *self._draw_slots(ring, size), self.gamma)
+        return self.sample(size)
 
     def _for_writers(self) -> Self:
         """A copy to send to a worker, without what only sampling needs, such as a GPU."""
@@ -349,8 +382,7 @@ class ReplayBuffer:
                 if not left or self._starts.drop_last:
                     return None
                 size = left
-            slots, weights = self._starts._draw(ring, self._random.random(size))
-            ring.counters[rings.DRAWS] += 1
+            slots, weights = self._draw_slots(ring, size)
             walks.spans(ring, slots, serials := np.empty((ring.span, size), np.int64))
             serials = serials if self._slices else serials[0]
             batch = contents.read(serials, self.n_step, self.gamma)
@@ -358,6 +390,11 @@ class ReplayBuffer:
         if weights is not None:
             batch["weight"] = np.tile(weights, (ring.span, 1)) if self._slices else weights
         return batch
+
+    def _draw_slots(self, ring: rings.Ring, size: int) -> samplers.Draw:
+        drawn = self._starts._draw(ring, self._random.random(size))
+        ring.counters[rings.DRAWS] += 1
+        return drawn
 
     def _nothing_to_draw(self, steps: int) -> UsageError:
         if not steps or not self._slices:

@@ -4,6 +4,8 @@ For rows of a few numbers, NumPy's time goes on its calls and on waiting for mem
 Asked for all at once, the waits overlap.
 """
 
+import math
+
 import numpy as np
 
 from paceline.jit import in_place_kernel
@@ -30,24 +32,32 @@ class Gather:
                 plan.append((address, stride, size, k))
                 start = spans[k][0] if k in spans else address
                 spans[k] = (start, stride, address + size - start, k)
-        self._plan, self._spans = (np.array(x, np.int64).reshape(-1, 4) for x in (plan, list(spans.values())))
+        self.plan, self.spans = (np.array(x, np.int64).reshape(-1, 4) for x in (plan, list(spans.values())))
+
+    def room_for(self, shape: tuple[int, ...]) -> tuple[np.ndarray, list[Block]]:
+        """A block for `fill`, and the columns that lie in it: None for those that are not small."""
+        count = math.prod(shape)
+        block = np.empty(count * self._row_bytes, np.uint8)
+        return block, [
+            part and np.ndarray(shape + part[0], part[1], block, count * part[2]) for part in self._parts
+        ]
 
     def __call__(self, slots: np.ndarray) -> list[Block]:
-        shape, count = slots.shape[1:], slots.size // len(slots)
-        block = np.empty(count * self._row_bytes, np.uint8)
-        _gather(
-            self._plan, self._spans, slots if len(shape) == 1 else slots.reshape(len(slots), count), block
+        block, columns = self.room_for(slots.shape[1:])
+        fill(
+            self.plan,
+            self.spans,
+            slots if slots.ndim == 2 else slots.reshape(len(slots), slots[0].size),
+            block,
         )
         return [
-            np.ndarray(shape + part[0], part[1], block, count * part[2])
-            if part
-            else self._table.take(path, slots[k])
-            for part, (path, k) in zip(self._parts, self._wanted, strict=True)
+            self._table.take(path, slots[k]) if column is None else column
+            for column, (path, k) in zip(columns, self._wanted, strict=True)
         ]
 
 
 @in_place_kernel
-def _gather(plan: np.ndarray, spans: np.ndarray, slots: np.ndarray, block: np.ndarray) -> None:
+def fill(plan: np.ndarray, spans: np.ndarray, slots: np.ndarray, block: np.ndarray) -> None:
     """Both have rows of address, stride, size and k: one for each column; one for each part of a record."""
     for span in range(len(spans)):
         for slot in slots[spans[span, 3]]:

@@ -27,6 +27,9 @@ _MARKS = {
 # The part of a step that a column holds, numbered as `rings.add_steps` numbers their slots.
 _FIELD, _SUCCESSOR, _OBSERVATION, _NOT_STORED = range(4)
 
+Located = tuple[np.ndarray, int, int]
+"""The addresses of a rollout's tensors, its steps and its envs."""
+
 
 class Scatter:
     def __init__(self, ring: Ring, table: Table) -> None:
@@ -48,24 +51,27 @@ class Scatter:
             self._marks = np.array([expected.get((name,), (-1,))[0] for name in _MARKS])
             self._expected = expected
 
-    def write(self, rollout: Any) -> bool:
-        """Whether it was written. If not, nothing has changed."""
+    def locate(self, rollout: Any) -> Located | None:
+        """None if it has to take the general path."""
         expected, leaves = self._expected, tree.items(rollout)
         if not expected or len(leaves) != len(expected) - ("valid" not in rollout):
-            return False
+            return None
         sources, leading = [0] * (len(expected) + 1), None  # the last stays 0, for marks that are absent
         for path, leaf in leaves:
             if type(leaf) is not Tensor or path not in expected or not (leaf.is_cpu and leaf.is_contiguous()):
-                return False
+                return None
             (index, shape, dtype), leading = expected[path], leading or tuple(leaf.shape[:2])
             if leaf.shape != leading + shape or leaf.dtype is not dtype or leaf.is_neg() or leaf.is_conj():
-                return False
+                return None
             sources[index] = leaf.data_ptr()
-        if leading is None or len(leading) < 2:
+        return None if leading is None or len(leading) < 2 else (np.array(sources), leading[0], leading[1])
+
+    def write(self, located: Located | None) -> bool:
+        """Whether it was written. If not, nothing has changed."""
+        if located is None:
             return False
-        return _write(
-            self._ring, self._plan, np.array(sources), self._marks, *leading, *self._step, self._slots
-        )
+        sources, steps, num_envs = located
+        return _write(self._ring, self._plan, sources, self._marks, steps, num_envs, *self._step, self._slots)
 
 
 @in_place_kernel

@@ -1,6 +1,6 @@
 """The tensors that a traced step works on: the loss's, the optimisers', and the loss scale.
 
-They are looked up afresh for each call, so none that the user replaces can go stale.
+Each call checks that they are still in their places, so none that the user replaces can go stale.
 """
 
 import operator
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.errors import UsageError
-from paceline.nn.stand_ins import slots_of
+from paceline.nn.stand_ins import Slot, slots_of
 from paceline.update.optimizer_rules import Group, Rule, initial_state, rule_for
 from paceline.update.step import Step
 
@@ -35,52 +35,50 @@ class Trained(NamedTuple):
 class _Group:
     """One of an optimiser's `param_groups`."""
 
-    def __init__(self, optimizer: Optimizer, position: int, rule: Rule) -> None:
-        self.optimizer, self.rule, self._position = optimizer, rule, position
+    def __init__(self, optimizer: Optimizer, position: int, takes_steps: bool) -> None:
+        self.optimizer, self.position = optimizer, position
+        self.rule = rule = (takes_steps and rule_for(optimizer)) or _NO_STEP
         self.unused: dict[Tensor, dict[str, Tensor]] = {}
         """The state of parameters that have had no gradient yet, which the optimiser itself would lack."""
         self._numbers: tuple[float, ...] = ()
-        self._tensor: Tensor | None = None
+        self.numbers = torch.empty(len(rule.numbers(self.group)), device=self.group["params"][0].device)
 
     @property
     def group(self) -> Group:
-        return self.optimizer.param_groups[self._position]  # load_state_dict replaces the dict
+        return self.optimizer.param_groups[self.position]  # load_state_dict replaces the dict
 
-    def tensors(self, counts_on_device: bool) -> list[Tensor]:
-        """The rule's numbers as one tensor, then each parameter's state."""
-        group, states = self.group, self.optimizer.state
-        numbers = tuple(map(float, self.rule.numbers(group)))
-        if self._tensor is None:
-            self._tensor = torch.empty(len(numbers), device=group["params"][0].device)
-        if numbers != self._numbers:
-            self._numbers = numbers
-            self._tensor.copy_(torch.tensor(numbers), non_blocking=True)  # in place, for a CUDA graph
-        tensors, names = [self._tensor], self.rule.state(group)
+    def refresh_numbers(self) -> None:
+        if (numbers := self.rule.numbers(self.group)) != self._numbers:
+            self._numbers = tuple(map(float, numbers))
+            self.numbers.copy_(torch.tensor(self._numbers), non_blocking=True)  # in place, for a CUDA graph
+
+    def state_slots(self, counts_on_device: bool) -> list[Slot]:
+        """Where each parameter's state is."""
+        group, slots = self.group, []
+        names = self.rule.state(group)
         for parameter in group["params"] if names else ():
-            state = states.get(parameter) or self.unused.get(parameter)
+            state = self.optimizer.state.get(parameter) or self.unused.get(parameter)
             if state is None:
                 state = self.unused[parameter] = {
                     name: initial_state(name, parameter, group) for name in names
                 }
             if counts_on_device and "step" in state:  # torch counts on the host, where a replay would not
                 state["step"] = state["step"].to(parameter.device)
-            tensors += map(state.__getitem__, names)
-        return tensors
+            slots += [(state, name) for name in names]
+        return slots
 
 
 class Held:
     def __init__(self, step: Step, counts_on_device: bool) -> None:
         self._step, self._counts_on_device = step, counts_on_device
-        rules = [rule_for(optimizer) for optimizer in step.optimizers]
-        self.has_rules = all(rules)
+        self.has_rules = all(map(rule_for, step.optimizers))
         """Whether the optimisers' steps can be traced."""
-        self._groups = [
-            _Group(optimizer, position, rule if rule and self.has_rules else _NO_STEP)
-            for optimizer, rule in zip(step.optimizers, rules, strict=True)
-            for position in range(len(optimizer.param_groups))
-        ]
-        self._others: Sequence[object] = []
-        self._version = 0
+        self._groups: list[_Group] = []
+        self._parts: Sequence[object] = []
+        self._assumed: list[object] = []
+        self._numbers: dict[tuple[object, ...], int] = {}
+        self._noted: list[int] = []
+        self._version = self._number = 0
         self._survey()
         needed = [p for own in step.parameters() for p in own]
         needed += [p for target in step.targets if not target.is_buffer for p in target.tensors()]
@@ -89,18 +87,21 @@ class Held:
                 "Every parameter of the optimiser and the targets must be part of the loss module."
             )
 
-    def assumptions(self) -> tuple[Any, ...]:
-        """What a trace takes for granted. Call this before `tensors`."""
+    def refresh(self) -> int:
+        """Bring `tensors` up to date. Returns a number that stands for all that a trace takes for granted."""
         now = self._watched()
         if len(now) != len(self._seen) or not all(map(operator.is_, now, self._seen)):
             self._survey()
-        return (self._version, self._ties, *map(_TRAITS, self._parameters), *map(dict.get, *self._plain))
-
-    def tensors(self) -> list[Tensor]:
-        tensors = self.weights.copy()
         for group in self._groups:
-            tensors += group.tensors(self._counts_on_device)
-        return tensors if self._step.scale is None else [*tensors, self._step.scale]
+            group.refresh_numbers()
+        assumed = [self._structure, *map(_TRAITS, self._parameters), *map(dict.get, *self._plain)]
+        assumed += map(tuple, filter(None, self._hooks))
+        if assumed != self._assumed:
+            self._assumed, self._number = (
+                assumed,
+                self._numbers.setdefault(tuple(assumed), len(self._numbers)),
+            )
+        return self._number
 
     def trained(self, rest: Iterator[Tensor]) -> list[Trained]:
         """`rest` stands for what follows the `weights` in `tensors`."""
@@ -117,34 +118,59 @@ class Held:
         """The `weights` at these places have been trained, so their state is now the optimisers'."""
         for own in self._groups:
             own.optimizer._opt_called = True  # type: ignore[attr-defined]  # or torch's schedulers warn
-            for parameter in map(self.weights.__getitem__, places) if own.unused else ():
+            for parameter in (
+                map(self.weights.__getitem__, places) if own.unused and places != self._noted else ()
+            ):
                 if (state := own.unused.pop(parameter, None)) and not own.optimizer.state.get(parameter):
                     own.optimizer.state[parameter] = state
+        self._noted = places
 
     def _watched(self) -> list[Any]:
-        return [*map(dict.get, *self._slots), *[p for own in self._groups for p in own.group["params"]]]
+        found = list(map(dict.get, *self._slots))
+        for optimizer in self._step.optimizers:
+            for group in optimizer.param_groups:
+                found += group["params"]
+            found += optimizer.state.values()
+        return found
 
     def _survey(self) -> None:
-        """At first, and whenever a tensor or a layer has been replaced."""
+        """At first, and whenever a tensor, a layer or an optimiser's state has been replaced."""
+        known = {(own.optimizer, own.position): own for own in self._groups}
+        self._groups = [
+            known.get((optimizer, position)) or _Group(optimizer, position, self.has_rules)
+            for optimizer in self._step.optimizers
+            for position in range(len(optimizer.param_groups))
+        ]
         modules = list(self._step.loss.modules())
+        self._hooks = [
+            own for module in modules for own in (module._forward_hooks, module._forward_pre_hooks)
+        ]
         attributes = [(vars(module), name, x) for module in modules for name, x in vars(module).items()]
-        slots = slots_of(self._step.loss)
-        others = [(module._modules, name) for module in modules for name in module._modules]
-        others += [(own, name) for own, name, x in attributes if isinstance(x, Tensor)]
-        self._slots = _columns([*slots, *others])
         self._plain = _columns([(own, name) for own, name, x in attributes if type(x) in _PLAIN])
-
+        slots = slots_of(self._step.loss)
         self.weights: list[Tensor] = list({id(own[name]): own[name] for own, name in slots}.values())
         """The loss's parameters and buffers, each once."""
         self._parameters = [x for x in self.weights if isinstance(x, torch.nn.Parameter)]
-        self._seen = self._watched()
-        places = {id(x): place for place, x in enumerate(self.weights)}
-        self._ties = tuple(places.get(id(x)) for x in self._seen)
-        # A graph is given the weights at each call, but layers and other tensors are part of it.
+
+        self.tensors, states = self.weights.copy(), []
+        """The weights; for each group its rule's numbers and its parameters' state; and any loss scale."""
+        for group in self._groups:
+            states += (own := group.state_slots(self._counts_on_device))
+            self.tensors += [group.numbers, *(state[name] for state, name in own)]
+        self.tensors += [] if self._step.scale is None else [self._step.scale]
+
+        # A graph is given `tensors` at each call, but layers and other tensors are part of it.
+        others = [(module._modules, name) for module in modules for name in module._modules]
+        others += [(own, name) for own, name, x in attributes if isinstance(x, Tensor)]
         parts = [own[name] for own, name in others]
-        self._version += list(map(id, parts)) != list(map(id, self._others))
-        self._others = parts
+        self._version += list(map(id, parts)) != list(map(id, self._parts))
+        places = {id(x): place for place, x in enumerate(self.weights)}
+        tied = [own[name] for own, name in slots] + [p for own in self._step.parameters() for p in own]
+        self._structure = (self._version, *(places.get(id(x)) for x in tied))
+        self._slots, self._parts = _columns([*slots, *others, *states]), parts
+        self._seen = self._watched()
+        self._noted = []
 
 
-def _columns(slots: list[tuple[dict[str, Any], str]]) -> tuple[list[dict[str, Any]], list[str]]:
+def _columns(slots: list[Slot]) -> tuple[list[dict[str, Any]], list[str]]:
     return [own for own, _ in slots], [name for _, name in slots]

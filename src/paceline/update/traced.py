@@ -75,20 +75,20 @@ class TracedStep:
                 (path, rows.shape[1:] + leaf.shape[1:], leaf.dtype, leaf.device) for path, leaf in leaves
             ]
         # Whatever a graph takes for granted. A change in any of it gets a graph of its own.
-        assumed = held.assumptions()
+        assumed = held.refresh()
         key = (assumed, step.max_grad_norm, step.autocast, tau, *options.items(), *kinds)
-        tensors, found = held.tensors(), self.graphs.get(key)
+        tensors, found = held.tensors, self.graphs.get(key)
 
         if found is None or not found[0].fits(tensors):
             results = _Results()
             examples = batch if rows is None else [leaf.index_select(0, rows[0]) for leaf in batch]
             function = functools.partial(self._traced, data, tau, options, results)
             found = self._backend.build(function, tensors, examples), results
-            if held.assumptions() != assumed and self._backend.runs_for_real:
+            if held.refresh() != assumed and self._backend.runs_for_real:
                 raise Untraceable(
                     "The loss changes its own attributes. Keep them in buffers, changed in place."
                 )
-            self.graphs[held.assumptions(), *key[1:]] = found
+            self.graphs[held.refresh(), *key[1:]] = found
             if len(self.graphs) > _MOST_GRAPHS:
                 del self.graphs[next(iter(self.graphs))]
         return functools.partial(self._run, *found, tensors, batch, rows, tau)
@@ -172,7 +172,7 @@ def _differentiate(
         value, metrics = step.forward(batch, options, scale)
         assigned = [(key, registry[name]) for registry, name, key in slots if registry[name] is not live[key]]
         sources = [live[id(item.parameter)] for item in trained]
-        gradients = torch.autograd.grad(value, sources, allow_unused=True)
+        gradients = torch.autograd.grad(value, sources, allow_unused=True) if sources else ()
     with torch.no_grad():
         metrics = {name: value.clone() for name, value in metrics.items()}  # as they were before the step
         own = [

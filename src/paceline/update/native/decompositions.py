@@ -390,6 +390,24 @@ def _repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
 
 
 @decomposes
+def _roll(x: Tensor, shifts: Sequence[int], axes: Sequence[int] = ()) -> Tensor:
+    require(len(axes) > 0 and x.numel() > 0)
+    for shift, axis in zip(shifts, axes, strict=True):
+        x = torch.cat(x.tensor_split([-shift % x.shape[axis]], axis)[::-1], axis)
+    return x
+
+
+@decomposes
+def _constant_pad_nd(x: Tensor, pads: Sequence[int], value: float = 0) -> Tensor:
+    """Two numbers for each axis, from the last. A negative one cuts."""
+    for axis, before, after in zip(reversed(range(x.ndim)), pads[::2], pads[1::2], strict=False):
+        kept = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+        x = x.new_full((*x.shape[:axis], x.shape[axis] + before + after, *x.shape[axis + 1 :]), value)
+        x.narrow(axis, max(before, 0), kept.shape[axis]).copy_(kept)
+    return x
+
+
+@decomposes
 def _select_backward(gradient: Tensor, shape: Sequence[int], axis: int, place: int) -> Tensor:
     result = gradient.new_zeros(shape)
     result.select(axis, place).copy_(gradient)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from paceline import seeding
 from paceline.update.compat import TorchDispatchMode, tree_leaves, tree_map_only
 from paceline.update.native import noise
 from paceline.update.native.decompositions import DECOMPOSITIONS
@@ -73,10 +74,11 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        with self:
-            result = func.decompose(*args, **kwargs)  # torch's own, of those that decompositions call
-        if result is not NotImplemented:
-            return result
+        if not name.endswith("_backward"):  # some of those have a kernel too, which autograd calls
+            with self:
+                result = func.decompose(*args, **kwargs)  # torch's own, of those that decompositions call
+            if result is not NotImplemented:
+                return result
         if name in _CONSTANT or name in _FILLED:
             return self._constant(func(*args, **kwargs), name in _FILLED)
         if func.is_view or torch.Tag.inplace_view in func.tags or func.namespace == "profiler":
@@ -168,14 +170,18 @@ class _ValueGuard(TorchFunctionMode):
 
 @contextlib.contextmanager
 def recording(recorder: Recorder, held: Sequence[Tensor]) -> Iterator[None]:
-    """Afterwards, `held` and torch's random stream are as they were."""
+    """Afterwards, `held` and the random streams are as they were."""
     saved = [(storage, storage.clone()) for storage in {tensor.untyped_storage() for tensor in held}]
     validates = torch.distributions.Distribution._validate_args  # which reads values
     torch.distributions.Distribution.set_default_validate_args(False)
+    streams = seeding.global_streams()
     try:
         with torch.random.fork_rng([]), _ValueGuard(), recorder:
             yield
+        if seeding.global_streams() != streams:
+            raise Untraceable("The loss draws random numbers from Python or NumPy. Draw them from torch.")
     finally:
+        seeding.set_global_streams(streams)
         torch.distributions.Distribution.set_default_validate_args(validates)
         for storage, copy in saved:
             storage.copy_(copy)

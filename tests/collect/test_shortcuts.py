@@ -1,0 +1,86 @@
+"""The short ways of collecting and sampling give what the general ones give, bit for bit."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import paceline
+from paceline.collect import native_rollout
+from paceline.nn import StochasticPolicy
+from toys import Masked
+
+
+def collector_of(source, num_envs=3, steps=70, head="default", **options):
+    torch.manual_seed(0)
+    env = paceline.make_env(source, num_envs, seed=0)
+    return paceline.Collector(
+        env, StochasticPolicy(env.observation_space, env.action_space, head=head), steps, **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "num_envs"),
+    [
+        ("CartPole", "default", 3),
+        ("CartPole", "epsilon_greedy", 300),
+        ("Pendulum", "default", 1),
+        ("Pendulum", "squashed", 3),
+    ],
+)
+def test_a_native_env_is_collected_in_one_call(name, head, num_envs, monkeypatch):
+    def collected():
+        collector = collector_of(f"native/{name}-v1", num_envs, head=head)
+        rollouts = [collector.collect(stop_at_episode_end=number == 2) for number in range(4)]
+        returns = paceline.evaluate(collector.env, collector.policy.deterministic(), 3, seed=1)
+        return rollouts, collector.episodes.returns, returns
+
+    with monkeypatch.context() as patch:
+        patch.setattr("paceline.envs.BatchedEnv._checked_step", None)
+        at_once = collected()
+    monkeypatch.setattr(native_rollout, "can_roll", lambda *_: False)
+    assert_close(at_once, collected(), atol=0, rtol=0)
+
+
+def test_a_policy_that_is_not_finite_is_blamed_there_too():
+    collector = collector_of("native/Pendulum-v1")
+    torch.nn.init.constant_(collector.policy.actor[0][-1].bias, math.nan)
+    with pytest.raises(paceline.UsageError, match="chose an action that is not finite"):
+        collector.collect()
+
+
+@pytest.mark.parametrize("source", ["CartPole-v1", "native/Pendulum-v1", Masked])
+def test_collecting_into_a_buffer_reuses_columns_but_never_a_callers(source):
+    outcomes = []
+    for is_direct in (True, False):
+        collector = collector_of(source, steps=7, warmup_steps=21, total_steps=850)
+        buffer, kept, lengths = paceline.ReplayBuffer(1000), [], []
+        while not collector.finished:
+            if len(lengths) % 9 == 5:
+                buffer.add_rollout(rollout := collector.collect())
+                kept.append(rollout)
+            elif is_direct:
+                collector.collect_into(buffer)
+            else:
+                buffer.add_rollout(collector.collect())
+            lengths.append(collector.episodes.lengths)
+            if len(lengths) == 20:
+                collector.policy.actor[0][0].bias.data = torch.ones(64)
+                buffer.save("buffer.zip"), buffer.load("buffer.zip")
+        assert (collector._refill is not None) == is_direct
+        outcomes.append((buffer.get(buffer.indices()), kept, lengths))
+    assert_close(*outcomes, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("sampler", [paceline.UniformSampler(), paceline.PrioritizedSampler()])
+@pytest.mark.parametrize(("source", "n_step"), [("CartPole-v1", 5), ("Pendulum-v1", 1), (Masked, 3)])
+def test_a_batch_read_over_the_last_is_what_sample_gives(source, n_step, sampler):
+    ours, theirs = (paceline.ReplayBuffer(300, sampler=sampler, n_step=n_step) for _ in range(2))
+    collector = collector_of(source)
+    for size in (40, 40, 7):
+        rollout = collector.collect()
+        ours.add_rollout(rollout), theirs.add_rollout(rollout)
+        batch, expected = ours._sample_over_last(size, ("action",)), theirs.sample(size)
+        assert batch.keys() - {"weight"} == {"obs", "action", "next_obs", "reward", "discount", "index"}
+        assert_close(batch, {key: expected[key] for key in batch}, atol=0, rtol=0)

@@ -1,0 +1,227 @@
+"""The native backend with losses and habits of a user's own, and with what could leave its tape stale."""
+
+import copy
+import gc
+import math
+import random
+
+import pytest
+import torch
+from gymnasium.spaces import Discrete
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import paceline
+from paceline.update.native.program import Program
+
+
+class Loss(nn.Module):
+    def __init__(self, network, function=lambda self, y, batch: (y - batch["y"]).square().mean()):
+        super().__init__()
+        self.network, self.function = network, function
+        self.register_buffer("pull", torch.tensor(0.5))
+
+    def forward(self, batch):
+        y = self.network(batch["x"])
+        return self.pull * self.function(self, y, batch), {"y": y, "sign": y > 0}
+
+
+def mlp(*between):
+    return nn.Sequential(nn.Linear(6, 32), *between, nn.Linear(32, 4))
+
+
+def batch_of(rows=20):
+    return {"x": torch.randn(rows, 6), "y": torch.randn(rows, 4), "action": torch.randint(4, (rows,))}
+
+
+def trained(loss, change=lambda update: None, steps=6, **options):
+    """Half-way, `change` is done to the update."""
+    loss = copy.deepcopy(loss)
+    update = paceline.Update(loss, torch.optim.Adam(loss.parameters(), 0.01, eps=1e-4), **options)
+    torch.manual_seed(1)
+    metrics = []
+    for step in range(steps):
+        if step == steps // 2:
+            change(update)
+            gc.collect()
+        metrics.append(update(batch_of()))
+    return metrics, loss.state_dict(), update.optimizers[0].state_dict()["state"], torch.get_rng_state()
+
+
+def assert_as_eager(loss, *change):
+    assert_close(trained(loss, *change, backend="native"), trained(loss, *change), atol=1e-5, rtol=1e-4)
+
+
+LAYERS = [
+    [nn.LayerNorm(32), nn.ELU()],
+    [nn.RMSNorm(32), nn.SiLU()],
+    [nn.GELU(), nn.Dropout(0.3)],
+    [nn.ReLU(inplace=True), nn.Linear(32, 32, bias=False), nn.LeakyReLU()],
+    [nn.utils.parametrizations.orthogonal(nn.Linear(32, 32), orthogonal_map="cayley"), nn.BatchNorm1d(32)],
+    [nn.Unflatten(1, (2, 16)), nn.Conv1d(2, 2, 3, padding=1), nn.Flatten()],
+]
+
+
+@pytest.mark.parametrize("number", range(len(LAYERS)))
+def test_the_usual_layers_are_native_and_others_are_named_once(number, caplog):
+    assert_as_eager(Loss(mlp(*LAYERS[number])))
+    assert len(caplog.records) == (number >= 4)
+    assert number < 4 or ["native_batch_norm", "convolution"][number - 4] in caplog.text
+
+
+def with_distributions(self, y, batch):
+    normal = torch.distributions.Normal(y, 0.1 + y.sigmoid())
+    choice = torch.distributions.Categorical(logits=y)
+    return (
+        normal.log_prob(normal.rsample().tanh()).sum(-1) + choice.log_prob(batch["action"]) + choice.entropy()
+    ).mean()
+
+
+def with_own_totals(self, y, batch):
+    total = torch.tensor(0.0)
+    total += y[torch.arange(len(y)), batch["action"]].mean()
+    total += (F.one_hot(batch["action"], 4) * y).max(1).values.std()
+    self.pull = 0.9 * self.pull + 0.1 * y.detach().abs().mean()
+    return total + y[torch.randint(len(y), (3,))].square().sum()
+
+
+def with_draws_that_depend_on_data(self, y, batch):
+    chosen = torch.multinomial((y + torch.rand_like(y)).softmax(-1), 1)
+    return (y.gather(1, chosen) + torch.randn(len(y), 1)).square().mean()
+
+
+@pytest.mark.parametrize("function", [with_distributions, with_own_totals, with_draws_that_depend_on_data])
+def test_a_users_own_loss(function, caplog):
+    assert_as_eager(Loss(mlp(nn.Tanh()), function))
+    assert ("multinomial" in caplog.text) if function is with_draws_that_depend_on_data else not caplog.text
+
+
+def load_the_state(update):
+    state = copy.deepcopy(update.state_dict())
+    state["loss"]["network.0.bias"] += 1
+    state["optimizers"][0]["state"][0]["exp_avg"] *= -1
+    update.load_state_dict(state)
+
+
+def replace_a_parameter_everywhere(update):
+    layer, parameters = update.loss.network[0], update.optimizers[0].param_groups[0]["params"]
+    del update.optimizers[0].state[layer.weight]
+    parameters[0] = layer.weight = nn.Parameter(torch.randn(6, 32).T)
+
+
+def share_one_block(update):
+    weights = list(update.loss.parameters())
+    nn.utils.vector_to_parameters(2 * nn.utils.parameters_to_vector(weights).detach(), weights)
+
+
+CHANGES = {
+    "load": load_the_state,
+    "assign": lambda update: update.loss.load_state_dict(
+        copy.deepcopy(update.loss.state_dict()), assign=True
+    ),
+    "data": lambda update: setattr(update.loss.network[0].weight, "data", torch.randn(32, 6)),
+    "there and back": lambda update: update.loss.double().float(),
+    "shared memory": lambda update: update.loss.share_memory(),
+    "one block": share_one_block,
+    "buffer": lambda update: setattr(update.loss, "pull", torch.tensor(-2.0)),
+    "parameter": lambda update: setattr(update.loss.network[0], "bias", nn.Parameter(torch.ones(32))),
+    "parameter and optimiser": replace_a_parameter_everywhere,
+    "layer": lambda update: update.loss.network.__setitem__(1, nn.ReLU()),
+    "freeze": lambda update: update.loss.network[0].requires_grad_(False),
+    "forget": lambda update: update.optimizers[0].state.clear(),
+    "attribute": lambda update: setattr(update.loss, "shift", torch.ones(4)),
+    "hook": lambda update: update.loss.network.register_forward_hook(lambda _, x, y: 2 * y),
+    "group": lambda update: update.optimizers[0].add_param_group(
+        {"params": [update.loss.pull.requires_grad_()]}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_nothing_that_is_replaced_goes_stale(name):
+    loss = Loss(mlp(nn.Tanh()), lambda self, y, batch: (y - self.shift - batch["y"]).square().mean())
+    loss.shift = torch.zeros(4)
+    assert_as_eager(loss, CHANGES[name])
+
+
+@pytest.mark.parametrize("action", [4, -1, 2**40])
+def test_a_bad_index_is_an_error_and_changes_nothing(action):
+    loss = paceline.DQNLoss(mlp(nn.ReLU()), Discrete(4))
+    update = paceline.Update(loss, torch.optim.Adam(loss.critics.parameters()), backend="native")
+    data = batch_of()
+    batch = {"obs": data["x"], "next_obs": data["x"], "action": data["action"]}
+    batch |= {"reward": torch.ones(20), "discount": torch.ones(20)}
+    update(batch)
+    before = copy.deepcopy(update.state_dict())
+    batch["action"][7] = action
+    with pytest.raises(paceline.UsageError, match="out of range for an axis of size 4"):
+        update(batch)
+    assert_close(update.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, index: x.scatter_(1, index[:, None], 1.0),
+        lambda x, index: x.index_add_(1, index, torch.ones(2, 2)),
+        lambda x, index: x.index_put_((torch.arange(2), index), torch.ones(2)),
+    ],
+)
+@pytest.mark.parametrize("bad", [3, -4])
+def test_a_bad_index_is_never_written_to(write, bad):
+    memory, index = torch.zeros(6, 3), torch.tensor([0, 0])
+    held = [memory[2:4], index]
+    program = Program(lambda *_: [write(*held)], held, [])
+    index.fill_(bad)
+    with pytest.raises(paceline.UsageError, match="out of range"):
+        program(held, [], None)
+    assert not memory.any()
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh, nn.ELU])
+def test_what_is_not_finite_reaches_the_loss(activation, bad):
+    loss = Loss(mlp(activation()))
+    update, batch = paceline.Update(loss, torch.optim.Adam(loss.parameters()), backend="native"), batch_of()
+    update(batch)
+    batch["x"][3] = bad
+    assert not update(batch)["loss"].isfinite()
+
+
+def counting(self, y, batch):
+    self.calls += 1
+    return y.sum() * self.calls
+
+
+OUTSIDE = torch.zeros(())
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda self, y, batch: y.sum() * y.max().item(), "reads a tensor's value"),
+        (lambda self, y, batch: y.sum() * batch["action"].tolist()[0], "reads a tensor's value"),
+        (lambda self, y, batch: y.sum() * batch["x"].numpy().max(), "reads a tensor's value"),
+        (lambda self, y, batch: y[y > 0].sum(), "reads a tensor's value"),
+        (lambda self, y, batch: y.sum() * random.random(), "random numbers"),
+        (lambda self, y, batch: y.sum() + OUTSIDE.add_(1), "not one of its parameters or buffers"),
+        (counting, "changes its own attributes"),
+    ],
+)
+def test_what_a_tape_would_get_wrong_is_refused(function, message):
+    loss = Loss(mlp(), function)
+    loss.calls, before = 0, copy.deepcopy(loss.state_dict())
+    with pytest.raises(paceline.UsageError, match=message):
+        paceline.Update(loss, torch.optim.Adam(loss.parameters()), backend="native")(batch_of())
+    assert_close(loss.state_dict(), before, atol=0, rtol=0)
+    assert OUTSIDE == 0
+
+
+def test_metrics_are_the_callers_to_keep_and_batches_may_change_shape():
+    loss = Loss(mlp())
+    update = paceline.Update(loss, torch.optim.SGD(loss.parameters(), 0.1), backend="native")
+    kept = update(batch_of())
+    copied = copy.deepcopy(kept)
+    assert [len(update(batch_of(rows))["y"]) for rows in (20, 1, 33)] == [20, 1, 33]
+    assert_close(kept, copied, atol=0, rtol=0)
