@@ -41,7 +41,7 @@ def agent_and_batch(algorithm, end="term", source=None, steps=6, **settings):
     is_flat = source is None
     source = source or functools.partial(Count if algorithm == "dqn" else Steered, 3, end)
     settings |= {"dataset": recorded(source, 6)} if algorithm in OFFLINE else {}
-    env, kind = paceline.make_env(source), ALGORITHMS[algorithm]
+    env, kind = paceline.make_env(source, seed=0), ALGORITHMS[algorithm]
     chosen = kind.Settings.read({"device": "cpu", "gamma": 0.9, "normalize_reward": False, **settings})
     torch.manual_seed(0)
     agent = kind(env.observation_space, env.action_space, chosen.resolved(env.observation_space))

@@ -38,6 +38,7 @@ def resolve(algorithm, env, given):
 def test_the_settings_are_as_they_were(algorithm, case):
     stored = STORED["algorithms"][algorithm]
     expected = STORED["common"] | stored["base"] | stored[case]
+    expected.pop("compile_backend", None)  # chosen with `compile`, and stored in each run's own config
 
     preset, env = case.split(" on ")
     given = {"preset": preset}

@@ -354,7 +354,7 @@ CASES |= {
     "stack": joining(torch.stack),
     "flip": over_axes(lambda x, axes, keepdim: x.flip(axes), ANY),
     "repeat": lambda draw: (lambda x: x.repeat(2, 3), draw.tensor(draw.shape()[:2])),
-    "roll": over_axes(lambda x, axes, keepdim: x.roll([3, -1, 16][: len(axes)], axes), ANY),
+    "roll": over_axes(lambda x, axes, keepdim: x.roll([3, -1, 16][: len(axes)], axes)),
     "constant_pad_nd": lambda draw: differentiated(
         lambda x: F.pad(x, (2, -1, 0, 3), value=7), draw.tensor(draw.shape(2))
     ),
