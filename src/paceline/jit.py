@@ -52,3 +52,8 @@ def inner_kernel(function: Kernel, **options: Any) -> Kernel:
 def summing_kernel(function: Kernel) -> Kernel:
     """An `inner_kernel` whose sums may be reordered, as a `vector_kernel`'s may."""
     return inner_kernel(function, fastmath=_REORDERING)
+
+
+def inlined(function: Kernel) -> Kernel:
+    """An `inner_kernel` that is compiled only as part of its caller, which saves time if it is large."""
+    return inner_kernel(function, inline="always")

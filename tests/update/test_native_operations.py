@@ -242,11 +242,13 @@ def lists(function):
 
 
 def converting(draw):
-    source, target = (draw.choice([*NUMBERS, torch.bool, torch.uint8]) for _ in range(2))
+    source, target = (
+        draw.choice([*NUMBERS, torch.bool, torch.uint8, torch.int8, torch.int16]) for _ in range(2)
+    )
     x = draw.tensor(dtype=source, odd=target.is_floating_point or target == torch.bool)
-    return lambda x: (x.abs() if target == torch.uint8 and source == torch.float32 else x).to(
-        target, copy=True
-    ), (x.abs() if source == torch.float64 else x)
+    if source.is_floating_point and target == torch.uint8:  # what a negative one becomes is not defined
+        x = x.abs()
+    return lambda x: x.to(target, copy=True), x
 
 
 def masked(draw):

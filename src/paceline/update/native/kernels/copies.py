@@ -8,10 +8,10 @@ from llvmlite import ir
 from paceline.jit import inner_kernel
 from paceline.replay import addresses
 from paceline.update.native.kernels import lanes
-from paceline.update.native.kernels.lanes import doubles, floats, ints, longs, octets
+from paceline.update.native.kernels.lanes import doubles, floats, ints, longs, octets, shorts
 
-DTYPES = ("float32", "float64", "bool", "uint8", "int32", "int64")
-_FLOAT32, _FLOAT64, _BOOL, _UINT8, _INT32, _INT64 = range(len(DTYPES))
+DTYPES = ("float32", "float64", "bool", "uint8", "int8", "int16", "int32", "int64")
+_FLOAT32, _FLOAT64, _BOOL, _UINT8, _INT8, _INT16, _INT32, _INT64 = range(len(DTYPES))
 AXES = 4
 
 _BLOCK = 8
@@ -94,8 +94,10 @@ def _convert_one(target: int, target_type: int, source: int, source_type: int) -
         number = np.float64(floats(source)[0]) if source_type == _FLOAT32 else doubles(source)[0]
         whole = np.int64(number) if abs(number) < 2.0**63 else -(2**63)
     else:
-        if source_type <= _UINT8:
-            whole = np.int64(octets(source)[0])
+        if source_type <= _INT8:
+            whole = np.int64(np.int8(octets(source)[0]) if source_type == _INT8 else octets(source)[0])
+        elif source_type == _INT16:
+            whole = np.int64(shorts(source)[0])
         else:
             whole = np.int64(ints(source)[0]) if source_type == _INT32 else longs(source)[0]
         number = np.float64(whole)
@@ -104,8 +106,10 @@ def _convert_one(target: int, target_type: int, source: int, source_type: int) -
         floats(target)[0] = number
     elif target_type == _FLOAT64:
         doubles(target)[0] = number
-    elif target_type <= _UINT8:
+    elif target_type <= _INT8:
         octets(target)[0] = np.int64(number != 0) if target_type == _BOOL else whole
+    elif target_type == _INT16:
+        shorts(target)[0] = whole
     elif target_type == _INT32:
         ints(target)[0] = whole
     else:
@@ -123,7 +127,7 @@ def _convert(
     count: int,
 ) -> None:
     """Masks come first, in loops that vectorise."""
-    if target_type == _FLOAT32 and target_step == 4 and source_step == 1:
+    if target_type == _FLOAT32 and source_type <= _UINT8 and target_step == 4 and source_step == 1:
         for i in range(count):
             floats(target)[i] = octets(source)[i]
     elif target_type == _BOOL and source_type == _FLOAT32 and target_step == 1 and source_step == 4:

@@ -203,4 +203,5 @@ def _pointer_to(element: Any) -> Any:
 
 # In a kernel, `floats(address)[i]` is the i-th float32 from there.
 floats, doubles = _pointer_to(types.float32), _pointer_to(types.float64)
-longs, ints, octets = _pointer_to(types.int64), _pointer_to(types.int32), _pointer_to(types.uint8)
+longs, ints = _pointer_to(types.int64), _pointer_to(types.int32)
+shorts, octets = _pointer_to(types.int16), _pointer_to(types.uint8)

@@ -5,7 +5,7 @@ from typing import Any
 
 from numba.core import cgutils
 
-from paceline.jit import inner_kernel
+from paceline.jit import inlined
 from paceline.replay import addresses
 from paceline.update.native.kernels import formulas, lanes
 from paceline.update.native.kernels.lanes import VECTOR_BYTES, ints, longs
@@ -38,7 +38,7 @@ def _run_loop(builder: Any, loop: Any, vectors: Any, target: Any, *operands: Any
     lanes.switch(builder, loop, [functools.partial(emit, *entry) for entry in LOOPS])
 
 
-@inner_kernel
+@inlined
 def pointwise(instruction: int, scratch: int) -> None:
     """Fields: target, 3 sources, their 3 steps, loop, bytes in all, bytes of an element, sources in use."""
     field = longs(instruction)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numba.core import cgutils
 
-from paceline.jit import inner_kernel, summing_kernel
+from paceline.jit import inlined, inner_kernel, summing_kernel
 from paceline.update.native.kernels import formulas, lanes
 from paceline.update.native.kernels.copies import copy_matrix
 from paceline.update.native.kernels.lanes import LANES, VECTOR_BYTES, floats, longs
@@ -21,6 +21,8 @@ _TILE_ROW_BYTES = 4 * TILE_COLUMNS
 _PANEL_ROWS = 16384 // _TILE_ROW_BYTES  # half of a first-level cache
 _PANEL_BYTES = _PANEL_ROWS * _TILE_ROW_BYTES
 SCRATCH_BYTES = _PANEL_BYTES + TILE_ROWS * _TILE_ROW_BYTES
+# Their strides. Given plain integers, numba would compile a callee once more.
+_ROW, _COLUMN = np.int64(_TILE_ROW_BYTES), np.int64(4)
 
 ENDINGS = ("same", "relu", "relu_backward", "tanh_backward")
 """The formulas that a product can end with. Their second operand, if any, is laid out as the result is."""
@@ -82,7 +84,7 @@ def _tile(
     lanes.switch(builder, ending, [functools.partial(finish, formulas.FOR_FLOAT32[name]) for name in ENDINGS])
 
 
-@inner_kernel
+@inlined
 def _panel_product(
     target: tuple[int, int, int],
     start: tuple[int, int, int],
@@ -105,9 +107,7 @@ def _panel_product(
             start[0] + top * start[1],
         )
         if not start_fits:
-            copy_matrix(
-                spare, _TILE_ROW_BYTES, 4, base, start[1], start[2], height if start[1] else 1, columns
-            )
+            copy_matrix(spare, _ROW, _COLUMN, base, start[1], start[2], height if start[1] else 1, columns)
         _tile(
             (
                 into if target_fits else spare,
@@ -125,7 +125,7 @@ def _panel_product(
             )
         )
         if not target_fits:
-            copy_matrix(into, target[1], target[2], spare, _TILE_ROW_BYTES, 4, height, columns)
+            copy_matrix(into, target[1], target[2], spare, _ROW, _COLUMN, height, columns)
 
 
 @inner_kernel
@@ -144,7 +144,7 @@ def multiply(instruction: int, scratch: int) -> None:
             for column in range(0, columns, TILE_COLUMNS):
                 width, offset = min(TILE_COLUMNS, columns - column), member * field[1] + column * field[3]
                 right = field[12] + member * field[13] + done * field[14] + column * field[15]
-                copy_matrix(scratch, _TILE_ROW_BYTES, 4, right, field[14], field[15], part, width)
+                copy_matrix(scratch, _ROW, _COLUMN, right, field[14], field[15], part, width)
                 target = (field[0] + offset, field[2], field[3])
                 start = (
                     target if done else (field[4] + member * field[5] + column * field[7], field[6], field[7])
