@@ -21,7 +21,7 @@ policy = StochasticPolicy(*spaces, activation="relu", normalize=False, head="squ
 critics = Critics(policy.encoder.size + env.action_space.shape[0], hidden=(64, 64))
 loss = paceline.SACLoss(policy.actor[0], critics, env.action_space, policy.encoder, alpha=0.2)
 optimizer = torch.optim.Adam([p for p in loss.parameters() if p.requires_grad], 2e-3, fused=True)
-update = paceline.Update(loss, optimizer, targets=loss.targets, tau=0.01)
+update = paceline.Update(loss, optimizer, targets=loss.targets, tau=0.01, backend="native")
 
 buffer = paceline.ReplayBuffer(100_000, paceline.SharedStorage())
 with paceline.MultiAsyncCollector(

@@ -47,8 +47,7 @@ def main():
     env = paceline.make_env("native/CartPole-v1", NUM_ENVS, seed=0)
     policy = EpsilonGreedy(env.observation_space.shape[0], int(env.action_space.n))
     optimizer = torch.optim.Adam(policy.parameters(), fused=True)
-    # For a long run, add compile=True.
-    update = paceline.Update(QLoss(policy.values), optimizer, max_grad_norm=10.0)
+    update = paceline.Update(QLoss(policy.values), optimizer, max_grad_norm=10.0, backend="native")
 
     collector = paceline.Collector(env, policy, steps=32, total_steps=STEPS)
     for rollout in collector:
@@ -64,10 +63,9 @@ def main():
             0.1 * rollout["reward"], next_value, *ends, gamma=0.99, lam=0.95
         )
 
-        rows = {key: rollout[key][rollout["valid"]] for key in ("obs", "action", "target")}
+        data = {key: rollout[key][rollout["valid"]] for key in ("obs", "action", "target")}
         for _ in range(EPOCHS):
-            for chosen in torch.randperm(len(rows["obs"])).chunk(MINIBATCHES):
-                update({key: column[chosen] for key, column in rows.items()})
+            update.over(data, torch.randperm(len(data["obs"])).view(MINIBATCHES, -1))
 
     policy.epsilon.zero_()
     returns = paceline.evaluate(env, policy, episodes=20)

@@ -76,7 +76,7 @@ class Held:
         self._groups: list[_Group] = []
         self._parts: Sequence[object] = []
         self._assumed: list[object] = []
-        self._numbers: dict[tuple[object, ...], int] = {}
+        self._known: dict[tuple[object, ...], int] = {}
         self._noted: list[int] = []
         self._version = self._number = 0
         self._survey()
@@ -97,10 +97,8 @@ class Held:
         assumed = [self._structure, *map(_TRAITS, self._parameters), *map(dict.get, *self._plain)]
         assumed += map(tuple, filter(None, self._hooks))
         if assumed != self._assumed:
-            self._assumed, self._number = (
-                assumed,
-                self._numbers.setdefault(tuple(assumed), len(self._numbers)),
-            )
+            self._assumed = assumed
+            self._number = self._known.setdefault(tuple(assumed), len(self._known))
         return self._number
 
     def trained(self, rest: Iterator[Tensor]) -> list[Trained]:
@@ -116,14 +114,12 @@ class Held:
 
     def note_step(self, places: list[int]) -> None:
         """The `weights` at these places have been trained, so their state is now the optimisers'."""
+        is_new, self._noted = places != self._noted, places
         for own in self._groups:
             own.optimizer._opt_called = True  # type: ignore[attr-defined]  # or torch's schedulers warn
-            for parameter in (
-                map(self.weights.__getitem__, places) if own.unused and places != self._noted else ()
-            ):
+            for parameter in map(self.weights.__getitem__, places) if is_new and own.unused else ():
                 if (state := own.unused.pop(parameter, None)) and not own.optimizer.state.get(parameter):
                     own.optimizer.state[parameter] = state
-        self._noted = places
 
     def _watched(self) -> list[Any]:
         found = list(map(dict.get, *self._slots))

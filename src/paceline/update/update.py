@@ -182,18 +182,11 @@ def is_cuda(device: torch.device) -> bool:
 
 def _checked_rows(data: Batch, rows: Tensor) -> Tensor:
     """On the CPU, all are checked before any step is taken. Elsewhere that would wait for the device."""
-    if not (
-        isinstance(rows, Tensor)
-        and rows.ndim == 2
-        and rows.numel()
-        and rows.dtype in (torch.int64, torch.int32)
-    ):
-        found = (
-            f"{rows.dtype} of shape {list(rows.shape)}" if isinstance(rows, Tensor) else type(rows).__name__
-        )
-        raise UsageError(
-            f"rows must be a tensor of indices, of shape [steps, batch] and not empty, not {found}."
-        )
+    wanted = "rows must be a tensor of indices, of shape [steps, batch] and not empty"
+    if not isinstance(rows, Tensor):
+        raise UsageError(f"{wanted}, not {type(rows).__name__}.")
+    if rows.ndim != 2 or not rows.numel() or rows.dtype not in (torch.int64, torch.int32):
+        raise UsageError(f"{wanted}, not {rows.dtype} of shape {list(rows.shape)}.")
     lengths = {leaf.shape[:1] for leaf in tree.leaves(data) if isinstance(leaf, Tensor)}
     if len(lengths) != 1 or () in lengths:
         shapes = {tree.name(path): list(x.shape) for path, x in tree.items(data) if isinstance(x, Tensor)}

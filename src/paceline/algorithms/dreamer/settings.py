@@ -10,6 +10,7 @@ from paceline.envs import BatchedEnv, sources, transforms
 from paceline.errors import UsageError
 from paceline.training.off_policy import CollectingSettings
 from paceline.training.settings import setting
+from paceline.update.update import INDUCTOR
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,6 +90,8 @@ class WorldSettings(CollectingSettings):
             raise UsageError(
                 f"warmup_steps must be at least {rows:,}, so that there is a sequence to learn from."
             )
+        if self.compile_mode != "default":  # only Inductor has modes
+            return dataclasses.replace(settings, compile_backend=self.compile_backend or INDUCTOR)
         return settings
 
     def env_options(self) -> dict[str, Any]:
