@@ -121,6 +121,7 @@ CHANGES = {
         copy.deepcopy(update.loss.state_dict()), assign=True
     ),
     "data": lambda update: setattr(update.loss.network[0].weight, "data", torch.randn(32, 6)),
+    "same address": lambda update: setattr(weight := update.loss.network[0].weight, "data", weight.data.view(6, 32).T),
     "there and back": lambda update: update.loss.double().float(),
     "shared memory": lambda update: update.loss.share_memory(),
     "one block": share_one_block,

@@ -2,6 +2,7 @@
 
 import base64
 import pickle
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,21 @@ from paceline.errors import UsageError
 from paceline.replay import blocks
 
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_SCALARS = {type(None), bool, int, float, str}
+
+
+def holds_only_scalars(values: Iterable[Any]) -> bool:
+    """Then they need no visit each, as the thousands of numbers in a random stream's state would."""
+    return set(map(type, values)) <= _SCALARS
 
 
 def encode(value: Any, allow_pickle: bool = False) -> Any:
     """Anything but JSON's own values and lists becomes `{tag: content}`."""
     kind = type(value)
-    if value is None or kind in (bool, int, float, str):
+    if kind in _SCALARS:
         return value
     if kind in (list, tuple, set, frozenset):
-        items = [encode(item, allow_pickle) for item in value]
+        items = list(value) if holds_only_scalars(value) else [encode(item, allow_pickle) for item in value]
         return items if kind is list else {kind.__name__: items}
     if kind is dict:
         return {"dict": [[encode(part, allow_pickle) for part in pair] for pair in value.items()]}

@@ -33,7 +33,8 @@ def to_bytes(state: Any) -> bytes:
             return {"@array": name}
         if isinstance(value, dict):
             return {key: walk(part) for key, part in value.items()}
-        return type(value)(map(walk, value)) if type(value) in (list, tuple) else value
+        is_nested = type(value) in (list, tuple) and not plain.holds_only_scalars(value)
+        return type(value)(map(walk, value)) if is_nested else value
 
     structure = json.dumps(plain.encode(walk(state))).encode()
     return safetensors.torch.save(

@@ -18,7 +18,7 @@ from paceline.update.step import Step
 
 _PLAIN = (bool, int, float, str)
 _NO_STEP = Rule(lambda _: (), lambda _: (0.0,), lambda *_: None, ())
-_TRAITS = operator.attrgetter("requires_grad", "dtype")
+_TRAITS = operator.attrgetter("requires_grad", "dtype", "shape")
 
 
 class Trained(NamedTuple):
@@ -94,8 +94,8 @@ class Held:
             self._survey()
         for group in self._groups:
             group.refresh_numbers()
-        assumed = [self._structure, *map(_TRAITS, self._parameters), *map(dict.get, *self._plain)]
-        assumed += map(tuple, filter(None, self._hooks))
+        assumed = [self._structure, *map(_TRAITS, self.weights), *map(Tensor.stride, self.weights)]
+        assumed += [*map(dict.get, *self._plain), *map(tuple, filter(None, self._hooks))]
         if assumed != self._assumed:
             self._assumed = assumed
             self._number = self._known.setdefault(tuple(assumed), len(self._known))
@@ -146,7 +146,6 @@ class Held:
         slots = slots_of(self._step.loss)
         self.weights: list[Tensor] = list({id(own[name]): own[name] for own, name in slots}.values())
         """The loss's parameters and buffers, each once."""
-        self._parameters = [x for x in self.weights if isinstance(x, torch.nn.Parameter)]
 
         self.tensors, states = self.weights.copy(), []
         """The weights; for each group its rule's numbers and its parameters' state; and any loss scale."""
