@@ -40,16 +40,9 @@ def parameter_count(*modules):
     return sum(p.numel() for module in modules for p in module.parameters() if p.requires_grad)
 
 
+def optimizer_steps(optimizer):
+    return max((int(state["step"]) for state in optimizer.state.values()), default=0)
+
+
 def repeated(function, count):
     return lambda: [function() for _ in range(count)]
-
-
-def counting(function, **counters):
-    """`function`, made to return how far it has moved each of the `counters`."""
-
-    def counted():
-        before = {name: read() for name, read in counters.items()}
-        function()
-        return {name: read() - before[name] for name, read in counters.items()}
-
-    return counted

@@ -9,7 +9,7 @@ from tensordict.nn import CudaGraphModule, TensorDictModule
 from torch import nn
 from torchrl import data, modules, objectives
 
-from benchmarks.workloads.losses import ON_POLICY, fixed_noise, timed_part
+from benchmarks.workloads.losses import ON_POLICY, build, fixed_noise, our_update, timed_part
 
 
 class Joined(nn.Sequential):
@@ -98,7 +98,7 @@ def _loss(name, actions, actor, critics, value):
     return kind(gaussian, value, **options), terms | {"entropy": ("loss_entropy", -0.01)}
 
 
-def _packed(name, batch, value):
+def packed(name, batch, value):
     fields = {"observation": batch["obs"], "action": batch["action"]}
     if name in ON_POLICY:
         advantage = batch.get("advantage", batch["target"] - value(batch["obs"])[:, 0].detach())
@@ -111,41 +111,71 @@ def _packed(name, batch, value):
     return TensorDict(fields, [len(batch["obs"])], device=batch["obs"].device)
 
 
-def torchrl_part(name, part, mode, ours):
-    """A function to time; and the terms of our loss and of this one, on the same noise."""
+def torchrl_loss(name, ours):
+    """The loss; its batch; and the terms of our loss and of this one, on the same noise."""
     our_loss, networks, batch = ours
     loss, names = _loss(name, 4 if name == "DQN" else batch["action"].shape[1], **networks)
     if name not in ON_POLICY:
         loss.make_value_estimator(gamma=0.99)
     loss.to(batch["obs"].device)
-    packed = _packed(name, batch, networks["value"])
+    their_batch = packed(name, batch, networks["value"])
     with fixed_noise():
-        mine, theirs = our_loss(batch)[1], loss(packed.copy())
+        mine, theirs = our_loss(batch)[1], loss(their_batch.copy())
     terms = (
         {term: factor * mine[term].item() for term, (_, factor) in names.items()},
         {term: theirs[their_name].item() for term, (their_name, _) in names.items()},
     )
+    return loss, their_batch, terms
 
-    def total():
-        return sum(value for key, value in loss(packed.copy()).items() if key.startswith("loss"))
 
-    function = timed_part(total, part, mode)
-    if part != "update":
-        return function, terms
+def total_of(loss, batch):
+    return sum(value for key, value in loss(batch).items() if key.startswith("loss"))
+
+
+def torchrl_updates(name, mode, ours):
+    """By its side's name, each way that TorchRL has to update in this mode. Each takes a batch.
+
+    TorchRL's own scripts compile the whole update. Compiling the loss alone is at times faster.
+    """
+    if mode == "eager":
+        return {"TorchRL": _update(name, mode, ours, None)}
+    torch.compiler.reset()
+    return {f"TorchRL, {part} compiled": _update(name, mode, ours, part) for part in ("loss", "whole update")}
+
+
+def _update(name, mode, ours, compiled):
+    loss, example, _ = torchrl_loss(name, ours)
     optimizer = torch.optim.Adam(loss.parameters(), 1e-5, fused=True, capturable=mode == "CUDA graph")
     mover = objectives.SoftUpdate(loss, tau=0.005) if name not in ON_POLICY else None
+    total = torch.compile(total_of) if compiled == "loss" else total_of
 
-    def update():
-        optimizer.zero_grad()
-        function()
+    def update(batch):
+        total(loss, batch).backward()
         optimizer.step()
+        optimizer.zero_grad()
         if mover:
             mover.step()
 
-    return CudaGraphModule(update, warmup=3) if mode == "CUDA graph" else update, terms
+    if compiled == "whole update":
+        update(example.copy())  # the optimiser makes its state outside the compiler
+        update = torch.compile(update)
+    return CudaGraphModule(update, warmup=3, in_keys=[], out_keys=[]) if mode == "CUDA graph" else update
 
 
 def loss_part(bench, name, part, mode, ours, terms):
-    function, (mine, theirs) = torchrl_part(name, part, mode, ours)
+    loss, batch, (mine, theirs) = torchrl_loss(name, ours)
     terms.update(mine)
-    bench.peer("TorchRL", function, lambda _: theirs, tolerance=2e-4)
+    if part == "update":
+        sides = {
+            side: lambda update=update: update(batch.copy())
+            for side, update in torchrl_updates(name, mode, ours).items()
+        }
+    else:
+        sides = {"TorchRL": timed_part(lambda: total_of(loss, batch.copy()), part, mode)}
+    for side, function in sides.items():
+        bench.peer(side, function, lambda _: theirs, tolerance=2e-4)
+
+    # Here, so that timing our side alone never waits for a compiler.
+    if mode == "default" and name in ("PPO", "SAC"):
+        twin, _, our_batch = build(name)
+        bench.reference("Inductor", functools.partial(our_update(twin, "compiled"), our_batch))

@@ -1,73 +1,56 @@
-import functools
+import copy
 import itertools
 
-import jax
-import sbx
 import stable_baselines3
+import torch
 from stable_baselines3.common.env_util import make_vec_env
+from torchrl import data
 
-from benchmarks.outcomes import counting, parameter_count
+from benchmarks.harness.bench import OURS
+from benchmarks.rivals.baselines import BaselinesLoop
 from benchmarks.rivals.dreamer import torchrl_update
-from benchmarks.rivals.losses import torchrl_part
-from benchmarks.workloads.training import PPO_STEPS, SAC_STEPS, and_size, seconds_to_475
-
-LIBRARIES = {"SB3": stable_baselines3, "SBX": sbx}
-
-
-def _size(model):
-    policy = model.policy
-    if hasattr(policy, "actor_state"):
-        critic = getattr(policy, "qf_state", None) or policy.vf_state
-        return sum(leaf.size for leaf in jax.tree.leaves([policy.actor_state.params, critic.params]))
-    return (
-        parameter_count(policy.actor, policy.critic) if hasattr(policy, "critic") else parameter_count(policy)
-    )
+from benchmarks.rivals.losses import packed, torchrl_updates
+from benchmarks.workloads.training import SAC_ROWS, sampling_update, seconds_to_475
+from benchmarks.workloads.whole_training import SMALL_SAC, Job
 
 
-def _learning(bench, name, model, steps, target):
-    learn = functools.partial(model.learn, steps, reset_num_timesteps=False)
-    counted = counting(learn, steps=lambda: model.num_timesteps, updates=lambda: model._n_updates)
-    bench.peer(name, counted, and_size(_size(model)), target)
-
-
-def _warmed_sac(library, width, size):
-    options = {"batch_size": size, "learning_starts": 500, "policy_kwargs": {"net_arch": [width] * 2}}
-    return library.SAC("MlpPolicy", "HalfCheetah-v5", buffer_size=100_000, device="cpu", **options).learn(502)
-
-
-def sac_update(bench, width, size, mode, ours):
+def sac_update(bench, width, size, mode, ours, buffer):
     """TorchRL's networks are copies of ours, and the losses group checks its values."""
+    replay = data.ReplayBuffer(storage=data.LazyTensorStorage(buffer.capacity), batch_size=size)
+    replay.extend(packed("SAC", buffer.sample(SAC_ROWS), None))
+
+    def sampling(update):
+        def step():
+            update(batch := replay.sample())
+            return batch.numel()
+
+        return step
+
     target = 2 if width == 256 else 3 if mode == "eager" else 5
-    bench.peer(
-        "TorchRL", torchrl_part("SAC", "update", mode, ours)[0], bench.sides["Paceline"].outcome, target
-    )
+    for name, update in torchrl_updates("SAC", mode, ours).items():
+        bench.peer(name, sampling(update), bench.sides[OURS].outcome, target)
+
     name = "SB3" if mode == "eager" else "SBX"
-    model = _warmed_sac(LIBRARIES[name], width, size)
-    counted = counting(functools.partial(model.train, 1, size), updates=lambda: model._n_updates)
-    bench.peer(name, counted, and_size(_size(model)), 1 if name == "SBX" else None)
+    settings = SMALL_SAC | {"hidden": (width, width), "batch_size": size, "warmup_steps": SAC_ROWS}
+    loop = bench.closing(BaselinesLoop(name, Job("sac", "HalfCheetah-v5", settings)))
+    loop.take(SAC_ROWS)
 
+    def outcome(_):  # read after the first call, so that counting is not timed
+        return {key: loop.counts()[key] for key in ("updates", "rows")} | {"parameters": loop.parameters}
 
-def sac_steps(bench, width, size):
-    for name, target in (("SB3", None), ("SBX", 2 if width == 64 else 1.5)):
-        _learning(bench, name, _warmed_sac(LIBRARIES[name], width, size), SAC_STEPS, target)
+    bench.peer(name, lambda: loop.model.train(1, size), outcome, 1 if name == "SBX" else None)
 
-
-def _zoo_ppo(library, seed, learning_rate, **more):
-    settings = {"n_steps": 32, "n_epochs": 20, "gae_lambda": 0.8, "batch_size": 256, "gamma": 0.98, **more}
-    env = make_vec_env("CartPole-v1", 8, seed=seed)
-    return library.PPO("MlpPolicy", env, learning_rate=learning_rate, seed=seed, device="cpu", **settings)
-
-
-def ppo_steps(bench, compile):
-    for name, target in (("SB3", 5), ("SBX", 3)):
-        _learning(bench, name, _zoo_ppo(LIBRARIES[name], 0, 1e-3), PPO_STEPS, target if compile else None)
+    if mode == "default":
+        bench.reference("Inductor", sampling_update(copy.deepcopy(ours[0]), buffer, "compiled"))
 
 
 def time_to_475(bench):
     def solve():
-        model = _zoo_ppo(
-            stable_baselines3, next(seeds), lambda left: 1e-3 * left, clip_range=lambda left: 0.2 * left
-        )
+        seed = next(seeds)
+        zoo = {"n_steps": 32, "n_epochs": 20, "gae_lambda": 0.8, "batch_size": 256, "gamma": 0.98}
+        zoo |= {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
+        env = make_vec_env("CartPole-v1", 8, seed=seed)
+        model = stable_baselines3.PPO("MlpPolicy", env, seed=seed, device="cpu", **zoo)
         return seconds_to_475(
             lambda look: model.learn(100_000, lambda *_: look(model.num_timesteps)),
             lambda obs: model.predict(obs.numpy(), deterministic=True)[0],
@@ -78,7 +61,11 @@ def time_to_475(bench):
 
 
 def dreamer_update(bench, compile, device):
-    for step_is_compiled in {False, compile}:
-        update, sizes = torchrl_update(step_is_compiled, device)
-        name = "TorchRL" + " with its step compiled" * step_is_compiled
+    torch.compiler.reset()
+    for compiled in (None, "step", "whole update") if compile else (None,):
+        update, sizes = torchrl_update(compiled == "step", device)
+        if compiled == "whole update":
+            update()  # the optimisers make their state outside the compiler
+            update = torch.compile(update)
+        name = f"TorchRL, {compiled} compiled" if compiled else "TorchRL"
         bench.peer(name, update, lambda _, sizes=sizes: sizes, 2 if compile else None, tolerance=0.02)

@@ -24,7 +24,7 @@ class Sampler(torch.nn.Module):
     def forward(self, obs):
         log_probs = self.network(obs).log_softmax(-1)
         action = torch.multinomial(log_probs.exp(), 1)
-        return {"action": action[:, 0], "log_prob": log_probs.gather(1, action)[:, 0]}
+        return {"action": action[..., 0], "log_prob": log_probs.gather(-1, action)[..., 0]}
 
 
 def bare_envs(num_envs):
@@ -80,21 +80,21 @@ def built_in_policy(bench, num_envs):
 def any_module(bench, num_envs):
     policy = Sampler()
     collector = paceline.Collector(paceline.make_env("CartPole-v1", num_envs, seed=0), policy, STEPS)
-    bench.ours(collector.collect, work=STEPS * num_envs)
+    bench.ours(collector.collect, of_rollouts, STEPS * num_envs)
     bench.reference("a plain loop", plain_loop(policy, num_envs), target=0.85)
+    return {"policy": policy, "num_envs": num_envs}
 
 
-@workload(
-    "modules",
-    {"an action kept in its space, as a module": (False,), "the same, as a collector runs it": (True,)},
-)
-def bounded_action(bench, as_collector):
+@workload("modules", "an action kept in its space, as a module")
+def bounded_action(bench):
     bench.enter_context(torch.no_grad())
     torch.manual_seed(0)
     policy = StochasticPolicy(Box(-9, 9, (8,)), Box(-1, 1, (4,)), hidden=(128, 128), normalize=False)
     acting, network, obs = policy.deterministic(), policy.actor[0], torch.randn(1, 8)
     network[-1].bias.copy_(torch.tensor([-3, 0, 0, 3]))  # so that two entries are out of bounds
     (actor := cpu_actor(acting, obs.numpy(), None)).begin(1)
-    bench.ours((lambda: actor.act(0)) if as_collector else (lambda: acting(obs)), torch.as_tensor)
+    bench.ours(lambda: acting(obs), torch.as_tensor)
     bench.floor("the network in torch", lambda: network(obs))
+    # Not scored against TorchRL, whose side is a module's call.
+    bench.reference("as a collector runs it", lambda: actor.act(0))
     return {"network": network, "obs": obs}

@@ -10,6 +10,7 @@ from torch import nn
 
 import paceline
 from benchmarks.harness.bench import devices, workload
+from benchmarks.products import products_of
 from paceline.nn import MLP, Critics
 from paceline.nn.heads import GaussianHead
 from paceline.update.optimizers import Adam
@@ -17,6 +18,15 @@ from paceline.update.optimizers import Adam
 NAMES = ["DQN", "DDPG", "SAC", "REDQ", "TD3", "CQL", "IQL", "A2C", "PPO", "REINFORCE"]
 ON_POLICY = ("A2C", "PPO", "REINFORCE")
 PARTS = ("forward", "forward and backward", "update")
+MODES = {
+    "eager": {},
+    "default": {
+        "compile": True,
+        "backend": "native",
+    },  # what a run takes on a CPU, unless it is told otherwise
+    "compiled": {"compile": True, "backend": "inductor"},
+    "CUDA graph": {"compile": True, "backend": "inductor", "cuda_graph": True},
+}
 
 
 def build(name, device="cpu", size=128, observations=8, actions=4, width=128):
@@ -77,13 +87,10 @@ def fixed_noise():
         yield
 
 
-def our_update(loss, batch, mode):
-    """The loss, its gradient, the built-in algorithms' fused Adam, and the targets' move."""
+def our_update(loss, mode):
+    """For a batch: the loss, its gradient, the built-in algorithms' fused Adam, and the targets' move."""
     optimizer = Adam(([p for p in loss.parameters() if p.requires_grad], 1e-5))
-    options = {"compile": mode != "eager", "cuda_graph": mode == "CUDA graph"}
-    return functools.partial(
-        paceline.Update(loss, optimizer, targets=getattr(loss, "targets", []), **options), batch
-    )
+    return paceline.Update(loss, optimizer, targets=getattr(loss, "targets", []), **MODES[mode])
 
 
 def timed_part(total, part, mode):
@@ -94,24 +101,31 @@ def timed_part(total, part, mode):
     return total if part == "forward" else lambda: total().backward()
 
 
-def _rows(modes):
+def _rows(parts, modes, only_on=None):
     return {
         f"{name}, {part}, {mode}{suffix}": (name, part, mode, device)
         for suffix, device in devices().items()
+        if only_on in (None, device)
         for name in NAMES
         for mode in modes
-        for part in PARTS
-        if mode != "CUDA graph" or (part, device) == ("update", "cuda")
+        for part in parts
     }
 
 
-@workload("losses", _rows(["compiled", "CUDA graph"]), slow=True)
-@workload("losses", _rows(["eager"]))
+@workload("losses", _rows(["update"], ["compiled", "CUDA graph"], "cuda"), slow=True)
+@workload("losses", _rows(["forward", "forward and backward"], ["compiled"]), slow=True)
+@workload("losses", _rows(["update"], ["default"], "cpu"))
+@workload("losses", _rows(PARTS, ["eager"]))
 def loss_part(bench, name, part, mode, device):
     loss, networks, batch = build(name, device)
+    if part == "update":
+        function = functools.partial(our_update(loss, mode), batch)
+    else:
+        function = timed_part(lambda: loss(batch)[0], part, mode)
     terms = {}  # filled by the rival, before any weight has changed
-    function = (
-        our_update(loss, batch, mode) if part == "update" else timed_part(lambda: loss(batch)[0], part, mode)
-    )
     bench.ours(function, lambda _: terms)
+    if mode == "default":
+        twin, _, _ = build(name)  # so that our weights stay as they are
+        eager = functools.partial(our_update(twin, "eager"), batch)
+        bench.floor("its matrix products", products_of(eager), within=1.5)
     return {"name": name, "part": part, "mode": mode, "ours": (loss, networks, batch), "terms": terms}

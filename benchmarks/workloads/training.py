@@ -1,4 +1,4 @@
-"""Whole updates and training loops: SAC at HalfCheetah's sizes, PPO on CartPole, Dreamer, and Pong."""
+"""Updates and stretches of training: SAC at HalfCheetah's sizes, PPO on CartPole, Dreamer, and Pong."""
 
 import itertools
 import time
@@ -9,7 +9,7 @@ import torch
 import paceline
 from benchmarks import loops
 from benchmarks.harness.bench import Seconds, devices, workload
-from benchmarks.outcomes import counting, parameter_count
+from benchmarks.outcomes import parameter_count
 from benchmarks.workloads import losses
 from paceline.algorithms.dqn import DQNSettings
 from paceline.algorithms.dreamer.sequences import as_observations
@@ -17,7 +17,7 @@ from paceline.algorithms.ppo import PPOSettings
 from paceline.update import onednn
 
 SAC_SIZES = {"64-64, batch 128": (64, 128), "256-256, batch 256": (256, 256)}
-SAC_STEPS, PPO_STEPS = 20, 2560
+SAC_ROWS = 500
 DREAMER = {
     "batch_size": 16,
     "sequence_length": 16,
@@ -26,57 +26,40 @@ DREAMER = {
     "latents": 16,
     "units": 64,
 }
-RAW = {"normalize_obs": False, "normalize_reward": False}
 
 
-def and_size(count):
-    """An outcome: what `counting` reports, and the number of parameters that are trained."""
-    return lambda moved: moved | {"parameters": count}
+def sampling_update(loss, buffer, mode):
+    update = losses.our_update(loss, mode)
+
+    def step():
+        sampled = buffer.sample()
+        update({key: sampled[key] for key in ("obs", "action", "reward", "next_obs", "discount")})
+        return len(sampled["obs"])
+
+    return step
 
 
 @workload(
-    "training", {f"SAC update, {name}, compiled": (*x, "compiled") for name, x in SAC_SIZES.items()}, True
+    "training",
+    {
+        f"SAC update with its sampling, {name}, {mode}": (*sizes, mode)
+        for mode in ("eager", "default")
+        for name, sizes in SAC_SIZES.items()
+    },
 )
-@workload("training", {f"SAC update, {name}, eager": (*x, "eager") for name, x in SAC_SIZES.items()})
 def sac_update(bench, width, size, mode):
-    loss, _, batch = ours = losses.build("SAC", "cpu", size, 17, 6, width)
-    outcome = {"parameters": parameter_count(loss.actor, loss.critics), "updates": 1}
-    bench.ours(losses.our_update(loss, batch, mode), lambda _: outcome)
+    buffer = paceline.ReplayBuffer(100_000, batch_size=size)
+    bench.closing(paceline.Collector("HalfCheetah-v5", None, SAC_ROWS, seed=0)).collect_into(buffer)
+    loss, _, _ = ours = losses.build("SAC", "cpu", size, 17, 6, width)
+    bench.ours(
+        sampling_update(loss, buffer, mode),
+        lambda rows: {"updates": 1, "rows": rows, "parameters": parameter_count(loss)},
+    )
     x, weight, out = torch.randn(size, width), torch.randn(width, width), torch.empty(size, width)
     bench.floor("the 16 hidden products", lambda: [torch.mm(x, weight, out=out) for _ in range(16)])
     if onednn.is_faster(x, weight):
         bench.floor("the 16 in oneDNN", lambda: all(onednn.product(x, weight).ndim for _ in range(16)))
-    return {"width": width, "size": size, "mode": mode, "ours": ours}
-
-
-@workload("training", {f"SAC on HalfCheetah, {name}": x for name, x in SAC_SIZES.items()}, slow=True)
-def sac_steps(bench, width, size):
-    """For each env step, a write, a sample and an update."""
-    settings = {
-        "hidden": (width, width),
-        "batch_size": size,
-        "rollout_steps": 1,
-        "warmup_steps": 500,
-        "lr": 3e-4,
-    }
-    agent, task, run = loops.assemble(bench, "sac", "HalfCheetah-v5", compile=True, **settings | RAW)
-    take = loops.stepping_off_policy(agent, task, run, SAC_STEPS)
-    outcome = and_size(parameter_count(agent.loss.actor, agent.loss.critics))
-    bench.ours(counting(take, steps=lambda: run.step, updates=lambda: run.updates), outcome, SAC_STEPS)
-    return {"width": width, "size": size}
-
-
-@workload("training", {"PPO on CartPole, the Zoo's settings, compiled": (True,)}, slow=True)
-@workload("training", {"PPO on CartPole, the Zoo's settings, eager": (False,)})
-def ppo_steps(bench, compile):
-    settings = {"batch_size": 256, "gamma": 0.98, "rollout_steps": 32, "epochs": 20, "lam": 0.8, "lr": 1e-3}
-    settings |= {"steps": PPO_STEPS, "log_every": PPO_STEPS, "anneal_lr": False, "compile": compile}
-    agent, task, run = loops.assemble(bench, "ppo", "CartPole-v1", **settings | RAW)
-    take = counting(loops.stepping_on_policy(agent, task, run), updates=lambda: run.updates)
-    bench.ours(
-        take, lambda moved: and_size(parameter_count(agent.loss))(moved) | {"steps": run.step}, PPO_STEPS
-    )
-    return {"compile": compile}
+    return {"width": width, "size": size, "mode": mode, "ours": ours, "buffer": buffer}
 
 
 class Solved(Exception):

@@ -1,0 +1,141 @@
+"""Whole runs of `paceline.train`: building, collecting, sampling, updating, logging and saving.
+
+Nothing is said about compiling, so they take what a user gets.
+"""
+
+import dataclasses
+import math
+import time
+
+import paceline
+from benchmarks import loops
+from benchmarks.harness.bench import workload
+from benchmarks.harness.figures import duration
+from benchmarks.outcomes import parameter_count
+from benchmarks.run_counts import counts_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    algorithm: str
+    env: str
+    settings: dict
+    """By our names. The peers read theirs from these too."""
+    targets: dict = dataclasses.field(default_factory=dict)
+    stretch: int = 0
+    """The steps that a peer is timed on."""
+
+    @property
+    def peer_env(self):
+        return self.env.removeprefix("native/")
+
+    @property
+    def rollout(self):
+        """Steps between rounds of updates, over all envs."""
+        return self.settings["num_envs"] * self.settings["rollout_steps"]
+
+    @property
+    def idle_steps(self):
+        """Our first steps, which no update follows: they fill replay, or measure the observations' scale."""
+        return self.settings.get("warmup_steps", self.rollout * self.settings["normalize_obs"])
+
+    @property
+    def learning_steps(self):
+        return self.settings["steps"] - self.idle_steps
+
+
+COMMON = {"hidden": (64, 64), "activation": "relu", "lr": 1e-3, "gamma": 0.99, "num_envs": 1}
+COMMON |= {"anneal_lr": False, "normalize_obs": False, "normalize_reward": False}
+
+PPO = COMMON | {"batch_size": 256, "clip": 0.2, "entropy_coef": 0.0, "value_coef": 0.5, "max_grad_norm": 0.5}
+ZOO_PPO = PPO | {
+    "steps": 391 * 256,
+    "num_envs": 8,
+    "rollout_steps": 32,
+    "epochs": 20,
+    "gamma": 0.98,
+    "lam": 0.8,
+    "activation": "tanh",
+    # A stretch has no end to anneal towards, so the peers are spared these.
+    "anneal_lr": True,
+    "anneal_clip": True,
+}
+RLTOOLS_PPO = PPO | {
+    "steps": (1 + 74) * 4096,  # one rollout for the normaliser, and then RLtools' 2,368 updates
+    "num_envs": 4,
+    "rollout_steps": 1024,
+    "epochs": 2,
+    "gamma": 0.9,
+    "lam": 0.95,
+    "log_std": math.log(2),
+    "normalize_obs": True,
+}
+
+SAC = COMMON | {"steps": 10_000, "rollout_steps": 1, "updates_per_step": 1, "tau": 0.005, "alpha": 1.0}
+RLTOOLS_SAC = SAC | {"batch_size": 100, "warmup_steps": 100}
+SMALL_SAC = SAC | {"batch_size": 128, "warmup_steps": 500, "lr": 3e-4}
+LARGE_SAC = SMALL_SAC | {"steps": 3_000, "hidden": (256, 256), "batch_size": 256}
+
+# Plain DQN, since SB3 and SBX have neither the double nor the dueling form.
+DQN = COMMON | {
+    "steps": 51_200,
+    "warmup_steps": 1024,
+    "warmup_hold": 1,
+    "rollout_steps": 32,
+    "updates_per_step": 0.25,
+    "batch_size": 128,
+    "double": False,
+    "dueling": False,
+    "n_step": 1,
+    "huber": True,
+    "target_every": 100,
+    "max_grad_norm": 10.0,
+    # A random action spares the peers their network. At a constant rate, a stretch is like the whole run.
+    "epsilon": 0.1,
+    "exploration": 0,
+}
+
+JOBS = {
+    "PPO on CartPole, the Zoo's settings, 100k steps": Job(
+        "ppo", "CartPole-v1", ZOO_PPO, {"SBX": 5, "SB3": 9, "TorchRL": 10}, stretch=10_240
+    ),
+    "PPO on native Pendulum (peers on Gymnasium's), RLtools' settings, 300k steps": Job(
+        "ppo", "native/Pendulum-v1", RLTOOLS_PPO, {"SBX": 30}, stretch=8192
+    ),
+    "SAC on Pendulum, RLtools' settings, 10k steps": Job(
+        "sac", "Pendulum-v1", RLTOOLS_SAC, {"SBX": 4}, stretch=400
+    ),
+    "SAC on HalfCheetah, 64-64, 10k steps": Job(
+        "sac", "HalfCheetah-v5", SMALL_SAC, {"SBX": 3, "TorchRL": 10}, stretch=400
+    ),
+    "SAC on HalfCheetah, 256-256, 3k steps": Job(
+        "sac", "HalfCheetah-v5", LARGE_SAC, {"SBX": 1.2, "TorchRL": 2.5}, stretch=200
+    ),
+    "DQN on CartPole, 64-64, 50k steps": Job("dqn", "CartPole-v1", DQN, {"SBX": 3}, stretch=6272),
+}
+
+
+@workload("whole-training", {name: (job,) for name, job in JOBS.items()}, slow=True)
+def whole_training(bench, job):
+    def train(**changes):
+        options = {"out": bench.folder(), "quiet": True, "device": "cpu", "threads": 1, "eval_episodes": 0}
+        return paceline.train(job.algorithm, job.env, **options, **job.settings | changes).path
+
+    def outcome(folder):
+        counts = counts_of(folder)
+        agent, _, _ = loops.assemble(bench, job.algorithm, job.env, **job.settings)
+        return counts | {"steps": counts["steps"] - job.idle_steps, "parameters": parameter_count(agent.loss)}
+
+    def note():
+        waits = ", ".join(f"{name} {duration(seconds)}" for name, seconds in start_ups.items())
+        scaled = f"peers: {job.stretch:,} steady steps, scaled to the {job.learning_steps:,} with updates; "
+        return scaled * (len(start_ups) > 1) + f"start-up, not in the figures: {waits}"
+
+    # What a process does only once, such as loading kernels. What each run does anew stays in the figure.
+    started = time.perf_counter()
+    train(steps=job.idle_steps + 3 * job.rollout)
+    start_ups = {"Paceline": time.perf_counter() - started}
+
+    bench.ours(train, outcome, job.settings["steps"])
+    bench.rounds, bench.count_first_call, bench.note = 3, True, note
+    return {"job": job, "start_ups": start_ups}
