@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks.harness import compare, measure, page
+from benchmarks.harness import cells, compare, measure, page, record
 from benchmarks.harness.bench import OURS
 from benchmarks.harness.server import KEPT, ROOT, RowError, Server
 
@@ -14,12 +14,17 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(required=True)
     own = {}
-    for command in (run, against_base, beside_peers, list_rows):
+    for command in (run, against_base, beside_peers, write_page, list_rows):
         name, _, summary = command.__doc__.partition(": ")
         own[name] = options = commands.add_parser(name, help=summary, description=summary)
         options.set_defaults(command=command)
         options.add_argument("groups", nargs="*", help="by default all")
-        options.add_argument("--only", metavar="TEXT", default="", help="only rows with this in their names")
+        options.add_argument(
+            "--only",
+            metavar="TEXT",
+            action="append",
+            help="only rows with this in their names; may be repeated",
+        )
         options.add_argument(
             "--quick", action="store_true", help="leave out the slow rows, and take less of each"
         )
@@ -73,21 +78,28 @@ def against_base(rows, arguments):
 
 
 def beside_peers(rows, arguments):
-    """peers: time every side; once all rows are in, write docs/performance.md's tables and chart"""
-    path, is_kept = KEPT / "peers.json", not (arguments.check or arguments.quick)
-    kept = json.loads(path.read_text())["rows"] if path.exists() else {}
-    pace, failed = None if arguments.check else arguments.pace, False
+    """peers: time every side, and put those rows into docs/performance.md's tables and chart"""
+    is_kept = not (arguments.check or arguments.quick)
+    pace, results = None if arguments.check else arguments.pace, {}
     for name, row in _shown(measure.measure(rows, pace, ["ours", "peer", "floor", "reference"])):
-        failed |= "error" in row
-        if is_kept and "error" not in row:
-            kept[name] = row
-            path.write_text(json.dumps({"machine": arguments.machine, "rows": kept}, indent=1))
-    if is_kept and (missing := arguments.all_rows.keys() - kept.keys()):
-        print(f"The page is written once {len(missing)} more rows are in {path.relative_to(ROOT)}.")
-    elif is_kept:
-        page.write({"machine": arguments.machine, "rows": {name: kept[name] for name in arguments.all_rows}})
-        print(f"Wrote {page.PAGE.relative_to(ROOT)}")
-    return failed
+        results[name] = row
+        if is_kept and "error" not in row:  # at once, so that stopping a long run loses nothing
+            record.write(record.read() | {name: record.entry(row, arguments.machine)})
+    if is_kept:
+        _save(KEPT / "peers.json", json.dumps({"machine": arguments.machine, "rows": results}, indent=1))
+        write_page(rows, arguments)
+    return any("error" in row for row in results.values())
+
+
+def write_page(_, arguments):
+    """page: write docs/performance.md's tables and chart from the figures so far, timing nothing"""
+    kept = record.read()
+    rows = {name: kept[name] for name in arguments.all_rows if name in kept}
+    record.write(rows)
+    page.write(rows)
+    print(f"Wrote {page.PAGE.relative_to(ROOT)}")
+    if missing := [name for name in arguments.all_rows if name not in rows]:
+        print("Not measured yet, and so left out:", *missing, sep="\n  ")
 
 
 def _chosen(rows, arguments):
@@ -95,7 +107,7 @@ def _chosen(rows, arguments):
         name: row
         for name, row in rows.items()
         if row["group"] in (arguments.groups or [row["group"]])
-        and arguments.only in name
+        and any(text in name for text in arguments.only or [""])
         and not (arguments.quick and row["slow"])
     }
 
@@ -105,8 +117,8 @@ def _shown(results):
         if "error" in row:
             print(f"{name}: FAILED\n{row['error']}", flush=True)
         else:
-            others = [page.beside(*item) for item in row["sides"].items() if item[0] != OURS]
-            print(" | ".join(filter(None, [name, page.our_cell(row), *others, row["note"]])), flush=True)
+            others = [cells.beside(*item) for item in row["sides"].items() if item[0] != OURS]
+            print(" | ".join(filter(None, [name, cells.our_cell(row), *others, row["note"]])), flush=True)
         yield name, row
 
 

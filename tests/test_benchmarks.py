@@ -8,10 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from benchmarks.harness import page
+import paceline
+from benchmarks.harness import page, record
 from benchmarks.harness.compare import Comparison
 from benchmarks.harness.server import ROOT, Server
+from benchmarks.products import products_of
+from benchmarks.run_counts import counts_of
 
 WORKLOADS = """
 from benchmarks.harness.bench import Seconds, workload
@@ -29,6 +33,7 @@ from benchmarks.harness.bench import Seconds
 
 def toy(bench, steps):
     bench.peer("TorchRL", lambda: Seconds(8), lambda _: {"steps": steps})
+    bench.peer("TorchRL, slowly", lambda: Seconds(9), lambda _: {"steps": steps})
 """
 
 
@@ -45,7 +50,8 @@ def bench(*arguments):
 @pytest.fixture
 def repository(monkeypatch):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    shutil.copytree(ROOT / "benchmarks", "benchmarks", ignore=shutil.ignore_patterns("workloads", "rivals"))
+    left_out = shutil.ignore_patterns("workloads", "rivals", "figures.json")
+    shutil.copytree(ROOT / "benchmarks", "benchmarks", ignore=left_out)
     for name in ("workloads", "rivals"):
         Path("benchmarks", name).mkdir()
         Path("benchmarks", name, "__init__.py").touch()
@@ -88,6 +94,65 @@ def test_results_are_json_and_a_peer_that_does_other_work_is_refused(repository)
     assert "The groups are: toy" in bench("run", "tyo").stderr
 
 
+def test_the_page_keeps_the_rows_that_were_not_measured_anew(repository):
+    Path("docs").mkdir()
+    (written := Path("docs/performance.md")).write_text("Prose.\n<!-- rows -->\n<!-- end -->\n")
+    write_workloads(kept=1, again=1, removed=1, failing=1, never=1)
+    assert bench("peers", "--only=kept", "--only=again", "--only=removed", "--only=failing").returncode == 0
+
+    write_workloads(kept=4, again=2, failing=7, never=1)
+    done = bench("peers", "--only=again", "--only=failing")
+    assert done.returncode == 1 and "left out:\n  toy: never\n" in done.stdout
+    rows = [line.split(" | ")[:3] for line in written.read_text().splitlines() if "steps/s" in line]
+    assert rows == [
+        ["| kept", "1.00 s, 3.00 steps/s", "8.00 s, 8.0x"],
+        ["| again", "2.00 s, 1.50 steps/s", "8.00 s, 4.0x"],
+        ["| failing", "1.00 s, 3.00 steps/s", "8.00 s, 8.0x"],
+    ]
+
+    before = written.read_text()
+    assert bench("peers", "--check", "--only=kept").returncode == bench("page").returncode == 0
+    assert written.read_text() == before and before.startswith("Prose.")
+
+
+def test_the_page_leads_with_whole_runs_and_says_which_run_measured_what(monkeypatch):
+    monkeypatch.setattr(page, "PAGE", Path(shutil.copy(page.PAGE, "performance.md")))
+    sides = {"Paceline": 1, "SBX": 2, "SB3": 4, "TorchRL, loss compiled": 9, "TorchRL, all compiled": 8}
+    sides = {
+        name: {
+            "kind": "ours" if x == 1 else "peer",
+            "seconds": x,
+            "first_call": x,
+            "speed_up": x,
+            "target": 3,
+        }
+        for name, x in sides.items()
+    }
+    result = {"group": "whole-training", "work": None, "note": "", "sides": sides}
+    machine = {"cores": 7, "processor": "a toy", "gpu": None, "versions": {"torch": "2"}}
+    page.write(record.read() | {"whole-training: toy": record.entry(result, machine)})
+
+    lead, _, rest = page.PAGE.read_text().partition("<!-- summary -->")
+    assert (
+        "| toy | 1.00 s | all compiled 8.00 s, 8.0x (target 3x) | 4.00 s, 4.0x (target 3x) "
+        "| 2.00 s, **2.00x (target 3x)** |"
+    ) in lead
+    assert "on 7 cores (a toy) and no GPU, with torch 2: whole-training" in rest
+
+
+def test_the_floor_of_products_has_those_of_the_backward_pass():
+    layer = torch.nn.Linear(3, 2)
+    replay = products_of(lambda: layer(torch.ones(4, 3, requires_grad=True)).sum().backward())
+    assert replay() == 3
+
+
+def test_a_runs_work_is_counted_from_its_log():
+    settings = {"num_envs": 2, "rollout_steps": 16, "batch_size": 8, "epochs": 3, "eval_episodes": 0}
+    result = paceline.train("ppo", "CartPole-v1", steps=96, quiet=True, compile=False, **settings)
+    # The first of the three rollouts goes to the normaliser.
+    assert counts_of(result.path) == {"steps": 96, "updates": 24, "rows": 192}
+
+
 @pytest.mark.parametrize(("slowdown", "least", "most"), [(1.0, 0, 2), (1.2, 194, 200)])
 def test_verdicts_on_a_noisy_machine(slowdown, least, most):
     """The machine drifts by 30% from round to round, a sample scatters by 5%, and a process by 2%."""
@@ -106,4 +171,6 @@ def test_verdicts_on_a_noisy_machine(slowdown, least, most):
 
 def test_the_real_workloads_load_without_the_peers_and_cover_the_suite():
     with Server() as server:
-        assert {row["group"] for row in server("rows").values() if not row["slow"]} >= set(page.SUITE)
+        rows = server("rows")
+    assert {row["group"] for row in rows.values() if not row["slow"]} >= set(page.SUITE)
+    assert {name for name in record.read() if not name.endswith("CUDA")} <= rows.keys()
