@@ -11,6 +11,7 @@ _COLOURS = {"TorchRL": "#12395b", "SB3": "#8fbcdb", "SBX": "#e69f00"}
 def draw(path, whole_runs, parts):
     """`whole_runs` has each row's speed-ups by peer, and `parts` each group's speed-ups over TorchRL."""
     import matplotlib.figure
+    import matplotlib.ticker
 
     panels = [(_draw_whole_runs, whole_runs, 0.6), (_draw_parts, parts, 0.27)]
     panels = [(paint, data, inches * len(data) + 0.8) for paint, data, inches in panels if data]
@@ -24,6 +25,7 @@ def draw(path, whole_runs, parts):
         paint(axes, data)
         axes.axvline(1, color="black", linewidth=1)
         axes.invert_yaxis()
+        axes.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set_major_formatter("{x:g}x")
         axes.xaxis.set_minor_formatter("")
         axes.spines[["top", "right"]].set_visible(False)

@@ -3,6 +3,7 @@
 import itertools
 import time
 
+import gymnasium
 import numpy as np
 import torch
 
@@ -49,7 +50,8 @@ def sampling_update(loss, buffer, mode):
 )
 def sac_update(bench, width, size, mode):
     buffer = paceline.ReplayBuffer(100_000, batch_size=size)
-    bench.closing(paceline.Collector("HalfCheetah-v5", None, SAC_ROWS, seed=0)).collect_into(buffer)
+    env = gymnasium.wrappers.DtypeObservation(gymnasium.make("HalfCheetah-v5"), np.float32)
+    bench.closing(paceline.Collector(env, None, SAC_ROWS, seed=0)).collect_into(buffer)
     loss, _, _ = ours = losses.build("SAC", "cpu", size, 17, 6, width)
     bench.ours(
         sampling_update(loss, buffer, mode),
