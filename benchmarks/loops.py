@@ -1,6 +1,7 @@
 """An agent's own loop, a few steps at a time."""
 
 from paceline.algorithms.catalogue import ALGORITHMS
+from paceline.training import backends
 from paceline.training.run import Run
 from paceline.training.run_folder import RunFolder
 from paceline.training.task import Task
@@ -9,9 +10,11 @@ from paceline.training.task import Task
 def assemble(bench, algorithm, env, **given):
     """The agent, its task and its run. Checkpoints and evaluation are left out, as they are for the peers."""
     kind = ALGORITHMS[algorithm]
-    task = bench.enter_context(Task(env, kind.Settings.read({"device": "cpu", **given})))
+    task = bench.enter_context(Task(env, kind.Settings.read({"device": "cpu", "threads": 1, **given})))
     observation_space = task.env.observation_space
-    agent = kind(observation_space, task.env.action_space, task.settings.resolved(observation_space))
+    settings = task.settings.resolved(observation_space)
+    settings = backends.naming(settings, backends.chosen(settings, observation_space))
+    agent = kind(observation_space, task.env.action_space, settings)
     run = Run(bench.closing(RunFolder(bench.folder(), algorithm, env)), agent, None, quiet=True)
     run.save = lambda: None
     return agent, task, run

@@ -5,6 +5,8 @@ import functools
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from paceline.update.native.kernels import player
+
 _PRODUCTS = {
     torch.ops.aten.mm.default: torch.mm,
     torch.ops.aten.addmm.default: torch.addmm,
@@ -42,3 +44,11 @@ def products_of(function):
         return len(recorder.calls)
 
     return replay
+
+
+def native_products_of(update, batch):
+    """As `products_of`, for a native update's own instructions, with the activations that they end in."""
+    update(batch)
+    [(program, _)] = update._traced.graphs.values()
+    tape = program.encoded([x for x in program.entries if x.code in (player.Code.MULTIPLY, player.Code.DOT)])
+    return lambda: player.play(tape, program._sources, 0, 0, 1, program._scratch.data_ptr())

@@ -10,7 +10,7 @@ from torch import nn
 
 import paceline
 from benchmarks.harness.bench import devices, workload
-from benchmarks.products import products_of
+from benchmarks.products import native_products_of, products_of
 from paceline.nn import MLP, Critics
 from paceline.nn.heads import GaussianHead
 from paceline.update.optimizers import Adam
@@ -20,10 +20,7 @@ ON_POLICY = ("A2C", "PPO", "REINFORCE")
 PARTS = ("forward", "forward and backward", "update")
 MODES = {
     "eager": {},
-    "default": {
-        "compile": True,
-        "backend": "native",
-    },  # what a run takes on a CPU, unless it is told otherwise
+    "default": {"backend": "native"},  # what a run takes on a CPU, unless it is told otherwise
     "compiled": {"compile": True, "backend": "inductor"},
     "CUDA graph": {"compile": True, "backend": "inductor", "cuda_graph": True},
 }
@@ -127,5 +124,8 @@ def loss_part(bench, name, part, mode, device):
     if mode == "default":
         twin, _, _ = build(name)  # so that our weights stay as they are
         eager = functools.partial(our_update(twin, "eager"), batch)
-        bench.floor("its matrix products", products_of(eager), within=1.5)
+        bench.floor("its products in torch", products_of(eager), within=1.5)
+        bench.floor(
+            "its products in our kernels", native_products_of(our_update(twin, mode), batch), within=1.5
+        )
     return {"name": name, "part": part, "mode": mode, "ours": (loss, networks, batch), "terms": terms}

@@ -128,7 +128,7 @@ def dreamer_update(bench, compile, device):
 
 @workload("training", "DQN on Pong, the atari preset, eager", slow=True)
 def dqn_on_pong(bench):
-    settings = DQNSettings.PRESETS["atari"] | {"warmup_steps": 200, "preset": "atari"}
+    settings = DQNSettings.PRESETS["atari"] | {"warmup_steps": 200, "preset": "atari", "compile": False}
     bench.ours(
         loops.stepping_off_policy(*loops.assemble(bench, "dqn", "ALE/Pong-v5", **settings), 64), work=64
     )
@@ -137,6 +137,6 @@ def dqn_on_pong(bench):
 
 @workload("training", "PPO on Pong, the atari preset, eager", slow=True)
 def ppo_on_pong(bench):
-    settings = PPOSettings.PRESETS["atari"] | {"steps": 1024}
+    settings = PPOSettings.PRESETS["atari"] | {"steps": 1024, "compile": False}
     bench.ours(loops.stepping_on_policy(*loops.assemble(bench, "ppo", "ALE/Pong-v5", **settings)), work=1024)
     bench.rounds, bench.count_first_call = 2, True

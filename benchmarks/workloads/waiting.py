@@ -87,10 +87,7 @@ def peak_memory(bench):
         return f"peak resident memory: {', '.join(medians)}"
 
     bench.ours(lambda: run("by default"))
-    # A run so short might not be compiled otherwise.
-    bench.reference(
-        "with Inductor", lambda: run("with Inductor", "--compile", "--compile-backend", "inductor")
-    )
+    bench.reference("with Inductor", lambda: run("with Inductor", "--compile-backend", "inductor"))
     bench.rounds, bench.count_first_call, bench.note = 3, True, note
 
 

@@ -103,6 +103,9 @@ def test_a_stored_config_without_a_backend_means_inductor(monkeypatch):
     paceline.train(algorithm, env, config=config, steps=64, quiet=True)
     paceline.resume("a", quiet=True)
     assert asked == ["inductor"] * 2
+    config.write_text(config.read_text().replace("compile: true", "compile: false"))
+    run = paceline.train(algorithm, env, config=config, steps=64, compile_backend="native", quiet=True)
+    assert stored(run.path) == (True, "native")  # flags beat the file
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn", "td3", "sac"])

@@ -5,6 +5,7 @@ import gc
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Discrete
@@ -53,6 +54,11 @@ def assert_as_eager(loss, *change):
     assert_close(trained(loss, *change, backend="native"), trained(loss, *change), atol=1e-5, rtol=1e-4)
 
 
+class Memory(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
 LAYERS = [
     [nn.LayerNorm(32), nn.ELU()],
     [nn.RMSNorm(32), nn.SiLU()],
@@ -60,14 +66,15 @@ LAYERS = [
     [nn.ReLU(inplace=True), nn.Linear(32, 32, bias=False), nn.LeakyReLU()],
     [nn.utils.parametrizations.orthogonal(nn.Linear(32, 32), orthogonal_map="cayley"), nn.BatchNorm1d(32)],
     [nn.Unflatten(1, (2, 16)), nn.Conv1d(2, 2, 3, padding=1), nn.Flatten()],
+    [Memory(32, 32)],
 ]
 
 
 @pytest.mark.parametrize("number", range(len(LAYERS)))
 def test_the_usual_layers_are_native_and_others_are_named_once(number, caplog):
     assert_as_eager(Loss(mlp(*LAYERS[number])))
-    assert len(caplog.records) == (number >= 4)
-    assert number < 4 or ["native_batch_norm", "convolution"][number - 4] in caplog.text
+    assert len(caplog.records) == (number >= 4) or number == 6  # which kernel an LSTM takes is up to torch
+    assert {4: "native_batch_norm", 5: "convolution"}.get(number, "") in caplog.text
 
 
 def with_distributions(self, y, batch):
@@ -91,10 +98,59 @@ def with_draws_that_depend_on_data(self, y, batch):
     return (y.gather(1, chosen) + torch.randn(len(y), 1)).square().mean()
 
 
-@pytest.mark.parametrize("function", [with_distributions, with_own_totals, with_draws_that_depend_on_data])
-def test_a_users_own_loss(function, caplog):
-    assert_as_eager(Loss(mlp(nn.Tanh()), function))
-    assert ("multinomial" in caplog.text) if function is with_draws_that_depend_on_data else not caplog.text
+def with_factories_that_are_not_constant(self, y, batch):
+    zeros = 7 * batch["y"][0]
+    torch.zeros(4, out=zeros)
+    return (y + zeros - torch.linspace(batch["y"].min(), batch["y"].max(), 4)).square().mean()
+
+
+def with_buffers_that_shift(self, y, batch):
+    self.earlier, self.pull = self.pull, y.detach().mean()
+    return (y - self.earlier).square().mean() + F.cross_entropy(y, batch["action"])
+
+
+def with_its_own_generator(self, y, batch):
+    return (y - torch.randn(4, generator=self.generator)).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("function", "left_to_torch"),
+    [
+        (with_distributions, ""),
+        (with_own_totals, ""),
+        (with_buffers_that_shift, ""),
+        (with_draws_that_depend_on_data, "multinomial"),
+        (with_factories_that_are_not_constant, "linspace"),
+        (with_its_own_generator, "randn"),
+    ],
+)
+def test_a_users_own_loss(function, left_to_torch, caplog):
+    loss = Loss(mlp(nn.Tanh()), function)
+    loss.register_buffer("earlier", torch.tensor(0.0))
+    loss.generator = torch.Generator()
+    assert_as_eager(loss)
+    assert left_to_torch in caplog.text and len(caplog.records) == bool(left_to_torch)
+
+
+def test_a_phase_keeps_the_order_of_draws_that_torch_makes_in_its_midst():
+    data, rows, outcomes = batch_of(), torch.randint(20, (5, 8)), []
+    for options in ({}, {"backend": "native"}):
+        torch.manual_seed(0)
+        loss = Loss(mlp(), with_draws_that_depend_on_data)
+        outcomes.append(
+            paceline.Update(loss, torch.optim.SGD(loss.parameters(), 0.1), **options).over(data, rows)
+        )
+    assert_close(*outcomes)
+
+
+def test_autograd_notices_that_a_step_has_changed_the_weights():
+    loss = Loss(mlp())
+    update = paceline.Update(loss, torch.optim.Adam(loss.parameters()), backend="native")
+    update(batch_of())
+    value, _ = loss(batch_of())
+    update(batch_of())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        value.backward()
 
 
 def load_the_state(update):
@@ -121,7 +177,9 @@ CHANGES = {
         copy.deepcopy(update.loss.state_dict()), assign=True
     ),
     "data": lambda update: setattr(update.loss.network[0].weight, "data", torch.randn(32, 6)),
-    "same address": lambda update: setattr(weight := update.loss.network[0].weight, "data", weight.data.view(6, 32).T),
+    "same address": lambda update: setattr(
+        weight := update.loss.network[0].weight, "data", weight.data.view(6, 32).T
+    ),
     "there and back": lambda update: update.loss.double().float(),
     "shared memory": lambda update: update.loss.share_memory(),
     "one block": share_one_block,
@@ -132,6 +190,9 @@ CHANGES = {
     "freeze": lambda update: update.loss.network[0].requires_grad_(False),
     "forget": lambda update: update.optimizers[0].state.clear(),
     "attribute": lambda update: setattr(update.loss, "shift", torch.ones(4)),
+    "attribute's data": lambda update: setattr(update.loss.shift, "data", torch.ones(4)),
+    "NumPy number": lambda update: setattr(update.loss, "factor", np.exp(1)),
+    "NumPy array": lambda update: update.loss.array.fill(2),
     "hook": lambda update: update.loss.network.register_forward_hook(lambda _, x, y: 2 * y),
     "group": lambda update: update.optimizers[0].add_param_group(
         {"params": [update.loss.pull.requires_grad_()]}
@@ -141,8 +202,11 @@ CHANGES = {
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_nothing_that_is_replaced_goes_stale(name):
-    loss = Loss(mlp(nn.Tanh()), lambda self, y, batch: (y - self.shift - batch["y"]).square().mean())
-    loss.shift = torch.zeros(4)
+    def function(self, y, batch):
+        return (self.factor * y - self.shift - torch.from_numpy(self.array) * batch["y"]).square().mean()
+
+    loss = Loss(mlp(nn.Tanh()), function)
+    loss.shift, loss.factor, loss.array = torch.zeros(4), np.exp(0), np.ones(4, np.float32)
     assert_as_eager(loss, CHANGES[name])
 
 
@@ -192,10 +256,15 @@ def test_what_is_not_finite_reaches_the_loss(activation, bad):
 
 def counting(self, y, batch):
     self.calls += 1
-    return y.sum() * self.calls
+    return y.sum() * (self.calls < 100)
 
 
-OUTSIDE = torch.zeros(())
+class LeavingTorch(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, gradient: torch.from_numpy(np.sign(gradient.numpy())))
+
+
+OUTSIDE, OWN_STREAM = torch.zeros(()), np.random.default_rng(0)
 
 
 @pytest.mark.parametrize(
@@ -207,6 +276,15 @@ OUTSIDE = torch.zeros(())
         (lambda self, y, batch: y[y > 0].sum(), "reads a tensor's value"),
         (lambda self, y, batch: y.sum() * random.random(), "random numbers"),
         (lambda self, y, batch: y.sum() + OUTSIDE.add_(1), "not one of its parameters or buffers"),
+        (lambda self, y, batch: y.sum() * torch.tensor([y.mean(), y.max()]).sum(), "reads a tensor's value"),
+        (lambda self, y, batch: y[range(20), list(batch["action"])].sum(), "reads a tensor's value"),
+        (lambda self, y, batch: LeavingTorch.apply(y).sum(), "reads a tensor's value"),
+        (lambda self, y, batch: y.sum() * OWN_STREAM.random(), "different results for one batch"),
+        (lambda self, y, batch: setattr(self.pull, "data", y.mean()), "assigns to a tensor's `data`"),
+        (
+            lambda self, y, batch: torch.manual_seed(5) and (y * torch.rand(4)).sum(),
+            "sets torch's random stream",
+        ),
         (counting, "changes its own attributes"),
     ],
 )

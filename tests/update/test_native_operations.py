@@ -172,6 +172,12 @@ def layer_norm(draw):
     return differentiated(lambda x, *own: F.layer_norm(x, shape, *own, eps=0.01), x, *scales)
 
 
+def classifying(draw):
+    x, reduction = draw.tensor([draw.size(), draw.size()]), draw.choice(["none", "mean", "sum"])
+    target = draw.tensor([len(x)], torch.int64, below=x.shape[1])
+    return differentiated(functools.partial(F.nll_loss, reduction=reduction, ignore_index=1), x, target)
+
+
 def gathering(draw):
     axis = draw.axis(x := draw.tensor(draw.shape(1)))
     shape = [draw.randint(1, size) for size in x.shape]
@@ -340,6 +346,13 @@ CASES |= {
     "huber_loss huber_loss_backward": regression(F.huber_loss, delta=0.7),
     "smooth_l1_loss smooth_l1_loss_backward": regression(F.smooth_l1_loss, beta=1.5),
     "binary_cross_entropy_with_logits": regression(F.binary_cross_entropy_with_logits),
+    "nll_loss_forward nll_loss_backward": classifying,
+    "xlogy": of_several(torch.xlogy),
+    "var_mean std_mean": lambda draw: (
+        lambda x: (*torch.var_mean(x, -1), *torch.std_mean(x, correction=0)),
+        draw.tensor(draw.shape(1), odd=False),
+    ),
+    "normal": lambda draw: (lambda x: torch.normal(x.contiguous(), x.exp()), draw.tensor(odd=False)),
     "mm": product(False, False),
     "addmm": product(False, True),
     "bmm": product(True, False),
@@ -401,7 +414,8 @@ def test_it_gives_what_torch_gives(names, monkeypatch):
         # It is traced on other values than it is run on, so none can have been taken for a constant.
         draws = [(torch.manual_seed(2 * seed + other), CASES[names](Draws(seed)))[1] for other in (1, 0, 0)]
         function, (traced_on, ours, theirs) = draws[0][0], ([*draw[1:]] for draw in draws)
-        program, results = run_natively(function, traced_on, ours)
+        with torch.random.fork_rng():
+            program, results = run_natively(function, traced_on, ours)
         expected = results_of(function, theirs)
         # Sums cancel, so their rounding goes by the size of their terms.
         slack = 1e-3 if any(word in names for word in ("mm", "sum", "_backward", "index", "mv")) else 2e-6

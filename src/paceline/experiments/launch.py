@@ -166,6 +166,8 @@ def _over_file(path: Path, algorithm: str, given: dict[str, Any]) -> dict[str, A
         raise UsageError(f"The values in {path} would beat the preset's. Give only one of the two.")
     if "background" in given and values.get("collector") == "local":
         del values["collector"]  # so that it follows
+    if "compile_backend" in given:
+        values.pop("compile", None)  # likewise
     return values | given
 
 

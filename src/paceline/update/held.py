@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -16,7 +17,7 @@ from paceline.nn.stand_ins import Slot, slots_of
 from paceline.update.optimizer_rules import Group, Rule, initial_state, rule_for
 from paceline.update.step import Step
 
-_PLAIN = (bool, int, float, str)
+_PLAIN = (int, float, str, np.generic)
 _NO_STEP = Rule(lambda _: (), lambda _: (0.0,), lambda *_: None, ())
 _TRAITS = operator.attrgetter("requires_grad", "dtype", "shape")
 
@@ -94,8 +95,13 @@ class Held:
             self._survey()
         for group in self._groups:
             group.refresh_numbers()
-        assumed = [self._structure, *map(_TRAITS, self.weights), *map(Tensor.stride, self.weights)]
+        assumed: list[object] = [
+            self._structure,
+            *map(_TRAITS, self.weights),
+            *map(Tensor.stride, self.weights),
+        ]
         assumed += [*map(dict.get, *self._plain), *map(tuple, filter(None, self._hooks))]
+        assumed += map(Tensor.data_ptr, self._loose)
         if assumed != self._assumed:
             self._assumed = assumed
             self._number = self._known.setdefault(tuple(assumed), len(self._known))
@@ -142,7 +148,7 @@ class Held:
             own for module in modules for own in (module._forward_hooks, module._forward_pre_hooks)
         ]
         attributes = [(vars(module), name, x) for module in modules for name, x in vars(module).items()]
-        self._plain = _columns([(own, name) for own, name, x in attributes if type(x) in _PLAIN])
+        self._plain = _columns([(own, name) for own, name, x in attributes if isinstance(x, _PLAIN)])
         slots = slots_of(self._step.loss)
         self.weights: list[Tensor] = list({id(own[name]): own[name] for own, name in slots}.values())
         """The loss's parameters and buffers, each once."""
@@ -157,7 +163,8 @@ class Held:
         # A graph is given `tensors` at each call, but layers and other tensors are part of it.
         others = [(module._modules, name) for module in modules for name in module._modules]
         others += [(own, name) for own, name, x in attributes if isinstance(x, Tensor)]
-        parts = [own[name] for own, name in others]
+        parts: list[Any] = [own[name] for own, name in others]
+        self._loose = [x for x in parts if type(x) is Tensor and x.layout == torch.strided]
         self._version += list(map(id, parts)) != list(map(id, self._parts))
         places = {id(x): place for place, x in enumerate(self.weights)}
         tied = [own[name] for own, name in slots] + [p for own in self._step.parameters() for p in own]

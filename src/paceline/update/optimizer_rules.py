@@ -92,6 +92,8 @@ _RULES |= {optimizers.Adam: ADAM, optimizers.RMSprop: _RULES[RMSprop]}
 
 def rule_for(optimizer: Optimizer) -> Rule | None:
     """None for an optimiser that has to take its own steps."""
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return None
     rule = _RULES.get(type(optimizer))
     if rule and any(group.get(option) for option in rule.unsupported for group in optimizer.param_groups):
         return None

@@ -170,7 +170,11 @@ def _differentiate(
     slots = [(registry, name, id(registry[name])) for registry, name in slots_of(step.loss)]
     with torch.enable_grad(), standing_in(step.loss, lambda tensor: live[id(tensor)]):
         value, metrics = step.forward(batch, options, scale)
-        assigned = [(key, registry[name]) for registry, name, key in slots if registry[name] is not live[key]]
+        assigned = [
+            (key, registry[name].detach().clone())
+            for registry, name, key in slots
+            if registry[name] is not live[key]
+        ]
         sources = [live[id(item.parameter)] for item in trained]
         gradients = torch.autograd.grad(value, sources, allow_unused=True) if sources else ()
     with torch.no_grad():

@@ -23,8 +23,8 @@ class NativeBackend:
         self._reported: set[str] = set()
 
     def build(self, function: Function, held: list[Tensor], batch: list[Tensor]) -> Program:
-        def step(recorder: Recorder, leaves: list[Tensor]) -> list[Tensor]:
-            return function(held, leaves, functools.partial(_optimise, recorder))
+        def step(recorder: Recorder | None, leaves: list[Tensor]) -> list[Tensor]:
+            return function(held, leaves, functools.partial(_optimise, recorder) if recorder else _skip)
 
         program = Program(step, held, batch)
         if new := [name for name in program.missing if name not in self._reported]:
@@ -33,6 +33,10 @@ class NativeBackend:
             )
             self._reported.update(new)
         return program
+
+
+def _skip(item: Trained, weight: Tensor, gradient: Tensor) -> None:
+    """A rehearsal only tries the loss."""
 
 
 def _optimise(recorder: Recorder, item: Trained, weight: Tensor, gradient: Tensor) -> None:
@@ -52,6 +56,8 @@ def _optimise(recorder: Recorder, item: Trained, weight: Tensor, gradient: Tenso
         )
         if is_flat and all(view.dtype == torch.float32 for view in views):
             is_decoupled = bool(item.group.get("decoupled_weight_decay"))
-            recorder.tape.add(Code.ADAM, own, first, second, step, slope, numbers, own.count, is_decoupled)
+            recorder.tape.add(
+                Code.ADAM, own, first, second, step, slope, numbers, own.count, is_decoupled, writes=range(4)
+            )
             return
     by_rule(item, weight, gradient)

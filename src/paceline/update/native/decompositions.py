@@ -231,6 +231,20 @@ def _std(x: Tensor, axes: Axes = None, correction: float | None = None, keepdim:
 
 
 @decomposes
+def _var_mean(
+    x: Tensor, axes: Axes = None, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    return _var(x, axes, correction), x.mean(axes)
+
+
+@decomposes
+def _std_mean(
+    x: Tensor, axes: Axes = None, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    return _std(x, axes, correction), x.mean(axes)
+
+
+@decomposes
 def _max(x: Tensor, axis: int | None = None, keepdim: bool = False) -> Any:
     return x.amax() if axis is None else (x.amax(axis), x.float().argmax(axis))
 
@@ -339,6 +353,53 @@ def _binary_cross_entropy_with_logits(
 ) -> Tensor:
     require(weight is None and positive_weight is None)
     return _reduced((1 - target) * x - _log_sigmoid_forward(x)[0], reduction)
+
+
+def _picked(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> tuple[Tensor, Tensor]:
+    """For each row, the class to read and what it counts for."""
+    require(x.ndim == 2 and weight is None)
+    counts = target != ignored
+    return target.masked_fill(~counts, 0)[:, None], counts
+
+
+@decomposes
+def _nll_loss_forward(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
+) -> tuple[Tensor, Tensor]:
+    classes, counts = _picked(x, target, weight, ignored)
+    losses, total = (-x.gather(1, classes)[:, 0]).masked_fill(~counts, 0), counts.float().sum()
+    return losses.sum() / total if reduction == _MEAN else _reduced(losses, reduction), total
+
+
+@decomposes
+def _nll_loss_backward(
+    gradient: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
+    total: Tensor,
+) -> Tensor:
+    classes, counts = _picked(x, target, weight, ignored)
+    slopes = torch.where(counts, -(gradient / total if reduction == _MEAN else gradient), 0)
+    return torch.zeros_like(x).scatter(1, classes, slopes[:, None])
+
+
+@decomposes
+def _xlogy(x: Tensor, y: Tensor) -> Tensor:
+    require(isinstance(x, Tensor) and isinstance(y, Tensor))
+    return (x * y.log()).masked_fill((x == 0) & (y == y), 0)
+
+
+# Random draws
+
+
+@decomposes
+def _normal(mean: Tensor, deviation: Tensor) -> Tensor:
+    require(isinstance(mean, Tensor) and isinstance(deviation, Tensor))
+    require(mean.shape == deviation.shape and mean.is_contiguous())
+    return torch.randn_like(mean) * deviation + mean
 
 
 # Products

@@ -4,7 +4,7 @@ import bisect
 import collections
 from collections.abc import Sequence
 
-from paceline.update.native.kernels import indexing
+from paceline.update.native import products
 from paceline.update.native.kernels.player import Code
 from paceline.update.native.kernels.products import ENDINGS, TILE_COLUMNS
 from paceline.update.native.tape import Instruction, TorchCall
@@ -13,7 +13,6 @@ from paceline.update.native.views import Block, View
 Entry = Instruction | TorchCall
 
 ALIGNMENT = 64  # a cache line, and the widest vector
-_PRODUCT_ENDING, _PRODUCT_OPERAND = 20, 21
 
 
 def planned(entries: Sequence[Entry]) -> tuple[list[Entry], int]:
@@ -23,21 +22,13 @@ def planned(entries: Sequence[Entry]) -> tuple[list[Entry], int]:
     return [entry for entry in entries if not _is_idle(entry)], size
 
 
-def _written(entry: Entry) -> list[Block]:
-    """Or that it may write."""
-    if isinstance(entry, TorchCall) or entry.code == Code.ADAM:
-        return [view.block for view in entry.views]
-    is_scatter = entry.code == Code.INDEXED and entry.fields[3] != indexing.GATHER
-    return [entry.fields[is_scatter].block]
-
-
 def _without_dead(entries: Sequence[Entry]) -> list[Entry]:
     """What torch calls stays, and so does whatever checks an index."""
     needed: set[Block] = set()
     kept = []
     for entry in reversed(entries):
-        stays = isinstance(entry, TorchCall) or entry.code == Code.INDEXED
-        if stays or any(block.storage is not None or block in needed for block in _written(entry)):
+        stays = isinstance(entry, TorchCall) or entry.failure
+        if stays or any(block.storage is not None or block in needed for block in entry.written):
             needed.update(view.block for view in entry.views)
             kept.append(entry)
     return kept[::-1]
@@ -63,19 +54,17 @@ def _with_endings(entries: list[Entry]) -> list[Entry]:
             continue
         later = users[result.block][1]
         ending = entries[later]
-        if not (isinstance(ending, Instruction) and ending.note in ENDINGS):
+        if not (isinstance(ending, Instruction) and ending.formula in ENDINGS):
             continue
         target, source, *others = ending.views
-        changed = {block for entry in entries[place:later] for block in _written(entry)}
+        changed = {block for entry in entries[place:later] for block in entry.written}
         if (
             source.block is result.block
             and all(x.nbytes == result.nbytes and x.fills_own_block for x in ending.views)
             and users[target.block][0] == later
             and not any(other.block in changed for other in others)
         ):
-            product.fields[0] = target
-            product.fields[_PRODUCT_ENDING] = ENDINGS.index(ending.note)
-            product.fields[_PRODUCT_OPERAND] = others[0] if others else 0
+            products.end_with(product, ending.formula, target, *others)
             absorbed.add(ending)
     return [entry for entry in entries if entry not in absorbed]
 
@@ -115,7 +104,7 @@ def _overwritable(entry: Entry, block: Block, dying: list[Block]) -> Block | Non
 
 def _is_idle(entry: Entry) -> bool:
     """A copy onto itself."""
-    if not (isinstance(entry, Instruction) and entry.note == "same"):
+    if not (isinstance(entry, Instruction) and entry.formula == "same"):
         return False
     target, source = entry.views
     is_whole = target.fills_own_block and source.fills_own_block and target.nbytes == source.nbytes

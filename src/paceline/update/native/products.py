@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from paceline.update.native.kernels.player import Code
-from paceline.update.native.kernels.products import TILE_COLUMNS, TILE_ROWS
-from paceline.update.native.tape import Tape, TorchCall
+from paceline.update.native.kernels.products import ENDINGS, TILE_COLUMNS, TILE_ROWS
+from paceline.update.native.tape import Instruction, Tape, TorchCall
 from paceline.update.native.views import NotNative, View
 
 _MOST_DOT_COLUMNS, _SHORTEST_DOT = 3, 16
@@ -40,6 +40,11 @@ def multiply(tape: Tape, target: View, left: View, right: View, start: View | No
         field for view in (target, start, left, right) for field in (view, *view.byte_strides)
     ]
     tape.add(Code.DOT if is_dot else Code.MULTIPLY, *matrices, members, rows, left.shape[2], columns, 0, 0)
+
+
+def end_with(product: Instruction, formula: str, target: View, operand: View | int = 0) -> None:
+    """Make it write `formula(its result, operand)` to `target`. Both are laid out as that result is."""
+    product.fields[0], product.fields[-2:] = target, [ENDINGS.index(formula), operand]
 
 
 def _suits_dot(left: View, right: View) -> bool:

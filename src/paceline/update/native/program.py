@@ -7,20 +7,22 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from paceline.errors import UsageError
-from paceline.update.native import noise, planning
+from paceline.update.native import guards, planning
 from paceline.update.native.kernels import player, products
 from paceline.update.native.kernels.player import Code
-from paceline.update.native.recording import Recorder, recording
+from paceline.update.native.recording import Recorder
 from paceline.update.native.tape import Instruction, TorchCall
 from paceline.update.native.views import View
 
-Function = Callable[[Recorder, list[Tensor]], Sequence[Tensor]]
+Function = Callable[[Recorder | None, list[Tensor]], Sequence[Tensor]]
+"""Of a batch. It is given the recorder, if it is being recorded."""
 
 
 class Program:
-    """`function(recorder, batch)` as a tape. It works on the memory of `held`, and on a copy of the batch.
+    """A function as a tape. It works on the memory of `held`, and on a copy of the batch.
 
     The tape is raw addresses, so this keeps every storage that it names alive, and checks at each call that
     `held` are still there. The caller has to see to it that all tensors keep their shapes and dtypes.
@@ -28,13 +30,19 @@ class Program:
 
     def __init__(self, function: Function, held: Sequence[Tensor], batch: Sequence[Tensor]) -> None:
         recorder = Recorder(held)
-        batch = [leaf.detach().clone(memory_format=torch.contiguous_format) for leaf in batch]
-        for number, leaf in enumerate(batch):
+        copies = _copied(batch)
+        for number, leaf in enumerate(copies):
             target, rows = recorder.view(leaf, is_new=True), len(leaf) if leaf.ndim else 1
             recorder.tape.add(Code.READ_BATCH, target, number, leaf.nbytes // max(rows, 1), rows)
-        with recording(recorder, held):
-            results = function(recorder, batch)
+
+        def rehearse() -> Sequence[Tensor]:
+            with guards.undone(held), recorder.noise.rewound():
+                return _copied(function(None, _copied(batch)))
+
+        with guards.undone(held), recorder.noise.rewound(), guards.CallGuard(), recorder:
+            results = function(recorder, copies)
         self._keep_results(recorder, results)
+        guards.require_repeatable(rehearse)
 
         self.missing = list(recorder.missing)
         """The operations that torch has to do."""
@@ -44,6 +52,10 @@ class Program:
         self._scratch = torch.zeros(products.SCRATCH_BYTES, dtype=torch.uint8)
         self._sources = np.zeros(len(batch), np.int64)
         self._layout = _layout_of(held)
+        written = {
+            block for entry in self.entries if isinstance(entry, Instruction) for block in entry.written
+        }
+        self._changed = [place for place, block in enumerate(self._held) if block in written]
         held_blocks = set(self._held)
         self._others = [
             (block.storage, block.size)
@@ -71,8 +83,9 @@ class Program:
             self._play(0, 1)
         else:
             steps, start, line_bytes = len(rows), rows.data_ptr(), 8 * rows.shape[1]
-            for done in range(0, steps, noise.MOST_STEPS):
-                self._play(start + done * line_bytes, min(noise.MOST_STEPS, steps - done))
+            for done in range(0, steps, self._noise.most_steps):
+                self._play(start + done * line_bytes, min(self._noise.most_steps, steps - done))
+        increment_version([held[place] for place in self._changed])  # or autograd would not notice
         numbers = self._numbers.clone().unbind()
         return [numbers[result] if type(result) is int else result.clone() for result in self._results]  # type: ignore[union-attr]
 
@@ -90,7 +103,7 @@ class Program:
                     tape, self._sources, rows, first, first + at_once, self._scratch.data_ptr()
                 )
                 if place != player.FINISHED:
-                    raise UsageError(f"{instructions[place].note}, in the loss. Check the batch's actions.")
+                    raise UsageError(instructions[place].failure)
 
     def _keep_results(self, recorder: Recorder, results: Sequence[Tensor]) -> None:
         """Single numbers go side by side, so that handing them out takes one copy."""
@@ -139,6 +152,10 @@ class Program:
         storage, offset = self._place(view)
         empty = torch.empty(0, dtype=view.dtype)
         return empty.set_(storage, offset // view.dtype.itemsize, view.shape, view.strides)
+
+
+def _copied(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
 def _layout_of(held: Sequence[Tensor]) -> list[object]:

@@ -3,25 +3,22 @@
 Views leave no trace: each operand is noted with the strides that torch gave it.
 """
 
-import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from paceline import seeding
 from paceline.update.compat import TorchDispatchMode, tree_leaves, tree_map_only
-from paceline.update.native import noise
+from paceline.update.native import guards, noise
 from paceline.update.native.decompositions import DECOMPOSITIONS
 from paceline.update.native.lowerings import LOWERINGS
 from paceline.update.native.tape import Tape, TorchCall
 from paceline.update.native.views import Block, NotNative, View
-from paceline.update.step import READS_A_VALUE, Untraceable
+from paceline.update.step import Untraceable
 
 # These only describe the result, and the recorder sees that for itself.
 _OF_THE_RESULT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
@@ -37,8 +34,7 @@ _FILLED = {
     "new_ones",
     "new_full",
 }
-_CONSTANT = {"arange", "linspace", "eye", "lift_fresh"}
-_WAYS_OUT = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_CONSTANT = {"arange", "linspace", "eye"}
 
 _signature = functools.cache(inspect.signature)
 
@@ -79,30 +75,37 @@ class Recorder(TorchDispatchMode):
                 result = func.decompose(*args, **kwargs)  # torch's own, of those that decompositions call
             if result is not NotImplemented:
                 return result
-        if name in _CONSTANT or name in _FILLED:
+        if name == "lift_fresh" and not args[0].untyped_storage().resizable():
+            return args[0]  # a NumPy array's memory, which is read where it is
+        is_factory = name in _FILLED or (name in _CONSTANT and not any(map(torch.is_tensor, args)))
+        if name == "lift_fresh" or (is_factory and "out" not in kwargs):
             return self._constant(func(*args, **kwargs), name in _FILLED)
         if func.is_view or torch.Tag.inplace_view in func.tags or func.namespace == "profiler":
             return func(*args, **kwargs)
-        _require_fixed_shapes(func, args)
+        guards.require_fixed_shapes(func, args)
+        return self._recorded(func, args, kwargs)
 
-        inputs = tree_map_only(Tensor, self.view, (args, kwargs))
-        written = _written(func, args, kwargs)
+    def _recorded(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = func.overloadpacket.__name__ if func.namespace == "aten" else ""
+        inputs, written = tree_map_only(Tensor, self.view, (args, kwargs)), _written(func, args, kwargs)
         for tensor in written:
             self._require_ours(self.view(tensor).block)
-        in_place = name.endswith("_") and bool(written)
-        own_name = name.strip("_") if func.namespace == "aten" else ""
-        if in_place and self._decomposed(own_name, args, kwargs, args[0]):
+        if written and name.endswith("_") and self._decomposed(name, args, kwargs, args[0]):
             return None if isinstance(args[0], list) else args[0]
 
-        result = func(*args, **kwargs)
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        result = self.noise.watch(func, args, kwargs) if is_random else func(*args, **kwargs)
         outputs = [self.view(x, is_new=True) for x in tree_leaves(result) if isinstance(x, Tensor)]
         is_alias = not written and outputs and all(x.block in _blocks_in(inputs) for x in outputs)
         is_done = (
             is_alias
-            or own_name in _UNFILLED
-            or (torch.Tag.nondeterministic_seeded in func.tags and self._drawn(func, args, kwargs, outputs))
-            or (not written and self._decomposed(own_name, args, kwargs, result))
-            or (len(outputs) == 1 and self._lowered(name, func.namespace, outputs[0], *inputs))
+            or name in _UNFILLED
+            or (not written and self._decomposed(name, args, kwargs, result))
+            or (
+                is_random
+                and self.noise.record(self.tape, func, args, _without_result_options(kwargs), outputs)
+            )
+            or (len(outputs) == 1 and self._lowered(name, outputs[0], *inputs))
         )
         if not is_done:
             self.missing[func.overloadpacket.__name__] = None
@@ -123,12 +126,9 @@ class Recorder(TorchDispatchMode):
             self.tape.copy_somehow(target, source)
         return tensor
 
-    def _drawn(self, func: Any, args: Any, kwargs: Any, outputs: list[View]) -> bool:
-        return self.noise.record(self.tape, func, args, _without_result_options(kwargs), outputs)
-
     def _decomposed(self, name: str, args: Any, kwargs: Any, results: Any) -> bool:
         """If so, the decomposition's results go into `results`, so that all is laid out as torch has it."""
-        function = DECOMPOSITIONS.get(name)
+        function = DECOMPOSITIONS.get(name.strip("_"))
         floats = [x for x in tree_leaves((args, results)) if isinstance(x, Tensor) and x.is_floating_point()]
         if any(x.dtype != torch.float32 for x in floats) or not _takes(function, args, kwargs):
             return False
@@ -143,8 +143,8 @@ class Recorder(TorchDispatchMode):
             return False
         return True
 
-    def _lowered(self, name: str, namespace: str, out: View, args: Any, kwargs: Any) -> bool:
-        function = LOWERINGS.get(name.removesuffix("_")) if namespace == "aten" else None
+    def _lowered(self, name: str, out: View, args: Any, kwargs: Any) -> bool:
+        function = LOWERINGS.get(name.removesuffix("_"))
         args, kwargs = (self.tape, out, *args), _without_result_options(kwargs)
         if not _takes(function, args, kwargs):
             return False
@@ -156,51 +156,6 @@ class Recorder(TorchDispatchMode):
             del self.tape.entries[length:]
             return False
         return True
-
-
-class _ValueGuard(TorchFunctionMode):
-    """These calls pass the recorder by, and today's values would be taken for constants."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _WAYS_OUT:
-            raise Untraceable(READS_A_VALUE)
-        kwargs = kwargs or {}
-        return _one_hot(*args, **kwargs) if func is torch.nn.functional.one_hot else func(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def recording(recorder: Recorder, held: Sequence[Tensor]) -> Iterator[None]:
-    """Afterwards, `held` and the random streams are as they were."""
-    saved = [(storage, storage.clone()) for storage in {tensor.untyped_storage() for tensor in held}]
-    validates = torch.distributions.Distribution._validate_args  # which reads values
-    torch.distributions.Distribution.set_default_validate_args(False)
-    streams = seeding.global_streams()
-    try:
-        with torch.random.fork_rng([]), _ValueGuard(), recorder:
-            yield
-        if seeding.global_streams() != streams:
-            raise Untraceable("The loss draws random numbers from Python or NumPy. Draw them from torch.")
-    finally:
-        seeding.set_global_streams(streams)
-        torch.distributions.Distribution.set_default_validate_args(validates)
-        for storage, copy in saved:
-            storage.copy_(copy)
-
-
-def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """torch's own reads the values, to check them."""
-    if num_classes < 0:
-        raise Untraceable(READS_A_VALUE)
-    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
-
-
-def _require_fixed_shapes(func: Any, args: Any) -> None:
-    if func is torch.ops.aten.index.Tensor:  # which is tagged whatever its indices are
-        depends = any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
-    else:
-        depends = torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
-    if depends:
-        raise Untraceable(READS_A_VALUE)
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
@@ -228,11 +183,13 @@ def _takes(function: Callable[..., Any] | None, args: Any, kwargs: Any) -> bool:
 def _torch_call(func: Any, inputs: Any, outputs: list[View]) -> TorchCall:
     operands = [x for x in tree_leaves(inputs) if isinstance(x, View)]
     is_new = [output not in operands for output in outputs]
+    has_gradients = torch.is_grad_enabled()  # an LSTM gives what its backward pass needs only then
 
     def call(*tensors: Tensor) -> None:
         given = iter(tensors)
         args, kwargs = tree_map_only(View, lambda _: next(given), inputs)
-        results = [x for x in tree_leaves(func(*args, **kwargs)) if isinstance(x, Tensor)]
+        with torch.set_grad_enabled(has_gradients):
+            results = [x for x in tree_leaves(func(*args, **kwargs)) if isinstance(x, Tensor)]
         for target, result, wanted in zip(given, results, is_new, strict=True):
             if wanted:
                 target.copy_(result)

@@ -24,9 +24,17 @@ _LOOPS = {loop: number for number, loop in enumerate(pointwise.LOOPS)}
 class Instruction:
     code: Code
     fields: list[Any]
-    """Integers, and views that stand for their addresses. It writes to the first."""
-    note: str = ""
-    """A pointwise one's formula; or what it is to say if it fails."""
+    """Integers, and views that stand for their addresses."""
+    writes: Sequence[int] = (0,)
+    """Which of the fields."""
+    formula: str = ""
+    """Of a pointwise one."""
+    failure: str = ""
+    """Of one that can fail, the message."""
+
+    @property
+    def written(self) -> list[Block]:
+        return [self.fields[place].block for place in self.writes]
 
     @property
     def views(self) -> list[View]:
@@ -40,14 +48,19 @@ class TorchCall:
     function: Callable[..., object]
     views: list[View]
 
+    @property
+    def written(self) -> list[Block]:
+        """Or that it may write."""
+        return [view.block for view in self.views]
+
 
 class Tape:
     def __init__(self) -> None:
         self.entries: list[Instruction | TorchCall] = []
         self._numbers: dict[tuple[str, torch.dtype], View] = {}
 
-    def add(self, code: Code, *fields: View | int, note: str = "") -> None:
-        self.entries.append(Instruction(code, list(fields), note))
+    def add(self, code: Code, *fields: View | int, **details: Any) -> None:
+        self.entries.append(Instruction(code, list(fields), **details))
 
     def constant(self, tensor: Tensor) -> View:
         """It reads the tensor's own memory."""
@@ -157,8 +170,21 @@ class Tape:
         views = [plain.restrided(index.shape, plain.strides), table.restrided(index.shape, strides), index]
         sizes = (table.dtype.itemsize, table.shape[axis], table.byte_strides[axis])
         loops = nested_loops(index.shape, views, indexing.AXES)
-        note = f"An index is out of range for an axis of size {table.shape[axis]}"
-        self.add(Code.INDEXED, plain, table, index, way, *sizes, *loops, note=note)
+        failure = (
+            f"In the loss, an index is out of range for an axis of size {table.shape[axis]}. "
+            "Check the batch's actions, or whatever else it indexes with."
+        )
+        self.add(
+            Code.INDEXED,
+            plain,
+            table,
+            index,
+            way,
+            *sizes,
+            *loops,
+            writes=[0 if way == indexing.GATHER else 1],
+            failure=failure,
+        )
 
     def _add_pointwise(self, formula: str, target: View, sources: list[View]) -> None:
         steps = [0 if source.is_one_number else VECTOR_BYTES for source in sources]
@@ -167,7 +193,7 @@ class Tape:
             size += -size % VECTOR_BYTES  # the arena pads its blocks, and whole vectors are quicker
         loop = _LOOPS[formula, _NAMES[target.dtype]]
         numbers = (*steps, *unused, loop, size, target.dtype.itemsize, len(sources))
-        self.add(Code.POINTWISE, target, *sources, *unused, *numbers, note=formula)
+        self.add(Code.POINTWISE, target, *sources, *unused, *numbers, formula=formula)
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -108,7 +108,6 @@ FOR_ANY_TYPE: dict[str, Formula] = {
     "same": lambda x: x,
     "add": lambda a, b: a + b,
     "add_scaled": lambda a, b, factor: a + b * factor,
-    "sub": lambda a, b: a - b,
     "mul": lambda a, b: a * b,
     "maximum": _maximum,
     "minimum": _minimum,
