@@ -357,6 +357,7 @@ CASES |= {
     "addmm": product(False, True),
     "bmm": product(True, False),
     "baddbmm": product(True, True),
+    "addmm tanh": product(False, True, lambda result, _: result.tanh()),
     "addmm relu": product(False, True, lambda result, _: result.relu()),
     "threshold_backward": ending_with(lambda result, y: aten.threshold_backward(result, y, 0)),
     "tanh_backward": ending_with(aten.tanh_backward),

@@ -202,16 +202,16 @@ class PolicyGradientAgent(OnPolicyAgent):
     def advantages(self, rollout: Rollout) -> dict[str, Any]:
         """What the loss needs of each row."""
         settings, loss = self.settings, self.loss
-        features, states = loss._features(rollout)
-        value = loss.critic(features)[..., 0]
-        # Elsewhere, the successor is the next row or is not bootstrapped from.
-        cut = rollout["truncated"].clone()
-        cut[-1] = True
-        successors = loss.trunk(tree.map_leaves(lambda leaf: leaf[cut], rollout["next_obs"]))
-        next_value = value.roll(-1, 0)
-        next_value[cut] = loss.critic(
-            successors if states is None else loss.memory(successors, states[cut])[0]
-        )[:, 0]
+        values = None
+        if loss.memory is None and not settings.lags:
+            # Natively, valuing every successor takes less time than picking out those that matter.
+            values = self.update.infer_natively(
+                self._values, {key: rollout[key] for key in ("obs", "next_obs")}
+            )
+        if values is None:
+            features, states = loss._features(rollout)
+            values = self._values_from(features, states, rollout)
+        value, next_value = values
 
         data = {key: rollout[key] for key in ("obs", "raw_action", "log_prob")}
         arguments = (self.rewards(rollout), value, next_value, rollout["terminated"], rollout["truncated"])
@@ -226,8 +226,25 @@ class PolicyGradientAgent(OnPolicyAgent):
             )  # GAE's sum, each term weighted by the truncated ratios that lead to it
         else:
             advantage, target = gae(*arguments, settings.gamma, settings.lam)
-        data |= {key: rollout[key] for key in ("state", "first", "valid") if states is not None}
+        data |= {key: rollout[key] for key in ("state", "first", "valid") if loss.memory is not None}
         return data | {"advantage": advantage, "target": target}
+
+    def _values(self, observations: Mapping[str, Any]) -> list[Tensor]:
+        return [self.loss.critic(self.loss.trunk(obs))[..., 0] for obs in observations.values()]
+
+    def _values_from(self, features: Any, states: Any, rollout: Rollout) -> list[Tensor]:
+        """Of each row, and of its successor."""
+        loss = self.loss
+        value = loss.critic(features)[..., 0]
+        # Elsewhere, the successor is the next row or is not bootstrapped from.
+        cut = rollout["truncated"].clone()
+        cut[-1] = True
+        successors = loss.trunk(tree.map_leaves(lambda leaf: leaf[cut], rollout["next_obs"]))
+        if states is not None:
+            successors = loss.memory(successors, states[cut])[0]
+        next_value = value.roll(-1, 0)
+        next_value[cut] = loss.critic(successors)[:, 0]
+        return [value, next_value]
 
     def shuffled(self, rollout: Rollout, size: int | None, epochs: int) -> Iterator[Mapping[str, Any]]:
         """Batches of `size` rows, by default all, with their advantages."""

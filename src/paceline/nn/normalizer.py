@@ -10,6 +10,7 @@ from paceline.jit import kernel
 
 # Far below the usual 1e-8, which would flatten a quantity that is measured in millionths.
 EPSILON = 1e-20
+_MOST_FOR_KERNEL = 2**16  # numbers. Up to there, torch's time goes on its dozen calls
 
 
 class Normalizer(nn.Module):
@@ -34,6 +35,15 @@ class Normalizer(nn.Module):
         """Merge in a batch of shape `[..., size]` (Chan et al. 1979)."""
         x = x.reshape(-1, len(self.mean)).to(self.mean)
         if not len(x):
+            return
+        is_traced = torch.compiler.is_compiling() or torch.overrides.has_torch_function([x])
+        if x.is_cpu and x.dtype == torch.float32 and x.numel() <= _MOST_FOR_KERNEL and not is_traced:
+            _merge(
+                x.detach().contiguous().numpy(),
+                self.count.numpy().reshape(1),
+                self.mean.numpy(),
+                self.var.numpy(),
+            )
             return
         var, mean = torch.var_mean(x, 0, correction=0)
         self.count += len(x)
@@ -63,6 +73,22 @@ class RewardNormalizer(nn.Module):
         """Count a rollout's valid rows. Each env's return carries over from one rollout to the next."""
         columns = (rollout[key].cpu().numpy() for key in ("reward", "first", "valid", "env_id"))
         self.returns.update(torch.from_numpy(_returns_so_far(*columns, self.running.numpy(), self.gamma)))
+
+
+@kernel
+def _merge(x: np.ndarray, count: np.ndarray, mean: np.ndarray, var: np.ndarray) -> None:
+    rows, size = x.shape
+    count[0] += rows
+    share = rows / count[0]
+    for i in range(size):
+        total = squares = 0.0
+        for row in range(rows):
+            total += x[row, i]
+        for row in range(rows):
+            squares += (x[row, i] - total / rows) ** 2
+        shift = total / rows - mean[i]
+        var[i] = (1 - share) * var[i] + share * squares / rows + share * (1 - share) * shift * shift
+        mean[i] += share * shift
 
 
 @kernel

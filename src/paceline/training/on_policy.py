@@ -31,13 +31,12 @@ class OnPolicyAgent(NetworkAgent):
         collector, encoder, settings = task.collector(self.policy), self.policy.encoder, self.settings
         # Raw observations may be of any scale, so the first rollout only calibrates the normaliser.
         calibrated = encoder.normalizer is None or run.step > 0
+        device = torch.device(settings.device)
         run.begin(collector)
         while run.step < settings.steps:
             with run.phases["collect"]:
                 rollout, episodes = _collect(collector, settings.workers if settings.lags else 1)
-                rollout = tree.map_leaves(
-                    lambda x: x.to(settings.device) if isinstance(x, Tensor) else x, rollout
-                )
+                rollout = tree.map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, rollout)
             rows = valid_rows(rollout)
             self.metrics |= self.schedule(run.remaining)
             with run.phases["update"]:
@@ -45,7 +44,7 @@ class OnPolicyAgent(NetworkAgent):
                     self.learn(rollout, run)
                 # Only now, so that the loss saw the same features as the policy that acted.
                 if encoder.normalizer is not None:
-                    encoder.update(tree.map_leaves(lambda x: x.flatten(0, 1)[rows], rollout["obs"]))  # noqa: B023
+                    encoder.update(_only_rows(rollout["obs"], rows, rollout["valid"].numel()))
             calibrated = True
             run.advance(len(rows), episodes, self.metrics)
 
@@ -56,6 +55,10 @@ def _collect(collector: Any, count: int) -> tuple[Rollout, Episodes]:
         return collector.collect(), collector.episodes
     rollouts, episodes = zip(*[(collector.collect(), collector.episodes) for _ in range(count)], strict=True)
     return tree.map_leaves(lambda *parts: torch.cat(parts, 1), *rollouts), Episodes.join(list(episodes))
+
+
+def _only_rows(data: Any, rows: Tensor, total: int) -> Any:
+    return data if len(rows) == total else tree.map_leaves(lambda leaf: leaf[rows], flattened(data))
 
 
 def valid_rows(rollout: Rollout) -> Tensor:

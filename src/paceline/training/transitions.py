@@ -82,7 +82,7 @@ class ReplayAgent(NetworkAgent):
         fitting = _BYTES_SAMPLED_AT_ONCE // (
             2 * settings.batch_size * max(spaces.bytes_in(observation_space), 16)
         )
-        most = 1 if settings.prioritized else max(fitting, 1)
+        self._most_together = most = 1 if settings.prioritized else max(fitting, 1)
         self._rows = torch.arange(most * settings.batch_size, device=settings.device).view(most, -1)
 
     def options_for(self, update: int) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class ReplayAgent(NetworkAgent):
 
     def most_together(self, update: int) -> int:
         """How many updates, from this one on, can be sampled for and made with nothing done between them."""
-        return min(len(self._rows), self.statistics.updates_with_one_scale(update))
+        return min(self._most_together, self.statistics.updates_with_one_scale(update))
 
     def learn(self, batches: dict[str, Any], updates: range) -> dict[str, Any]:
         """Make the updates with these numbers. `batches` has the rows of each, one batch after another."""

@@ -20,6 +20,7 @@ from paceline.update.step import Batch, Metrics, Options, Step, Untraceable
 
 _MOST_GRAPHS = 64
 
+Inference = Callable[[Batch], Sequence[Tensor]]
 Optimise = Callable[[Trained, Tensor, Tensor], None]
 """Applies the rule, given the weight and its gradient."""
 Function = Callable[[Sequence[Tensor], Sequence[Tensor], Optimise], list[Tensor]]
@@ -65,33 +66,52 @@ class TracedStep:
         self, data: Batch, rows: Tensor | None, tau: float, options: Options
     ) -> Callable[[], Metrics]:
         """A function that takes the steps. Until it is called, nothing has changed."""
-        step, held = self._step, self._held
+        step = self._step
+
+        def function(results: _Results, *arguments: Any) -> list[Tensor]:
+            return self._traced(data, tau, options, results, *arguments)
+
+        purpose = (step.max_grad_norm, step.autocast, tau, *options.items())
+        return functools.partial(self._run, *self._graph_for(purpose, function, data, rows), rows, tau)
+
+    def infer(self, infer: Inference, data: Batch) -> Sequence[Tensor]:
+        """`infer(data)`, as a graph of its own. Only for a backend that runs for real."""
+
+        def function(results: _Results, held: Any, leaves: Sequence[Tensor], optimise: Any) -> list[Tensor]:
+            with torch.no_grad():
+                return list(infer(_with_leaves(data, leaves)))
+
+        graph, _, tensors, batch = self._graph_for((infer,), function, data, None)
+        return graph(tensors, batch, None)
+
+    def _graph_for(
+        self,
+        purpose: tuple[Any, ...],
+        function: Callable[..., list[Tensor]],
+        data: Batch,
+        rows: Tensor | None,
+    ) -> tuple[Graph, _Results, list[Tensor], list[Tensor]]:
+        """With the held tensors and the batch's, to call it on."""
         leaves = [(path, leaf) for path, leaf in tree.items(data) if isinstance(leaf, Tensor)]
         batch = [leaf.contiguous() for _, leaf in leaves]
-        if rows is None:
-            kinds = [(path, leaf.shape, leaf.dtype, leaf.device) for path, leaf in leaves]
-        else:
-            kinds = [
-                (path, rows.shape[1:] + leaf.shape[1:], leaf.dtype, leaf.device) for path, leaf in leaves
-            ]
+        shapes = [leaf.shape if rows is None else rows.shape[1:] + leaf.shape[1:] for leaf in batch]
         # Whatever a graph takes for granted. A change in any of it gets a graph of its own.
-        assumed = held.refresh()
-        key = (assumed, step.max_grad_norm, step.autocast, tau, *options.items(), *kinds)
-        tensors, found = held.tensors, self.graphs.get(key)
+        held, assumed = self._held, self._held.refresh()
+        key = (purpose, *shapes, *[(path, leaf.dtype, leaf.device) for path, leaf in leaves])
+        tensors, found = held.tensors, self.graphs.get((assumed, key))
 
         if found is None or not found[0].fits(tensors):
             results = _Results()
             examples = batch if rows is None else [leaf.index_select(0, rows[0]) for leaf in batch]
-            function = functools.partial(self._traced, data, tau, options, results)
-            found = self._backend.build(function, tensors, examples), results
+            found = self._backend.build(functools.partial(function, results), tensors, examples), results
             if held.refresh() != assumed and self._backend.runs_for_real:
                 raise Untraceable(
                     "The loss changes its own attributes. Keep them in buffers, changed in place."
                 )
-            self.graphs[held.refresh(), *key[1:]] = found
+            self.graphs[held.refresh(), key] = found
             if len(self.graphs) > _MOST_GRAPHS:
                 del self.graphs[next(iter(self.graphs))]
-        return functools.partial(self._run, *found, tensors, batch, rows, tau)
+        return *found, tensors, batch
 
     def _run(
         self,
@@ -122,12 +142,13 @@ class TracedStep:
         leaves: Sequence[Tensor],
         optimise: Optimise,
     ) -> list[Tensor]:
-        step, rest, given = self._step, iter(tensors), iter(leaves)
+        step, rest = self._step, iter(tensors)
         weights = {id(weight): next(rest) for weight in self._held.weights}
         trained = self._held.trained(rest)
         scale = None if step.scale is None else next(rest)
-        batch = tree.map_leaves(lambda leaf: next(given) if isinstance(leaf, Tensor) else None, data)
-        metrics, gradients = _differentiate(step, weights, trained, batch, options, scale)
+        metrics, gradients = _differentiate(
+            step, weights, trained, _with_leaves(data, leaves), options, scale
+        )
         used = [
             (item, gradient)
             for item, gradient in zip(trained, gradients, strict=True)
@@ -152,6 +173,11 @@ class TracedStep:
 
 def by_rule(item: Trained, weight: Tensor, gradient: Tensor) -> None:
     item.rule.apply(item.group, weight, gradient, item.state, item.numbers)
+
+
+def _with_leaves(data: Batch, leaves: Sequence[Tensor]) -> Batch:
+    given = iter(leaves)
+    return tree.map_leaves(lambda leaf: next(given) if isinstance(leaf, Tensor) else None, data)
 
 
 def _differentiate(

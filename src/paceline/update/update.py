@@ -14,7 +14,7 @@ from paceline.update import compat
 from paceline.update.native.backend import NativeBackend
 from paceline.update.step import Batch, Metrics, Options, Step, Untraceable, batches_of, targets_of
 from paceline.update.torch_backend import CompileError, TorchBackend, missing_compiler
-from paceline.update.traced import TracedStep
+from paceline.update.traced import Inference, TracedStep
 
 log = logging.getLogger("paceline")
 
@@ -119,6 +119,17 @@ class Update:
         for batch in batches_of(data, rows):
             metrics = self(batch, tau=tau, **options)
         return metrics
+
+    def infer_natively(self, function: Inference, batch: Batch) -> Sequence[Tensor] | None:
+        # `function(batch)`, which reads the loss's networks without gradients; or None on another backend.
+        if not (self._traced and self._backend == self.backends[0] == NATIVE):
+            return None
+        try:
+            return self._traced.infer(function, batch)
+        except Exception as error:
+            if not self._fall_back(error):
+                raise
+        return None
 
     def move_targets(self, tau: float = 1.0) -> None:
         """Move the targets without taking a step. By default, make them copies."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
+from torch.nn import Parameter
 
 from paceline.errors import UsageError
 from paceline.update.native import guards, planning
@@ -55,7 +56,11 @@ class Program:
         written = {
             block for entry in self.entries if isinstance(entry, Instruction) for block in entry.written
         }
-        self._changed = [place for place, block in enumerate(self._held) if block in written]
+        self._changed = [
+            place
+            for place, block in enumerate(self._held)
+            if block in written and isinstance(held[place], Parameter)
+        ]
         held_blocks = set(self._held)
         self._others = [
             (block.storage, block.size)
