@@ -24,7 +24,7 @@ SCRATCH_BYTES = _PANEL_BYTES + TILE_ROWS * _TILE_ROW_BYTES
 # Their strides. Given plain integers, numba would compile a callee once more.
 _ROW, _COLUMN = np.int64(_TILE_ROW_BYTES), np.int64(4)
 
-ENDINGS = ("same", "relu", "relu_backward", "tanh", "tanh_backward")
+ENDINGS = ("same", "relu", "relu_backward", "tanh_backward")
 """The formulas that a product can end with. Their second operand, if any, is laid out as the result is."""
 
 
