@@ -107,9 +107,7 @@ def time_to_475(bench):
     return {}
 
 
-@workload(
-    "dreamer", {f"an update, compiled{suffix}": (True, x) for suffix, x in devices().items()}, slow=True
-)
+@workload("dreamer", {f"an update, default{suffix}": (None, x) for suffix, x in devices().items()}, slow=True)
 @workload("dreamer", {f"an update, eager{suffix}": (False, x) for suffix, x in devices().items()})
 def dreamer_update(bench, compile, device):
     """TorchRL's layers around the GRU are as wide as it is, and it has no continue head."""
@@ -123,7 +121,7 @@ def dreamer_update(bench, compile, device):
     sizes = map(parameter_count, (agent.world, agent.policy.actor, agent.value))
     outcome = dict(zip(("world", "actor", "value"), map(float, sizes), strict=True))
     bench.ours(lambda: agent.learn(batch, run), lambda _: outcome)
-    return {"compile": compile, "device": device}
+    return {"compile": compile is None, "device": device}
 
 
 @workload("training", "DQN on Pong, the atari preset, eager", slow=True)
