@@ -37,7 +37,7 @@ def test_a_native_env_is_collected_in_one_call(name, head, num_envs, monkeypatch
         return rollouts, collector.episodes.returns, returns
 
     with monkeypatch.context() as patch:
-        patch.setattr("paceline.envs.BatchedEnv._checked_step", None)
+        patch.setattr("paceline.envs.BatchedEnv.checked_step", None)
         at_once = collected()
     monkeypatch.setattr(native_rollout, "can_roll", lambda *_: False)
     assert_close(at_once, collected(), atol=0, rtol=0)
@@ -81,6 +81,6 @@ def test_a_batch_read_over_the_last_is_what_sample_gives(source, n_step, sampler
     for size in (40, 40, 7):
         rollout = collector.collect()
         ours.add_rollout(rollout), theirs.add_rollout(rollout)
-        batch, expected = ours._sample_over_last(size, ("action",)), theirs.sample(size)
+        batch, expected = ours.sample_over_last(size, ("action",)), theirs.sample(size)
         assert batch.keys() - {"weight"} == {"obs", "action", "next_obs", "reward", "discount", "index"}
         assert_close(batch, {key: expected[key] for key in batch}, atol=0, rtol=0)

@@ -99,8 +99,8 @@ class PolicyGradientLoss(nn.Module):
         self.memory, self.value_coef, self.entropy_coef = memory, value_coef, entropy_coef
 
     def forward(self, batch: Mapping[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
-        features, _ = self._features(batch)
-        log_prob, distribution = self._log_prob(features, batch)
+        features, _ = self.features(batch)
+        log_prob, distribution = self.log_prob(features, batch)
         shapes = {key: list(batch[key].shape) for key in ("log_prob", "advantage", "target") if key in batch}
         if any(shape != list(log_prob.shape) for shape in shapes.values()):
             raise UsageError(
@@ -123,7 +123,7 @@ class PolicyGradientLoss(nn.Module):
         """For each row, `policy_loss` and whatever else is to be reported."""
         raise NotImplementedError
 
-    def _features(self, batch: Mapping[str, Any]) -> tuple[Any, Any]:
+    def features(self, batch: Mapping[str, Any]) -> tuple[Any, Any]:
         """The features, and with a memory its state after each step."""
         features = self.trunk(batch["obs"])
         return (
@@ -132,7 +132,7 @@ class PolicyGradientLoss(nn.Module):
             else self.memory(features, batch["state"][0], batch["first"])
         )
 
-    def _log_prob(self, features: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Any]:
+    def log_prob(self, features: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Any]:
         output, action = self.actor(features), batch["raw_action" if "raw_action" in batch else "action"]
         if isinstance(output, Tensor) and action.is_floating_point():
             raise UsageError("For Box actions, the actor must return a distribution, such as nn.Gaussian.")
@@ -209,7 +209,7 @@ class PolicyGradientAgent(OnPolicyAgent):
                 self._values, {key: rollout[key] for key in ("obs", "next_obs")}
             )
         if values is None:
-            features, states = loss._features(rollout)
+            features, states = loss.features(rollout)
             values = self._values_from(features, states, rollout)
         value, next_value = values
 
@@ -217,7 +217,7 @@ class PolicyGradientAgent(OnPolicyAgent):
         arguments = (self.rewards(rollout), value, next_value, rollout["terminated"], rollout["truncated"])
         if settings.lags:
             # Older weights acted. V-trace corrects for that, and steps are measured from the present ones.
-            data["log_prob"] = loss._log_prob(features, rollout)[0]
+            data["log_prob"] = loss.log_prob(features, rollout)[0]
             _, target = vtrace(
                 *arguments, data["log_prob"] - rollout["log_prob"], settings.gamma, settings.lam
             )

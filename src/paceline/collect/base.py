@@ -13,7 +13,7 @@ WARM_UP_VERSION = -1
 class BaseCollector:
     lag = 0
     """The versions by which the latest rollout's weights were behind the newest, when it arrived."""
-    _traced = False
+    traced = False
 
     def __init__(self, steps: int, warmup_steps: int, total_steps: int | None) -> None:
         self.steps = require_count("steps", steps)

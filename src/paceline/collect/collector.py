@@ -89,10 +89,10 @@ class Collector(BaseCollector):
         except BaseException:
             self.close()
             raise
-        self._ticks = -1
+        self._left_env_at = -1
         self._starts: Array = None  # the envs whose next observation starts an episode
-        self._tracker = EpisodeTracker(env.num_envs, env._first_id, env.device)
-        self._env_ids = arrays.place(env._first_id + np.arange(env.num_envs), env.device)
+        self.episode_tracker = EpisodeTracker(env.num_envs, env.first_env_id, env.device)
+        self._env_ids = arrays.place(env.first_env_id + np.arange(env.num_envs), env.device)
         self._recorder = Recorder(env.out)
         self._refill: Refill | None = None
         self._journal: Journal | None = None
@@ -105,11 +105,11 @@ class Collector(BaseCollector):
     @property
     def episodes(self) -> Episodes:
         """The episodes that ended in the last rollout."""
-        return self._tracker.finished
+        return self.episode_tracker.finished
 
     def reset(self) -> None:
         """Drop the episodes in progress: the next rollout starts new ones."""
-        self._ticks = -1
+        self._left_env_at = -1
 
     def update_policy_weights(self, weights: nn.Module | Mapping[str, Any] | None = None) -> int:
         """Act with these weights, by default `policy`'s, from the next rollout on. Returns their version.
@@ -131,7 +131,7 @@ class Collector(BaseCollector):
             stop_at_episode_end: end it early, after the first step at which any episode ends.
         """
         steps = self._prepare(self.steps if steps is None else require_count("steps", steps))
-        return self._rollout(steps, self._version, self._is_warming_up, stop_at_episode_end)
+        return self.rollout_at(steps, self._version, self._is_warming_up, stop_at_episode_end)
 
     def collect_into(self, buffer: ReplayBuffer) -> int:
         """Add the next rollout to `buffer`, and return its number of steps."""
@@ -151,7 +151,7 @@ class Collector(BaseCollector):
             )
             columns = self._columns(steps, self._version, self._is_warming_up, False)
             buffer.add_rollout(rollout := self._as_rollout(columns))
-            if write := is_plain and buffer._rewriter(rollout):
+            if write := is_plain and buffer.rewriter(rollout):
                 self._refill = Refill(columns, self._recorder.copies_into(columns), buffer, write)
         return self.steps_collected - before
 
@@ -167,10 +167,10 @@ class Collector(BaseCollector):
         while turn.min() < count:
             pieces.append(self.collect(stop_at_episode_end=True))
             ended.append(self.episodes)
-            numbers.append((turn.copy(), turn[ended[-1].env_ids - self.env._first_id]))
-            turn[ended[-1].env_ids - self.env._first_id] += self.env.num_envs
+            numbers.append((turn.copy(), turn[ended[-1].env_ids - self.env.first_env_id]))
+            turn[ended[-1].env_ids - self.env.first_env_id] += self.env.num_envs
         order = np.argsort(np.concatenate([finished for _, finished in numbers]))[:count]
-        self._tracker.show(Episodes.join(ended)[order])
+        self.episode_tracker.show(Episodes.join(ended)[order])
         return episodes_as_columns(pieces, [turns for turns, _ in numbers], count)
 
     def close(self) -> None:
@@ -180,23 +180,26 @@ class Collector(BaseCollector):
     def _reach(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return getattr(self.env, method)(*args, **kwargs)
 
-    def _keep_journal(self) -> None:
+    def reseed_actions(self, seed: int) -> None:
+        self._random.bit_generator.state = np.random.default_rng(seed).bit_generator.state
+
+    def keep_journal(self) -> None:
         self._journal = Journal(self.env) if self.env.device is None else None
 
-    def _state(self) -> dict[str, Any]:
-        """Between rollouts, all that the next ones depend on but the weights and the global streams."""
+    def position(self) -> dict[str, Any]:
+        # Between rollouts, all that the next ones depend on but the weights and the global streams.
         state = {"steps": self.steps_collected, "random": self._random.bit_generator.state}
-        if self._journal is None or self._ticks != self.env._ticks:
+        if self._journal is None or self._left_env_at != self.env.resets_and_steps:
             return state
         return state | {
             "journal": self._journal.state(),
-            "episodes": (self._starts, self._tracker.returns, self._tracker.lengths),
+            "episodes": (self._starts, self.episode_tracker.returns, self.episode_tracker.lengths),
             "memory": self._memory and self._memory.state,
-            "held": self._explorer._held if self._explorer else [],
+            "held": self._explorer.held if self._explorer else [],
         }
 
-    def _load_state(self, state: dict[str, Any]) -> str | None:
-        """Returns why the envs start fresh episodes instead of going on, if they do."""
+    def go_on_from(self, state: dict[str, Any]) -> str | None:
+        # Returns why the envs start fresh episodes instead of going on, if they do.
         self.steps_collected, self._random.bit_generator.state = state["steps"], state["random"]
         reason: str | None = "the envs' positions could not be kept"
         if self._journal and "journal" in state:
@@ -205,12 +208,10 @@ class Collector(BaseCollector):
             self.env.seed(int(self._random.integers(2**31)))  # not the episodes that the run began with
             return reason
         self._forget_episodes()
-        self._ticks, (self._starts, self._tracker.returns, self._tracker.lengths) = (
-            self.env._ticks,
-            state["episodes"],
-        )
+        self._left_env_at = self.env.resets_and_steps
+        self._starts, self.episode_tracker.returns, self.episode_tracker.lengths = state["episodes"]
         self._explorer = RandomActor(self.env, self._random, self._hold)
-        self._explorer._held = state["held"]
+        self._explorer.held = state["held"]
         if self._memory:
             device = device_of(self._policy)
             self._memory.state = tree.map_leaves(lambda part: part.to(device), state["memory"])
@@ -260,14 +261,17 @@ class Collector(BaseCollector):
         self._announced = False
         return self._length(steps, self.env.num_envs)
 
-    def _rollout(self, steps: int, version: int, warm_up: bool, stop_at_episode_end: bool = False) -> Rollout:
+    def rollout_at(
+        self, steps: int, version: int, warm_up: bool, stop_at_episode_end: bool = False
+    ) -> Rollout:
         self._begin_rollout()
         return self._as_rollout(self._columns(steps, version, warm_up, stop_at_episode_end))
 
     def _begin_rollout(self) -> None:
-        if self.env._ticks != self._ticks:  # the first time; after an error; or someone else has used the env
+        # The first time; after an error; or someone else has used the env.
+        if self.env.resets_and_steps != self._left_env_at:
             self._start_episodes()
-        self._ticks = -1
+        self._left_env_at = -1
         if self._actor is None or not self._actor.is_current():
             self._actor = self._new_actor()
 
@@ -287,9 +291,9 @@ class Collector(BaseCollector):
     def _account(self, columns: Rollout) -> Array:
         """Count the steps and episodes. Returns which rows are the first of an episode."""
         env, ended, valid = self.env, columns["terminated"] | columns["truncated"], columns["valid"]
-        self._tracker.update(columns.get("score", columns["reward"]), ended, valid)
+        self.episode_tracker.update(columns.get("score", columns["reward"]), ended, valid)
         starts = arrays.namespace(ended).concatenate([self._starts[None], ended | ~valid])
-        self._starts, self._ticks = starts[-1], env._ticks
+        self._starts, self._left_env_at = starts[-1], env.resets_and_steps
         if self._journal:
             self._journal.add(columns["action"], starts[1:])
         self.steps_collected += int(np.count_nonzero(valid)) if env.device is None else valid.numel()
@@ -320,7 +324,7 @@ class Collector(BaseCollector):
     def _forget_episodes(self) -> None:
         env = self.env
         self._starts = arrays.place(np.ones(env.num_envs, bool), env.device)
-        self._tracker = EpisodeTracker(env.num_envs, env._first_id, env.device)
+        self.episode_tracker = EpisodeTracker(env.num_envs, env.first_env_id, env.device)
         self._memory = Memory(env) if hasattr(self._policy, "initial_state") else None
         self._actor = None
 
@@ -347,16 +351,16 @@ class Collector(BaseCollector):
         copies: tuple[Copies, Copies],
     ) -> int:
         env, (before, after) = self.env, copies
-        if native_rollout.can_roll(actor, env) and not (self._traced or env.closed or env._reseed):
+        if native_rollout.can_roll(actor, env) and not (self.traced or env.closed or env.awaits_seeded_reset):
             taken = native_rollout.roll(actor, env, steps, stop_at_episode_end, before, after)
             try:
-                env._note_steps(taken)
+                env.note_steps(taken)
             except EnvDataError as error:
                 raise _blame(error, actor.columns["action"][taken - 1]) from None
             return taken
-        direct = env._reads_any_action and not env.closed and not env._reseed
-        act, step, out = actor.act, env._checked_step if direct else env.step, env.out
-        if self._traced:
+        direct = env.reads_any_action and not env.closed and not env.awaits_seeded_reset
+        act, step, out = actor.act, env.checked_step if direct else env.step, env.out
+        if self.traced:
             act, step = named("policy", act), named("env", step)
         for t in range(steps):
             for column, row in before:

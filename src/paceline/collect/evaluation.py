@@ -51,8 +51,8 @@ def _returns(collector: Collector, episodes: int, max_steps: int) -> list[float]
     while (busy := turn < episodes).any():
         collector.collect(min(_CHUNK, max_steps - int(lengths[busy].max())), stop_at_episode_end=True)
         ended = collector.episodes
-        finished = list(zip((ended.env_ids - env._first_id).tolist(), ended.returns.tolist(), strict=True))
-        so_far, lengths = collector._tracker.in_progress()
+        finished = list(zip((ended.env_ids - env.first_env_id).tolist(), ended.returns.tolist(), strict=True))
+        so_far, lengths = collector.episode_tracker.in_progress()
         if (overdue := np.flatnonzero(busy & (lengths >= max_steps))).size:
             log.warning("An episode had not ended after %d steps, and was cut there.", max_steps)
             finished += zip(overdue.tolist(), so_far[overdue].tolist(), strict=True)

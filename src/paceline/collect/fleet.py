@@ -142,7 +142,7 @@ class Fleet:
 
     def attach(self, buffer: ReplayBuffer) -> None:
         if buffer is not self._buffer:
-            self._group.call_all("attach", buffer._for_writers())
+            self._group.call_all("attach", buffer.for_writers())
             self._buffer = buffer
 
     def status(self) -> list[dict[str, Any]]:
@@ -212,5 +212,5 @@ class Fleet:
         self._recipes[worker] = recipe = dataclasses.replace(recipe, seeds=seeds)
         self._sent[worker] = None
         self._starting.add(worker)
-        buffer = None if self._buffer is None else self._buffer._for_writers()
+        buffer = None if self._buffer is None else self._buffer.for_writers()
         self._group.restart(worker, self._factory(recipe, buffer, self._attributes))

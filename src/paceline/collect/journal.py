@@ -20,13 +20,15 @@ _PIECES_BEFORE_JOINING = 256
 class Journal:
     def __init__(self, env: BatchedEnv) -> None:
         self._env = env
-        env._episode_streams("keep")
+        env.episode_streams("keep")
         self.begin()
 
     def begin(self) -> None:
         """The envs are about to be reset."""
         env = self._env
-        self._origin = {"seeds": env.seeds, "streams": seeding.global_streams()} if env._reseed else None
+        self._origin = (
+            {"seeds": env.seeds, "streams": seeding.global_streams()} if env.awaits_seeded_reset else None
+        )
         self._pieces: list[tuple[Tree, np.ndarray]] = []
         self._ages = np.zeros(env.num_envs, np.int64)  # steps since each env's reset, before the last pieces
         self._joined = self._rows = 0
@@ -48,7 +50,7 @@ class Journal:
             "origin": self._origin,
             "actions": self._pieces[0][0] if self._pieces else None,
             "ages": self._ages.copy(),
-            "streams": env._episode_streams("get"),
+            "streams": env.episode_streams("get"),
             "obs": tree.map_leaves(np.array, env.out.obs),
         }
 
@@ -64,7 +66,7 @@ class Journal:
         elif ages.max() > rows:
             return "an episode was too long to keep"
         else:
-            env._episode_streams("set", state["streams"])
+            env.episode_streams("set", state["streams"])
             env.reset()
         for t in range(0 if origin else rows - ages.max(), rows):
             env.step(tree.map_leaves(lambda column: column[t], actions), None if origin else ages >= rows - t)  # noqa: B023

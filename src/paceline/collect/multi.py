@@ -134,7 +134,7 @@ class _MultiCollector(BaseCollector):
 
     def worker_status(self) -> list[dict[str, Any]]:
         """For each worker, the `version` and `checksum` of the module that it acts with, and its `pid`."""
-        with self._idle():
+        with self.idle():
             return self._fleet.status()
 
     def collect(self) -> Rollout:
@@ -170,10 +170,10 @@ class _MultiCollector(BaseCollector):
                 updates_per_step, require_count("min_steps", least, 0), self.num_envs * self.steps
             )
             self.stop()
-            with self._idle():
+            with self.idle():
                 if self._workers_are_here:
                     self._fleet.attach(buffer)
-            self._writer = buffer._for_writers()
+            self._writer = buffer.for_writers()
             self._buffer, self._limiter, self._steps_at_start = buffer, limiter, self.steps_collected
             while self._ready:
                 buffer.add_rollout(_side_by_side([self._ready[0]]))
@@ -223,35 +223,41 @@ class _MultiCollector(BaseCollector):
     def _next(self) -> list[Arrival]:
         raise NotImplementedError
 
+    def _next_in_step(self) -> list[Arrival]:
+        steps = self._length(self.steps, self.num_envs)
+        for worker in range(self.workers):
+            self._fleet.ask(worker, steps, self.steps_collected < self.warmup_steps)
+        return sorted(self._fleet.settle(), key=lambda arrival: arrival.worker)
+
     def _after_collect(self) -> None:
         pass
 
     def _reach(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        with self._idle():
+        with self.idle():
             return self._fleet.reach(method, args, kwargs)
 
-    def _keep_journal(self) -> None:
+    def keep_journal(self) -> None:
         if self._in_step:
             self._fleet.keep_journals()
 
-    def _state(self) -> dict[str, Any]:
-        """As a `Collector`'s. Workers that are out of step cannot be put back, so they are not asked."""
+    def position(self) -> dict[str, Any]:
+        # As a `Collector`'s. Workers that are out of step cannot be put back, so they are not asked.
         exact = self._in_step and self._buffer is None
         return {"steps": self.steps_collected, "workers": self._fleet.call_each("state") if exact else None}
 
-    def _load_state(self, state: dict[str, Any]) -> str | None:
+    def go_on_from(self, state: dict[str, Any]) -> str | None:
         self.steps_collected = state["steps"]
         if state["workers"] is None:
             self._fleet.call_each("reseed", [self.steps_collected] * self.workers)
             return "collection is asynchronous"
         return next(filter(None, self._fleet.call_each("load_state", state["workers"])), None)
 
-    def _start_trace(self, worker: int, options: dict[str, bool]) -> None:
-        with self._idle():
+    def start_trace(self, worker: int, options: dict[str, bool]) -> None:
+        with self.idle():
             self._fleet.call(worker, "start_trace", options)
 
-    def _save_trace(self, worker: int, path: Path) -> None:
-        with self._idle():
+    def save_trace(self, worker: int, path: Path) -> None:
+        with self.idle():
             if trace := self._fleet.call(worker, "end_trace"):
                 path.write_bytes(trace)
 
@@ -274,7 +280,7 @@ class _MultiCollector(BaseCollector):
             raise
 
     @contextlib.contextmanager
-    def _idle(self) -> Iterator[None]:
+    def idle(self) -> Iterator[None]:
         was_running = self._background.running
         self._background.pause()
         with self._closing_on_failure():
@@ -328,7 +334,7 @@ class _MultiCollector(BaseCollector):
 
     def _fail(self, error: BaseException) -> None:
         if self._buffer is not None:
-            self._buffer._writers_error = error
+            self._buffer.writers_error = error
         self._fleet.close()
 
 
@@ -338,10 +344,7 @@ class MultiSyncCollector(_MultiCollector):
     _in_step = True
 
     def _next(self) -> list[Arrival]:
-        steps = self._length(self.steps, self.num_envs)
-        for worker in range(self.workers):
-            self._fleet.ask(worker, steps, self.steps_collected < self.warmup_steps)
-        return sorted(self._fleet.settle(), key=lambda arrival: arrival.worker)
+        return self._next_in_step()
 
 
 class MultiAsyncCollector(_MultiCollector):

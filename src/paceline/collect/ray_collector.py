@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from paceline import tree
 from paceline.collect.fleet import Arrival, Fleet
-from paceline.collect.multi import MultiAsyncCollector, MultiSyncCollector
+from paceline.collect.multi import MultiAsyncCollector
 from paceline.collect.worker import CollectorWorker, Recipe
 from paceline.envs import BatchedEnv, ParallelEnv, sources
 from paceline.errors import UsageError, require_count
@@ -73,7 +73,7 @@ class RayCollector(MultiAsyncCollector):
         return _RayFleet(self._start_group, recipes, source, False, *options)
 
     def _next(self) -> list[Arrival]:
-        return MultiSyncCollector._next(self) if self._in_step else super()._next()  # type: ignore[arg-type]
+        return self._next_in_step() if self._in_step else super()._next()
 
     def _after_collect(self) -> None:
         if not self._in_step:
@@ -126,6 +126,6 @@ class _RayFleet(Fleet):
 
 
 def _in_processes(build: Callable[[range], BatchedEnv], workers: int, ids: range) -> BatchedEnv:
-    env = ParallelEnv._of_shares(lambda share: build(ids[share.start : share.stop]), len(ids), workers)
-    env._first_id = ids.start
+    env = ParallelEnv.of_shares(lambda share: build(ids[share.start : share.stop]), len(ids), workers)
+    env.first_env_id = ids.start
     return env

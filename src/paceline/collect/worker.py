@@ -112,7 +112,7 @@ class CollectorWorker:
         if recipe.pulse:
             memory, length, place = recipe.pulse
             self.pulse = memory.map([((length,), np.float64)])[0][place : place + 1]
-            for name in ("_checked_step", "reset"):
+            for name in ("checked_step", "reset"):
                 setattr(env, name, functools.partial(self._timed, getattr(env, name)))
 
     def describe(self) -> tuple[Any, ...]:
@@ -133,7 +133,7 @@ class CollectorWorker:
         self._phase("load weights", self.load, snapshot)
         checksum = weights_checksum(self._module) if request.checksum else None
         before = collector.steps_collected
-        rollout = self._phase("rollout", collector._rollout, request.steps, self._version, request.warm_up)
+        rollout = self._phase("rollout", collector.rollout_at, request.steps, self._version, request.warm_up)
         parcel = None
         objects: list[np.ndarray] = []
         if request.into_buffer:
@@ -155,13 +155,13 @@ class CollectorWorker:
         return reach(self._env, method, args, kwargs)
 
     def keep_journal(self) -> None:
-        self._collector._keep_journal()
+        self._collector.keep_journal()
 
     def state(self) -> dict[str, Any]:
-        return {"collector": self._collector._state(), "streams": streams.random_streams()}
+        return {"collector": self._collector.position(), "streams": streams.random_streams()}
 
     def load_state(self, state: dict[str, Any]) -> str | None:
-        reason = self._collector._load_state(copy.deepcopy(state["collector"]))
+        reason = self._collector.go_on_from(copy.deepcopy(state["collector"]))
         streams.set_random_streams(state["streams"])
         return reason
 
@@ -170,15 +170,15 @@ class CollectorWorker:
         seed = seeding.derive([*self._env.seeds, step], "resume")
         self._env.seed(seed)
         self._seed_globals(seed)
-        self._collector._random.bit_generator.state = np.random.default_rng(seed).bit_generator.state
+        self._collector.reseed_actions(seed)
 
     def start_trace(self, options: dict[str, bool]) -> None:
-        self._trace, self._collector._traced = Trace(**options), True
+        self._trace, self._collector.traced = Trace(**options), True
         self._trace.start()
 
     def end_trace(self) -> bytes:
         """Empty if this has replaced the worker that was traced."""
-        trace, self._trace, self._collector._traced = self._trace, None, False
+        trace, self._trace, self._collector.traced = self._trace, None, False
         if trace is None:
             return b""
         trace.stop()

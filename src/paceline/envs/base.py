@@ -43,15 +43,15 @@ class Step:
     info: dict[str, Array]
     """The `info_keys` that were asked for."""
 
-    def _map(self, function: Any) -> "Step":
-        """A `Step` of `function(array)` for each array."""
+    def map_arrays(self, function: Any) -> "Step":
+        # A `Step` of `function(array)` for each array.
         fields = {name: getattr(self, name) for name in self.__slots__ if name != "score"}
         parts = tree.map_leaves(function, fields)
         return Step(**parts, score=parts["reward"] if self.score is self.reward else function(self.score))
 
-    def _leaves(self) -> list[Array]:
+    def arrays(self) -> list[Array]:
         found: list[Array] = []
-        self._map(found.append)
+        self.map_arrays(found.append)
         return found
 
 
@@ -66,10 +66,10 @@ class BatchedEnv:
     """Whether `reset` takes a mask."""
     partial_step = True
     """Whether `step` takes a mask."""
-    _reads_any_action = False
-    """Whether `_step` takes its action from any array, and leaves that as it is."""
-    _first_id = 0
-    """The number of this env's first row, when it is one worker's share of a larger batch."""
+    # Whether `_step` takes its action from any array, and leaves that as it is.
+    reads_any_action = False
+    # The number of this env's first row, when it is one worker's share of a larger batch.
+    first_env_id = 0
 
     def __init__(
         self,
@@ -87,8 +87,8 @@ class BatchedEnv:
         self.action_space = action_space
         """Of a single env."""
         self.closed = False
-        self._ticks = 0
-        """The number of resets and steps so far. A collector can tell from it who else has been here."""
+        # The number of resets and steps so far. A collector can tell from it who else has been here.
+        self.resets_and_steps = 0
         self.seed(None)
         if isinstance(info_keys, str):
             raise UsageError(f"info_keys must be a list of names, such as [{info_keys!r}].")
@@ -105,10 +105,10 @@ class BatchedEnv:
             info={key: spaces.zeros(Space() if s is None else s, num_envs) for key, s in typed.items()},
         )
         if device is None:
-            placed = iter(arrays.side_by_side(out._leaves()))
-            self._write_into(out._map(lambda _: next(placed)))
+            placed = iter(arrays.side_by_side(out.arrays()))
+            self.write_into(out.map_arrays(lambda _: next(placed)))
         else:
-            self._write_into(out._map(lambda array: arrays.place(array, device)))
+            self.write_into(out.map_arrays(lambda array: arrays.place(array, device)))
         self.device: Any = None if device is None else self.out.reward.device
         """Where its tensors are; None if it works on NumPy arrays."""
         self._receive_actions_in(spaces.zeros(action_space, num_envs))
@@ -136,7 +136,7 @@ class BatchedEnv:
         else:
             root = None if seed is None else require_count("seed", seed, 0)
             self.seeds = seeding.env_seeds(root, self.num_envs)
-        self._reseed = True
+        self.awaits_seeded_reset = True
 
     def reset(self, *, seed: int | Sequence[int] | None = None, mask: Array | None = None) -> Tree:
         """Start new episodes, in all envs or in those where `mask` is true, and return `out.obs`."""
@@ -144,15 +144,15 @@ class BatchedEnv:
             self.seed(seed)
         if mask is not None or self.closed:
             self._check_usable(mask, self.partial_reset, "reset")
-        self._reset(self.seeds if self._reseed else None, mask)
-        self._reseed = False
-        self._ticks += 1
+        self._reset(self.seeds if self.awaits_seeded_reset else None, mask)
+        self.awaits_seeded_reset = False
+        self.resets_and_steps += 1
         self._check_finite("obs")
         return self.out.obs
 
     def step(self, action: Tree, mask: Array | None = None) -> Step:
         """Give each env its action and return `out`. Copy what you keep: the next step overwrites it."""
-        if mask is not None or self.closed or self._reseed:
+        if mask is not None or self.closed or self.awaits_seeded_reset:
             self._check_usable(mask, self.partial_step, "step")
         if self.device is None:
             try:
@@ -160,11 +160,11 @@ class BatchedEnv:
             except Mismatch as mismatch:
                 raise UsageError(f"{mismatch} when batched over {self.num_envs} envs.") from None
             action = self._action
-        return self._checked_step(action, mask)
+        return self.checked_step(action, mask)
 
-    def _checked_step(self, action: Tree, mask: Array | None = None) -> Step:
-        """`step`, for actions that are known to be arrays of the right shapes and dtypes."""
-        self._ticks += 1
+    def checked_step(self, action: Tree, mask: Array | None = None) -> Step:
+        # `step`, for actions that are known to be arrays of the right shapes and dtypes.
+        self.resets_and_steps += 1
         self._step(action, mask)
         for floats in self._watched:
             # A dot product costs a quarter of isfinite().all(), and is finite only if every entry is.
@@ -172,9 +172,9 @@ class BatchedEnv:
                 self._check_finite("next_obs", "reward", "obs")
         return self.out
 
-    def _note_steps(self, count: int) -> None:
-        """After steps that were taken without `step`, of which the last is in `out`."""
-        self._ticks += count
+    def note_steps(self, count: int) -> None:
+        # After steps that were taken without `step`, of which the last is in `out`.
+        self.resets_and_steps += count
         self._check_finite("next_obs", "reward", "obs")
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -190,8 +190,8 @@ class BatchedEnv:
         for owner in self._owners(name):
             setattr(owner, name, value)
 
-    def _write_into(self, out: Step) -> None:
-        """Make `out` the arrays that this env writes into."""
+    def write_into(self, out: Step) -> None:
+        # Make `out` the arrays that this env writes into.
         self.out = out
         """The `Step` that it writes into."""
         self._watch("obs", "next_obs", "reward")
@@ -214,9 +214,9 @@ class BatchedEnv:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.num_envs} envs, {self.observation_space}, {self.action_space})"
 
-    def _episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
-        """The random state from which each env began its episode: start to `"keep"` those, `"get"` them, or
-        `"set"` them for the next reset. Empty if the env has none to give."""
+    def episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
+        # The random state from which each env began its episode: start to `"keep"` those, `"get"` them, or
+        # `"set"` them for the next reset. Empty if the env has none to give.
         return []
 
     def _simulators(self) -> list[Any]:
@@ -241,7 +241,7 @@ class BatchedEnv:
     def _check_usable(self, mask: Array | None, takes_mask: bool, verb: str) -> None:
         if self.closed:
             raise UsageError("This env is closed. Make a new one.")
-        if self._reseed:
+        if self.awaits_seeded_reset:
             raise UsageError("Reset all envs first: call env.reset().")
         if not takes_mask:
             raise UsageError(f"This {type(self).__name__} can only {verb} all of its envs at once.")
@@ -263,4 +263,4 @@ class BatchedEnv:
                     raise self._bad_data(index[0], f"{tree.name(path)} holds {found}; it must be finite")
 
     def _bad_data(self, index: int, problem: object) -> EnvDataError:
-        return EnvDataError(f"Env {self._first_id + index}: {problem}.")
+        return EnvDataError(f"Env {self.first_env_id + index}: {problem}.")

@@ -55,7 +55,7 @@ def make_env(
         build, count = env_builder(source, transforms, info_keys, env_kwargs, in_worker=workers > 0)
         _check_count(count, num_envs)
         ids = range(num_envs or count or workers or 1)
-        env = ParallelEnv._of_shares(build, len(ids), workers, step_timeout) if workers else build(ids)
+        env = ParallelEnv.of_shares(build, len(ids), workers, step_timeout) if workers else build(ids)
     if seed is not None:
         env.seed(seed)
     return env
@@ -87,7 +87,7 @@ def _build(
     ids: range,
 ) -> BatchedEnv:
     env = sources.build(source, ids, info_keys, options, in_worker)
-    env._first_id = ids.start
+    env.first_env_id = ids.start
     return _transformed(env, transforms)
 
 

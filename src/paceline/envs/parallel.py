@@ -49,9 +49,9 @@ class ParallelEnv(BatchedEnv):
         self._start(build, len(envs), len(envs) if workers is None else workers, step_timeout)
 
     @classmethod
-    def _of_shares(cls, build: Build, num_envs: int, workers: int, step_timeout: float | None = None) -> Self:
-        """`build` is called in each worker with the numbers of its envs, and returns a batch of that many."""
-        env = cls.__new__(cls)
+    def of_shares(cls, build: Build, num_envs: int, workers: int, step_timeout: float | None = None) -> Self:
+        # `build` is called in each worker with the numbers of its envs, and returns a batch of that many.
+        env: Self = cls.__new__(cls)
         env._start(build, num_envs, workers, step_timeout)
         return env
 
@@ -90,14 +90,14 @@ class ParallelEnv(BatchedEnv):
                     f"All envs must have the same spaces, but env 0 has {both_spaces}; {name}, {theirs}."
                 )
         super().__init__(num_envs, *both_spaces)
-        numeric = [array for array in [*template._leaves(), *tree.leaves(self._action)] if _shareable(array)]
+        numeric = [array for array in [*template.arrays(), *tree.leaves(self._action)] if _shareable(array)]
         memory, layout = SharedMemory(), [((num_envs, *array.shape[1:]), array.dtype) for array in numeric]
         out, action = _views(memory.map(layout), template, self._action, slice(0, num_envs))
         out.valid[:] = True
-        self._write_into(out)
+        self.write_into(out)
         self._receive_actions_in(action)
         self._watch()  # the workers have checked
-        self._objects = _objects(out._leaves())
+        self._objects = _objects(out.arrays())
         self._object_actions = _objects(tree.leaves(action))
         self._workers.call_all("connect", memory, layout)
         self._workers.spread_over_cores()
@@ -129,9 +129,9 @@ class ParallelEnv(BatchedEnv):
     def set_attr(self, name: str, value: Any) -> None:
         self._reach("set_attr", name, value)
 
-    def _episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
+    def episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
         args: list[tuple] = [
-            ("_episode_streams", (verb, streams and streams[rows]), {}) for rows in self._rows
+            ("episode_streams", (verb, streams and streams[rows]), {}) for rows in self._rows
         ]
         return joined_results(self._workers.call_each("reach", args, self._timeout), self._workers.names)
 
@@ -145,7 +145,7 @@ class ParallelEnv(BatchedEnv):
 
 def _serial_share(factories: list[Any], info_keys: InfoKeys, ids: range) -> BatchedEnv:
     env = SerialEnv(factories[ids.start : ids.stop], info_keys=info_keys)
-    env._first_id = ids.start
+    env.first_env_id = ids.start
     return env
 
 
@@ -188,17 +188,17 @@ class _EnvServer:
             raise UsageError("An env that lives on a device is batched already. Use workers=0.")
 
     def describe(self) -> tuple[Any, ...]:
-        env, template = self.env, self.env.out._map(lambda array: array[:0])
+        env, template = self.env, self.env.out.map_arrays(lambda array: array[:0])
         return (env.observation_space, env.action_space), template, env.partial_reset, env.partial_step
 
     def connect(self, memory: SharedMemory, layout: Layout) -> None:
         env, rows = self.env, slice(self.ids.start, self.ids.stop)
         out, self.action = _views(memory.map(layout), env.out, spaces.zeros(env.action_space, 0), rows)
         if type(env) is SerialEnv:  # any other env may hold on to the arrays that it has
-            env._write_into(out)
-        pairs = zip(out._leaves(), env.out._leaves(), strict=True)
+            env.write_into(out)
+        pairs = zip(out.arrays(), env.out.arrays(), strict=True)
         self.copies = [(shared, own) for shared, own in pairs if shared is not own and _shareable(own)]
-        self.objects = _objects(env.out._leaves())
+        self.objects = _objects(env.out.arrays())
 
     def reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> list[list[Any]] | None:
         if seeds:
@@ -232,7 +232,7 @@ def _views(arrays: list[np.ndarray], out: Step, action: Tree, rows: slice) -> tu
     def view(like: np.ndarray) -> np.ndarray:
         return next(shared)[rows] if _shareable(like) else np.full(rows.stop - rows.start, None, object)
 
-    return out._map(view), tree.map_leaves(view, action)
+    return out.map_arrays(view), tree.map_leaves(view, action)
 
 
 def _shareable(array: np.ndarray) -> bool:

@@ -18,7 +18,7 @@ class RandomActor:
     """
 
     def __init__(self, env: BatchedEnv, random: np.random.Generator, hold: int = 1) -> None:
-        self._hold, self._held = hold, list[np.ndarray]()
+        self._hold, self.held = hold, list[np.ndarray]()
         self._env, self._random, self._spaces = env, random, spaces.unpack(env.action_space)
         self._nested = isinstance(self._spaces, dict | tuple)
         self._masks: list[Any] = []
@@ -44,11 +44,11 @@ class RandomActor:
         steps, num_envs = draws[0].shape[:2]
         fresh = self._random.random((steps, num_envs)) < 1 / self._hold
         latest = np.maximum.accumulate(fresh * np.arange(1, steps + 1)[:, None])  # 0: from the last rollout
-        before = self._held or [draw[:1] for draw in draws]
+        before = self.held or [draw[:1] for draw in draws]
         draws = [
             np.concatenate(pair)[latest, np.arange(num_envs)] for pair in zip(before, draws, strict=True)
         ]
-        self._held = [draw[-1:].copy() for draw in draws]
+        self.held = [draw[-1:].copy() for draw in draws]
         return draws
 
     def act(self, t: int) -> Tree:

@@ -28,7 +28,7 @@ class SerialEnv(BatchedEnv):
         info_keys: the entries of `info` to keep; see `make_env`.
     """
 
-    _reads_any_action = True
+    reads_any_action = True
 
     def __init__(
         self, envs: Sequence[gymnasium.Env | Callable[[], gymnasium.Env]], *, info_keys: InfoKeys = ()
@@ -46,8 +46,8 @@ class SerialEnv(BatchedEnv):
         first = self.envs[0]
         super().__init__(len(self.envs), first.observation_space, first.action_space, info_keys=info_keys)
 
-    def _write_into(self, out: Step) -> None:
-        super()._write_into(out)
+    def write_into(self, out: Step) -> None:
+        super().write_into(out)
         self._write_obs = writer(out.obs, ("obs",))
         self._write_next_obs = writer(out.next_obs, ("obs",))
         self._write_info = info_writer(out.info) if out.info else None
@@ -79,7 +79,7 @@ class SerialEnv(BatchedEnv):
         except Mismatch as mismatch:
             raise self._bad_data(index, mismatch) from None
         except Exception as error:
-            error.add_note(f"Raised by env {self._first_id + index} in step().")
+            error.add_note(f"Raised by env {self.first_env_id + index} in step().")
             raise
         for obs, next_obs in self._all_obs_pairs if mask is None else self._obs_pairs:
             if mask is None:
@@ -106,7 +106,7 @@ class SerialEnv(BatchedEnv):
         except Exception as error:
             if isinstance(error, TypeError) and (unknown := _UNKNOWN_TO_RESET.search(str(error))):
                 raise self._bad_data(index, f"{unknown[0]}. {_RESET_ARGUMENTS}") from None
-            error.add_note(f"Raised by env {self._first_id + index} in reset().")
+            error.add_note(f"Raised by env {self.first_env_id + index} in reset().")
             raise
         try:
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
@@ -115,7 +115,7 @@ class SerialEnv(BatchedEnv):
         except Mismatch as mismatch:
             raise self._bad_data(index, mismatch) from None
 
-    def _episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
+    def episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
         if verb == "keep" and all(isinstance(env, gymnasium.Env) for env in self.envs):
             self._streams = [None] * self.num_envs
         self._planned = dict(enumerate(streams or ()))

@@ -108,12 +108,12 @@ class Gaussian:
         return self.rsample().detach()
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return -0.5 * self._noise_of(value).square().sum(-1) - (self.log_std + HALF_LOG_TAU).sum(-1)
+        return -0.5 * self.noise_of(value).square().sum(-1) - (self.log_std + HALF_LOG_TAU).sum(-1)
 
     def entropy(self) -> Tensor:
         return (self.log_std + (0.5 + HALF_LOG_TAU)).sum(-1).expand(self.mean.shape[:-1])
 
-    def _noise_of(self, value: Tensor) -> Tensor:
+    def noise_of(self, value: Tensor) -> Tensor:
         return (value - self.mean) * (-self.log_std).exp()
 
 
@@ -147,7 +147,7 @@ class SquashedGaussian:
 
     def log_prob(self, value: Tensor) -> Tensor:
         inner = value.clamp(-TANH_LIMIT, TANH_LIMIT).atanh()
-        return self._log_prob(inner, self.unsquashed._noise_of(inner))
+        return self._log_prob(inner, self.unsquashed.noise_of(inner))
 
     def entropy(self) -> Tensor:
         """An estimate from one sample: there is no closed form."""

@@ -95,11 +95,11 @@ class ReplayBuffer:
         self._on_write, self._on_sample = Hooks(on_write, "on_write"), Hooks(on_sample, "on_sample")
         self._device, self._storage_device = (
             None if device is None else torch.device(device),
-            self.storage._device(),
+            self.storage.tensor_device(),
         )
         self._prefetcher = Prefetcher(prefetch) if prefetch else None
         self._redraws: dict[tuple[Any, ...], Redraw | None] = {}
-        self._writers_error: BaseException | None = None  # set by a collector that was filling this
+        self.writers_error: BaseException | None = None  # set by a collector that was filling this
 
     def __len__(self) -> int:
         """The number of transitions, or of rows from `extend`."""
@@ -112,14 +112,14 @@ class ReplayBuffer:
         It needs `obs`, `next_obs`, `reward`, `terminated` and `truncated`, and may hold anything else.
         """
         if self._contents.chains and not self._on_write and type(rollout) is dict:
-            with self._changing() as contents:
+            with self.changing() as contents:
                 if contents.chains and contents.chains.scatter.write(contents.chains.scatter.locate(rollout)):
                     return
         data, (_, num_envs) = intake.from_block(rollout, 2, self._storage_device, {})
         steps = Steps(self._written(data, num_envs), num_envs)
         self._refuse_reserved(steps.nested, "discount")
         if len(steps.envs):
-            with self._changing() as contents:
+            with self.changing() as contents:
                 schema = functools.partial(steps.schema, self.frame_stack, self.stacked_keys)
                 contents.write(schema, True, contents.write_steps, steps)
 
@@ -140,7 +140,7 @@ class ReplayBuffer:
             return torch.zeros(0, dtype=torch.int64)
         data = self._written(data, 0)
         self._refuse_reserved(data)
-        with self._changing() as contents:
+        with self.changing() as contents:
             began = int(contents.ring.counters[rings.WRITTEN])
             contents.write(lambda: Schema.of(data), False, contents.write_rows, data)
             return torch.from_numpy(np.arange(began, contents.ring.counters[rings.WRITTEN]))
@@ -148,8 +148,8 @@ class ReplayBuffer:
     def sample(self, batch_size: int | None = None) -> Batch:
         """A batch with its `index`: `[batch_size, ...]`, or of slices, `[length, batch_size, ...]`."""
         size = self._size(batch_size)
-        if self._writers_error:  # once, so that a learner cannot go on in silence, but may go on
-            error, self._writers_error = self._writers_error, None
+        if self.writers_error:  # once, so that a learner cannot go on in silence, but may go on
+            error, self.writers_error = self.writers_error, None
             raise error
         if self._prefetcher and size == self.batch_size:
             batch = self._prefetcher.next(functools.partial(self._draw, size), self._finish)
@@ -166,7 +166,7 @@ class ReplayBuffer:
         if not isinstance(self._starts, WithoutReplacementSampler):
             while True:
                 yield self.sample(size)
-        with self._changing() as contents:
+        with self.changing() as contents:
             contents.ring.counters[rings.DRAWN] = 0
         draw = functools.partial(self._draw, size, rest_of_epoch=True)
         if not self._prefetcher:
@@ -218,7 +218,7 @@ class ReplayBuffer:
             if values.size == serials.size
             else np.broadcast_to(values, serials.shape)
         )
-        with self._changing() as contents:
+        with self.changing() as contents:
             held, counters = contents.held(serials), contents.ring.counters
             raised = (values[held] + self._starts.epsilon) ** self._starts.alpha
             counters[rings.UNFINISHED] = counters[rings.WRITTEN] + 1
@@ -233,7 +233,7 @@ class ReplayBuffer:
             raise UsageError(
                 f"The fields start with shape {list(leading)}, but index has {list(serials.shape)}."
             )
-        with self._changing() as contents:
+        with self.changing() as contents:
             contents.write_back(serials.ravel(), data)
 
     def save(self, path: StrPath, *, allow_pickle: bool = False) -> None:
@@ -242,8 +242,8 @@ class ReplayBuffer:
         Python's and NumPy's plain values are saved as data. Other objects need `allow_pickle`.
         """
         try:
-            with self._changing() as contents:
-                saving.save(Path(path).expanduser(), contents, self._extras(), allow_pickle)
+            with self.changing() as contents:
+                saving.save(Path(path).expanduser(), contents, self.saved_extras(), allow_pickle)
         except OSError as error:
             raise UsageError(f"Cannot save the buffer as {path}: {error.strerror}.") from None
 
@@ -261,7 +261,7 @@ class ReplayBuffer:
                         f"{path} has {name} {theirs}, but this buffer has {ours}. ReplayBuffer.from_file "
                         "makes one that matches."
                     )
-            self._restore(archive, manifest, allow_pickle)
+            self.restore_from(archive, manifest, allow_pickle)
 
     @classmethod
     def from_file(cls, path: StrPath, *, allow_pickle: bool = False, **options: Any) -> Self:
@@ -278,8 +278,8 @@ class ReplayBuffer:
         """Another process gets the same contents, a random stream of its own and no prefetching."""
         return vars(self) | {"_prefetcher": None, "_redraws": {}, "_random": self._random.spawn(1)[0]}
 
-    def _rewriter(self, rollout: dict[str, Any]) -> Callable[[], None] | None:
-        """A function that adds whatever these very tensors hold by then, without checking them again."""
+    def rewriter(self, rollout: dict[str, Any]) -> Callable[[], None] | None:
+        # A function that adds whatever these very tensors hold by then, without checking them again.
         chains = self._contents.chains
         if type(self) is not ReplayBuffer or self._on_write or not chains:
             return None
@@ -287,17 +287,17 @@ class ReplayBuffer:
             return None
 
         def write() -> None:
-            with self._changing() as contents:
+            with self.changing() as contents:
                 if contents.chains is chains and chains.scatter.write(located):
                     return
             self.add_rollout(rollout)
 
         return write
 
-    def _sample_over_last(self, size: int, others: tuple[str, ...]) -> Batch:
-        """As `sample`, but it may have only a `Redraw`'s keys, in the tensors of an earlier call's batch."""
+    def sample_over_last(self, size: int, others: tuple[str, ...]) -> Batch:
+        # As `sample`, but it may have only a `Redraw`'s keys, in the tensors of an earlier call's batch.
         is_plain = not (
-            self._slices or self._prefetcher or self._on_sample or self._device or self._writers_error
+            self._slices or self._prefetcher or self._on_sample or self._device or self.writers_error
         )
         with self._contents as contents:
             ring, table, key = contents.ring, contents.table, (size, others, self.n_step, contents.table)
@@ -309,14 +309,14 @@ class ReplayBuffer:
                 return redraw(ring, *self._draw_slots(ring, size), self.gamma)
         return self.sample(size)
 
-    def _for_writers(self) -> Self:
-        """A copy to send to a worker, without what only sampling needs, such as a GPU."""
-        writer = copy.copy(self)
+    def for_writers(self) -> Self:
+        # A copy to send to a worker, without what only sampling needs, such as a GPU.
+        writer: Self = copy.copy(self)
         writer._on_sample, writer._device = Hooks(None, "on_sample"), None
         return writer
 
-    def _extras(self) -> dict[str, Any]:
-        """What decides the next samples, besides the contents."""
+    def saved_extras(self) -> dict[str, Any]:
+        # What decides the next samples, besides the contents.
         drawn = self._prefetcher.drawn() if self._prefetcher else []
         return {
             "settings": self._settings(),
@@ -324,10 +324,10 @@ class ReplayBuffer:
             "prefetched": tree.map_leaves(blocks.to_host, tuple(drawn)),
         }
 
-    def _restore(
+    def restore_from(
         self, archive: Any, manifest: dict[str, Any], allow_pickle: bool, columns: bool = True
     ) -> None:
-        with self._changing() as contents:
+        with self.changing() as contents:
             saving.restore(archive, manifest, contents, allow_pickle, columns)
             self._random.bit_generator.state = manifest["random"]
         if self._prefetcher:
@@ -354,7 +354,7 @@ class ReplayBuffer:
         if self._prefetcher:
             self._prefetcher.drawn()
 
-    def _changing(self) -> Contents:
+    def changing(self) -> Contents:
         self._settle()
         return self._contents
 
@@ -392,7 +392,7 @@ class ReplayBuffer:
         return batch
 
     def _draw_slots(self, ring: rings.Ring, size: int) -> samplers.Draw:
-        drawn = self._starts._draw(ring, self._random.random(size))
+        drawn = self._starts.draw(ring, self._random.random(size))
         ring.counters[rings.DRAWS] += 1
         return drawn
 

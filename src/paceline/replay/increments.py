@@ -29,8 +29,8 @@ class Increments:
         """`previous` is the folder that this last saved or loaded."""
         buffer = self._buffer
         folder.mkdir()
-        with buffer._changing() as contents:
-            saving.save(folder / _INDEX, contents, buffer._extras(), allow_pickle=False, columns=False)
+        with buffer.changing() as contents:
+            saving.save(folder / _INDEX, contents, buffer.saved_extras(), allow_pickle=False, columns=False)
             ring, table = contents.ring, contents.table
             oldest, written = int(rings.oldest(ring)), int(ring.counters[rings.WRITTEN])
             earlier = [(span, path) for span, path in _parts(previous) if span[1] > oldest]
@@ -58,8 +58,8 @@ class Increments:
     def load(self, folder: Path) -> None:
         buffer = self._buffer
         with saving.opened(folder / _INDEX, allow_pickle=False) as (archive, manifest):
-            buffer._restore(archive, manifest, allow_pickle=False, columns=False)
-        with buffer._changing() as contents:
+            buffer.restore_from(archive, manifest, allow_pickle=False, columns=False)
+        with buffer.changing() as contents:
             table = contents.table
             for (start, stop), path in _parts(folder):  # oldest first, so that the newer overwrite them
                 assert table

@@ -18,7 +18,7 @@ Draw = tuple[np.ndarray, np.ndarray | None]  # slots, and their importance weigh
 class UniformSampler:
     """Every row is as likely as any other, at every draw."""
 
-    def _draw(self, ring: Ring, uniform: np.ndarray) -> Draw:
+    def draw(self, ring: Ring, uniform: np.ndarray) -> Draw:
         walks.draw_uniformly(ring, uniform, slots := np.empty(len(uniform), np.int64))
         return slots, None
 
@@ -33,7 +33,7 @@ class WithoutReplacementSampler:
 
     drop_last: bool = False
 
-    def _draw(self, ring: Ring, uniform: np.ndarray) -> Draw:
+    def draw(self, ring: Ring, uniform: np.ndarray) -> Draw:
         walks.draw_undrawn(ring, uniform, slots := np.empty(len(uniform), np.int64))
         return slots, None
 
@@ -60,7 +60,7 @@ class PrioritizedSampler:
         if self.anneal_over is not None:
             require_count("anneal_over", self.anneal_over)
 
-    def _draw(self, ring: Ring, uniform: np.ndarray) -> Draw:
+    def draw(self, ring: Ring, uniform: np.ndarray) -> Draw:
         if not ring.sums[0] > 0:
             raise UsageError("Every priority is 0, so nothing can be drawn. Use an epsilon above 0.")
         progress = min(ring.counters[DRAWS] / self.anneal_over, 1.0) if self.anneal_over else 0.0

@@ -21,19 +21,19 @@ _WORTH_CHECKING = 2**26  # bytes; below this, finding out how much is free costs
 
 
 class Storage:
-    def _device(self) -> torch.device | None:
-        """Where the columns are tensors; None where they are NumPy arrays."""
+    def tensor_device(self) -> torch.device | None:
+        # Where the columns are tensors; None where they are NumPy arrays.
         return None
 
-    def _allocate(self, layout: Layout, memory: SharedMemory | None) -> list[Any]:
-        """Zeroed columns. `memory` is what the buffer shares with other processes, if anything."""
+    def allocate(self, layout: Layout, memory: SharedMemory | None) -> list[Any]:
+        # Zeroed columns. `memory` is what the buffer shares with other processes, if anything.
         return allocate_in_memory(layout, memory)
 
-    def _encode(self, block: Block, name: str) -> Block:
-        """A block as its column holds it. This may raise; writing the result must not."""
+    def encode(self, block: Block, name: str) -> Block:
+        # A block as its column holds it. This may raise; writing the result must not.
         return block
 
-    def _decode(self, block: Block, dtype: np.dtype) -> Block:
+    def decode(self, block: Block, dtype: np.dtype) -> Block:
         return block
 
 
@@ -43,11 +43,11 @@ class TensorStorage(Storage):
 
     device: str | torch.device = "cpu"
 
-    def _device(self) -> torch.device | None:
+    def tensor_device(self) -> torch.device | None:
         return None if torch.device(self.device).type == "cpu" else torch.device(self.device)
 
-    def _allocate(self, layout: Layout, memory: SharedMemory | None) -> list[Any]:
-        if (device := self._device()) is None:
+    def allocate(self, layout: Layout, memory: SharedMemory | None) -> list[Any]:
+        if (device := self.tensor_device()) is None:
             return allocate_in_memory(layout, memory)
         try:
             return [
@@ -72,7 +72,7 @@ class MemmapStorage(Storage):
 
     folder: str | os.PathLike[str] | None = None
 
-    def _allocate(self, layout: Layout, memory: SharedMemory | None) -> list[Any]:
+    def allocate(self, layout: Layout, memory: SharedMemory | None) -> list[Any]:
         folder = Path(self.folder or tempfile.gettempdir()).expanduser()
         numeric = [entry for entry in layout if entry[1] != OBJECT]
         needed = size_of(numeric)
@@ -101,13 +101,13 @@ class SharedStorage(Storage):
 
     object_bytes: int = 256
 
-    def _allocate(self, layout: Layout, memory: SharedMemory | None) -> list[Any]:
+    def allocate(self, layout: Layout, memory: SharedMemory | None) -> list[Any]:
         layout = [
             ((*shape, self.object_bytes), np.uint8) if d == OBJECT else (shape, d) for shape, d in layout
         ]
         return allocate_in_memory(layout, memory)
 
-    def _encode(self, block: Block, name: str) -> Block:
+    def encode(self, block: Block, name: str) -> Block:
         if isinstance(block, list) or block.dtype != OBJECT:
             return block
         try:
@@ -122,7 +122,7 @@ class SharedStorage(Storage):
             np.array(pickled, f"S{self.object_bytes}").view(np.uint8).reshape(*block.shape, self.object_bytes)
         )
 
-    def _decode(self, block: Block, dtype: np.dtype) -> Block:
+    def decode(self, block: Block, dtype: np.dtype) -> Block:
         if dtype != OBJECT:
             return block
         values = [pickle.loads(row) if row[0] else None for row in block.reshape(-1, self.object_bytes)]
@@ -136,10 +136,10 @@ class ListStorage(Storage):
     A batch stacks a key's values into a tensor if they are alike, and otherwise holds an array of them.
     """
 
-    def _encode(self, block: Block, name: str) -> Block:
+    def encode(self, block: Block, name: str) -> Block:
         return block if block.dtype == OBJECT and block.ndim == 1 else _split(block.copy())
 
-    def _decode(self, block: Block, dtype: np.dtype) -> Block:
+    def decode(self, block: Block, dtype: np.dtype) -> Block:
         values = block.ravel().tolist()
         if set(map(type, values)) != {np.ndarray}:
             return block

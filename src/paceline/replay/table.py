@@ -41,7 +41,7 @@ class Schema:
 
 class Table:
     def __init__(self, schema: Schema, capacity: int, storage: Storage, memory: SharedMemory | None) -> None:
-        self.schema, self.storage, self.device = schema, storage, storage._device()
+        self.schema, self.storage, self.device = schema, storage, storage.tensor_device()
         self.paths = [path for path, _ in tree.items(schema.nesting)]
         self.shapes = {path: tuple(shape) for path, (shape, _) in zip(self.paths, schema.fields, strict=True)}
         self.dtypes = {
@@ -61,7 +61,7 @@ class Table:
         widest = max((self.dtypes[p].itemsize for p in self.small), default=1)
         record = -(-sum(sizes[p] for p in self.small) // widest) * widest
         apart = [p for p in self.paths if p not in self.small]
-        *columns, records = storage._allocate(
+        *columns, records = storage.allocate(
             [*(layout[p] for p in apart), ((capacity, record), np.dtype(np.uint8))], memory
         )
         found, start = dict(zip(apart, columns, strict=True)), 0
@@ -102,7 +102,7 @@ class Table:
     def encode(self, path: Path, block: Block) -> Block:
         """Whatever can fail in writing a block fails here, before anything has changed."""
         if path in self._coded:
-            return self.storage._encode(block, tree.name(path))
+            return self.storage.encode(block, tree.name(path))
         return block if self.device is None else blocks.to_tensor(block).to(self.device)
 
     def is_plain(self, path: Path) -> bool:
@@ -120,7 +120,7 @@ class Table:
     def objects(self, path: Path, rows: int) -> np.ndarray:
         """The first rows of a column that `holds_objects`, as those objects."""
         column = self.columns[path][:rows]
-        return column if self._loose else self.storage._decode(column, OBJECT)
+        return column if self._loose else self.storage.decode(column, OBJECT)
 
     def encode_saved(self, path: Path, objects: np.ndarray) -> Block:
         """The inverse of `objects`."""
@@ -139,4 +139,4 @@ class Table:
         if isinstance(column, Tensor):
             return column[torch.from_numpy(slots).to(column.device, non_blocking=True)]
         block = column.take(slots, 0) if column.flags.c_contiguous else column[slots]  # take would copy all
-        return self.storage._decode(block, self.dtypes[path]) if path in self._coded else block
+        return self.storage.decode(block, self.dtypes[path]) if path in self._coded else block

@@ -69,7 +69,7 @@ class Profiler:
             self._trace.prepare()
         if self._round == start:
             for worker in settings.profile_workers:
-                self.collector._start_trace(worker, self._options)
+                self.collector.start_trace(worker, self._options)
             self._name_phases(True)
             self._trace.start()
             self._began, self._before = time.perf_counter(), self._phases.seconds()
@@ -88,7 +88,7 @@ class Profiler:
     def _name_phases(self, traced: bool) -> None:
         self._phases.trace(traced)
         if self.collector is not None:
-            self.collector._traced = traced
+            self.collector.traced = traced
 
     def _finish(self, workers: bool = True) -> None:
         total, spent = time.perf_counter() - self._began, self._phases.seconds() - self._before
@@ -97,7 +97,7 @@ class Profiler:
         self._folder.mkdir(exist_ok=True)
         self._trace.stop()
         for worker in self._settings.profile_workers if workers else ():
-            self.collector._save_trace(worker, self._folder / f"worker-{worker}.json")
+            self.collector.save_trace(worker, self._folder / f"worker-{worker}.json")
         self._trace.save(self._folder / "learner.json")
         report = summary(spent, total)
         (self._folder / "summary.txt").write_text(report + "\n")

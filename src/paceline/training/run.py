@@ -80,7 +80,7 @@ class Run:
         if self._profiler:
             self._profiler.collector = collector
         if collector is not None:
-            collector._keep_journal()
+            collector.keep_journal()
         resumed, self._resumed = self._resumed, {}
         if not (resumed and self._latest):
             return
@@ -90,7 +90,7 @@ class Run:
         if (
             collector is not None
             and self.remaining
-            and (reason := collector._load_state(resumed["collector"]))
+            and (reason := collector.go_on_from(resumed["collector"]))
         ):
             log.warning("Resuming with fresh episodes, so not exactly as an unbroken run: %s.", reason)
         for name, value in resumed.get("env_attributes", {}).items():
@@ -185,12 +185,12 @@ class Run:
 
     def _save_state(self, folder: Path) -> None:
         # Workers that write into replay have to pause. Any others that are at work may go on.
-        with self._collector._idle() if self.settings.background else contextlib.nullcontext():
+        with self._collector.idle() if self.settings.background else contextlib.nullcontext():
             state = {
                 "steps": self.settings.steps,
                 "counts": (self.step, self.updates, self.samples, self._score),
                 "agent": self._agent.state(),
-                "collector": self._collector and self._collector._state(),
+                "collector": self._collector and self._collector.position(),
                 "streams": streams.random_streams(),
                 "log": self._log.state(),
                 "env_attributes": self._live._attributes,

@@ -130,7 +130,7 @@ class ReplayAgent(NetworkAgent):
                     self.statistics.calibrate(buffer.sample)
                     self.update.move_targets()  # they have statistics too
                 count = min(end - first, self.most_together(first))
-                sampled = buffer._sample_over_last(count * size, ("action",))
+                sampled = buffer.sample_over_last(count * size, ("action",))
                 run.count_updates(count, count * size)
                 batches = {key: sampled[key] for key in _KEYS if key in sampled}
                 batches["reward"] = self.statistics.scaled_reward(sampled, first, count)

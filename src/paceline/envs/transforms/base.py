@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from gymnasium import Space
 
@@ -30,13 +30,13 @@ class Transform(BatchedEnv):
     def __call__(self, env: BatchedEnv) -> BatchedEnv:
         if not isinstance(env, BatchedEnv):
             raise UsageError(f"{type(self).__name__} takes a batched env. Pass {env} through make_env first.")
-        wrapper = copy.copy(self)
+        wrapper: Self = copy.copy(self)
         wrapper.env = env
         BatchedEnv.__init__(wrapper, env.num_envs, *wrapper._spaces(), device=env.device)
-        wrapper._write_into(dataclasses.replace(env.out, **{n: getattr(wrapper.out, n) for n in self.owns}))
+        wrapper.write_into(dataclasses.replace(env.out, **{n: getattr(wrapper.out, n) for n in self.owns}))
         wrapper._watch(*{"obs", "next_obs", "reward"}.intersection(self.owns))
         wrapper.partial_reset, wrapper.partial_step = env.partial_reset, env.partial_step
-        wrapper._first_id, wrapper.seeds = env._first_id, env.seeds
+        wrapper.first_env_id, wrapper.seeds = env.first_env_id, env.seeds
         wrapper._attach()
         return wrapper
 
@@ -62,8 +62,8 @@ class Transform(BatchedEnv):
     def set_attr(self, name: str, value: Any) -> None:
         self.env.set_attr(name, value)
 
-    def _episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
-        return self.env._episode_streams(verb, streams)
+    def episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
+        return self.env.episode_streams(verb, streams)
 
     def _close(self) -> None:
         self.env.close()
