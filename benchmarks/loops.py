@@ -1,10 +1,10 @@
 """An agent's own loop, a few steps at a time."""
 
 from paceline.algorithms.catalogue import ALGORITHMS
+from paceline.store.run_folder import RunFolder
 from paceline.training import backends
-from paceline.training.run import Run
-from paceline.training.run_folder import RunFolder
 from paceline.training.task import Task
+from paceline.training.trainer import Run
 
 
 def assemble(bench, algorithm, env, **given):

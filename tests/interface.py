@@ -21,7 +21,7 @@ SNAPSHOT, PAGE = Path(__file__).with_suffix(".txt"), Path(__file__).parents[1] /
 NAMESPACES = (paceline, paceline.nn, paceline.transforms)
 SPECIAL = ("__call__", "__iter__", "__len__", "_reset", "_step", "_close", "_spaces", "_attach")
 SECTIONS = {
-    "Runs": ("experiments", "training.callback", "training.policy_file"),
+    "Runs": ("experiments", "training.callback", "store.policy_file"),
     "Transforms": ("envs.transforms",),
     "Envs": ("envs",),
     "Collectors": ("collect",),

@@ -11,7 +11,7 @@ import numpy as np
 import paceline
 from benchmarks.harness.figures import fill, table
 from benchmarks.learning import runs
-from paceline.training.run_folder import RunConfig
+from paceline.store.run_folder import RunConfig
 
 PAGE = runs.ROOT / "docs/results.md"
 _HEAD = ["algorithm", "env", "steps", "evaluation", "each seed", "late training", "mark: seeds past"]

@@ -58,8 +58,8 @@ from .returns import td0 as td0
 from .returns import td1 as td1
 from .returns import td_lambda as td_lambda
 from .returns import vtrace as vtrace
+from .store.policy_file import load_policy as load_policy
 from .training.callback import LiveRun as LiveRun
-from .training.policy_file import load_policy as load_policy
 from .update.update import Update as Update
 
 __version__: str

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import paceline
 from paceline.algorithms import catalogue
-from paceline.training.replay_statistics import ReplayStatistics
+from paceline.training.loops.statistics import ReplayStatistics
 from processes import run_python
 from toys import Count, Cue, Echo, Masked, Picture, Reach, Steered
 

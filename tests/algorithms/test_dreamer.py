@@ -22,7 +22,7 @@ from paceline.algorithms.dreamer.world import lambda_returns
 from paceline.nn.latent.layers import TwoHot
 from paceline.nn.latent.rssm import CategoricalLatent, GaussianLatent
 from paceline.nn.latent.senses import Decoder, Encoder
-from paceline.training.profiling import Phases
+from paceline.training.reporting.profiling import Phases
 from toys import Count, Masked, Picture, Steered, SteeredPicture
 
 BOTH = ["dreamer", "dreamer-v3"]

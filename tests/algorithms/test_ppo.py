@@ -8,7 +8,7 @@ from torch import nn
 
 import paceline
 from paceline.nn import Categorical
-from paceline.training.on_policy import minibatches
+from paceline.training.loops.on_policy import minibatches
 from toys import Masked, Picture, Reach
 
 

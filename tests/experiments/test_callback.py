@@ -4,7 +4,7 @@ import optuna
 import pytest
 
 import paceline
-from paceline.training.metrics_file import read_lines
+from paceline.store.metrics_file import read_lines
 from runs import COMMON, OFF_POLICY, ON_POLICY, outcome, prepared
 
 

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import paceline
 from paceline.cli import main
-from paceline.training.metrics_file import read_lines
+from paceline.store.metrics_file import read_lines
 from processes import run_python
 from runs import COMMON, ON_POLICY
 

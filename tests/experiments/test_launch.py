@@ -17,7 +17,7 @@ from paceline import spaces
 from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.algorithms.ppo import PPOSettings
 from paceline.envs import sources
-from paceline.training import checkpoints, policy_file
+from paceline.store import checkpoints, policy_file
 from processes import run_python
 from toys import Count, Faulty, Nested
 

@@ -14,7 +14,8 @@ from torch import nn
 import paceline
 from paceline.algorithms.sac import SACSettings
 from paceline.cli import main
-from paceline.training import backends, checkpoints, state_file
+from paceline.store import checkpoints, state_file
+from paceline.training import backends
 from processes import run_python
 from runs import OFF_POLICY, outcome, prepared
 

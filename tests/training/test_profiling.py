@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import paceline
-from paceline.training.profiling import summary
+from paceline.training.reporting.profiling import summary
 
 
 def test_a_profile_names_the_phases_and_changes_no_result(capsys):

@@ -19,9 +19,9 @@ import torch
 import paceline
 from paceline.cli import main
 from paceline.replay.increments import Increments
-from paceline.training import checkpoints
-from paceline.training.run import Run
+from paceline.store import checkpoints
 from paceline.training.signals import StopRequests
+from paceline.training.trainer import Run
 from runs import RUNS, outcome, prepared
 from toys import Count, Drift, Faulty
 

@@ -8,7 +8,7 @@ import pytest
 import paceline
 from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.algorithms.ppo import PPOSettings
-from paceline.training.config_file import config_text, read_config
+from paceline.store.config_file import config_text, read_config
 
 CLEAN = "steps: 100000\nlr: 0.0003\nhidden: [32, 16]\nanneal_lr: false\n"
 EXPECTED = PPOSettings(steps=100_000, lr=3e-4, hidden=(32, 16), anneal_lr=False)

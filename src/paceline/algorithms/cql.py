@@ -13,7 +13,7 @@ from paceline.algorithms.q_learning import MUJOCO, AnyCritics, Batch, chosen
 from paceline.algorithms.sac import SACLoss, SoftAgent, SoftSettings
 from paceline.nn import Categorical
 from paceline.nn.policy import obeying_mask
-from paceline.training.settings import setting
+from paceline.settings.fields import setting
 from paceline.training.transitions import OfflineAgent, OfflineSettings
 
 

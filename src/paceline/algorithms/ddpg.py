@@ -13,7 +13,7 @@ from paceline import tree
 from paceline.algorithms.q_learning import MUJOCO, AnyCritics, Batch, QLoss, critics_for
 from paceline.nn import StochasticPolicy
 from paceline.nn.stand_ins import frozen
-from paceline.training.settings import setting
+from paceline.settings.fields import setting
 from paceline.training.transitions import OffPolicyAgent, OffPolicySettings
 from paceline.update.optimizers import Adam
 

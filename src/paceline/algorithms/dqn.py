@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from paceline.algorithms.q_learning import Batch, QLoss, chosen
 from paceline.nn import MLP, Categorical, StochasticPolicy
 from paceline.nn.policy import obeying_mask
-from paceline.training.settings import setting
+from paceline.settings.fields import setting
 from paceline.training.transitions import OffPolicyAgent, OffPolicySettings
 from paceline.update.optimizers import Adam
 

@@ -14,7 +14,7 @@ from paceline.errors import UsageError
 from paceline.nn import MLP, StochasticPolicy
 from paceline.nn.networks import widened
 from paceline.nn.policy import obeying_mask
-from paceline.training.settings import setting
+from paceline.settings.fields import setting
 from paceline.training.transitions import OfflineAgent, OfflineSettings
 from paceline.update.optimizers import Adam
 

@@ -23,9 +23,9 @@ from paceline.nn import (
 from paceline.nn.networks import widened
 from paceline.nn.policy import obeying_mask
 from paceline.returns import gae, vtrace
+from paceline.settings.fields import setting
 from paceline.training.agent import NetworkSettings
-from paceline.training.on_policy import OnPolicyAgent, minibatches, sequence_minibatches, valid_rows
-from paceline.training.settings import setting
+from paceline.training.loops.on_policy import OnPolicyAgent, minibatches, sequence_minibatches, valid_rows
 from paceline.training.task import OnlineSettings
 
 _LONGEST_AUTO_SEQUENCE = 16

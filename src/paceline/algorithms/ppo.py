@@ -16,9 +16,9 @@ from paceline.algorithms.policy_gradient import (
     standardized,
 )
 from paceline.collect.columns import Rollout
-from paceline.training.on_policy import flattened, minibatch_rows, valid_rows
-from paceline.training.run import Run
-from paceline.training.settings import setting
+from paceline.settings.fields import setting
+from paceline.training.loops.on_policy import flattened, minibatch_rows, valid_rows
+from paceline.training.trainer import Run
 from paceline.update.optimizers import Adam
 
 

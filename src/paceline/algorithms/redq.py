@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from paceline.algorithms.q_learning import MUJOCO, AnyCritics
 from paceline.algorithms.sac import SACLoss, SACSettings, SoftAgent
 from paceline.errors import UsageError
-from paceline.training.settings import setting
+from paceline.settings.fields import setting
 from paceline.training.transitions import OffPolicyAgent
 
 

@@ -17,7 +17,7 @@ from paceline.algorithms.policy_gradient import (
 )
 from paceline.collect.columns import Rollout
 from paceline.returns import td1
-from paceline.training.settings import setting
+from paceline.settings.fields import setting
 from paceline.update.optimizers import Adam
 
 _NEGLIGIBLE_DISCOUNT = 0.01

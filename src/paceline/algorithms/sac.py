@@ -16,7 +16,7 @@ from paceline.nn import Categorical, StochasticPolicy
 from paceline.nn.heads import HeadKind, head_for
 from paceline.nn.policy import obeying_mask
 from paceline.nn.stand_ins import frozen
-from paceline.training.settings import setting
+from paceline.settings.fields import setting
 from paceline.training.transitions import OffPolicyAgent, OffPolicySettings, ReplayAgent
 from paceline.update.optimizers import Adam
 

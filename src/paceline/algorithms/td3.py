@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from paceline.algorithms.ddpg import DDPG, DDPGLoss, DDPGSettings
 from paceline.algorithms.q_learning import AnyCritics, critics_for
-from paceline.training.settings import setting
+from paceline.settings.fields import setting
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -15,16 +15,16 @@ from paceline.envs import sources
 from paceline.errors import TrainingError, UsageError
 from paceline.files import StrPath
 from paceline.nn import DeterministicPolicy
+from paceline.settings.fields import Settings
+from paceline.store.run_folder import RunConfig, RunFolder, require_free
 from paceline.training import backends
 from paceline.training.agent import Agent
 from paceline.training.callback import Callback, EndedEarly
-from paceline.training.dashboards import require_dashboards
 from paceline.training.evaluations import Evaluations, WorkerEvaluations
-from paceline.training.run import Run
-from paceline.training.run_folder import RunConfig, RunFolder, require_free
+from paceline.training.reporting.dashboards import require_dashboards
 from paceline.training.runtime import isolated, pick_device
-from paceline.training.settings import Settings
 from paceline.training.task import Task
+from paceline.training.trainer import Run
 from paceline.update.update import NATIVE
 
 log = logging.getLogger("paceline")

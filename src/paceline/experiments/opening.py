@@ -12,8 +12,8 @@ from paceline.envs import sources
 from paceline.errors import UsageError, require_count
 from paceline.files import StrPath
 from paceline.nn import DeterministicPolicy
-from paceline.training.policy_file import load_policy
-from paceline.training.run_folder import RunConfig
+from paceline.store.policy_file import load_policy
+from paceline.store.run_folder import RunConfig
 from paceline.training.runtime import isolated
 from paceline.training.task import Task
 

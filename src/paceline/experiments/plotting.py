@@ -13,8 +13,8 @@ import numpy as np
 
 from paceline.errors import UsageError, import_extra, nearest, require_count
 from paceline.files import StrPath, replacing
-from paceline.training.metrics_file import METRICS, read_lines
-from paceline.training.run_folder import CONFIG, RunConfig
+from paceline.store.metrics_file import METRICS, read_lines
+from paceline.store.run_folder import CONFIG, RunConfig
 
 # Settings that do not change what is learned.
 _INCIDENTAL = re.compile(

@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from paceline import spaces, tree
 from paceline.envs import sources
 from paceline.errors import UsageError
+from paceline.settings.fields import Settings, setting
 from paceline.training import backends
-from paceline.training.metrics_log import numbers
-from paceline.training.run import Run
-from paceline.training.settings import Settings, setting
+from paceline.training.reporting.metrics_log import numbers
 from paceline.training.task import Task
+from paceline.training.trainer import Run
 from paceline.update.update import Update
 
 _SMALL_WIDTH = 128

@@ -7,7 +7,7 @@ from gymnasium import Space
 
 from paceline import spaces
 from paceline.errors import UsageError
-from paceline.training.settings import Settings
+from paceline.settings.fields import Settings
 from paceline.update.torch_backend import missing_compiler
 from paceline.update.update import INDUCTOR, NATIVE
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.errors import UsageError
 from paceline.nn import DeterministicPolicy
-from paceline.training import state_file
+from paceline.store import state_file
 
 
 class LiveRun:

@@ -20,7 +20,7 @@ from paceline.collect import (
 )
 from paceline.envs import BatchedEnv, make_env, sources
 from paceline.errors import UsageError
-from paceline.training.settings import Settings, setting
+from paceline.settings.fields import Settings, setting
 from paceline.workers.ray_cluster import connected
 
 _DEFAULT_WORKERS = 2

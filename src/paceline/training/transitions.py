@@ -10,12 +10,12 @@ from gymnasium import Space
 from paceline import datasets, seeding, spaces, tree
 from paceline.errors import UsageError
 from paceline.replay import PrioritizedSampler, ReplayBuffer, SharedStorage, UniformSampler
+from paceline.settings.fields import setting
 from paceline.training.agent import NetworkAgent, NetworkSettings
-from paceline.training.off_policy import CollectingAgent, CollectingSettings
-from paceline.training.replay_statistics import ReplayStatistics
-from paceline.training.run import Run
-from paceline.training.settings import setting
+from paceline.training.loops.replay import CollectingAgent, CollectingSettings
+from paceline.training.loops.statistics import ReplayStatistics
 from paceline.training.task import Task
+from paceline.training.trainer import Run
 
 _KEYS = ("obs", "action", "next_obs", "discount", "weight")
 _UPDATES_BETWEEN_REPORTS = 10

@@ -14,10 +14,10 @@ from paceline.algorithms.dreamer.world import WorldModel
 from paceline.errors import import_extra
 from paceline.nn.latent.policy import LatentPolicy
 from paceline.replay import ReplayBuffer, SharedStorage, SliceSampler
-from paceline.training.off_policy import CollectingAgent
-from paceline.training.replay_statistics import ReplayStatistics
-from paceline.training.run import Run
+from paceline.training.loops.replay import CollectingAgent
+from paceline.training.loops.statistics import ReplayStatistics
 from paceline.training.task import Task
+from paceline.training.trainer import Run
 from paceline.update.update import Update
 
 _SIZES = (

@@ -8,8 +8,8 @@ from gymnasium import Space
 from paceline import spaces
 from paceline.envs import BatchedEnv, sources, transforms
 from paceline.errors import UsageError
-from paceline.training.off_policy import CollectingSettings
-from paceline.training.settings import setting
+from paceline.settings.fields import setting
+from paceline.training.loops.replay import CollectingSettings
 from paceline.update.update import INDUCTOR
 
 

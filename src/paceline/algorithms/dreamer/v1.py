@@ -18,8 +18,8 @@ from paceline.algorithms.dreamer.world import (
 )
 from paceline.nn.latent.layers import Dense
 from paceline.nn.stand_ins import frozen
-from paceline.training.run import Run
-from paceline.training.settings import setting
+from paceline.settings.fields import setting
+from paceline.training.trainer import Run
 from paceline.update.optimizers import Adam
 
 _PAPER = {

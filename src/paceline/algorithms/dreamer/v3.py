@@ -20,8 +20,8 @@ from paceline.algorithms.dreamer.world import (
 )
 from paceline.errors import UsageError
 from paceline.nn.latent.layers import Dense, TwoHot
-from paceline.training.run import Run
-from paceline.training.settings import setting
+from paceline.settings.fields import setting
+from paceline.training.trainer import Run
 
 _PAPER = {
     "steps": 500_000,

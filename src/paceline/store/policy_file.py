@@ -14,8 +14,8 @@ from paceline.errors import UsageError
 from paceline.nn import DeterministicPolicy, RecurrentPolicy, StochasticPolicy
 from paceline.nn.latent.policy import LatentPolicy
 from paceline.nn.policy import EncoderFactory
-from paceline.training import checkpoints
-from paceline.training.checkpoints import FORMAT_VERSION, require_known_format
+from paceline.store import checkpoints
+from paceline.store.checkpoints import FORMAT_VERSION, require_known_format
 
 _KINDS: dict[str, Any] = {
     "stochastic": StochasticPolicy,

@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import UsageError, import_extra
-from paceline.training.settings import Settings
-
-DASHBOARDS = ("tensorboard", "wandb")
-"""Each names a setting, an extra, and a folder in the run."""
+from paceline.settings.fields import Settings
+from paceline.store.run_folder import DASHBOARDS
 
 
 def require_dashboards(settings: Settings) -> None:

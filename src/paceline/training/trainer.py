@@ -14,15 +14,16 @@ from paceline.collect import Episodes, streams
 from paceline.errors import TrainingError, UsageError
 from paceline.replay import ReplayBuffer
 from paceline.replay.increments import Increments
-from paceline.training import backends, checkpoints, policy_file, state_file
+from paceline.store import checkpoints, policy_file, state_file
+from paceline.store.metrics_file import METRICS
+from paceline.store.run_folder import RunFolder
+from paceline.training import backends
 from paceline.training.callback import Callback, EndedEarly, LiveRun
-from paceline.training.dashboards import open_dashboards
 from paceline.training.evaluations import Evaluations
-from paceline.training.metrics_file import METRICS
-from paceline.training.metrics_log import MetricsLog, numbers
-from paceline.training.profiling import Phases, Profiler
-from paceline.training.progress import Progress
-from paceline.training.run_folder import RunFolder
+from paceline.training.reporting.dashboards import open_dashboards
+from paceline.training.reporting.metrics_log import MetricsLog, numbers
+from paceline.training.reporting.profiling import Phases, Profiler
+from paceline.training.reporting.progress import Progress
 from paceline.training.signals import StopRequests
 
 log = logging.getLogger("paceline")

@@ -11,14 +11,15 @@ from typing import Any, Self
 
 from paceline.envs import sources
 from paceline.errors import UsageError
-from paceline.training import checkpoints
-from paceline.training.checkpoints import CHECKPOINTS, FORMAT_VERSION
-from paceline.training.config_file import config_text, read_config
-from paceline.training.dashboards import DASHBOARDS
-from paceline.training.metrics_file import METRICS
-from paceline.training.settings import Settings
+from paceline.settings.fields import Settings
+from paceline.store import checkpoints
+from paceline.store.checkpoints import CHECKPOINTS, FORMAT_VERSION
+from paceline.store.config_file import config_text, read_config
+from paceline.store.metrics_file import METRICS
 
 CONFIG, _LOCK = "config.yaml", ".lock"
+DASHBOARDS = ("tensorboard", "wandb")
+"""Each names a setting, an extra, and a folder in the run."""
 _FOLDERS = (CHECKPOINTS, *DASHBOARDS)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from paceline.collect.tracing import Trace
-from paceline.training.settings import Settings
+from paceline.settings.fields import Settings
 
 _WAITING = ("collect", "wait")
 

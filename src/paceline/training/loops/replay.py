@@ -9,10 +9,10 @@ from gymnasium import Space
 from paceline import spaces
 from paceline.errors import UsageError
 from paceline.replay import ReplayBuffer, SharedStorage
+from paceline.settings.fields import setting
 from paceline.training.agent import Agent
-from paceline.training.run import Run
-from paceline.training.settings import setting
 from paceline.training.task import OnlineSettings, Task
+from paceline.training.trainer import Run
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

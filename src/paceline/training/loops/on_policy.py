@@ -11,8 +11,8 @@ from paceline import tree
 from paceline.collect import Episodes
 from paceline.collect.columns import Rollout
 from paceline.training.agent import NetworkAgent
-from paceline.training.run import Run
 from paceline.training.task import Task
+from paceline.training.trainer import Run
 from paceline.update.step import Batch, batches_of
 
 

@@ -1,0 +1,1 @@
+"""The loops that get a learner its data."""
