@@ -1,44 +1,50 @@
-"""An agent's own loop, a few steps at a time."""
+"""A run's own learner and loop, a few steps at a time."""
+
+import dataclasses
 
 from paceline.algorithms.catalogue import ALGORITHMS
+from paceline.experiments.launch import resolved
+from paceline.experiments.lookup import with_code_named
 from paceline.store.run_folder import RunFolder
-from paceline.training import backends
+from paceline.training import Job, Learner, Loop
 from paceline.training.task import Task
-from paceline.training.trainer import Run
+from paceline.training.trainer import Trainer
 
 
-def assemble(bench, algorithm, env, **given):
-    """The agent, its task and its run. Checkpoints and evaluation are left out, as they are for the peers."""
-    kind = ALGORITHMS[algorithm]
-    task = bench.enter_context(Task(env, kind.Settings.read({"device": "cpu", "threads": 1, **given})))
-    observation_space = task.env.observation_space
-    settings = task.settings.resolved(observation_space)
-    settings = backends.naming(settings, backends.chosen(settings, observation_space))
-    agent = kind(observation_space, task.env.action_space, settings)
-    run = Run(bench.closing(RunFolder(bench.folder(), algorithm, env)), agent, None, quiet=True)
-    run.save = lambda: None
-    return agent, task, run
+@dataclasses.dataclass
+class Assembled:
+    name: str
+    job: Job
+    learner: Learner
+    loop: Loop
 
 
-def stepping_on_policy(agent, task, run):
-    """A function that takes the run's `steps` more."""
+def assemble(bench, name, env, **given):
+    algorithm = ALGORITHMS[name]
+    task = bench.enter_context(Task(env, algorithm.settings.read({"device": "cpu", "threads": 1, **given})))
+    task.settings = settings = resolved(task.settings, task.env.observation_space)
+    job = Job(task)
+    learner = algorithm.build_learner(settings, job)
+    return Assembled(name, job, learner, algorithm.build_loop(settings, job, learner))
+
+
+def trainer(bench, run, callback=None):
+    """Checkpoints and evaluation are left out, as they are for the peers."""
+    folder = bench.closing(RunFolder(bench.folder(), run.name, "env"))
+    made = Trainer(folder, with_code_named(run.job.settings), run.job, run.learner, run.loop, None, callback)
+    made.save = lambda whole=True: None
+    return made
+
+
+def stepping(run, steps):
+    """A function that takes `steps` more steps, with their updates. Learning has begun."""
+    rounds = run.loop.rounds(0, 0)
+    while not next(rounds).updates:
+        pass
 
     def take():
-        run.step = 0
-        agent.train(task, run)
+        taken = 0
+        while taken < steps:
+            taken += next(rounds).steps
 
-    return take
-
-
-def stepping_off_policy(agent, task, run, steps):
-    """A function that takes `steps` more steps, with their updates. The warm-up has been done."""
-    buffer, warmup = agent.make_buffer(100_000), agent.settings.warmup_steps
-    collector, agent.learning_from = task.collector(agent.policy, warmup_steps=warmup), (warmup, 0)
-    run.begin(collector, buffer)
-
-    def take(count=steps):
-        collector.total_steps = collector.steps_collected + count
-        agent._train_in_turn(collector, buffer, run)
-
-    take(warmup)
     return take

@@ -1,76 +1,86 @@
 """An algorithm that Paceline does not have: PQN (Gallici et al. 2024).
 
-It is Q-learning on many envs at once, with layer norm in place of replay and target networks.
+It is Q-learning on many envs at once, with layer norm in place of replay and target networks. Run it as
+`paceline train examples/new_algorithm.py:pqn Acrobot-v1`.
 """
+
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 import paceline
-
-STEPS, NUM_ENVS, EPOCHS, MINIBATCHES = 250_000, 64, 4, 4
-
-
-class EpsilonGreedy(nn.Module):
-    """A policy is any callable from a batch of observations to actions."""
-
-    def __init__(self, inputs, actions, width=64):
-        super().__init__()
-        self.values = nn.Sequential(
-            *(nn.Linear(inputs, width), nn.LayerNorm(width), nn.ReLU()),
-            *(nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()),
-            nn.Linear(width, actions),
-        )
-        self.register_buffer("epsilon", torch.tensor(1.0))  # a buffer, so it would travel to workers too
-
-    def forward(self, obs):
-        values = self.values(obs)
-        explores = torch.rand(len(obs)) < self.epsilon
-        return torch.where(explores, torch.randint(values.shape[1], (len(obs),)), values.argmax(1))
+from paceline.nn import RewardNormalizer
+from paceline.settings import CollectSettings, NetSettings, RunSettings, Settings, group, setting
+from paceline.training import Adam, LinearRates, OnPolicyLoop, minibatches
 
 
-class QLoss(nn.Module):
+@dataclass(frozen=True)
+class PQNSettings(Settings):
+    """PQN."""
+
+    run: RunSettings = group(steps=150_000, num_envs=16)
+    net: NetSettings = group(activation="relu", layer_norm=True, lr=2e-3, anneal_lr=True, max_grad_norm=10.0)
+    collect: CollectSettings = group(rollout_steps=32)
+    epochs: int = setting(4, "passes over each rollout", least=1)
+    batch_size: int = setting(128, "rows per update", least=1)
+    lam: float = setting(0.9, "the lambda of the returns", least=0, most=1)
+    epsilon: float = setting(0.05, "the final probability of a random action", least=0, most=1)
+
+
+class PQNLoss(nn.Module):
     """A loss is a module from a batch to a scalar and a dict of metrics."""
 
-    def __init__(self, values):
+    def __init__(self, policy):
         super().__init__()
-        self.values = values
+        self.values = nn.Sequential(policy.encoder, policy.actor[0])
 
     def forward(self, batch):
-        chosen = self.values(batch["obs"]).gather(1, batch["action"][:, None])[:, 0]
+        chosen = self.values(batch["obs"]).gather(1, batch["raw_action"][:, None])[:, 0]
         return (chosen - batch["target"]).square().mean(), {"value": chosen.mean()}
 
 
-def main():
-    torch.manual_seed(0)
-    torch.set_num_threads(1)  # for networks this small, a second costs more than it computes
-    env = paceline.make_env("native/CartPole-v1", NUM_ENVS, seed=0)
-    policy = EpsilonGreedy(env.observation_space.shape[0], int(env.action_space.n))
-    optimizer = torch.optim.Adam(policy.parameters(), fused=True)
-    update = paceline.Update(QLoss(policy.values), optimizer, max_grad_norm=10.0, backend="native")
+class PQN:
+    def __init__(self, settings, job):
+        self.settings, net = settings, settings.net
+        self.policy = job.policy(net, head="epsilon_greedy")
+        loss = PQNLoss(self.policy)
+        adam = Adam(([loss], net.lr))
+        self.update = job.update(loss, adam, max_grad_norm=net.max_grad_norm)
+        self.rates = LinearRates(adam, net.anneal_lr)
+        self.rewards = RewardNormalizer(settings.run.num_envs, net.gamma)
+        self.parts = {"update": self.update, "rewards": self.rewards}  # what checkpoints keep
 
-    collector = paceline.Collector(env, policy, steps=32, total_steps=STEPS)
-    for rollout in collector:
-        done = collector.steps_collected / STEPS
-        policy.epsilon.fill_(max(1 - 5 * done, 0.05))
-        optimizer.param_groups[0]["lr"] = 2e-3 * max(1 - done, 0)
+    def calibrate(self, obs):
+        self.policy.encoder.update(obs)
+
+    def schedule(self, remaining):
+        epsilon = max(1 - 5 * (1 - remaining), self.settings.epsilon)
+        self.policy.head.epsilon.fill_(epsilon)
+        return self.rates.set(remaining) | {"epsilon": epsilon}
+
+    def batches(self, rollout):
+        settings, reward = self.settings, rollout["reward"]
+        if settings.net.normalize_reward:
+            self.rewards.update(rollout)
+            reward = self.rewards(reward)
 
         # next_obs is the true successor at an episode's end too, so time limits bootstrap as they should.
         with torch.no_grad():
-            next_value = policy.values(rollout["next_obs"]).amax(-1)
+            values = self.update.loss.values(rollout["next_obs"])
+            legal = paceline.nn.obeying_mask(paceline.nn.Categorical(values), rollout["next_obs"])
+            next_value = values.gather(-1, legal.mode[..., None])[..., 0]
         ends = rollout["terminated"], rollout["truncated"]
-        rollout["target"] = paceline.td_lambda(
-            0.1 * rollout["reward"], next_value, *ends, gamma=0.99, lam=0.95
-        )
+        target = paceline.td_lambda(reward, next_value, *ends, settings.net.gamma, settings.lam)
 
-        data = {key: rollout[key][rollout["valid"]] for key in ("obs", "action", "target")}
-        for _ in range(EPOCHS):
-            update.over(data, torch.randperm(len(data["obs"])).view(MINIBATCHES, -1))
+        data = {"obs": rollout["obs"], "raw_action": rollout["raw_action"], "target": target}
+        return minibatches(data, rollout["valid"], settings.batch_size, settings.epochs)
 
-    policy.epsilon.zero_()
-    returns = paceline.evaluate(env, policy, episodes=20)
-    print("Return:", sum(returns) / len(returns))
+    def learn(self, batches):
+        return batches.feed(self.update)
 
+
+pqn = paceline.Algorithm(PQNSettings, PQN, OnPolicyLoop, actions=("Discrete",))
 
 if __name__ == "__main__":
-    main()
+    print("Return:", paceline.train(pqn, "CartPole-v1", steps=60_000).mean_return)

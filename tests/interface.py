@@ -1,6 +1,6 @@
 """The public interface, as the snapshot that CI holds and as docs/api.md. `make interface` rewrites both.
 
-Public are the names in three namespaces, their members that have a docstring, and the command's flags.
+Public are the names in `NAMESPACES`, their members that have a docstring, and the command's flags.
 """
 
 import ast
@@ -9,17 +9,27 @@ import inspect
 import itertools
 import sys
 import textwrap
+import typing
 import unittest.mock
 from pathlib import Path
 
 import paceline
+import paceline.nn.latent
 from paceline import cli
 from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.cli.parser import Parser
 
 SNAPSHOT, PAGE = Path(__file__).with_suffix(".txt"), Path(__file__).parents[1] / "docs/api.md"
-NAMESPACES = (paceline, paceline.nn, paceline.transforms)
+NAMESPACES = (
+    paceline,
+    paceline.nn,
+    paceline.nn.latent,
+    paceline.settings,
+    paceline.training,
+    paceline.transforms,
+)
 SPECIAL = ("__call__", "__iter__", "__len__", "_reset", "_step", "_close", "_spaces", "_attach")
+ALIASES = ("Batch", "Metrics")  # for annotations
 SECTIONS = {
     "Runs": ("experiments", "training.callback", "store.policy_file"),
     "Transforms": ("envs.transforms",),
@@ -27,8 +37,10 @@ SECTIONS = {
     "Collectors": ("collect",),
     "Replay": ("replay",),
     "Value estimators": ("returns",),
-    "Losses and updates": ("algorithms", "training", "update"),
-    "Networks": ("nn",),
+    "Writing an algorithm": ("training",),
+    "Settings": ("settings",),
+    "Losses and updates": ("algorithms", "update"),
+    "Networks": ("nn", "tree"),
     "Errors": ("errors",),
 }
 HEAD = """# API reference
@@ -44,7 +56,7 @@ def public_objects():
         f"{namespace.__name__}.{name}": thing
         for namespace in NAMESPACES
         for name in namespace.__all__
-        if not inspect.ismodule(thing := getattr(namespace, name))
+        if not inspect.ismodule(thing := getattr(namespace, name)) and name not in ALIASES
     }
 
 
@@ -61,8 +73,11 @@ def parameters_of(function):
 
 
 def constructor_of(kind):
-    """None for the results that only Paceline makes."""
-    return None if kind.__name__.endswith(("Result", "Report", "LiveRun", "Step")) else kind.__init__
+    """None for what only Paceline makes, and for protocols."""
+    is_made_for_you = kind.__name__.endswith(
+        ("Result", "Report", "LiveRun", "Step", "Job", "Settings", "Group")
+    )
+    return None if is_made_for_you or typing.Protocol in kind.__bases__ else kind.__init__
 
 
 def own_bases(kind):
@@ -80,7 +95,8 @@ def documented_members(kind):
     for name, member in vars(kind).items():
         if isinstance(member, property | classmethod) or inspect.isfunction(member):
             found |= {name: inspect.cleandoc(member.__doc__)} if member.__doc__ else {}
-    return {name: text for name, text in found.items() if name[0] != "_" or name in SPECIAL}
+    is_loss = kind.__name__.endswith("Loss")  # whose terms a subclass may replace
+    return {name: text for name, text in found.items() if name[0] != "_" or name in SPECIAL or is_loss}
 
 
 def flags_of(*words):
@@ -101,7 +117,7 @@ def flags_of(*words):
 
 def current():
     """From each name to its parameters."""
-    entries = {}
+    entries = {f"paceline.training.{name}": [] for name in ALIASES if hasattr(paceline.training, name)}
     for name, thing in public_objects().items():
         if not inspect.isclass(thing):
             entries[name] = parameters_of(thing)
@@ -120,7 +136,7 @@ def current():
             for base in thing.__mro__[1:-1]
             if base in public_objects().values() or base not in own_bases(thing)
         ]
-        entries |= {f"{name} is a {base.__name__}": [] for base in bases}
+        entries |= {f"{name} is a {base.__name__}": [] for base in bases if base.__module__ != "typing"}
     commands = [("train", name) for name in ALGORITHMS] + [
         (name,) for name in cli._COMMANDS if name != "train"
     ]
@@ -138,8 +154,10 @@ def breaks(before, now):
     """What would stop a program that was written against `before`."""
     found = [f"{name} is gone" for name in before if name not in now]
     for name in (name for name in before if name in now):
-        old, new = ([x for x in entries[name] if not x.startswith(("+", "**"))] for entries in (before, now))
-        if lost := [x for x in before[name] if x not in now[name]]:
+        # A parameter may gain a default.
+        present = [bare if (bare := x.partition("=")[0]) in before[name] else x for x in now[name]]
+        old, new = ([x for x in each if not x.startswith(("+", "**"))] for each in (before[name], present))
+        if lost := [x for x in before[name] if x not in present]:
             found.append(f"{name} has lost or changed {', '.join(lost)}")
         elif old != new[: len(old)]:
             found.append(f"{name} has its positions changed")

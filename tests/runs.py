@@ -25,6 +25,9 @@ DREAMER |= {
     "step_limit": 25,
 }
 
+OFFLINE = {"steps": 100, "hidden": [8], "batch_size": 8, "dataset": "data set"}
+PQN = f"{Path(__file__).parents[1]}/examples/new_algorithm.py:pqn"
+
 RUNS = {
     "ppo": ("ppo", "CartPole-v1", ON_POLICY | {"epochs": 2, "batch_size": 32}),
     "recurrent": ("a2c", "toys:Cue", ON_POLICY | {"recurrent": "lstm", "memory_size": 4}),
@@ -44,11 +47,13 @@ RUNS = {
     ),
     "td3": ("td3", "toys:Steered", OFF_POLICY | {"frame_stack": 2, "num_envs": 2}),
     "sac": ("sac", "Pendulum-v1", OFF_POLICY | {"step_limit": 70}),
-    "iql": (
-        "iql",
-        "CartPole-v1",
-        {"steps": 100, "hidden": [8], "batch_size": 8, "prioritized": True, "eval_every": 50},
-    ),
+    "ddpg": ("ddpg", "Pendulum-v1", OFF_POLICY | {"layer_norm": True}),
+    "redq": ("redq", "CartPole-v1", OFF_POLICY | {"critics": 3, "actor_every": 3}),
+    "cql": ("cql", "CartPole-v1", OFFLINE),
+    "iql": ("iql", "CartPole-v1", OFFLINE | {"prioritized": True, "eval_every": 50}),
+    "pqn": (PQN, "CartPole-v1", ON_POLICY),
+    "cloning": ("outsiders:cloning", "CartPole-v1", OFFLINE),
+    "taught": ("outsiders:taught", "CartPole-v1", {"steps": 20}),
     "dreamer": ("dreamer", "dmc/cartpole-swingup", DREAMER),
     "dreamer-v3": ("dreamer-v3", "CartPole-v1", DREAMER),
 }
@@ -56,10 +61,8 @@ RUNS = {
 
 def prepared(name):
     algorithm, env, settings = RUNS[name]
-    if algorithm == "iql":
-        if not Path("data set").exists():
-            paceline.record(paceline.train("a2c", env, steps=200, **COMMON).path, 200, "data set", random=1.0)
-        settings = settings | {"dataset": "data set"}
+    if "dataset" in settings and not Path("data set").exists():
+        paceline.record(paceline.train("a2c", env, steps=200, **COMMON).path, 200, "data set", random=1.0)
     return algorithm, env, COMMON | settings
 
 

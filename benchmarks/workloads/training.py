@@ -15,6 +15,7 @@ from benchmarks.workloads import losses
 from paceline.algorithms.dqn import DQNSettings
 from paceline.algorithms.dreamer.sequences import as_observations
 from paceline.algorithms.ppo import PPOSettings
+from paceline.training import Batches
 from paceline.update import onednn
 
 SAC_SIZES = {"64-64, batch 128": (64, 128), "256-256, batch 256": (256, 256)}
@@ -92,13 +93,12 @@ def seconds_to_475(train, policy):
 def time_to_475(bench):
     def solve():
         torch.manual_seed(seed := next(seeds))
-        agent, task, run = loops.assemble(bench, "ppo", "CartPole-v1", seed=seed)
+        run = loops.assemble(bench, "ppo", "CartPole-v1", seed=seed, log_every=2048)
 
         def train(look):
-            advance, run.advance = run.advance, lambda *report: (advance(*report), look(run.step))
-            agent.train(task, run)
+            loops.trainer(bench, run, lambda live: look(live.step)).train(quiet=True)
 
-        return seconds_to_475(train, agent.policy.deterministic())
+        return seconds_to_475(train, run.learner.policy.deterministic())
 
     seeds = itertools.chain([0], itertools.count())
     solve()  # loads the kernels
@@ -113,28 +113,25 @@ def dreamer_update(bench, compile, device):
     """TorchRL's layers around the GRU are as wide as it is, and it has no continue head."""
     settings = DREAMER | {"rssm_units": DREAMER["memory_size"], "continue_weight": 0, "background": False}
     settings |= {"num_envs": DREAMER["batch_size"], "compile": compile, "device": device}
-    agent, task, run = loops.assemble(bench, "dreamer", "Pendulum-v1", **settings)
-    batch = as_observations(
-        task.collector(None, storing_device=device).collect(DREAMER["sequence_length"] - 1)
-    )
-    batch["action"] = agent.policy.actor.to_vector(batch["action"])
-    sizes = map(parameter_count, (agent.world, agent.policy.actor, agent.value))
+    run = loops.assemble(bench, "dreamer", "Pendulum-v1", **settings)
+    learner, random_steps = run.learner, run.job.collector(None, storing_device=device)
+    batches = Batches(as_observations(random_steps.collect(DREAMER["sequence_length"] - 1)), size=1)
+    sizes = map(parameter_count, (learner.world, learner.policy.actor, learner.value))
     outcome = dict(zip(("world", "actor", "value"), map(float, sizes), strict=True))
-    bench.ours(lambda: agent.learn(batch, run), lambda _: outcome)
+    bench.ours(lambda: learner.learn(batches), lambda _: outcome)
     return {"compile": compile is None, "device": device}
 
 
 @workload("training", "DQN on Pong, the atari preset, eager", slow=True)
 def dqn_on_pong(bench):
     settings = DQNSettings.PRESETS["atari"] | {"warmup_steps": 200, "preset": "atari", "compile": False}
-    bench.ours(
-        loops.stepping_off_policy(*loops.assemble(bench, "dqn", "ALE/Pong-v5", **settings), 64), work=64
-    )
+    run = loops.assemble(bench, "dqn", "ALE/Pong-v5", buffer_size=100_000, **settings)
+    bench.ours(loops.stepping(run, 64), work=64)
     bench.rounds = 3
 
 
 @workload("training", "PPO on Pong, the atari preset, eager", slow=True)
 def ppo_on_pong(bench):
-    settings = PPOSettings.PRESETS["atari"] | {"steps": 1024, "compile": False}
-    bench.ours(loops.stepping_on_policy(*loops.assemble(bench, "ppo", "ALE/Pong-v5", **settings)), work=1024)
+    settings = PPOSettings.PRESETS["atari"] | {"compile": False}
+    bench.ours(loops.stepping(loops.assemble(bench, "ppo", "ALE/Pong-v5", **settings), 1024), work=1024)
     bench.rounds, bench.count_first_call = 2, True

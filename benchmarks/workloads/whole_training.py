@@ -123,8 +123,8 @@ def whole_training(bench, job):
 
     def outcome(folder):
         counts = counts_of(folder)
-        agent, _, _ = loops.assemble(bench, job.algorithm, job.env, **job.settings)
-        return counts | {"steps": counts["steps"] - job.idle_steps, "parameters": parameter_count(agent.loss)}
+        loss = loops.assemble(bench, job.algorithm, job.env, **job.settings).learner.update.loss
+        return counts | {"steps": counts["steps"] - job.idle_steps, "parameters": parameter_count(loss)}
 
     def note():
         waits = ", ".join(f"{name} {duration(seconds)}" for name, seconds in start_ups.items())

@@ -1,13 +1,18 @@
 """The public interface."""
 
 from . import nn as nn
+from . import settings as settings
+from . import training as training
 from . import transforms as transforms
 from .algorithms.a2c import A2CLoss as A2CLoss
 from .algorithms.cql import CQLLoss as CQLLoss
 from .algorithms.ddpg import DDPGLoss as DDPGLoss
 from .algorithms.dqn import DQNLoss as DQNLoss
 from .algorithms.iql import IQLLoss as IQLLoss
+from .algorithms.policy_gradient import ActorCritic as ActorCritic
+from .algorithms.policy_gradient import PolicyGradientLoss as PolicyGradientLoss
 from .algorithms.ppo import PPOLoss as PPOLoss
+from .algorithms.q_learning import QLoss as QLoss
 from .algorithms.redq import REDQLoss as REDQLoss
 from .algorithms.reinforce import ReinforceLoss as ReinforceLoss
 from .algorithms.sac import SACLoss as SACLoss
@@ -58,8 +63,11 @@ from .returns import td0 as td0
 from .returns import td1 as td1
 from .returns import td_lambda as td_lambda
 from .returns import vtrace as vtrace
+from .returns.scan import parallel_scan as parallel_scan
 from .store.policy_file import load_policy as load_policy
+from .training.algorithm import Algorithm as Algorithm
 from .training.callback import LiveRun as LiveRun
+from .tree import map_leaves as map_leaves
 from .update.update import Update as Update
 
 __version__: str

@@ -16,6 +16,10 @@ class UsageError(PacelineError, ValueError):
     """An argument, setting or file that cannot be used."""
 
 
+class ContractError(UsageError):
+    """An algorithm's own code lacks something. Whoever knows the algorithm's file adds its name."""
+
+
 class EnvDataError(PacelineError, ValueError):
     """An env returned something that its spaces rule out, or that is not finite."""
 

@@ -14,7 +14,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import paceline
+from learners import learner_and_job
 from paceline.algorithms import catalogue
+from paceline.training import Batches
+from paceline.training.loops.replayer import transition_buffer
 from paceline.training.loops.statistics import ReplayStatistics
 from processes import run_python
 from toys import Count, Cue, Echo, Masked, Picture, Reach, Steered
@@ -38,13 +41,11 @@ def recorded(env, steps, **settings):
 
 def agent_and_batch(algorithm, end="term", source=None, steps=6, **settings):
     """By default, an agent whose critics all give 5, and its batch of two episodes of `Count(3)`."""
-    is_flat = source is None
+    is_flat, settings = source is None, {"num_envs": 1} | settings
     source = source or functools.partial(Count if algorithm == "dqn" else Steered, 3, end)
     settings |= {"dataset": recorded(source, 6)} if algorithm in OFFLINE else {}
-    env, kind = paceline.make_env(source, seed=0), ALGORITHMS[algorithm]
-    chosen = kind.Settings.read({"device": "cpu", "gamma": 0.9, "normalize_reward": False, **settings})
-    torch.manual_seed(0)
-    agent = kind(env.observation_space, env.action_space, chosen.resolved(env.observation_space))
+    agent, job = learner_and_job(algorithm, source, **{"gamma": 0.9, "normalize_reward": False} | settings)
+    agent.job, agent.loss = job, agent.update.loss
     for name, module in agent.loss.named_children():
         if is_flat and name.endswith(("critic", "critics", "value")):
             for network in [
@@ -52,14 +53,12 @@ def agent_and_batch(algorithm, end="term", source=None, steps=6, **settings):
             ]:
                 last = getattr(network, "layers", network)[-1]
                 nn.init.zeros_(last.weight), nn.init.constant_(last.bias, 5)
-    rollout = paceline.Collector(env, agent.policy, steps, seed=0).collect()
+    rollout = paceline.Collector(source, agent.policy, steps, seed=0).collect()
     if algorithm in ON_POLICY:
-        return agent, next(
-            iter(agent.batches(paceline.tree.map_leaves(lambda x: x.to(chosen.device), rollout)))
-        )
-    buffer = agent.make_buffer(100)
+        return agent, next(iter(next(iter(agent.batches(rollout)))))
+    buffer = transition_buffer(job.settings, job, 100)
     buffer.add_rollout(rollout)
-    return agent, buffer.sample(6) if chosen.prioritized else buffer.get(buffer.indices())
+    return agent, buffer.sample(6) if settings.get("prioritized") else buffer.get(buffer.indices())
 
 
 @pytest.mark.parametrize(("end", "expected"), [("term", 1), ("both", 1), ("trunc", 5.5)])
@@ -82,11 +81,10 @@ def state_after_updates(algorithm, count=5, **settings):
     torch.manual_seed(1)
     for number in range(1, count + 1):
         agent.schedule(1 - number / (2 * count))
-        metrics = (
-            agent.update(batch) if algorithm in ON_POLICY else agent.learn(batch, range(number, number + 1))
-        )
-    assert agent.backends[0] == settings.get("compile_backend")
-    return agent.loss.state_dict(), agent.optimizer.state_dict()["state"], metrics
+        metrics = agent.learn(Batches(batch, first=number))
+    assert agent.job.backends[0] == settings.get("compile_backend")
+    state = agent.update.state_dict()
+    return state["loss"], state["optimizers"][0]["state"], metrics
 
 
 @pytest.mark.parametrize(
@@ -100,6 +98,7 @@ def state_after_updates(algorithm, count=5, **settings):
             (name, {"source": Masked, "steps": 30})
             for name in ("ppo", "reinforce", "dqn", "sac", "redq", *OFFLINE)
         ),
+        ("td3", {"layer_norm": True}),
         ("sac", {"prioritized": True, "max_grad_norm": 0.1, "learn_alpha": False}),
     ],
     ids=str,
@@ -201,7 +200,8 @@ def test_it_learns_through_workers(algorithm, settings):
 def test_under_lag_advantages_are_corrected_and_steps_are_measured_from_the_present_policy():
     agent, _ = agent_and_batch("ppo", collector="async", lam=1.0)
     rollout = paceline.Collector(Steered, agent.policy, 3).collect()
-    data = agent.advantages(rollout | {"log_prob": rollout["log_prob"] + np.log(2)})  # every ratio is 1/2
+    halved = rollout | {"log_prob": rollout["log_prob"] + np.log(2)}  # every ratio is 1/2
+    data = agent.model.advantages(halved, agent.update)
     # Errors are 0.5, 0.5 and -4. Each term is halved, and halved again for each step that leads to it.
     assert data["advantage"][:, 0].tolist() == pytest.approx(
         [0.25 + 0.45 * (0.25 - 0.9), 0.25 - 0.9, -2], abs=1e-4
@@ -210,14 +210,14 @@ def test_under_lag_advantages_are_corrected_and_steps_are_measured_from_the_pres
 
 
 def test_reinforce_holds_steps_back_until_their_episode_has_ended():
-    kind, env = ALGORITHMS["reinforce"], paceline.make_env([functools.partial(Count, n) for n in (3, 5)])
-    settings = kind.Settings(device="cpu", gamma=1.0, normalize_reward=False, baseline=False)
-    agent = kind(env.observation_space, env.action_space, settings)
-    collector = paceline.Collector(env, agent.policy, 2)
+    envs = [functools.partial(Count, n) for n in (3, 5)]
+    agent, _ = learner_and_job("reinforce", envs, gamma=1.0, normalize_reward=False, baseline=False)
+    collector = paceline.Collector(envs, agent.policy, 2)
     rounds = [
         sorted(
             (int(obs), int(target))
-            for batch in agent.batches(collector.collect())
+            for batches in agent.batches(collector.collect())
+            for batch in batches
             for obs, target in zip(batch["obs"][batch["valid"]], batch["target"][batch["valid"]], strict=True)
         )
         for _ in range(3)
@@ -237,12 +237,9 @@ def test_a_recurrent_policy_remembers(algorithm, cell):
     assert result.mean_return > 0.9 and paceline.evaluate_run(result.path, 40) == result.returns
 
 
-@pytest.mark.parametrize(("share", "common"), [("encoder", 8), ("all", 12), ("nothing", 0)])
+@pytest.mark.parametrize(("share", "common"), [("encoder", 6), ("all", 10), ("nothing", 0)])
 def test_what_actor_and_critic_share(share, common):
-    kind = ALGORITHMS["ppo"]
-    loss = kind(
-        Box(0, 255, (3, 40, 40), np.uint8), Count.action_space, kind.Settings(device="cpu", share=share)
-    ).loss
+    loss = learner_and_job("ppo", Picture, share=share)[0].loss
     actor, critic = ({*loss.trunk.parameters(), *part.parameters()} for part in (loss.actor, loss.critic))
     assert len(actor & critic) == common
 
@@ -264,15 +261,14 @@ def test_stacked_images_beside_a_vector_train_the_cnn(algorithm):
 
 
 def test_warm_up_actions_are_uniform_in_the_envs_units_and_one_mapping_serves_both_phases():
-    kind, env = ALGORITHMS["td3"], paceline.make_env(Echo, seed=0)
-    agent = kind(env.observation_space, env.action_space, kind.Settings(device="cpu"))
+    env, (agent, _) = paceline.make_env(Echo, seed=0), learner_and_job("td3", Echo)
     collector = paceline.Collector(env, agent.policy, 10_000, warmup_steps=10_000)
     warm_up, acted = collector.collect(), collector.collect(100)
     assert warm_up["next_obs"].mean() == pytest.approx(15, abs=0.15) and warm_up[
         "next_obs"
     ].std() == pytest.approx(2.89, abs=0.1)
     for rollout in (warm_up, acted):
-        assert_close(15 + 5 * agent.loss.actions.to_raw(rollout["action"]), rollout["next_obs"])
+        assert_close(15 + 5 * agent.update.loss.actions.to_raw(rollout["action"]), rollout["next_obs"])
 
 
 def test_two_td3_runs_in_fresh_processes_are_the_same_bit_for_bit():

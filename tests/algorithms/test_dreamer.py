@@ -15,14 +15,14 @@ from torch.distributions import Categorical, Normal, kl_divergence
 from torch.testing import assert_close
 
 import paceline
-from paceline.algorithms.catalogue import ALGORITHMS
+from learners import learner_and_job
 from paceline.algorithms.dreamer.laprop import LaProp
 from paceline.algorithms.dreamer.sequences import as_observations
 from paceline.algorithms.dreamer.world import lambda_returns
 from paceline.nn.latent.layers import TwoHot
 from paceline.nn.latent.rssm import CategoricalLatent, GaussianLatent
 from paceline.nn.latent.senses import Decoder, Encoder
-from paceline.training.reporting.profiling import Phases
+from paceline.training import Batches
 from toys import Count, Masked, Picture, Steered, SteeredPicture
 
 BOTH = ["dreamer", "dreamer-v3"]
@@ -38,18 +38,19 @@ TINY = {
 TINY |= {"depth": 2, "device": "cpu", "warmup_steps": 32}
 
 
-class Counted:
-    """What `learn` needs of a run."""
-
-    updates, phases = 1000, Phases()
+def learn(agent, batch):
+    """From a batch whose actions are vectors already."""
+    as_in_replay = batch | {"action": agent.actions}
+    return agent.learn(Batches(as_in_replay, size=1, first=1001))
 
 
 def agent_and_batch(algorithm, end="trunc", **settings):
-    env, kind = paceline.make_env(functools.partial(Steered, 4, end), 3, seed=0), ALGORITHMS[algorithm]
-    torch.manual_seed(0)
-    agent = kind(env.observation_space, env.action_space, kind.Settings.read(TINY | settings))
+    source = functools.partial(Steered, 4, end)
+    agent, job = learner_and_job(algorithm, source, **TINY | {"collector": "async"} | settings)
+    env, agent.settings = paceline.make_env(source, 3, seed=0), job.settings
     batch = as_observations(paceline.Collector(env, None, 6).collect())  # 0 1 2 3 4 100 101
-    agent.policy.encoder.update(batch["obs"])
+    agent.calibrate(batch["obs"])
+    agent.actions = batch["action"]
     return agent, batch | {"action": agent.policy.actor.to_vector(batch["action"])}
 
 
@@ -244,7 +245,7 @@ def test_which_parameters_each_of_v3s_terms_reaches():
 def test_the_traced_update_does_what_the_eager_one_does(algorithm, pretend_cuda_graphs):
     def metrics(**settings):
         agent, batch = agent_and_batch(algorithm, **settings)
-        return [agent.learn(batch, Counted) for _ in range(3)]
+        return [learn(agent, batch) for _ in range(3)]
 
     assert_close(metrics(cuda_graph=True), metrics(), atol=1e-3, rtol=1e-3)
 
@@ -253,7 +254,7 @@ def test_the_traced_update_does_what_the_eager_one_does(algorithm, pretend_cuda_
 def test_20_native_steps_equal_20_eager_ones(algorithm, caplog):
     def outcome(**settings):
         agent, batch = agent_and_batch(algorithm, **settings)
-        metrics = [agent.learn(batch, Counted) for _ in range(20)]
+        metrics = [learn(agent, batch) for _ in range(20)]
         return metrics, agent.policy.state_dict(), agent.world.state_dict()
 
     assert_close(outcome(compile=True, compile_backend="native"), outcome(), atol=1e-4, rtol=1e-3)
@@ -279,7 +280,7 @@ def test_it_runs_under_autocast(algorithm):
     for layer in agent.world.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.register_forward_hook(lambda _, inputs, output: seen.add(output.dtype))
-    losses = [(torch.manual_seed(1), one.learn(batch, Counted)["world_loss"])[1] for one in (agent, exact)]
+    losses = [(torch.manual_seed(1), learn(one, batch)["world_loss"])[1] for one in (agent, exact)]
     assert_close(*losses, atol=0, rtol=0.1)
     assert seen == {torch.bfloat16}
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import paceline
 from paceline.nn import Categorical
-from paceline.training.loops.on_policy import minibatches
+from paceline.training import minibatches
 from toys import Masked, Picture, Reach
 
 
@@ -47,7 +47,9 @@ def test_the_loss_equals_numbers_worked_by_hand():
 
 def test_minibatches_have_one_shape_and_cover_only_the_valid_rows():
     rows = torch.tensor([0, 1, 2, 4, 5, 7, 8])
-    drawn = [batch["x"] for batch in minibatches({"x": torch.arange(10).view(5, 2)}, rows, 3, epochs=2)]
+    x = torch.arange(10).view(5, 2)
+    [batches] = minibatches({"x": x}, torch.isin(x, rows), 3, epochs=2)
+    drawn = [batch["x"] for batch in batches]
     assert [len(batch) for batch in drawn] == [3] * 6
     assert torch.equal(torch.cat(drawn[:3]).unique(), rows) and torch.equal(
         torch.cat(drawn[3:]).unique(), rows

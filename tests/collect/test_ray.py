@@ -14,6 +14,7 @@ import paceline
 from actors import Constant, Counter, Unpicklable
 from paceline.workers import ray_cluster
 from processes import run_python
+from runs import PQN
 from toys import Count, Drift, Faulty, Talk
 
 NODE = {"node_ip_address": "127.0.0.1", "resources": {"TPU": 0}, "num_gpus": 0}
@@ -138,7 +139,7 @@ def test_the_command_joins_a_cluster(cluster):
         "--out",
         "a",
     ]
-    done = run_python("-m", "paceline", "train", "ppo", "toys:Count", *flags)
+    done = run_python("-m", "paceline", "train", PQN, "toys:Count", *flags)
     assert done.returncode == 0 and "Evaluation return: 3 " in done.stdout, done.stderr
     assert paceline.evaluate_run("a", 1) == [3]
 

@@ -79,7 +79,7 @@ def test_a_loaded_policy_holds_its_normaliser_and_runs_in_a_fresh_process():
     torch.nn.init.ones_(policy.actor[0][0].weight)
     policy.encoder.update(torch.tensor([[98.0], [102]]))
     with checkpoints.writing(Path("run"), 1, None, None) as folder:
-        (folder / checkpoints.POLICY).write_bytes(policy_file.to_bytes(policy))
+        (folder / checkpoints.POLICY).write_bytes(policy_file.to_bytes(policy, unbounded, unbounded))
     script = (
         "import paceline; policy = paceline.load_policy('run'); print([policy([[104]]).item() for _ in 'ab'])"
     )
@@ -149,9 +149,9 @@ def test_the_preset_follows_the_env_and_shows_in_the_config(env, given, expected
 
 
 def test_every_preset_is_valid():
-    for agent in ALGORITHMS.values():
-        for preset in agent.Settings.PRESETS.values():
-            assert vars(agent.Settings.read(preset)).items() >= preset.items()
+    for algorithm in ALGORITHMS.values():
+        for preset in algorithm.settings.PRESETS.values():
+            assert algorithm.settings.read(preset).flat().items() >= preset.items()
     names = ["ALE/Pong-v5", "envpool/Pong-v5", "envpool/Hopper-v4", "dmc/cheetah-run", "envpool/CartPole-v1"]
     assert list(map(sources.family_of, names)) == ["atari", "atari", "mujoco", "mujoco", "classic"]
 

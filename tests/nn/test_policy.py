@@ -54,6 +54,15 @@ def assert_cpu_path_equals_torch(env, policy):
     assert_close(greedy["action"], policy.deterministic()(greedy["obs"]), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("source", ["CartPole-v1", "native/Pendulum-v1"])
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_with_layer_norm(source, activation):
+    env = paceline.make_env(source, 3, seed=0)
+    policy = opinionated(env, layer_norm=True, activation=activation)
+    assert sum(isinstance(module, torch.nn.LayerNorm) for module in policy.modules()) == 2
+    assert_cpu_path_equals_torch(env, policy)
+
+
 @pytest.mark.parametrize("space", ACTION_SPACES, ids=str)
 def test_every_action_space(space):
     env = paceline.make_env(lambda: Echo(space), 3, seed=0)  # it raises at an action outside the space

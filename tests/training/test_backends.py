@@ -1,6 +1,5 @@
 """Which backend a run takes, and what it does when that fails."""
 
-import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +53,7 @@ def test_the_plan_decides(given, space, with_compiler, without, monkeypatch):
 
 def test_native_off_the_cpu_and_unknown_backends_are_explained():
     with pytest.raises(paceline.UsageError, match="--device cpu, or --compile-backend auto"):
-        backends.chosen(dataclasses.replace(SACSettings(), device="cuda", compile_backend="native"), VECTOR)
+        backends.chosen(SACSettings.read({"device": "cuda", "compile_backend": "native"}), VECTOR)
     with pytest.raises(paceline.UsageError, match="Did you mean native"):
         paceline.train("sac", "Pendulum-v1", compile_backend="nativ")
     assert not Path("runs").exists()

@@ -13,7 +13,7 @@ def test_a_profile_names_the_phases_and_changes_no_result(capsys):
     profiled = paceline.train("sac", "Pendulum-v1", out="a", profile=True, profile_shapes=True, **settings)
     events = json.loads(Path("a/profile/learner.json").read_text())["traceEvents"]
     counts = collections.Counter(event["name"] for event in events)
-    assert [counts[name] for name in ("collect", "policy", "env", "sample", "update")] == [3, 24, 24, 24, 24]
+    assert [counts[name] for name in ("collect", "policy", "env", "sample", "update")] == [3, 24, 24, 3, 3]
     assert any("Input Dims" in event.get("args", {}) for event in events)
     assert "Learning is the limit" in capsys.readouterr().err
     assert profiled.returns == paceline.train("sac", "Pendulum-v1", out="b", **settings).returns

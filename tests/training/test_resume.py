@@ -16,12 +16,14 @@ import numpy as np
 import pytest
 import torch
 
+import outsiders
 import paceline
+from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.cli import main
 from paceline.replay.increments import Increments
 from paceline.store import checkpoints
 from paceline.training.signals import StopRequests
-from paceline.training.trainer import Run
+from paceline.training.trainer import Trainer
 from runs import RUNS, outcome, prepared
 from toys import Count, Drift, Faulty
 
@@ -39,25 +41,36 @@ def train(name, out, **more):
 
 def train_until(fraction, name, out, **more):
     """As if killed: nothing is saved on the way out."""
-    advance, save = Run.advance, Run.save
+    advance, save = Trainer.advance, Trainer.save
 
     def dying(run, *report):
         advance(run, *report)
-        if run.step >= fraction * run.settings.steps:
+        if run.step >= fraction * run._run.steps:
             raise Died
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Died):
-        patch.setattr(Run, "advance", dying)
-        patch.setattr(Run, "save", lambda run, whole=True: whole and save(run))
+        patch.setattr(Trainer, "advance", dying)
+        patch.setattr(Trainer, "save", lambda run, whole=True: whole and save(run))
         train(name, out, **more)
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_it_ends_as_an_unbroken_run_does(name, caplog):
+def test_every_learner_resumes_as_if_unbroken_and_exports_its_policy(name, caplog):
     unbroken = train(name, "a")
     train_until(0.55, name, "b")
     assert paceline.resume("b", quiet=True).returns == unbroken.returns
     assert outcome("b") == outcome("a") and "fresh" not in caplog.text
+
+    policy = unbroken.policy
+    paceline.export("b", "p.pt2", policy=outsiders.Linear if "outsiders" in RUNS[name][0] else None)
+    samples = [policy.observation_space.sample() for _ in range(9)]
+    inputs = [paceline.map_leaves(lambda *rows: torch.from_numpy(np.array(rows)), *samples)]
+    inputs += [policy.initial_state(9)] if hasattr(policy, "initial_state") else []
+    torch.testing.assert_close(torch.export.load("p.pt2").module()(*inputs), policy(*inputs))
+
+
+def test_no_built_in_algorithm_is_left_out_of_that():
+    assert ALGORITHMS.keys() <= {algorithm for algorithm, _, _ in RUNS.values()}
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,16 @@
 """Settings from keywords and from files as people write them."""
 
-import dataclasses
 from pathlib import Path
 
 import pytest
 
 import paceline
-from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.algorithms.ppo import PPOSettings
+from paceline.experiments.lookup import with_code_named
 from paceline.store.config_file import config_text, read_config
 
 CLEAN = "steps: 100000\nlr: 0.0003\nhidden: [32, 16]\nanneal_lr: false\n"
-EXPECTED = PPOSettings(steps=100_000, lr=3e-4, hidden=(32, 16), anneal_lr=False)
+EXPECTED = PPOSettings.read({}).changed(steps=100_000, lr=3e-4, hidden=(32, 16), anneal_lr=False)
 
 
 def from_file(content):
@@ -76,14 +75,11 @@ def test_settings_survive_being_written_and_text_stays_text():
         "h": "é: #",
         "i": "None",
     }
-    settings = dataclasses.replace(EXPECTED, env_kwargs=arguments, max_grad_norm=None, seed=2**63)
-    assert from_file(config_text(dataclasses.asdict(settings))) == settings
-    assert from_file(r'{"env_kwargs": {"a": "\ud83d\udd27"}}').env_kwargs == {"a": "\U0001f527"}
-    assert from_file("env_kwargs: {a: no, b: 010, c: 3e-4}").env_kwargs == {"a": "no", "b": "010", "c": 3e-4}
-
-
-@pytest.mark.parametrize("agent", ALGORITHMS.values(), ids=ALGORITHMS)
-def test_each_default_is_that_of_the_nearest_class(agent):
-    """A dataclass with two bases takes a field from the first, even where that only inherited it."""
-    settings = vars(agent.Settings())
-    assert {name: getattr(agent.Settings, name, {}) for name in settings} == settings
+    settings = EXPECTED.changed(env_kwargs=arguments, max_grad_norm=None, seed=2**63)
+    assert from_file(config_text(with_code_named(settings))) == settings
+    assert from_file(r'{"env_kwargs": {"a": "\ud83d\udd27"}}').run.env.env_kwargs == {"a": "\U0001f527"}
+    assert from_file("env_kwargs: {a: no, b: 010, c: 3e-4}").run.env.env_kwargs == {
+        "a": "no",
+        "b": "010",
+        "c": 3e-4,
+    }

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from gymnasium.spaces import Box
 
-from paceline.algorithms.catalogue import find_algorithm
+from paceline.algorithms.catalogue import ALGORITHMS
 
 STORED = yaml.safe_load((Path(__file__).parents[1] / "stored" / "settings-1.yaml").read_text())
 CASES = [
@@ -29,9 +29,8 @@ OBSERVATIONS = {
 
 def resolve(algorithm, env, given):
     """What `train` would write to config.yaml. Nothing else in this file knows how settings are built."""
-    kind = find_algorithm(algorithm).Settings
-    settings = kind.read(kind.defaults(given, env, "cpu") | given).resolved(OBSERVATIONS[env])
-    return {name: getattr(settings, name) for name in settings.described()}
+    settings = ALGORITHMS[algorithm].settings.for_new_run(given, env, "cpu")
+    return settings.resolved(OBSERVATIONS[env]).flat()
 
 
 @pytest.mark.parametrize(("algorithm", "case"), CASES)

@@ -1,19 +1,49 @@
 """Advantage actor-critic, the synchronous form of Mnih et al. (2016): one update on each rollout."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from gymnasium import Space
 from torch import Tensor
 
-from paceline.algorithms.policy_gradient import AdvantageSettings, PolicyGradientAgent, PolicyGradientLoss
-from paceline.collect.columns import Rollout
-from paceline.update.optimizers import RMSprop
+from paceline import ActorCritic, Algorithm, PolicyGradientLoss
+from paceline.settings import (
+    ActorCriticSettings,
+    AdvantageSettings,
+    CollectSettings,
+    NetSettings,
+    RunSettings,
+    Settings,
+    group,
+    setting,
+)
+from paceline.training import (
+    Batch,
+    Batches,
+    Job,
+    LinearRates,
+    Metrics,
+    OnPolicyLoop,
+    RMSprop,
+    Stateful,
+    minibatches,
+)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class A2CSettings(AdvantageSettings):
+class A2CLoss(PolicyGradientLoss):
+    """-mean(A log pi(a)) + value_coef mean((V - target)^2) - entropy_coef H
+
+    The batch also holds `advantage`.
+    """
+
+    def _policy_terms(self, log_prob: Tensor, value: Any, batch: Batch) -> Metrics:
+        return {"policy_loss": -batch["advantage"] * log_prob}
+
+
+@dataclass(frozen=True)
+class A2CSettings(Settings):
+    """A2C."""
+
     PRESETS: ClassVar = {
         "mujoco": {"steps": 1_000_000, "lr": 7e-4, "log_std": -0.7},
         "atari": {
@@ -29,28 +59,42 @@ class A2CSettings(AdvantageSettings):
         },
     }
 
-    steps: int = 200_000
-    rollout_steps: int = 8
-    lr: float = 1e-3
+    run: RunSettings = group(steps=200_000)
+    net: NetSettings = group(anneal_lr=True, max_grad_norm=0.5)
+    collect: CollectSettings = group(rollout_steps=8, max_lag=2)
+    actor_critic: ActorCriticSettings = group()
+    advantage: AdvantageSettings = group()
+    loss: type[A2CLoss] = setting(A2CLoss, "file.py:name, a class to use in place of A2CLoss", code=True)
 
 
-class A2CLoss(PolicyGradientLoss):
-    """-mean(A log pi(a)) + value_coef mean((V - target)^2) - entropy_coef H
+class A2C:
+    def __init__(self, settings: A2CSettings, job: Job) -> None:
+        self.settings, net = settings, settings.net
+        self.model = model = ActorCritic(settings, job)
+        self.policy = model.policy
+        self.loss = settings.loss(
+            model.actor, model.critic, model.trunk, memory=model.memory, **model.weights
+        )
+        optimizer = RMSprop(self.loss.parameters(), net.lr, eps=1e-5, foreach=True)
+        self.update = job.update(self.loss, optimizer, max_grad_norm=net.max_grad_norm)
+        self.rates = LinearRates(optimizer, net.anneal_lr)
+        self.parts: dict[str, Stateful] = {
+            "update": self.update,
+            "reward_normalizer": model.reward_normalizer,
+        }
 
-    The batch also holds `advantage`.
-    """
+    def calibrate(self, obs: Any) -> None:
+        self.policy.encoder.update(obs)
 
-    def _policy_terms(self, log_prob: Tensor, value: Any, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {"policy_loss": -batch["advantage"] * log_prob}
+    def schedule(self, remaining: float) -> dict[str, float]:
+        return self.rates.set(remaining)
+
+    def batches(self, rollout: Batch) -> Iterator[Batches]:
+        data = self.model.advantages(rollout, self.update)
+        return minibatches(data, rollout["valid"], sequence_length=self.model.sequence_length)
+
+    def learn(self, batches: Batches) -> Metrics:
+        return batches.feed(self.update)
 
 
-class A2C(PolicyGradientAgent):
-    Settings = A2CSettings
-
-    def __init__(self, observation_space: Space, action_space: Space, settings: A2CSettings) -> None:
-        super().__init__(observation_space, action_space, settings)
-        loss = A2CLoss(**self.networks())
-        self.learn_with(loss, RMSprop(loss.parameters(), settings.lr, eps=1e-5, foreach=True))
-
-    def batches(self, rollout: Rollout) -> Iterator[Mapping[str, Any]]:
-        return self.shuffled(rollout, size=None, epochs=1)
+a2c = Algorithm(A2CSettings, A2C, OnPolicyLoop)

@@ -1,41 +1,20 @@
 """Conservative Q-learning (Kumar et al. 2020): SAC on a dataset, with values outside it pushed down."""
 
-import dataclasses
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline import tree
-from paceline.algorithms.q_learning import MUJOCO, AnyCritics, Batch, chosen
-from paceline.algorithms.sac import SACLoss, SoftAgent, SoftSettings
-from paceline.nn import Categorical
-from paceline.nn.policy import obeying_mask
-from paceline.settings.fields import setting
-from paceline.training.transitions import OfflineAgent, OfflineSettings
+from paceline import Algorithm, SACLoss, map_leaves
+from paceline.nn import Categorical, obeying_mask
+from paceline.settings import DatasetSettings, NetSettings, RunSettings, Settings, group, setting
+from paceline.training import Adam, Batch, Batches, Job, LinearRates, Metrics, OfflineLoop
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class CQLSettings(SoftSettings, OfflineSettings):
-    PRESETS: ClassVar = {
-        "mujoco": MUJOCO
-        | {"hidden": (256, 256, 256), "actor_lr": 1e-4, "alpha": 1.0, "penalty": 5.0, "samples": 10},
-        "atari": {
-            "steps": 1_000_000,
-            "hidden": (),
-            "batch_size": 32,
-            "lr": 1e-4,
-            "penalty": 1.0,
-            "normalize_reward": False,
-        },
-    }
-
-    steps: int = 20_000
-    hidden: tuple[int, ...] = (64, 64)
-    penalty: float = setting(0.5, "the weight of the conservative term", least=0)
-    samples: int = setting(4, "continuous actions drawn for it from each of its three sources", least=1)
+_MUJOCO = {"hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "normalize_reward": False}
 
 
 class CQLLoss(SACLoss):
@@ -50,7 +29,7 @@ class CQLLoss(SACLoss):
     def __init__(
         self,
         actor: nn.Module,
-        critics: AnyCritics,
+        critics: nn.Module | Sequence[nn.Module],
         action_space: Space,
         trunk: nn.Module | None = None,
         *,
@@ -62,7 +41,7 @@ class CQLLoss(SACLoss):
         super().__init__(actor, critics, action_space, trunk, alpha=alpha, target_entropy=target_entropy)
         self.penalty, self.samples = penalty, samples
 
-    def _critic_term(self, batch: Batch, features: Any, alpha: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def _critic_term(self, batch: Batch, features: Any, alpha: Tensor) -> tuple[Tensor, Metrics]:
         raw = self.actions.to_raw(batch["action"])
         with torch.no_grad():
             successors, target_successors = self._next_features(batch)
@@ -72,7 +51,7 @@ class CQLLoss(SACLoss):
             )
         if self.discrete:
             every = self._values(self.critics, features, None)
-            values = chosen(every, raw)
+            values = self._chosen(every, raw)
             soft_maximum = torch.stack(
                 [obeying_mask(Categorical(x), batch["obs"]).logits for x in every]
             ).logsumexp(-1)
@@ -82,7 +61,7 @@ class CQLLoss(SACLoss):
                     self._policy(features, batch["obs"]), next_policy, raw
                 )
             actions = torch.cat([raw[None], proposals])
-            repeated = tree.map_leaves(lambda x: x.expand(len(actions), *x.shape).flatten(0, 1), features)
+            repeated = map_leaves(lambda x: x.expand(len(actions), *x.shape).flatten(0, 1), features)
             every = self._values(self.critics, repeated, actions.flatten(0, 1)).unflatten(
                 1, actions.shape[:2]
             )
@@ -99,9 +78,76 @@ class CQLLoss(SACLoss):
         return torch.cat([actions for actions, _ in drawn]), torch.cat([density for _, density in drawn])
 
 
-class CQL(SoftAgent, OfflineAgent):
-    Settings = CQLSettings
+@dataclass(frozen=True)
+class CQLSettings(Settings):
+    """CQL."""
 
-    def __init__(self, observation_space: Space, action_space: Space, settings: CQLSettings) -> None:
-        super().__init__(observation_space, action_space, settings)
-        self.assemble(CQLLoss, critics=2, penalty=settings.penalty, samples=settings.samples)
+    PRESETS: ClassVar = {
+        "mujoco": _MUJOCO
+        | {
+            "steps": 1_000_000,
+            "hidden": (256,) * 3,
+            "actor_lr": 1e-4,
+            "alpha": 1.0,
+            "penalty": 5.0,
+            "samples": 10,
+        },
+        "atari": {
+            "steps": 1_000_000,
+            "hidden": (),
+            "batch_size": 32,
+            "lr": 1e-4,
+            "penalty": 1.0,
+            "normalize_reward": False,
+        },
+    }
+
+    run: RunSettings = group(steps=20_000)
+    net: NetSettings = group(activation="relu")
+    offline: DatasetSettings = group()
+    penalty: float = setting(0.5, "the weight of the conservative term", least=0)
+    samples: int = setting(4, "continuous actions drawn for it from each of its three sources", least=1)
+    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
+    actor_lr: float | None = setting(None, "the actor's learning rate; auto is lr", least=0)
+    alpha: float = setting(0.2, "the temperature, which weighs the entropy, at first", above=0)
+    learn_alpha: bool = setting(True, "tune it so as to hold the target entropy")
+    target_entropy: float | None = setting(
+        None, "auto is minus the action's size, or half the most that the legal Discrete actions allow"
+    )
+    loss: type[CQLLoss] = setting(CQLLoss, "file.py:name, a class to use in place of CQLLoss", code=True)
+
+
+class CQL:
+    def __init__(self, settings: CQLSettings, job: Job) -> None:
+        net = settings.net
+        self.policy = policy = job.policy(net, head="default" if job.discrete else "squashed")
+        loss = settings.loss(
+            policy.actor[0],
+            policy.new_critics(2),
+            job.action_space,
+            policy.encoder,
+            alpha=settings.alpha,
+            target_entropy=settings.target_entropy,
+            penalty=settings.penalty,
+            samples=settings.samples,
+        )
+        loss.log_alpha.requires_grad_(settings.learn_alpha)
+        actor_lr = net.lr if settings.actor_lr is None else settings.actor_lr
+        adam = Adam(([loss.critics, loss.trunk, loss.log_alpha], net.lr), ([loss.actor], actor_lr))
+        self.update = job.update(
+            loss, adam, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
+        )
+        self.rates = LinearRates(adam, net.anneal_lr)
+        self.parts = {"update": self.update}
+
+    def calibrate(self, obs: Any) -> None:
+        self.policy.encoder.update(obs)
+
+    def schedule(self, remaining: float) -> dict[str, float]:
+        return self.rates.set(remaining)
+
+    def learn(self, batches: Batches) -> Metrics:
+        return batches.feed(self.update)
+
+
+cql = Algorithm(CQLSettings, CQL, OfflineLoop, CQLLoss.ACTIONS)

@@ -1,29 +1,37 @@
 """Deep deterministic policy gradient (Lillicrap et al. 2016), exploring with Gaussian noise."""
 
 import copy
-import dataclasses
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline import tree
-from paceline.algorithms.q_learning import MUJOCO, AnyCritics, Batch, QLoss, critics_for
-from paceline.nn import StochasticPolicy
-from paceline.nn.stand_ins import frozen
-from paceline.settings.fields import setting
-from paceline.training.transitions import OffPolicyAgent, OffPolicySettings
-from paceline.update.optimizers import Adam
+from paceline import Algorithm, QLoss, map_leaves
+from paceline.nn import frozen
+from paceline.settings import (
+    CollectSettings,
+    NetSettings,
+    ReplaySettings,
+    RunSettings,
+    Settings,
+    group,
+    setting,
+)
+from paceline.training import (
+    Adam,
+    Batch,
+    Batches,
+    Job,
+    LinearRates,
+    Metrics,
+    ReplayLoop,
+)
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DDPGSettings(OffPolicySettings):
-    PRESETS: ClassVar = {"mujoco": MUJOCO | {"warmup_steps": 25_000, "noise": 0.1}}
-
-    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
-    noise: float = setting(0.2, "the deviation of exploration, where actions' bounds are -1 and 1", above=0)
+_MUJOCO = {"hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "normalize_reward": False}
 
 
 class DDPGLoss(QLoss):
@@ -33,10 +41,15 @@ class DDPGLoss(QLoss):
     `actor` maps features to actions between -1 and 1.
     """
 
-    ACTIONS = ("bounded Box",)
+    ACTIONS: tuple[str, ...] = ("bounded Box",)
+    first_critic: Tensor
 
     def __init__(
-        self, actor: nn.Module, critics: AnyCritics, action_space: Space, trunk: nn.Module | None = None
+        self,
+        actor: nn.Module,
+        critics: nn.Module | Sequence[nn.Module],
+        action_space: Space,
+        trunk: nn.Module | None = None,
     ) -> None:
         super().__init__(critics, action_space, trunk)
         self.actor, self.target_actor = actor, copy.deepcopy(actor).requires_grad_(False)
@@ -46,7 +59,7 @@ class DDPGLoss(QLoss):
     def targets(self) -> list[tuple[nn.Module, nn.Module]]:
         return [*super().targets, (self.actor, self.target_actor)]
 
-    def forward(self, batch: Batch, actor: bool = True) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward(self, batch: Batch, actor: bool = True) -> tuple[Tensor, Metrics]:
         with torch.no_grad():
             successors = self._target_features(batch["next_obs"])
             next_value = self._values(self.target_critics, successors, self._next_action(successors)).amin(0)
@@ -56,35 +69,53 @@ class DDPGLoss(QLoss):
         if not actor:
             return metrics["critic_loss"], metrics
 
-        features, members = (
-            tree.map_leaves(Tensor.detach, features),
-            self.first_critic if len(values) > 1 else None,
-        )
+        features = map_leaves(Tensor.detach, features)
+        members = self.first_critic if len(values) > 1 else None
         with frozen(self.critics):
-            actor_loss = -self._values(self.critics, features, self.actor(features), members).mean()  # type: ignore[arg-type]
+            actor_loss = -self._values(self.critics, features, self.actor(features), members).mean()
         return metrics["critic_loss"] + actor_loss, metrics | {"actor_loss": actor_loss}
 
     def _next_action(self, features: Any) -> Tensor:
+        """The raw action that the target is the value of."""
         return self.target_actor(features)
 
 
-class DDPG(OffPolicyAgent):
-    Settings = DDPGSettings
-    ACTIONS = DDPGLoss.ACTIONS
+@dataclass(frozen=True)
+class DDPGSettings(Settings):
+    """DDPG."""
 
-    def __init__(self, observation_space: Space, action_space: Space, settings: DDPGSettings) -> None:
-        super().__init__(observation_space, action_space, settings)
-        options: dict[str, Any] = settings.policy_options() | {
-            "head": "bounded_mean",
-            "log_std": math.log(settings.noise),
-        }
-        self.policy = StochasticPolicy(observation_space, action_space, **options)
-        loss = self.make_loss(nn.Sequential(self.policy.actor[0], nn.Tanh()))
-        self.learn_with(
-            loss, Adam(([loss.actor, loss.critics, loss.trunk], settings.lr)), loss.targets, settings.tau
-        )
+    PRESETS: ClassVar = {"mujoco": _MUJOCO | {"steps": 1_000_000, "warmup_steps": 25_000, "noise": 0.1}}
 
-    def make_loss(self, actor: nn.Module) -> DDPGLoss:
-        return DDPGLoss(
-            actor, critics_for(self.policy, self.settings, 1), self.action_space, self.policy.encoder
+    run: RunSettings = group(steps=50_000, num_envs=1)
+    net: NetSettings = group(hidden=(128, 128), activation="relu")
+    collect: CollectSettings = group(rollout_steps=8)
+    replay: ReplaySettings = group()
+    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
+    noise: float = setting(0.2, "the deviation of exploration, where actions' bounds are -1 and 1", above=0)
+    loss: type[DDPGLoss] = setting(DDPGLoss, "file.py:name, a class to use in place of DDPGLoss", code=True)
+
+
+class DDPG:
+    def __init__(self, settings: DDPGSettings, job: Job) -> None:
+        net = settings.net
+        self.policy = policy = job.policy(net, head="bounded_mean", log_std=math.log(settings.noise))
+        actor = nn.Sequential(policy.actor[0], nn.Tanh())
+        loss = settings.loss(actor, policy.new_critics(1), job.action_space, policy.encoder)
+        adam = Adam(([loss.actor, loss.critics, loss.trunk], net.lr))
+        self.update = job.update(
+            loss, adam, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
         )
+        self.rates = LinearRates(adam, net.anneal_lr)
+        self.parts = {"update": self.update}
+
+    def calibrate(self, obs: Any) -> None:
+        self.policy.encoder.update(obs)
+
+    def schedule(self, remaining: float) -> dict[str, float]:
+        return self.rates.set(remaining)
+
+    def learn(self, batches: Batches) -> Metrics:
+        return batches.feed(self.update)
+
+
+ddpg = Algorithm(DDPGSettings, DDPG, ReplayLoop, DDPGLoss.ACTIONS)

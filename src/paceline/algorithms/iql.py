@@ -1,39 +1,20 @@
 """Implicit Q-learning (Kostrikov et al. 2022), which values only the actions that are in the dataset."""
 
-import dataclasses
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline import spaces, tree
-from paceline.algorithms.q_learning import MUJOCO, AnyCritics, Batch, QLoss, critics_for
-from paceline.errors import UsageError
-from paceline.nn import MLP, StochasticPolicy
-from paceline.nn.networks import widened
-from paceline.nn.policy import obeying_mask
-from paceline.settings.fields import setting
-from paceline.training.transitions import OfflineAgent, OfflineSettings
-from paceline.update.optimizers import Adam
+from paceline import Algorithm, QLoss, UsageError, map_leaves
+from paceline.nn import obeying_mask, widened
+from paceline.settings import DatasetSettings, NetSettings, RunSettings, Settings, group, setting
+from paceline.training import Adam, Batch, Batches, Job, LinearRates, Metrics, OfflineLoop
 
 _MAX_WEIGHT = 100.0
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class IQLSettings(OfflineSettings):
-    PRESETS: ClassVar = {
-        "mujoco": MUJOCO | {"normalize_reward": True, "anneal_lr": False, "expectile": 0.7, "beta": 3.0},
-        "atari": {"steps": 1_000_000, "hidden": (), "batch_size": 32, "lr": 1e-4, "normalize_reward": False},
-    }
-
-    anneal_lr: bool = True
-    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
-    expectile: float = setting(
-        0.8, "which expectile of the data's action values a state is worth", above=0, most=1
-    )
-    beta: float = setting(10.0, "how sharply the actor prefers the better actions in the data", least=0)
 
 
 class IQLLoss(QLoss):
@@ -44,13 +25,13 @@ class IQLLoss(QLoss):
         actor:           -mean(min(exp(beta u), 100) log pi(a | s))
 
     `value` maps features to one number. `actor` maps them to logits, or to a distribution over raw actions.
-    For the rest, see `DDPGLoss`.
+    For the rest, see `QLoss`.
     """
 
     def __init__(
         self,
         actor: nn.Module,
-        critics: AnyCritics,
+        critics: nn.Module | Sequence[nn.Module],
         value: nn.Module,
         action_space: Space,
         trunk: nn.Module | None = None,
@@ -61,9 +42,9 @@ class IQLLoss(QLoss):
         super().__init__(critics, action_space, trunk)
         self.actor, self.value, self.expectile, self.beta = actor, value, expectile, beta
 
-    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
         features, raw = self.trunk(batch["obs"]), self.actions.to_raw(batch["action"])
-        fixed = tree.map_leaves(Tensor.detach, features)
+        fixed = map_leaves(Tensor.detach, features)
         with torch.no_grad():
             target_features = fixed if self.target_trunk is None else self.target_trunk(batch["obs"])
             worth = self._values(self.target_critics, target_features, raw).amin(0)
@@ -87,24 +68,50 @@ class IQLLoss(QLoss):
         return metrics["critic_loss"] + value_loss + actor_loss, metrics
 
 
-class IQL(OfflineAgent):
-    Settings = IQLSettings
-    ACTIONS = IQLLoss.ACTIONS
+@dataclass(frozen=True)
+class IQLSettings(Settings):
+    """IQL."""
 
-    def __init__(self, observation_space: Space, action_space: Space, settings: IQLSettings) -> None:
-        super().__init__(observation_space, action_space, settings)
-        options: dict[str, Any] = settings.policy_options() | {
-            "head": "default" if spaces.choices(action_space) else "bounded_mean"
-        }
-        self.policy = policy = StochasticPolicy(observation_space, action_space, **options)
-        loss = IQLLoss(
-            policy.actor,
-            critics_for(policy, settings, 2),
-            MLP(policy.encoder.size, 1, settings.hidden, settings.activation, 0.01),
-            action_space,
-            policy.encoder,
-            expectile=settings.expectile,
-            beta=settings.beta,
+    PRESETS: ClassVar = {
+        "mujoco": {"steps": 1_000_000, "hidden": (256, 256), "batch_size": 256, "lr": 3e-4}
+        | {"anneal_lr": False, "expectile": 0.7, "beta": 3.0},
+        "atari": {"steps": 1_000_000, "hidden": (), "batch_size": 32, "lr": 1e-4, "normalize_reward": False},
+    }
+
+    run: RunSettings = group(steps=30_000)
+    net: NetSettings = group(hidden=(128, 128), activation="relu", anneal_lr=True)
+    offline: DatasetSettings = group()
+    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
+    expectile: float = setting(
+        0.8, "which expectile of the data's action values a state is worth", above=0, most=1
+    )
+    beta: float = setting(10.0, "how sharply the actor prefers the better actions in the data", least=0)
+    loss: type[IQLLoss] = setting(IQLLoss, "file.py:name, a class to use in place of IQLLoss", code=True)
+
+
+class IQL:
+    def __init__(self, settings: IQLSettings, job: Job) -> None:
+        net = settings.net
+        self.policy = policy = job.policy(net, head="default" if job.discrete else "bounded_mean")
+        networks = policy.actor, policy.new_critics(2), policy.new_mlp(1, output_gain=0.01)
+        loss = settings.loss(
+            *networks, job.action_space, policy.encoder, expectile=settings.expectile, beta=settings.beta
         )
-        optimizer = Adam(([loss.actor, loss.critics, loss.value, loss.trunk], settings.lr))
-        self.learn_with(loss, optimizer, loss.targets, settings.tau)
+        adam = Adam(([*networks, policy.encoder], net.lr))
+        self.update = job.update(
+            loss, adam, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
+        )
+        self.rates = LinearRates(adam, net.anneal_lr)
+        self.parts = {"update": self.update}
+
+    def calibrate(self, obs: Any) -> None:
+        self.policy.encoder.update(obs)
+
+    def schedule(self, remaining: float) -> dict[str, float]:
+        return self.rates.set(remaining)
+
+    def learn(self, batches: Batches) -> Metrics:
+        return batches.feed(self.update)
+
+
+iql = Algorithm(IQLSettings, IQL, OfflineLoop, IQLLoss.ACTIONS)

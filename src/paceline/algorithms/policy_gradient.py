@@ -1,73 +1,17 @@
-"""What PPO, A2C and REINFORCE share: an actor beside a critic, and the advantages that the critic gives."""
+"""What policy gradient methods are built from: the base of their losses, and an actor beside a critic."""
 
-import dataclasses
-import math
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, Self
+from typing import Any
 
 import torch
-from gymnasium import Space
 from torch import Tensor, nn
 
 from paceline import tree
-from paceline.collect.columns import Rollout
 from paceline.errors import UsageError
-from paceline.nn import (
-    MLP,
-    Categorical,
-    ObservationEncoder,
-    RecurrentPolicy,
-    RewardNormalizer,
-    StochasticPolicy,
-)
-from paceline.nn.networks import widened
-from paceline.nn.policy import obeying_mask
+from paceline.nn import MLP, Categorical, ObservationEncoder, RewardNormalizer, obeying_mask, widened
 from paceline.returns import gae, vtrace
-from paceline.settings.fields import setting
-from paceline.training.agent import NetworkSettings
-from paceline.training.loops.on_policy import OnPolicyAgent, minibatches, sequence_minibatches, valid_rows
-from paceline.training.task import OnlineSettings
-
-_LONGEST_AUTO_SEQUENCE = 16
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PolicyGradientSettings(NetworkSettings, OnlineSettings):
-    anneal_lr: bool = True
-    max_grad_norm: float | None = 0.5
-    max_lag: int | None = setting(2, "rounds of updates by which async rollouts may lag", least=1)
-    entropy_coef: float = setting(0.0, "the weight of the entropy bonus", least=0)
-    value_coef: float = setting(0.5, "the weight of the value loss", least=0)
-    log_std: float = setting(0.0, "continuous actions' initial log deviation; their bounds are -1 and 1")
-    share: Literal["encoder", "all", "nothing"] = setting(
-        "encoder", "what actor and critic share: the encoder, all but their last layers, or nothing"
-    )
-
-    @property
-    def planned_updates(self) -> int:
-        return math.ceil(self.steps / (self.num_envs * self.rollout_steps))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class AdvantageSettings(PolicyGradientSettings):
-    lam: float = setting(0.95, "GAE's lambda", least=0, most=1)
-    recurrent: Literal["gru", "lstm"] | None = setting(None, "give the policy a memory: gru or lstm")
-    memory_size: int = setting(64, "that memory's units", least=1)
-    sequence_length: int | None = setting(
-        None, "steps that its gradient flows through; it divides rollout_steps, and auto is up to 16", least=1
-    )
-
-    def resolved(self, observation_space: Space) -> Self:
-        length = self.sequence_length
-        if self.recurrent and self.share == "nothing":
-            raise UsageError(
-                "Actor and critic read one memory, so with recurrent, share must be encoder or all."
-            )
-        if self.recurrent and length is None:
-            length = max(n for n in range(1, _LONGEST_AUTO_SEQUENCE + 1) if self.rollout_steps % n == 0)
-        if self.recurrent and length and self.rollout_steps % length:
-            raise UsageError(f"sequence_length, {length}, must divide rollout_steps, {self.rollout_steps}.")
-        return dataclasses.replace(super().resolved(observation_space), sequence_length=length)
+from paceline.settings import ActorCriticSettings, AdvantageSettings, CollectSettings, NetSettings, Settings
+from paceline.training import Batch, Job, Metrics
+from paceline.update.update import Update
 
 
 class PolicyGradientLoss(nn.Module):
@@ -98,9 +42,9 @@ class PolicyGradientLoss(nn.Module):
         self.actor, self.critic, self.trunk = actor, critic, nn.Identity() if trunk is None else trunk
         self.memory, self.value_coef, self.entropy_coef = memory, value_coef, entropy_coef
 
-    def forward(self, batch: Mapping[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
-        features, _ = self.features(batch)
-        log_prob, distribution = self.log_prob(features, batch)
+    def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        features, _ = _features(self, batch)
+        log_prob, distribution = _log_prob(self.actor, features, batch)
         shapes = {key: list(batch[key].shape) for key in ("log_prob", "advantage", "target") if key in batch}
         if any(shape != list(log_prob.shape) for shape in shapes.values()):
             raise UsageError(
@@ -110,7 +54,7 @@ class PolicyGradientLoss(nn.Module):
         terms = self._policy_terms(log_prob, value, batch) | {"entropy": distribution.entropy()}
         if value is not None:
             terms["value_loss"] = (value - batch["target"]).square()
-        metrics = {name: mean_of(term, batch) for name, term in terms.items()}
+        metrics = {name: self._mean(term, batch) for name, term in terms.items()}
 
         loss = metrics["policy_loss"]
         if value is not None:
@@ -119,138 +63,116 @@ class PolicyGradientLoss(nn.Module):
             loss = loss.sub(metrics["entropy"], alpha=self.entropy_coef)
         return loss, metrics
 
-    def _policy_terms(self, log_prob: Tensor, value: Any, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+    def _policy_terms(self, log_prob: Tensor, value: Any, batch: Batch) -> Metrics:
         """For each row, `policy_loss` and whatever else is to be reported."""
         raise NotImplementedError
 
-    def features(self, batch: Mapping[str, Any]) -> tuple[Any, Any]:
-        """The features, and with a memory its state after each step."""
-        features = self.trunk(batch["obs"])
-        return (
-            (features, None)
-            if self.memory is None
-            else self.memory(features, batch["state"][0], batch["first"])
+    def _mean(self, values: Tensor, batch: Batch) -> Tensor:
+        """Over the rows that count."""
+        if "valid" not in batch:
+            return values.mean()
+        return torch.where(batch["valid"], values, 0).sum() / batch["valid"].sum().clamp(min=1)
+
+
+class ActorCritic:
+    """A policy and a critic as `NetSettings`, `ActorCriticSettings` and any `AdvantageSettings` describe."""
+
+    def __init__(self, settings: Settings, job: Job) -> None:
+        self._settings = settings
+        net, own = settings.require(NetSettings), settings.require(ActorCriticSettings)
+        advantage = settings.find(AdvantageSettings)
+        cell = {"cell": advantage.recurrent, "memory_size": advantage.memory_size} if advantage else {}
+        self.policy = policy = job.policy(net, log_std=own.log_std, **cell if cell.get("cell") else {})
+        """What acts."""
+        self.reward_normalizer = RewardNormalizer(settings.run.num_envs, net.gamma)
+        """One of the learner's parts."""
+        self.weights: dict[str, Any] = {"value_coef": own.value_coef, "entropy_coef": own.entropy_coef}
+        """A loss's `value_coef` and `entropy_coef`."""
+        self.memory: nn.Module | None = getattr(policy, "recurrent", None)
+        """This, `actor`, `critic` and `trunk` are a `PolicyGradientLoss`'s arguments."""
+        self.sequence_length = advantage.sequence_length if advantage and advantage.recurrent else None
+        """For `minibatches`."""
+
+        self.actor: nn.Module = policy.actor
+        self.trunk: nn.Module = policy.encoder
+        *shared, last = policy.actor[0].children()
+        self.critic = (
+            nn.Sequential(*shared, *MLP(last.weight.shape[1], 1, ()))  # type: ignore[index, arg-type]
+            if own.share == "all"
+            else policy.new_mlp(1)
         )
-
-    def log_prob(self, features: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Any]:
-        output, action = self.actor(features), batch["raw_action" if "raw_action" in batch else "action"]
-        if isinstance(output, Tensor) and action.is_floating_point():
-            raise UsageError("For Box actions, the actor must return a distribution, such as nn.Gaussian.")
-        distribution = obeying_mask(
-            Categorical(widened(output)) if isinstance(output, Tensor) else output, batch["obs"]
-        )
-        return distribution.log_prob(action), distribution
-
-
-def mean_of(values: Tensor, batch: Mapping[str, Any]) -> Tensor:
-    if "valid" not in batch:
-        return values.mean()
-    return torch.where(batch["valid"], values, 0).sum() / batch["valid"].sum().clamp(min=1)
-
-
-def standardized(values: Tensor, batch: Mapping[str, Any]) -> Tensor:
-    if values.numel() < 2:
-        return values
-    centred = values - mean_of(values, batch)
-    return centred / (
-        (mean_of(centred.square(), batch) * (values.numel() / (values.numel() - 1))).sqrt() + 1e-8
-    )
-
-
-class PolicyGradientAgent(OnPolicyAgent):
-    ACTIONS = ("Discrete", "MultiDiscrete", "bounded Box", "unbounded Box")
-
-    def networks(self) -> dict[str, Any]:
-        """Build the policy, and return the arguments that every `PolicyGradientLoss` takes."""
-        settings, both_spaces = self.settings, (self.observation_space, self.action_space)
-        options = settings.policy_options() | {"log_std": settings.log_std}
-        if getattr(settings, "recurrent", None):
-            self.policy = RecurrentPolicy(
-                *both_spaces, cell=settings.recurrent, memory_size=settings.memory_size, **options
+        if own.share == "nothing":
+            encoder = ObservationEncoder(job.observation_space, False, net.encoder)
+            encoder.normalizer = policy.encoder.normalizer
+            self.actor, self.critic = (
+                nn.Sequential(policy.encoder, self.actor),
+                nn.Sequential(encoder, self.critic),
             )
-        else:
-            self.policy = StochasticPolicy(*both_spaces, **options)
-        self.reward_normalizer = RewardNormalizer(settings.num_envs, settings.gamma)
+            self.trunk = nn.Identity()
 
-        actor: nn.Module = self.policy.actor
-        trunk: nn.Module | None = self.policy.encoder
-        layers: list[Any] = list(self.policy.actor[0])
-        if settings.share == "all":
-            critic = nn.Sequential(*layers[:-1], *MLP(layers[-1].in_features, 1, ()))
-        else:
-            critic = MLP(layers[0].in_features, 1, settings.hidden, settings.activation)
-        if settings.share == "nothing":
-            own = ObservationEncoder(self.observation_space, False, options["encoder"])
-            own.normalizer = self.policy.encoder.normalizer
-            actor, critic, trunk = nn.Sequential(self.policy.encoder, actor), nn.Sequential(own, critic), None
-        weights = {"value_coef": settings.value_coef, "entropy_coef": settings.entropy_coef}
-        return {
-            "actor": actor,
-            "critic": critic,
-            "trunk": trunk,
-            "memory": getattr(self.policy, "recurrent", None),
-            **weights,
-        }
-
-    def rewards(self, rollout: Rollout) -> Tensor:
-        if not self.settings.normalize_reward:
+    def rewards(self, rollout: Batch) -> Tensor:
+        """The rollout's, scaled if `normalize_reward`. Call this, or `advantages`, once for each."""
+        if not self._settings.require(NetSettings).normalize_reward:
             return rollout["reward"]
         self.reward_normalizer.update(rollout)
         return self.reward_normalizer(rollout["reward"])
 
     @torch.no_grad()
-    def advantages(self, rollout: Rollout) -> dict[str, Any]:
-        """What the loss needs of each row."""
-        settings, loss = self.settings, self.loss
+    def advantages(self, rollout: Batch, update: Update) -> dict[str, Any]:
+        """What the loss of `update` needs of each row: by GAE, or where rollouts lag, by V-trace."""
+        settings = self._settings
+        lags = settings.require(CollectSettings).lags
         values = None
-        if loss.memory is None and not settings.lags:
+        if self.memory is None and not lags:
             # Natively, valuing every successor takes less time than picking out those that matter.
-            values = self.update.infer_natively(
-                self._values, {key: rollout[key] for key in ("obs", "next_obs")}
-            )
+            values = update.infer_natively(self._values, {key: rollout[key] for key in ("obs", "next_obs")})
         if values is None:
-            features, states = loss.features(rollout)
+            features, states = _features(self, rollout)
             values = self._values_from(features, states, rollout)
         value, next_value = values
 
         data = {key: rollout[key] for key in ("obs", "raw_action", "log_prob")}
-        arguments = (self.rewards(rollout), value, next_value, rollout["terminated"], rollout["truncated"])
-        if settings.lags:
+        steps = (self.rewards(rollout), value, next_value, rollout["terminated"], rollout["truncated"])
+        gamma, lam = settings.require(NetSettings).gamma, settings.require(AdvantageSettings).lam
+        if lags:
             # Older weights acted. V-trace corrects for that, and steps are measured from the present ones.
-            data["log_prob"] = loss.log_prob(features, rollout)[0]
-            _, target = vtrace(
-                *arguments, data["log_prob"] - rollout["log_prob"], settings.gamma, settings.lam
-            )
-            advantage = (
-                target - value
-            )  # GAE's sum, each term weighted by the truncated ratios that lead to it
+            data["log_prob"] = _log_prob(self.actor, features, rollout)[0]
+            _, target = vtrace(*steps, data["log_prob"] - rollout["log_prob"], gamma, lam)
+            advantage = target - value  # GAE's sum, each term weighted by the ratios that lead to it
         else:
-            advantage, target = gae(*arguments, settings.gamma, settings.lam)
-        data |= {key: rollout[key] for key in ("state", "first", "valid") if loss.memory is not None}
+            advantage, target = gae(*steps, gamma, lam)
+        data |= {key: rollout[key] for key in ("state", "first", "valid") if self.memory is not None}
         return data | {"advantage": advantage, "target": target}
 
-    def _values(self, observations: Mapping[str, Any]) -> list[Tensor]:
-        return [self.loss.critic(self.loss.trunk(obs))[..., 0] for obs in observations.values()]
+    def _values(self, observations: Batch) -> list[Tensor]:
+        return [self.critic(self.trunk(obs))[..., 0] for obs in observations.values()]
 
-    def _values_from(self, features: Any, states: Any, rollout: Rollout) -> list[Tensor]:
+    def _values_from(self, features: Any, states: Any, rollout: Batch) -> list[Tensor]:
         """Of each row, and of its successor."""
-        loss = self.loss
-        value = loss.critic(features)[..., 0]
+        value = self.critic(features)[..., 0]
         # Elsewhere, the successor is the next row or is not bootstrapped from.
         cut = rollout["truncated"].clone()
         cut[-1] = True
-        successors = loss.trunk(tree.map_leaves(lambda leaf: leaf[cut], rollout["next_obs"]))
-        if states is not None:
-            successors = loss.memory(successors, states[cut])[0]
+        successors = self.trunk(tree.map_leaves(lambda leaf: leaf[cut], rollout["next_obs"]))
+        if self.memory is not None:
+            successors = self.memory(successors, states[cut])[0]
         next_value = value.roll(-1, 0)
-        next_value[cut] = loss.critic(successors)[:, 0]
+        next_value[cut] = self.critic(successors)[:, 0]
         return [value, next_value]
 
-    def shuffled(self, rollout: Rollout, size: int | None, epochs: int) -> Iterator[Mapping[str, Any]]:
-        """Batches of `size` rows, by default all, with their advantages."""
-        data, total = self.advantages(rollout), rollout["valid"].numel()
-        if "state" in data:
-            return sequence_minibatches(
-                data, self.settings.sequence_length, min(size or total, total), epochs
-            )
-        return minibatches(data, valid_rows(rollout), min(size or total, total), epochs)
+
+def _features(networks: PolicyGradientLoss | ActorCritic, batch: Batch) -> tuple[Any, Any]:
+    """The features, and with a memory its state after each step."""
+    features = networks.trunk(batch["obs"])
+    if networks.memory is None:
+        return features, None
+    return networks.memory(features, batch["state"][0], batch["first"])
+
+
+def _log_prob(actor: nn.Module, features: Any, batch: Batch) -> tuple[Tensor, Any]:
+    output, action = actor(features), batch["raw_action" if "raw_action" in batch else "action"]
+    if isinstance(output, Tensor) and action.is_floating_point():
+        raise UsageError("For Box actions, the actor must return a distribution, such as nn.Gaussian.")
+    distribution = Categorical(widened(output)) if isinstance(output, Tensor) else output
+    distribution = obeying_mask(distribution, batch["obs"])
+    return distribution.log_prob(action), distribution

@@ -1,55 +1,34 @@
 """Proximal policy optimisation (Schulman et al. 2017), for discrete and continuous actions."""
 
-import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline.algorithms.policy_gradient import (
+from paceline import ActorCritic, Algorithm, PolicyGradientLoss
+from paceline.settings import (
+    ActorCriticSettings,
     AdvantageSettings,
-    PolicyGradientAgent,
-    PolicyGradientLoss,
-    standardized,
+    CollectSettings,
+    NetSettings,
+    Settings,
+    group,
+    setting,
 )
-from paceline.collect.columns import Rollout
-from paceline.settings.fields import setting
-from paceline.training.loops.on_policy import flattened, minibatch_rows, valid_rows
-from paceline.training.trainer import Run
-from paceline.update.optimizers import Adam
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PPOSettings(AdvantageSettings):
-    PRESETS: ClassVar = {
-        "mujoco": {"steps": 1_000_000, "rollout_steps": 256, "batch_size": 128, "lr": 4e-4, "log_std": -0.7},
-        "atari": {
-            "steps": 10_000_000,
-            "epochs": 4,
-            "lr": 2.5e-4,
-            "clip": 0.1,
-            "entropy_coef": 0.01,
-            "hidden": (),
-            "normalize_reward": False,
-        },
-    }
-
-    lr: float = 1.5e-3
-    epochs: int = setting(10, "passes over each rollout", least=1)
-    batch_size: int = setting(256, "rows per update", least=2)
-    clip: float = setting(0.2, "how far from 1 the probability ratio may go", above=0)
-    anneal_clip: bool = setting(False, "lower the clip range linearly to 0")
-
-    @property
-    def planned_updates(self) -> int:
-        return (
-            super().planned_updates
-            * self.epochs
-            * math.ceil(self.num_envs * self.rollout_steps / self.batch_size)
-        )
+from paceline.training import (
+    Adam,
+    Batch,
+    Batches,
+    Job,
+    LinearRates,
+    Metrics,
+    OnPolicyLoop,
+    Stateful,
+    minibatches,
+)
 
 
 class PPOLoss(PolicyGradientLoss):
@@ -58,7 +37,7 @@ class PPOLoss(PolicyGradientLoss):
         -mean(min(w A, clamp(w, 1 - clip, 1 + clip) A)) + value_coef mean((V - target)^2) - entropy_coef H
 
     The batch also holds `log_prob` and `advantage`, which `normalize_advantage` standardises within it.
-    `clip` is a buffer, so that a schedule can fill it. For the rest, see `A2CLoss`.
+    `clip` is a buffer, so that a schedule can fill it. For the rest, see `PolicyGradientLoss`.
     """
 
     clip: Tensor
@@ -81,10 +60,12 @@ class PPOLoss(PolicyGradientLoss):
         self.normalize_advantage = normalize_advantage
         self.register_buffer("clip", torch.tensor(clip))
 
-    def _policy_terms(self, log_prob: Tensor, value: Any, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        advantage = (
-            standardized(batch["advantage"], batch) if self.normalize_advantage else batch["advantage"]
-        )
+    def _policy_terms(self, log_prob: Tensor, value: Any, batch: Batch) -> Metrics:
+        advantage = batch["advantage"]
+        if self.normalize_advantage and advantage.numel() > 1:
+            centred, count = advantage - self._mean(advantage, batch), advantage.numel()
+            variance = self._mean(centred.square(), batch) * (count / (count - 1))
+            advantage = centred / (variance.sqrt() + 1e-8)
         log_ratio = log_prob - batch["log_prob"]
         ratio = log_ratio.exp()
         with torch.no_grad():
@@ -97,29 +78,70 @@ class PPOLoss(PolicyGradientLoss):
         return {"policy_loss": -torch.where(clipped, bound, ratio * advantage), **metrics}
 
 
-class PPO(PolicyGradientAgent):
-    Settings = PPOSettings
+@dataclass(frozen=True)
+class PPOSettings(Settings):
+    """PPO."""
 
-    def __init__(self, observation_space: Space, action_space: Space, settings: PPOSettings) -> None:
-        super().__init__(observation_space, action_space, settings)
-        loss = PPOLoss(**self.networks(), clip=settings.clip)
-        self.learn_with(loss, Adam(([loss], settings.lr), eps=1e-5))
+    PRESETS: ClassVar = {
+        "mujoco": {"steps": 1_000_000, "rollout_steps": 256, "batch_size": 128, "lr": 4e-4, "log_std": -0.7},
+        "atari": {
+            "steps": 10_000_000,
+            "epochs": 4,
+            "lr": 2.5e-4,
+            "clip": 0.1,
+            "entropy_coef": 0.01,
+            "hidden": (),
+            "normalize_reward": False,
+        },
+    }
+
+    net: NetSettings = group(lr=1.5e-3, anneal_lr=True, max_grad_norm=0.5)
+    collect: CollectSettings = group(max_lag=2)
+    actor_critic: ActorCriticSettings = group()
+    advantage: AdvantageSettings = group()
+    epochs: int = setting(10, "passes over each rollout", least=1)
+    batch_size: int = setting(256, "rows per update", least=2)
+    clip: float = setting(0.2, "how far from 1 the probability ratio may go", above=0)
+    anneal_clip: bool = setting(False, "lower the clip range linearly to 0")
+    loss: type[PPOLoss] = setting(PPOLoss, "file.py:name, a class to use in place of PPOLoss", code=True)
+
+    @property
+    def update_ratio(self) -> float:
+        rows = self.run.num_envs * self.collect.rollout_steps
+        return self.epochs * math.ceil(rows / self.batch_size) / rows
+
+
+class PPO:
+    def __init__(self, settings: PPOSettings, job: Job) -> None:
+        self.settings, net = settings, settings.net
+        self.model = model = ActorCritic(settings, job)
+        self.policy = model.policy
+        networks = model.actor, model.critic, model.trunk
+        self.loss = settings.loss(*networks, memory=model.memory, clip=settings.clip, **model.weights)
+        optimizer = Adam(([self.loss], net.lr), eps=1e-5)
+        self.update = job.update(self.loss, optimizer, max_grad_norm=net.max_grad_norm)
+        self.rates = LinearRates(optimizer, net.anneal_lr)
+        self.parts: dict[str, Stateful] = {
+            "update": self.update,
+            "reward_normalizer": model.reward_normalizer,
+        }
+
+    def calibrate(self, obs: Any) -> None:
+        self.policy.encoder.update(obs)
 
     def schedule(self, remaining: float) -> dict[str, float]:
         if self.settings.anneal_clip:
             self.loss.clip.fill_(self.settings.clip * remaining)
-        return super().schedule(remaining)
+        return self.rates.set(remaining)
 
-    def batches(self, rollout: Rollout) -> Iterator[Mapping[str, Any]]:
-        return self.shuffled(rollout, self.settings.batch_size, self.settings.epochs)
+    def batches(self, rollout: Batch) -> Iterator[Batches]:
+        settings, data = self.settings, self.model.advantages(rollout, self.update)
+        return minibatches(
+            data, rollout["valid"], settings.batch_size, settings.epochs, self.model.sequence_length
+        )
 
-    def learn(self, rollout: Rollout, run: Run) -> None:
-        """All the epochs in one call, unless the batches are sequences."""
-        settings, total = self.settings, rollout["valid"].numel()
-        if settings.recurrent:
-            super().learn(rollout, run)
-            return
-        data = flattened(self.advantages(rollout))
-        rows = minibatch_rows(valid_rows(rollout), total, min(settings.batch_size, total), settings.epochs)
-        self.metrics |= self.update.over(data, rows)
-        run.count_updates(len(rows), rows.numel())
+    def learn(self, batches: Batches) -> Metrics:
+        return batches.feed(self.update)
+
+
+ppo = Algorithm(PPOSettings, PPO, OnPolicyLoop)

@@ -1,7 +1,7 @@
-"""What the algorithms that learn action values from replay share."""
+"""The base of the losses that learn action values from replay."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,16 +10,11 @@ from torch import Tensor, nn
 
 from paceline import spaces
 from paceline.errors import UsageError
-from paceline.nn import Critics, StochasticPolicy
+from paceline.nn import Critics
 from paceline.nn.critics import CriticList
 from paceline.nn.heads import action_map
 from paceline.nn.networks import widened
-
-Batch = Mapping[str, Any]
-AnyCritics = nn.Module | Sequence[nn.Module]
-
-MUJOCO = {"steps": 1_000_000, "hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "normalize_reward": False}
-"""What the papers have in common."""
+from paceline.update.step import Batch, Metrics
 
 
 class QLoss(nn.Module):
@@ -37,14 +32,18 @@ class QLoss(nn.Module):
 
     ACTIONS: tuple[str, ...] = ("Discrete", "bounded Box")
 
-    def __init__(self, critics: AnyCritics, action_space: Space, trunk: nn.Module | None) -> None:
+    def __init__(
+        self, critics: nn.Module | Sequence[nn.Module], action_space: Space, trunk: nn.Module | None
+    ) -> None:
         super().__init__()
         if spaces.action_kind(action_space) not in self.ACTIONS:
             raise UsageError(
                 f"{type(self).__name__} needs {' or '.join(self.ACTIONS)} actions, not {action_space}."
             )
         self.discrete = spaces.choices(action_space) is not None
+        """Whether the actions are choices."""
         self.actions: Any = action_map(action_space)
+        """Its `to_raw(action)` scales a batch's actions as the critics take them."""
         if not isinstance(critics, Critics):
             critics = CriticList(critics if isinstance(critics, Sequence | nn.ModuleList) else [critics])
         self.critics: Any = critics
@@ -60,11 +59,12 @@ class QLoss(nn.Module):
         return [(module, target) for module, target in pairs if target is not None]
 
     def _next_features(self, batch: Batch) -> tuple[Any, Any]:
-        """Through the trunk, and through its target."""
+        """Of `next_obs`: through the trunk, and through its target."""
         features = self.trunk(batch["next_obs"])
         return features, features if self.target_trunk is None else self.target_trunk(batch["next_obs"])
 
     def _target_features(self, obs: Any) -> Any:
+        """Through the trunk's target."""
         return (self.trunk if self.target_trunk is None else self.target_trunk)(obs)
 
     def _values(
@@ -76,11 +76,13 @@ class QLoss(nn.Module):
         values = widened(critics(features, None, members))
         if values.shape[-1] != self.actions.size:
             raise UsageError(f"A critic gives {values.shape[-1]} values, for {self.actions.size} actions.")
-        return values if raw is None else chosen(values, raw)
+        return values if raw is None else self._chosen(values, raw)
 
-    def _regress(
-        self, values: Tensor, next_value: Tensor, batch: Batch, huber: bool = False
-    ) -> dict[str, Tensor]:
+    def _chosen(self, values: Tensor, raw: Tensor) -> Tensor:
+        """From values for every action, `[critics, B, actions]`, those of the actions `raw`."""
+        return values.gather(-1, raw.expand(values.shape[:-1]).unsqueeze(-1)).squeeze(-1)
+
+    def _regress(self, values: Tensor, next_value: Tensor, batch: Batch, huber: bool = False) -> Metrics:
         """`critic_loss`, the sum over critics of each one's mean squared error; and what to report."""
         if "discount" not in batch:
             raise UsageError(
@@ -99,15 +101,3 @@ class QLoss(nn.Module):
         loss = (losses * batch["weight"] if "weight" in batch else losses).sum() / target.numel()
         with torch.no_grad():
             return {"critic_loss": loss, "value": values.mean(), "error": difference.abs().mean(0)}
-
-
-def chosen(values: Tensor, raw: Tensor) -> Tensor:
-    """From values for every action, `[critics, B, actions]`, those of the actions `raw`."""
-    return values.gather(-1, raw.expand(values.shape[:-1]).unsqueeze(-1)).squeeze(-1)
-
-
-def critics_for(policy: StochasticPolicy, settings: Any, count: int) -> Critics:
-    """Critics that read `policy`'s encoder."""
-    choices, features = spaces.choices(policy.action_space), policy.encoder.size
-    shape = (features, int(choices[0][0])) if choices else (features + len(policy.head.bounded), 1)
-    return Critics(*shape, settings.hidden, settings.activation, count)

@@ -1,35 +1,26 @@
 """Randomised ensembled double Q-learning (Chen et al. 2021): SAC with many critics and many updates."""
 
-import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline.algorithms.q_learning import MUJOCO, AnyCritics
-from paceline.algorithms.sac import SACLoss, SACSettings, SoftAgent
-from paceline.errors import UsageError
-from paceline.settings.fields import setting
-from paceline.training.transitions import OffPolicyAgent
+from paceline import Algorithm, SACLoss, UsageError
+from paceline.settings import (
+    CollectSettings,
+    NetSettings,
+    ReplaySettings,
+    RunSettings,
+    Settings,
+    group,
+    setting,
+)
+from paceline.training import Adam, Batches, Job, LinearRates, Metrics, ReplayLoop
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class REDQSettings(SACSettings):
-    PRESETS: ClassVar = {
-        "mujoco": MUJOCO
-        | {"steps": 300_000, "warmup_steps": 5000, "alpha": 1.0, "updates_per_step": 20, "actor_every": 20},
-        "atari": SACSettings.PRESETS["atari"]
-        | {"steps": 100_000, "warmup_steps": 2000, "updates_per_step": 5},
-    }
-
-    steps: int = 10_000
-    hidden: tuple[int, ...] = (64, 64)
-    rollout_steps: int = 1
-    updates_per_step: float = 5.0
-    actor_every: int = setting(5, "critic updates for each of the actor and the temperature", least=1)
-    critics: int = setting(10, "critics in the ensemble", least=1, most=1000)
-    subset: int = setting(2, "how many of them, drawn afresh for each update, make the target", least=1)
+_MUJOCO = {"hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "normalize_reward": False}
 
 
 class REDQLoss(SACLoss):
@@ -38,7 +29,7 @@ class REDQLoss(SACLoss):
     def __init__(
         self,
         actor: nn.Module,
-        critics: AnyCritics,
+        critics: nn.Module | Sequence[nn.Module],
         action_space: Space,
         trunk: nn.Module | None = None,
         *,
@@ -61,12 +52,71 @@ class REDQLoss(SACLoss):
         return self._values(self.critics, features, raw).mean(0)
 
 
-class REDQ(SoftAgent, OffPolicyAgent):
-    Settings = REDQSettings
+@dataclass(frozen=True)
+class REDQSettings(Settings):
+    """REDQ."""
 
-    def __init__(self, observation_space: Space, action_space: Space, settings: REDQSettings) -> None:
-        super().__init__(observation_space, action_space, settings)
-        self.assemble(REDQLoss, settings.critics, subset=settings.subset)
+    PRESETS: ClassVar = {
+        "mujoco": _MUJOCO
+        | {"steps": 300_000, "warmup_steps": 5000, "alpha": 1.0, "updates_per_step": 20, "actor_every": 20},
+        "atari": {"steps": 100_000, "hidden": (), "batch_size": 64, "lr": 3e-4, "normalize_reward": False}
+        | {"warmup_steps": 2000, "updates_per_step": 5, "alpha": 0.05},
+    }
 
-    def options_for(self, update: int) -> dict[str, Any]:
-        return {"actor": update % self.settings.actor_every == 0}
+    run: RunSettings = group(steps=10_000, num_envs=1)
+    net: NetSettings = group(activation="relu")
+    collect: CollectSettings = group(rollout_steps=1)
+    replay: ReplaySettings = group(updates_per_step=5.0)
+    actor_every: int = setting(5, "critic updates for each of the actor and the temperature", least=1)
+    critics: int = setting(10, "critics in the ensemble", least=1, most=1000)
+    subset: int = setting(2, "how many of them, drawn afresh for each update, make the target", least=1)
+    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
+    actor_lr: float | None = setting(None, "the actor's learning rate; auto is lr", least=0)
+    alpha: float = setting(0.2, "the temperature, which weighs the entropy, at first", above=0)
+    learn_alpha: bool = setting(True, "tune it so as to hold the target entropy")
+    target_entropy: float | None = setting(
+        None, "auto is minus the action's size, or half the most that the legal Discrete actions allow"
+    )
+    loss: type[REDQLoss] = setting(REDQLoss, "file.py:name, a class to use in place of REDQLoss", code=True)
+
+
+class REDQ:
+    def __init__(self, settings: REDQSettings, job: Job) -> None:
+        net = settings.net
+        self.policy = policy = job.policy(net, head="default" if job.discrete else "squashed")
+        loss = settings.loss(
+            policy.actor[0],
+            policy.new_critics(settings.critics),
+            job.action_space,
+            policy.encoder,
+            alpha=settings.alpha,
+            target_entropy=settings.target_entropy,
+            subset=settings.subset,
+        )
+        loss.log_alpha.requires_grad_(settings.learn_alpha)
+        actor_lr = net.lr if settings.actor_lr is None else settings.actor_lr
+        adam = Adam(([loss.critics, loss.trunk, loss.log_alpha], net.lr), ([loss.actor], actor_lr))
+        self.update = job.update(
+            loss, adam, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
+        )
+        self.rates = LinearRates(adam, net.anneal_lr)
+        self.parts = {"update": self.update}
+        self.actor_every = settings.actor_every
+
+    def calibrate(self, obs: Any) -> None:
+        self.policy.encoder.update(obs)
+
+    def schedule(self, remaining: float) -> dict[str, float]:
+        return self.rates.set(remaining)
+
+    def learn(self, batches: Batches) -> Metrics:
+        metrics: Metrics = {}
+        for alike in batches.split(self.trains_actor):
+            metrics |= alike.feed(self.update, actor=self.trains_actor(alike.first))
+        return metrics
+
+    def trains_actor(self, update: int) -> bool:
+        return update % self.actor_every == 0
+
+
+redq = Algorithm(REDQSettings, REDQ, ReplayLoop, REDQLoss.ACTIONS)

@@ -1,56 +1,29 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018; discrete: Christodoulou 2019)."""
 
-import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline import spaces, tree
-from paceline.algorithms.q_learning import MUJOCO, AnyCritics, Batch, QLoss, critics_for
-from paceline.errors import UsageError
-from paceline.nn import Categorical, StochasticPolicy
-from paceline.nn.heads import HeadKind, head_for
-from paceline.nn.policy import obeying_mask
-from paceline.nn.stand_ins import frozen
-from paceline.settings.fields import setting
-from paceline.training.transitions import OffPolicyAgent, OffPolicySettings, ReplayAgent
-from paceline.update.optimizers import Adam
+from paceline import Algorithm, QLoss, UsageError, map_leaves
+from paceline.nn import Categorical, frozen, head_for, obeying_mask
+from paceline.settings import (
+    CollectSettings,
+    NetSettings,
+    ReplaySettings,
+    RunSettings,
+    Settings,
+    group,
+    setting,
+)
+from paceline.training import Adam, Batch, Batches, Job, LinearRates, Metrics, ReplayLoop
 
 _DISCRETE_ENTROPY = 0.5  # of the most there can be. The paper's 0.98 keeps a policy close to random
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SoftSettings:
-    """Of the loss. It has no base, whose defaults would displace those of the class that it is mixed into."""
-
-    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
-    actor_lr: float | None = setting(None, "the actor's learning rate; auto is lr", least=0)
-    alpha: float = setting(0.2, "the temperature, which weighs the entropy, at first", above=0)
-    learn_alpha: bool = setting(True, "tune it so as to hold the target entropy")
-    target_entropy: float | None = setting(
-        None, "auto is minus the action's size, or half the most that the legal Discrete actions allow"
-    )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SACSettings(SoftSettings, OffPolicySettings):
-    PRESETS: ClassVar = {
-        "mujoco": MUJOCO | {"warmup_steps": 10_000, "alpha": 1.0},
-        "atari": {
-            "steps": 5_000_000,
-            "hidden": (),
-            "batch_size": 64,
-            "lr": 3e-4,
-            "warmup_steps": 20_000,
-            "updates_per_step": 0.25,
-            "alpha": 0.05,
-            "normalize_reward": False,
-        },
-    }
+_MUJOCO = {"hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "normalize_reward": False}
 
 
 class SACLoss(QLoss):
@@ -67,13 +40,13 @@ class SACLoss(QLoss):
         alpha: its initial value. `log_alpha` is a parameter: leave it out of the optimiser to fix it.
         target_entropy: by default minus the action's size, or half the most that the legal actions allow.
 
-    For the rest, see `DDPGLoss`.
+    For the rest, see `QLoss`.
     """
 
     def __init__(
         self,
         actor: nn.Module,
-        critics: AnyCritics,
+        critics: nn.Module | Sequence[nn.Module],
         action_space: Space,
         trunk: nn.Module | None = None,
         *,
@@ -88,13 +61,13 @@ class SACLoss(QLoss):
         by_size = target_entropy is None and not self.discrete
         self.target_entropy = -float(math.prod(action_space.shape or ())) if by_size else target_entropy
 
-    def forward(self, batch: Batch, actor: bool = True) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward(self, batch: Batch, actor: bool = True) -> tuple[Tensor, Metrics]:
         alpha, features = self.log_alpha.detach().exp(), self.trunk(batch["obs"])
         critic_loss, metrics = self._critic_term(batch, features, alpha)
         if not actor:
             return critic_loss, metrics
 
-        features = tree.map_leaves(Tensor.detach, features)
+        features = map_leaves(Tensor.detach, features)
         policy = self._policy(features, batch["obs"])
         with frozen(self.critics):
             value, entropy = self._expected(policy, lambda raw: self._value_for_actor(features, raw))
@@ -107,7 +80,8 @@ class SACLoss(QLoss):
         metrics |= {"actor_loss": actor_loss, "alpha_loss": alpha_loss, "alpha": alpha, "entropy": entropy}
         return critic_loss + actor_loss + alpha_loss, metrics
 
-    def _critic_term(self, batch: Batch, features: Any, alpha: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def _critic_term(self, batch: Batch, features: Any, alpha: Tensor) -> tuple[Tensor, Metrics]:
+        """The first of the three terms, and its metrics."""
         with torch.no_grad():
             successors, target_successors = self._next_features(batch)
             policy = self._policy(successors, batch["next_obs"])
@@ -117,6 +91,7 @@ class SACLoss(QLoss):
         return 0.5 * metrics["critic_loss"], metrics
 
     def _policy(self, features: Any, obs: Any) -> Any:
+        """The distribution over raw actions."""
         return obeying_mask(self.head(self.actor(features)), obs)
 
     def _expected(self, policy: Any, value_of: Callable[[Tensor | None], Tensor]) -> tuple[Tensor, Tensor]:
@@ -127,38 +102,75 @@ class SACLoss(QLoss):
         return value_of(raw), -log_prob
 
     def _target_value(self, features: Any, raw: Tensor | None) -> Tensor:
+        """`Q_target`, of these raw actions; with None, of all."""
         return self._values(self.target_critics, features, raw).amin(0)
 
     def _value_for_actor(self, features: Any, raw: Tensor | None) -> Tensor:
+        """`Q`, likewise."""
         return self._values(self.critics, features, raw).amin(0)
 
 
-class SoftAgent(ReplayAgent):
-    ACTIONS = SACLoss.ACTIONS
+@dataclass(frozen=True)
+class SACSettings(Settings):
+    """SAC."""
 
-    def assemble(self, loss_class: type[SACLoss], critics: int, **options: Any) -> None:
-        settings, both_spaces = self.settings, (self.observation_space, self.action_space)
-        head: HeadKind = "default" if spaces.choices(self.action_space) else "squashed"
-        policy = StochasticPolicy(*both_spaces, head=head, **settings.policy_options())
-        options |= {"alpha": settings.alpha, "target_entropy": settings.target_entropy}
-        loss = loss_class(
+    PRESETS: ClassVar = {
+        "mujoco": _MUJOCO | {"steps": 1_000_000, "warmup_steps": 10_000, "alpha": 1.0},
+        "atari": {
+            "steps": 5_000_000,
+            "hidden": (),
+            "batch_size": 64,
+            "lr": 3e-4,
+            "warmup_steps": 20_000,
+            "updates_per_step": 0.25,
+            "alpha": 0.05,
+            "normalize_reward": False,
+        },
+    }
+
+    run: RunSettings = group(steps=50_000, num_envs=1)
+    net: NetSettings = group(hidden=(128, 128), activation="relu")
+    collect: CollectSettings = group(rollout_steps=8)
+    replay: ReplaySettings = group()
+    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
+    actor_lr: float | None = setting(None, "the actor's learning rate; auto is lr", least=0)
+    alpha: float = setting(0.2, "the temperature, which weighs the entropy, at first", above=0)
+    learn_alpha: bool = setting(True, "tune it so as to hold the target entropy")
+    target_entropy: float | None = setting(
+        None, "auto is minus the action's size, or half the most that the legal Discrete actions allow"
+    )
+    loss: type[SACLoss] = setting(SACLoss, "file.py:name, a class to use in place of SACLoss", code=True)
+
+
+class SAC:
+    def __init__(self, settings: SACSettings, job: Job) -> None:
+        net = settings.net
+        self.policy = policy = job.policy(net, head="default" if job.discrete else "squashed")
+        loss = settings.loss(
             policy.actor[0],
-            critics_for(policy, settings, critics),
-            self.action_space,
+            policy.new_critics(2),
+            job.action_space,
             policy.encoder,
-            **options,
+            alpha=settings.alpha,
+            target_entropy=settings.target_entropy,
         )
-        optimizer = Adam(
-            ([loss.critics, loss.trunk, loss.log_alpha.requires_grad_(settings.learn_alpha)], settings.lr),
-            ([loss.actor], settings.lr if settings.actor_lr is None else settings.actor_lr),
+        loss.log_alpha.requires_grad_(settings.learn_alpha)
+        actor_lr = net.lr if settings.actor_lr is None else settings.actor_lr
+        adam = Adam(([loss.critics, loss.trunk, loss.log_alpha], net.lr), ([loss.actor], actor_lr))
+        self.update = job.update(
+            loss, adam, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
         )
-        self.policy = policy
-        self.learn_with(loss, optimizer, loss.targets, settings.tau)
+        self.rates = LinearRates(adam, net.anneal_lr)
+        self.parts = {"update": self.update}
+
+    def calibrate(self, obs: Any) -> None:
+        self.policy.encoder.update(obs)
+
+    def schedule(self, remaining: float) -> dict[str, float]:
+        return self.rates.set(remaining)
+
+    def learn(self, batches: Batches) -> Metrics:
+        return batches.feed(self.update)
 
 
-class SAC(SoftAgent, OffPolicyAgent):
-    Settings = SACSettings
-
-    def __init__(self, observation_space: Space, action_space: Space, settings: SACSettings) -> None:
-        super().__init__(observation_space, action_space, settings)
-        self.assemble(SACLoss, critics=2)
+sac = Algorithm(SACSettings, SAC, ReplayLoop, SACLoss.ACTIONS)

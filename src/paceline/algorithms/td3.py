@@ -1,22 +1,27 @@
 """Twin delayed DDPG (Fujimoto et al. 2018): two critics, noise in the target, and fewer actor updates."""
 
-import dataclasses
-from typing import Any
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline.algorithms.ddpg import DDPG, DDPGLoss, DDPGSettings
-from paceline.algorithms.q_learning import AnyCritics, critics_for
-from paceline.settings.fields import setting
+from paceline import Algorithm, DDPGLoss
+from paceline.settings import (
+    CollectSettings,
+    NetSettings,
+    ReplaySettings,
+    RunSettings,
+    Settings,
+    group,
+    setting,
+)
+from paceline.training import Adam, Batches, Job, LinearRates, Metrics, ReplayLoop
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TD3Settings(DDPGSettings):
-    actor_every: int = setting(2, "critic updates for each of the actor and the targets", least=1)
-    target_noise: float = setting(0.2, "the deviation of the noise on the target's action", least=0)
-    noise_clip: float = setting(0.5, "the most that this noise may be", least=0)
+_MUJOCO = {"hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "normalize_reward": False}
 
 
 class TD3Loss(DDPGLoss):
@@ -28,7 +33,7 @@ class TD3Loss(DDPGLoss):
     def __init__(
         self,
         actor: nn.Module,
-        critics: AnyCritics,
+        critics: nn.Module | Sequence[nn.Module],
         action_space: Space,
         trunk: nn.Module | None = None,
         *,
@@ -44,15 +49,54 @@ class TD3Loss(DDPGLoss):
         return (action + noise).clamp(-1, 1)
 
 
-class TD3(DDPG):
-    Settings = TD3Settings
+@dataclass(frozen=True)
+class TD3Settings(Settings):
+    """TD3."""
 
-    def make_loss(self, actor: nn.Module) -> TD3Loss:
-        settings = self.settings
+    PRESETS: ClassVar = {"mujoco": _MUJOCO | {"steps": 1_000_000, "warmup_steps": 25_000, "noise": 0.1}}
+
+    run: RunSettings = group(steps=50_000, num_envs=1)
+    net: NetSettings = group(hidden=(128, 128), activation="relu")
+    collect: CollectSettings = group(rollout_steps=8)
+    replay: ReplaySettings = group()
+    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
+    noise: float = setting(0.2, "the deviation of exploration, where actions' bounds are -1 and 1", above=0)
+    actor_every: int = setting(2, "critic updates for each of the actor and the targets", least=1)
+    target_noise: float = setting(0.2, "the deviation of the noise on the target's action", least=0)
+    noise_clip: float = setting(0.5, "the most that this noise may be", least=0)
+    loss: type[TD3Loss] = setting(TD3Loss, "file.py:name, a class to use in place of TD3Loss", code=True)
+
+
+class TD3:
+    def __init__(self, settings: TD3Settings, job: Job) -> None:
+        net = settings.net
+        self.policy = policy = job.policy(net, head="bounded_mean", log_std=math.log(settings.noise))
+        actor = nn.Sequential(policy.actor[0], nn.Tanh())
         noise = {"target_noise": settings.target_noise, "noise_clip": settings.noise_clip}
-        return TD3Loss(
-            actor, critics_for(self.policy, settings, 2), self.action_space, self.policy.encoder, **noise
+        loss = settings.loss(actor, policy.new_critics(2), job.action_space, policy.encoder, **noise)
+        adam = Adam(([loss.actor, loss.critics, loss.trunk], net.lr))
+        self.update = job.update(
+            loss, adam, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
         )
+        self.rates = LinearRates(adam, net.anneal_lr)
+        self.parts = {"update": self.update}
+        self.actor_every = settings.actor_every
 
-    def options_for(self, update: int) -> dict[str, Any]:
-        return {"tau": 0.0, "actor": False} if update % self.settings.actor_every else {}
+    def calibrate(self, obs: Any) -> None:
+        self.policy.encoder.update(obs)
+
+    def schedule(self, remaining: float) -> dict[str, float]:
+        return self.rates.set(remaining)
+
+    def learn(self, batches: Batches) -> Metrics:
+        metrics: Metrics = {}
+        for alike in batches.split(self.trains_actor):
+            options = {} if self.trains_actor(alike.first) else {"tau": 0.0, "actor": False}
+            metrics |= alike.feed(self.update, **options)
+        return metrics
+
+    def trains_actor(self, update: int) -> bool:
+        return update % self.actor_every == 0
+
+
+td3 = Algorithm(TD3Settings, TD3, ReplayLoop, TD3Loss.ACTIONS)

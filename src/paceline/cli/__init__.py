@@ -23,6 +23,7 @@ Paceline {__version__}: fast, readable reinforcement learning on PyTorch.
 
 usage:
   paceline train ALGO ENV [--steps N] [--seed S] [--out DIR] [--config FILE] [--any-setting VALUE ...]
+  paceline train --config DIR/config.yaml
   paceline resume DIR [--steps N]
   paceline eval DIR [--episodes N] [--video FILE] [--json]
   paceline plot DIR [DIR ...] [--out FILE] [--x time]
@@ -30,7 +31,7 @@ usage:
   paceline record DIR --steps N --out DATASET
   paceline check ENV
 
-ALGO is {commands.ALGORITHM_NAMES}.
+ALGO is {commands.ALGORITHM_NAMES}; or your own, as file.py:name.
 ENV is one of:
 {commands.ENV_FORMS}
 

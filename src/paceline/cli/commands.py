@@ -7,6 +7,7 @@ import importlib
 import json
 import statistics
 import sys
+from pathlib import Path
 from typing import Any
 
 import paceline
@@ -23,34 +24,58 @@ ENV_FORMS = """\
 
 
 def train(arguments: list[str]) -> None:
-    parser = Parser(
-        "train", f"Train an agent, evaluate it and keep the run in a folder. ENV is one of:\n{ENV_FORMS}"
-    )
-    parser.usage = "paceline train ALGO ENV [--out DIR] [--config FILE] [--any-setting VALUE ...]"
-    parser.add_argument(
-        "algorithm", metavar="ALGO", help=f"{ALGORITHM_NAMES}; give it before --help to see its settings"
-    )
-    parser.add_argument("env", metavar="ENV")
-    parser.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
-    parser.add_argument("--config", metavar="FILE", help="a YAML or JSON file of settings; flags beat it")
-    parser.add_argument("--quiet", action="store_true", help="show no progress")
-    if not arguments or arguments[0].startswith("-"):
+    config = _value_of("--config", arguments)
+    named = arguments[0] if arguments and not arguments[0].startswith("-") else None
+    parser = _train_parser(optional=config is not None)
+    if not (named or config):
         if {"-h", "--help"}.intersection(arguments):
             parser.print_help()
             return
         raise UsageError("Name the algorithm and the env first, as in: paceline train ppo CartPole-v1")
 
     _import_algorithms()
-    from paceline.algorithms import catalogue
+    from paceline.experiments.launch import algorithm_of
+    from paceline.experiments.lookup import Found
+    from paceline.store.run_folder import RunConfig
 
-    parser.add_settings(catalogue.find_algorithm(arguments[0]).Settings)
-    parser.prog += f" {arguments[0]}"
-    parser.explain_unknown = functools.partial(_whose_setting, arguments[0].lower())
+    named = named or algorithm_of(RunConfig.read(Path(str(config))))
+    found = Found.of(named)
+    with found.blamed():
+        settings = found.algorithm.settings.described()
+    parser.add_settings(settings)
+    parser.prog += f" {named}"
+    parser.explain_unknown = functools.partial(_whose_setting, found.name)
     values = parser.read(arguments)
     for name, value in values.items():
         if isinstance(value, list):
-            values[name] = _pairs(value) if name == "env_kwargs" else " ".join(value)
+            values[name] = _pairs(value, name) if settings[name].container is dict else " ".join(value)
     _report(paceline.train(**values))
+
+
+def _train_parser(optional: bool) -> Parser:
+    parser = Parser(
+        "train", f"Train an agent, evaluate it and keep the run in a folder. ENV is one of:\n{ENV_FORMS}"
+    )
+    parser.usage = "paceline train ALGO ENV [--out DIR] [--config FILE] [--any-setting VALUE ...]"
+    count = "?" if optional else None
+    about = f"{ALGORITHM_NAMES}, or your own as file.py:name; give it before --help to see its settings"
+    parser.add_argument("algorithm", metavar="ALGO", nargs=count, help=about)
+    parser.add_argument("env", metavar="ENV", nargs=count)
+    parser.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="a YAML or JSON file of settings, which may also name the algorithm and the env; flags beat it",
+    )
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    return parser
+
+
+def _value_of(flag: str, arguments: list[str]) -> str | None:
+    """For a flag that decides which others there are."""
+    parser = Parser("train", "", add_help=False)
+    parser.add_argument(flag, dest="value")
+    return parser.parse_known_args(arguments)[0].value
 
 
 def resume(arguments: list[str]) -> None:
@@ -62,6 +87,8 @@ def resume(arguments: list[str]) -> None:
         ("ray-address", "ADDRESS"),
         ("env", "ENV"),
         ("encoder", "FILE:NAME"),
+        ("algorithm", "FILE:NAME"),
+        ("loss", "FILE:NAME"),
     ):
         parser.add_argument(f"--{flag}", metavar=shown, help="default: the run's")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
@@ -192,7 +219,7 @@ def _algorithms_with(setting: str) -> list[str]:
     from paceline.algorithms.catalogue import ALGORITHMS
 
     setting = setting.removeprefix("no_")
-    return [name for name, agent in ALGORITHMS.items() if setting in agent.Settings.described()]
+    return [name for name, algorithm in ALGORITHMS.items() if setting in algorithm.settings.described()]
 
 
 def _report(result: Any) -> None:
@@ -206,6 +233,7 @@ def _add_policy_flags(parser: Parser) -> None:
         "--checkpoint", metavar="X", default="latest", help="latest (the default), best or a step"
     )
     parser.add_argument("--encoder", metavar="FILE:NAME", help="default: the one that it was trained with")
+    parser.add_argument("--policy", metavar="FILE:NAME", help="the policy's class, if it is your own")
 
 
 def _add_overrides(parser: Parser) -> None:
@@ -218,12 +246,12 @@ def _with_pairs(values: dict[str, Any]) -> dict[str, Any]:
     return values if values["env_kwargs"] is None else values | {"env_kwargs": _pairs(values["env_kwargs"])}
 
 
-def _pairs(words: list[str]) -> dict[str, Any]:
+def _pairs(words: list[str], setting: str = "env_kwargs") -> dict[str, Any]:
     from paceline.plain_values import guess_value
 
     for word in words:
         if "=" not in word:
-            raise UsageError(f"--env-kwargs takes name=value, not {word!r}.")
+            raise UsageError(f"--{setting.replace('_', '-')} takes name=value, not {word!r}.")
     return {name: guess_value(text) for name, _, text in (word.partition("=") for word in words)}
 
 

@@ -2,11 +2,13 @@
 
 import argparse
 import re
-import typing
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from paceline.errors import UsageError, nearest
+
+if TYPE_CHECKING:
+    from paceline.settings.reader import Setting
 
 
 def whole_number(text: str) -> int:
@@ -17,11 +19,13 @@ def whole_number(text: str) -> int:
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str) -> None:
-        # No abbreviations: a new flag would make them ambiguous, and break scripts.
-        formatter = argparse.RawDescriptionHelpFormatter
+    def __init__(self, command: str, description: str, add_help: bool = True) -> None:
         super().__init__(
-            f"paceline {command}", None, description, formatter_class=formatter, allow_abbrev=False
+            f"paceline {command}",
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            add_help=add_help,
+            allow_abbrev=False,  # a new flag would make abbreviations ambiguous, and break scripts
         )
         self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse's own misses -1e-3
         self._own_name: Callable[[str], str] = str
@@ -46,27 +50,30 @@ class Parser(argparse.ArgumentParser):
             f for f in flags if f in spelled and self._option_string_actions[f].nargs in ("+", "*", "?")
         ]
         self._advice = f" {greedy[0]} takes what follows it as its value, so put it last." if greedy else ""
-        return vars(self.parse_args(spelled))
+        return vars(self.parse_intermixed_args(spelled))
 
-    def add_settings(self, settings: Any) -> None:
-        """A flag for each field. Values stay text, for `Settings.read`; those not given are left out."""
-        group, defaults, kinds = (
-            self.add_argument_group("settings"),
-            settings(),
-            typing.get_type_hints(settings),
-        )
-        self._own_name = settings.own_name
-        for key, described in settings.described().items():
-            name, kind, default = key.replace("_", "-"), kinds[key], getattr(defaults, key)
-            shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
-            text = described["help"].replace("%", "%%") + (
-                "" if default in (None, {}, ()) else f" (default: {shown})"
-            )
-            options: dict[str, Any] = {"help": text, "default": argparse.SUPPRESS, "metavar": "X"}
-            if kind in (bool, bool | None):
+    def add_settings(self, settings: "Mapping[str, Setting]") -> None:
+        """A flag for each. Values stay text, for `Settings.read`; those not given are left out."""
+        from paceline.settings.reader import OTHERS_NAMES
+
+        self._own_name = lambda name: OTHERS_NAMES.get(name, name)
+        titles = dict.fromkeys(one.heading[1] for one in settings.values())
+        groups = {title: self.add_argument_group(title) for title in titles}
+        for key, one in settings.items():
+            name, group = key.replace("_", "-"), groups[one.heading[1]]
+            options: dict[str, Any] = {"help": _help_for(one), "default": argparse.SUPPRESS, "metavar": "X"}
+            if one.kind in (bool, bool | None):
                 options |= {"nargs": "?", "const": True, "metavar": "true|false"}
                 hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
                 group.add_argument(f"--no-{name}", dest=key, action="store_false", **hidden)
-            elif isinstance(default, tuple | dict):
+            elif one.container:
                 options["nargs"] = "+"
             group.add_argument(f"--{name}", **options)
+
+
+def _help_for(setting: "Setting") -> str:
+    text, default = setting.help.replace("%", "%%"), setting.default
+    if setting.code or default in (None, {}, ()):
+        return text
+    shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default)
+    return f"{text} (default: {shown.lower() if isinstance(default, bool) else shown.replace('%', '%%')})"

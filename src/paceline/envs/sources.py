@@ -138,7 +138,7 @@ def adapt(env: Any, info_keys: InfoKeys) -> BatchedEnv:
 def load(reference: str) -> Any:
     """The object that `path/to/file.py:name` or `package.module:name` refers to."""
     where, _, name = reference.rpartition(":")
-    module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+    module = import_code(where)
     if hasattr(module, name):
         if not callable(found := getattr(module, name)):
             raise UsageError(f"{reference} must be a class or a function.")
@@ -147,6 +147,11 @@ def load(reference: str) -> Any:
         return _registered(name)
     public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
     raise UsageError(f"{where} defines no {name!r}.{nearest(name, public)}")
+
+
+def import_code(where: str) -> ModuleType:
+    """`path/to/file.py`, or `package.module`."""
+    return _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
 
 
 def by_value(source: Any) -> Any:

@@ -1,6 +1,7 @@
 """`paceline.export`: a policy as one file that runs without Paceline."""
 
 import contextlib
+import copy
 import dataclasses
 import json
 import logging
@@ -18,6 +19,7 @@ from paceline.experiments.opening import TrainedRun
 from paceline.files import StrPath, replacing
 from paceline.nn import ObservationEncoder
 from paceline.nn.heads import BoxHead
+from paceline.store import policy_file
 
 _EXAMPLE_ROWS = 2  # torch takes a size of 1 for fixed
 _SETTINGS_TO_IMITATE = ("frame_stack", "action_repeat")
@@ -35,7 +37,12 @@ class ExportResult:
 
 
 def export(
-    run: StrPath, out: StrPath, *, checkpoint: str | int = "latest", encoder: Any = None
+    run: StrPath | nn.Module,
+    out: StrPath,
+    *,
+    checkpoint: str | int = "latest",
+    encoder: Any = None,
+    policy: Any = None,
 ) -> ExportResult:
     """Write a run's policy, from raw observations to its likeliest actions, for batches of any size.
 
@@ -43,21 +50,38 @@ def export(
     a `state`, which is zeros at an episode's start, and returns the next.
 
     Args:
+        run: a run folder. Or a policy in memory: a `TrainResult`'s, a `LiveRun`'s, one of `paceline.nn`, or
+            any module that has `observation_space` and `action_space`. It is left as it is.
         out: an `.onnx` file; or a `.pt2`, for `torch.export.load`, which is called as `load_policy`'s is.
-        checkpoint, encoder: as for `evaluate_run`.
+        checkpoint, encoder, policy: as for `evaluate_run`.
     """
     path = Path(out).expanduser()
     if path.suffix not in (".onnx", ".pt2"):
         raise UsageError(f"The file's name must end in .onnx or .pt2, not {path.name!r}.")
     if path.suffix == ".onnx":
         import_extra("onnxscript", "onnx")
-    trained = TrainedRun.read(run, checkpoint, encoder)
-    policy: Any = trained.policy
+    if isinstance(run, nn.Module):
+        return _export(_copy_to_export(run), path, {})
+    trained = TrainedRun.read(run, checkpoint, encoder, policy)
+    settings = {name: getattr(trained.settings.run.env, name) for name in _SETTINGS_TO_IMITATE}
+    return _export(trained.policy, path, {name: value for name, value in settings.items() if value > 1})
+
+
+def _copy_to_export(policy: Any) -> nn.Module:
+    names = ("observation_space", "action_space")
+    if not all(hasattr(policy, name) for name in names):
+        raise UsageError(f"To export a {type(policy).__name__}, set its observation_space and action_space.")
+    copied = copy.deepcopy(policy).cpu().requires_grad_(False)
+    if hasattr(copied, "deterministic"):
+        copied = policy_file.deterministic(copied, policy.observation_space, policy.action_space)
+    return copied.eval()
+
+
+def _export(policy: Any, path: Path, settings: dict[str, int]) -> ExportResult:
     inputs = {"obs": tree.map_leaves(torch.from_numpy, spaces.zeros(policy.observation_space, _EXAMPLE_ROWS))}
     if hasattr(policy, "initial_state"):
         inputs["state"] = policy.initial_state(_EXAMPLE_ROWS)
     outputs = _named_outputs(policy(*inputs.values()), path.suffix)
-    settings = {name: x for name in _SETTINGS_TO_IMITATE if (x := getattr(trained.settings, name)) > 1}
     result = ExportResult(path, _described(inputs), _described(outputs), settings)
     about = {name: spaces.to_json(getattr(policy, name)) for name in ("observation_space", "action_space")}
     with replacing(path) as partial, _quietly():
@@ -95,13 +119,15 @@ def _program(module: nn.Module, arguments: tuple[Any, ...]) -> Any:
     try:
         return torch.export.export(module, arguments, dynamic_shapes=shapes)
     except Exception as error:
-        if not any(
-            isinstance(part, ObservationEncoder) and part.network is not None for part in module.modules()
-        ):
+        homes = {type(part).__module__.partition(".")[0] for part in module.modules()}
+        encoders = [part for part in module.modules() if isinstance(part, ObservationEncoder)]
+        own_encoder = any(encoder.network is not None for encoder in encoders)
+        if homes <= {"paceline", "torch"} and not own_encoder:
             raise
         raise UsageError(
-            "The encoder cannot be exported. It must take batches of any size, and must not read a tensor's "
-            f"value in Python. torch says: {str(error).strip().splitlines()[0]}"
+            f"The {'encoder' if own_encoder else 'policy'} cannot be exported. It must take batches of any "
+            "size, and must not read a tensor's value in Python. "
+            f"torch says: {str(error).strip().splitlines()[0]}"
         ) from error
 
 
@@ -120,6 +146,8 @@ class _Flat(nn.Module):
 def _named_outputs(output: Any, suffix: str) -> dict[str, Tensor]:
     if isinstance(output, Tensor):
         return {"action": output}
+    if "state" not in output:
+        return {"action": output["action"]}
     # In ONNX, an output cannot have the name of an input.
     return {"action": output["action"], "next_state" if suffix == ".onnx" else "state": output["state"]}
 

@@ -8,23 +8,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from gymnasium import Space
+from torch import nn
 
 from paceline import spaces
-from paceline.algorithms.catalogue import find_algorithm, require_fit
+from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.envs import sources
-from paceline.errors import TrainingError, UsageError
+from paceline.errors import UsageError
+from paceline.experiments.lookup import Found, with_code_loaded, with_code_named
 from paceline.files import StrPath
 from paceline.nn import DeterministicPolicy
-from paceline.settings.fields import Settings
+from paceline.settings import BufferSettings, Settings
 from paceline.store.run_folder import RunConfig, RunFolder, require_free
 from paceline.training import backends
-from paceline.training.agent import Agent
-from paceline.training.callback import Callback, EndedEarly
+from paceline.training.algorithm import Algorithm
+from paceline.training.callback import Callback
 from paceline.training.evaluations import Evaluations, WorkerEvaluations
+from paceline.training.job import Job
 from paceline.training.reporting.dashboards import require_dashboards
 from paceline.training.runtime import isolated, pick_device
 from paceline.training.task import Task
-from paceline.training.trainer import Run
+from paceline.training.trainer import Trainer
 from paceline.update.update import NATIVE
 
 log = logging.getLogger("paceline")
@@ -50,8 +54,8 @@ class TrainResult:
 
 
 def train(
-    algorithm: str,
-    env: Any,
+    algorithm: str | Algorithm | None = None,
+    env: Any = None,
     *,
     out: StrPath | None = None,
     config: StrPath | None = None,
@@ -62,32 +66,32 @@ def train(
     """Train an agent, evaluate it, and leave the run in a folder.
 
     Args:
-        algorithm: ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, dreamer or dreamer-v3.
+        algorithm: ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, dreamer or dreamer-v3; or your
+            own `Algorithm`, itself or as `"file.py:name"`.
         env: anything that `make_env` takes.
         out: the run folder, which must not hold a run yet. By default, a new one under `runs/`.
-        config: a YAML or JSON file of settings.
+        config: a YAML or JSON file of settings. If it names the algorithm and the env, as a run's
+            `config.yaml` does, they may be left out. Any code that it names is imported.
         callback: called with a `LiveRun` after each line of metrics, which is every `log_every` steps and
             after each evaluation. If it raises, so does this, once a checkpoint is written.
         quiet: show no progress.
         settings: such as `steps` and `seed`; they beat the file. `paceline train ppo --help` lists them.
     """
-    agent_class = find_algorithm(algorithm)
-    algorithm = algorithm.lower()
-    if config is not None:
-        settings = _over_file(Path(config), algorithm, settings)
-    device = pick_device(agent_class.Settings.read(settings).device)
-    defaults = agent_class.Settings.defaults(settings, env, device)
-    chosen: Any = agent_class.Settings.read(
-        defaults | settings | {"preset": defaults["preset"], "device": device}
-    )
+    file = None if config is None else RunConfig.read(Path(config))
+    found = Found.of(algorithm_of(file) if algorithm is None else algorithm)
+    env = _env_of(file) if env is None else env
+    given = _over_file(file, found.name, settings) if file else settings
     folder = None if out is None else Path(out).expanduser()
-    if folder:
-        require_free(folder)
 
     def claim() -> RunFolder:
-        return RunFolder(folder, algorithm, sources.name_of(env))
+        return RunFolder(folder, found.name, sources.name_of(env))
 
-    return _run(algorithm, env, chosen, "num_envs" in settings, claim, quiet, callback)
+    with found.blamed():
+        kind = found.algorithm.settings
+        chosen = kind.for_new_run(given, env, pick_device(kind.read(given).run.device))
+        if folder:
+            require_free(folder)
+        return _run(found, env, chosen, "num_envs" in given, claim, quiet, callback)
 
 
 def resume(
@@ -98,34 +102,50 @@ def resume(
     ray_address: str | None = None,
     env: Any = None,
     encoder: Any = None,
+    algorithm: str | Algorithm | None = None,
     callback: Callback | None = None,
     quiet: bool = False,
+    **code: Any,
 ) -> TrainResult:
     """Go on with a run from its newest checkpoint, to the result that it would have had unbroken.
 
     Args:
         steps: a new total, to extend it. Schedules then stretch to that.
         callback, quiet: as for `train`.
-        device, ray_address, env, encoder: by default those of `config.yaml`. Any code they name is imported.
+        device, ray_address, env, encoder, algorithm: by default those of `config.yaml`. Any code that they
+            name is imported.
+        code: likewise, any other setting that is a class or a function, such as `loss`.
     """
     path = Path(run).expanduser()
     config = RunConfig.of_run(path)
-    kind, source = find_algorithm(config.algorithm).Settings, config.source(env)
-    config.require_unmoved("encoder", encoder)
-    changes = {"steps": steps, "device": device, "ray_address": ray_address, "encoder": encoder}
-    chosen = kind.read(config.values | {name: value for name, value in changes.items() if value is not None})
-    chosen = dataclasses.replace(chosen, device=pick_device(chosen.device))
-    if chosen.compile_backend == NATIVE and chosen.device != "cpu":  # it has moved, so choose again
-        chosen = dataclasses.replace(chosen, compile=None, compile_backend=None)
-    name = config.env if env is None else sources.name_of(env)
-    with contextlib.closing(RunFolder(path, config.algorithm, name, exists=True)) as folder:
-        return _run(config.algorithm, source, chosen, True, lambda: folder, quiet, callback)
+    found = Found.of(algorithm_of(config) if algorithm is None else algorithm)
+    _require_same_built_in(config, found.name)
+    source = config.source(env)
+    env_name = config.env if env is None else sources.name_of(env)
+    changes = {"steps": steps, "device": device, "ray_address": ray_address}
+    with found.blamed():
+        chosen = _stored_settings(found.algorithm.settings, config, changes, code | {"encoder": encoder})
+        with contextlib.closing(RunFolder(path, found.name, env_name, exists=True)) as folder:
+            return _run(found, source, chosen, True, lambda: folder, quiet, callback)
+
+
+def algorithm_of(config: RunConfig | None) -> str:
+    if config is None or not config.algorithm:
+        mend = f", or add a line such as `algorithm: ppo` to {config.path}" if config else ""
+        raise UsageError(f"Name the algorithm and the env first, as in: paceline train ppo CartPole-v1{mend}")
+    if config.algorithm == sources.UNNAMED:
+        raise UsageError(
+            f"The algorithm of {config.path} had no importable name. Give it again: as algorithm= in "
+            "Python, or as file.py:name."
+        )
+    config.require_unmoved("algorithm", None)
+    return config.algorithm
 
 
 def _run(
-    algorithm: str,
+    found: Found,
     env: Any,
-    settings: Any,
+    settings: Settings,
     insist: bool,
     claim: Callable[[], RunFolder],
     quiet: bool,
@@ -133,37 +153,61 @@ def _run(
 ) -> TrainResult:
     if not (callback is None or callable(callback)):
         raise UsageError(f"callback must be a function that takes a LiveRun, not {callback!r:.60}.")
-    require_dashboards(settings)
-    with isolated(settings.seed), Task(env, settings, insist) as task:
-        require_fit(algorithm, task.env.action_space)
+    require_dashboards(settings.run.report)
+    with isolated(settings.run.seed), Task(env, settings, insist) as task:
+        found.require_fit(task.env.action_space)
         if hint := spaces.overlooked_mask(task.env.observation_space, task.env.action_space):
             log.warning(hint)
-        task.settings = settings = _resolved(task.settings, task.env.observation_space)
-        torch.set_num_threads(settings.threads)
-        agent = find_algorithm(algorithm)(task.env.observation_space, task.env.action_space, settings)
-        policy = agent.policy.deterministic()
-        with _evaluations(task, policy) as evaluations, contextlib.closing(claim()) as folder:
-            run = _train(agent, task, folder, lambda: Run(folder, agent, evaluations, quiet, callback))
-        if not run.updates:
-            log.warning(
-                "The run ended before its first update, so the policy is untrained. The first steps only "
-                "fill replay, or measure the observations' scale for one rollout. Raise --steps."
-            )
-        policy.requires_grad_(False).eval()
-        episodes = settings.eval_episodes
-        returns = task.evaluate(policy, episodes, apart=run.has_changed_envs) if episodes else []
-        return TrainResult(run.path, policy, run.step, returns)
+        settings = resolved(task.settings, task.env.observation_space)
+        config = with_code_named(settings)
+        task.settings = settings = with_code_loaded(settings)
+        torch.set_num_threads(config["threads"])
+
+        job = Job(task)
+        learner = found.algorithm.build_learner(settings, job)
+        loop = found.algorithm.build_loop(settings, job, learner)
+        with _evaluations(task, learner.policy) as evaluations, contextlib.closing(claim()) as folder:
+            try:
+                trainer = Trainer(folder, config, job, learner, loop, evaluations, callback)
+            except BaseException:
+                folder.discard()
+                raise
+            trainer.train(quiet)
+        return _result(task, trainer)
 
 
-def _over_file(path: Path, algorithm: str, given: dict[str, Any]) -> dict[str, Any]:
-    config = RunConfig.read(path)
-    named, values = config.algorithm, config.values
-    if named and named.lower() != algorithm:
-        raise UsageError(f"{path} is for {named}, not {algorithm}.")
-    if named and str(given.get("preset", values.get("preset"))) != str(
-        values.get("preset", given.get("preset"))
-    ):
-        raise UsageError(f"The values in {path} would beat the preset's. Give only one of the two.")
+def _result(task: Task, trainer: Trainer) -> TrainResult:
+    if not trainer.updates:
+        log.warning(
+            "The run ended before its first update, so the policy is untrained. The first steps only "
+            "fill replay, or measure the observations' scale for one rollout. Raise --steps."
+        )
+    live, episodes = trainer.live, task.settings.run.report.eval_episodes
+    live.policy.requires_grad_(False).eval()
+    returns = task.evaluate(live.policy, episodes, apart=bool(live.env_attributes)) if episodes else []
+    return TrainResult(live.path, live.policy, trainer.step, returns)
+
+
+def _env_of(config: RunConfig | None) -> str:
+    if config is None or config.env == sources.UNNAMED:
+        missing = f" {config.path} names none that can be imported." if config else ""
+        raise UsageError(f"Name the env after the algorithm, as in: paceline train ppo CartPole-v1.{missing}")
+    return config.env
+
+
+def _require_same_built_in(config: RunConfig, name: str) -> None:
+    """A user's own may well start from another's settings, or have moved."""
+    named = config.algorithm.lower()
+    if named != name and {named, name} <= ALGORITHMS.keys():
+        raise UsageError(f"{config.path} is for {named}, not {name}.")
+
+
+def _over_file(config: RunConfig, algorithm: str, given: dict[str, Any]) -> dict[str, Any]:
+    _require_same_built_in(config, algorithm)
+    values = dict(config.values)
+    presets = {str(source["preset"]) for source in (given, values) if "preset" in source}
+    if config.algorithm and len(presets) > 1:
+        raise UsageError(f"The values in {config.path} would beat the preset's. Give only one of the two.")
     if "background" in given and values.get("collector") == "local":
         del values["collector"]  # so that it follows
     if "compile_backend" in given:
@@ -171,36 +215,42 @@ def _over_file(path: Path, algorithm: str, given: dict[str, Any]) -> dict[str, A
     return values | given
 
 
-def _evaluations(task: Task, policy: Any) -> contextlib.AbstractContextManager[Evaluations | None]:
-    settings = task.settings
-    if not (settings.eval_every and settings.eval_episodes):
+def _stored_settings(
+    kind: type[Settings], config: RunConfig, changes: dict[str, Any], code: dict[str, Any]
+) -> Settings:
+    """The run's, with those `changes` and that `code` which are not None."""
+    names_of_code = [name for name, described in kind.described().items() if described.code]
+    for name in names_of_code:
+        config.require_unmoved(name, code.get(name))
+    for name, value in code.items():
+        if value is not None and name not in names_of_code:
+            raise UsageError(f"resume takes no {name}. A run keeps the settings that it was started with.")
+
+    given = {name: value for name, value in (changes | code).items() if value is not None}
+    settings = kind.read(config.values | given)
+    settings = settings.changed(device=pick_device(settings.run.device))
+    if settings.run.compute.compile_backend == NATIVE and settings.run.device != "cpu":
+        return settings.changed(compile=None, compile_backend=None)  # it has moved, so choose again
+    return settings
+
+
+def _evaluations(task: Task, policy: nn.Module) -> contextlib.AbstractContextManager[Evaluations | None]:
+    report = task.settings.run.report
+    if not (report.eval_every and report.eval_episodes):
         return contextlib.nullcontext()
-    kind = WorkerEvaluations if settings.background else Evaluations
-    return contextlib.closing(kind(task, policy))
+    kind = WorkerEvaluations if _in_background(task.settings) else Evaluations
+    return contextlib.closing(kind(task, policy.deterministic()))  # type: ignore[operator]
 
 
-def _train(agent: Agent, task: Task, folder: RunFolder, start: Callable[[], Run]) -> Run:
-    run = None
-    try:
-        with start() as run, contextlib.suppress(EndedEarly):
-            if not run.step:
-                run.save(whole=False)  # so that there is always a good policy
-            agent.train(task, run)
-    except BaseException as error:
-        if not (run and (run.step or run.updates)):
-            folder.discard()
-        elif not isinstance(error, TrainingError):
-            # In mid-round, only the policy is sure to be whole. If it has diverged, this says so.
-            run.save(whole=False)
-        raise
-    return run
-
-
-def _resolved(settings: Settings, observation_space: Any) -> Any:
+def resolved(settings: Settings, observation_space: Space) -> Settings:
     """Settings with nothing left to `auto`. Only the plan decides, never the clock, so runs repeat."""
-    spare = max(torch.get_num_threads() - settings.workers * settings.background, 1)
-    settings = dataclasses.replace(
-        settings.resolved(observation_space),
-        threads=settings.threads or (1 if settings.is_small(observation_space) else spare),
-    )
-    return backends.naming(settings, backends.chosen(settings, observation_space))
+    spare = max(torch.get_num_threads() - settings.run.workers * _in_background(settings), 1)
+    threads = settings.run.compute.threads or (1 if settings.is_small(observation_space) else spare)
+    settings = settings.resolved(observation_space).changed(threads=threads)
+    backend = backends.chosen(settings, observation_space)
+    return settings.changed(compile=backend is not None, compile_backend=backend)
+
+
+def _in_background(settings: Settings) -> bool:
+    filling = settings.find(BufferSettings)
+    return filling is not None and filling.background

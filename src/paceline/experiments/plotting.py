@@ -80,7 +80,7 @@ def plot(
         axes.set(
             xlabel=_X_AXES[x],
             ylabel=_literal(" or ".join(sorted(names))),
-            title=_literal(Path(env).name if ".py:" in env else env),
+            title=_literal(_shortened(env)),
         )
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
         axes.grid(alpha=0.3)
@@ -141,12 +141,16 @@ def _label(group: _Group, among: list[_Group]) -> str:
     """The algorithm, and the settings that tell this group from others of that algorithm."""
     alike = [other.settings for other in among if other.config.algorithm == group.config.algorithm]
     differing = [
-        f"{name}={value}"
+        f"{name}={_shortened(str(value))}"
         for name, value in group.settings.items()
         if any(o.get(name) != value for o in alike)
     ]
     shown = differing[:_MOST_NAMED_SETTINGS] + ["..."] * (len(differing) > _MOST_NAMED_SETTINGS)
-    return _literal(" ".join([group.config.algorithm, *shown]))
+    return _literal(" ".join([_shortened(group.config.algorithm), *shown]))
+
+
+def _shortened(name: str) -> str:
+    return Path(name).name if ".py:" in name else name
 
 
 def _literal(text: str) -> str:

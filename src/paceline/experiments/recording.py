@@ -40,6 +40,7 @@ def record(
     env: Any = None,
     env_kwargs: dict[str, Any] | None = None,
     encoder: Any = None,
+    policy: Any = None,
 ) -> RecordResult:
     """Write exactly `steps` steps of a run's policy as a Minari dataset.
 
@@ -48,19 +49,19 @@ def record(
         sample: explore as in training, instead of taking the likeliest actions.
         random: the share of the steps to take, in episodes of their own, with random actions.
         seed: by default one that follows from the run's.
-        checkpoint, env, env_kwargs, encoder: as for `evaluate_run`.
+        checkpoint, env, env_kwargs, encoder, policy: as for `evaluate_run`.
     """
     require_count("steps", steps)
     if not 0 <= random <= 1:
         raise UsageError(f"random must be a share from 0 to 1, not {random}.")
     folder, dataset_id = datasets.destination(out)
     returns: list[float] = []
-    trained = TrainedRun.read(run, checkpoint, encoder)
-    policy, seed = trained.policy, trained.seed_for("recording", seed)
+    trained = TrainedRun.read(run, checkpoint, encoder, policy)
+    seed = trained.seed_for("recording", seed)
     with trained.task(trained.config.source(env), env_kwargs, 1, seed) as task:
         task.env.seed(seed)
         shares = [
-            (policy.policy if sample else policy, steps - round(random * steps)),
+            (trained.exploring if sample else trained.policy, steps - round(random * steps)),
             (None, round(random * steps)),
         ]
 

@@ -3,10 +3,18 @@
 from paceline.nn.critics import Critics
 from paceline.nn.distributions import Categorical, EpsilonGreedy, Gaussian, MultiCategorical, SquashedGaussian
 from paceline.nn.encoder import ObservationEncoder
-from paceline.nn.networks import CNN, MLP
+from paceline.nn.heads import head_for
+from paceline.nn.networks import CNN, MLP, widened
 from paceline.nn.normalizer import Normalizer, RewardNormalizer
-from paceline.nn.policy import DeterministicPolicy, RecurrentPolicy, StochasticPolicy
+from paceline.nn.policy import (
+    DeterministicPolicy,
+    RecurrentPolicy,
+    StochasticPolicy,
+    legal_actions,
+    obeying_mask,
+)
 from paceline.nn.recurrent import Recurrent
+from paceline.nn.stand_ins import frozen
 
 __all__ = [
     "CNN",
@@ -24,4 +32,9 @@ __all__ = [
     "RewardNormalizer",
     "SquashedGaussian",
     "StochasticPolicy",
+    "frozen",
+    "head_for",
+    "legal_actions",
+    "obeying_mask",
+    "widened",
 ]

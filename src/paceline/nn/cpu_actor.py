@@ -31,14 +31,12 @@ def cpu_actor(policy: Any, obs: Tree, random: np.random.Generator) -> "CpuActor 
     network = core.actor[0]
     if len(core.actor) != 2 or not isinstance(network, nn.Sequential) or type(core.head) not in _HEADS:
         return None
-    layers: list[Any] = list(network)
-    if {type(layer) for layer in layers[::2]} != {nn.Linear} or len(layers) % 2 == 0:
-        return None
-    if {type(layer) for layer in layers[1::2]} not in (set(), {nn.Tanh}, {nn.ReLU}):
+    linear, norms, activations = _layers_of(network)
+    if not _is_mlp(linear, norms, activations):
         return None
     if any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in policy.modules()):
         return None
-    tensors = [tensor for layer in layers[::2] for tensor in (layer.weight, layer.bias)]
+    tensors = [tensor for layer in linear + norms for tensor in (layer.weight, layer.bias)]
     if not all(
         x is not None and x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() for x in tensors
     ):
@@ -68,7 +66,7 @@ class CpuActor:
         self._tensors = [own.values() for m in modules for own in (m._parameters, m._buffers) if own]
         self._built_for = self._structure()
         encoder, head = policy.encoder, policy.head
-        layers: list[Any] = list(policy.actor[0])  # type: ignore[call-overload]
+        linear, norms, activations = _layers_of(policy.actor[0])
         self._copies: list[tuple[np.ndarray, np.ndarray]] = []
         self._one_hots: list[tuple[np.ndarray, ...]] = []
         features = self._plan_features(encoder, obs, rows)
@@ -76,9 +74,10 @@ class CpuActor:
         statistics: tuple[Any, ...] = (_NONE, _NONE, 0.0)
         if normalizer := encoder.normalizer:
             statistics = (_view(normalizer.mean), _view(normalizer.var), float(normalizer.clip))
-        weights, biases = (tuple(_view(getattr(x, name)) for x in layers[::2]) for name in ("weight", "bias"))
-        is_tanh = any(type(layer) is nn.Tanh for layer in layers)
-        self.network = (features, *statistics, weights, biases, is_tanh, outputs)
+        weights, biases = (tuple(_view(getattr(x, name)) for x in linear) for name in ("weight", "bias"))
+        is_tanh = any(type(layer) is nn.Tanh for layer in activations)
+        scales = tuple(_view(x) for norm in norms for x in (norm.weight, norm.bias)) or None
+        self.network = (features, *statistics, weights, biases, scales, is_tanh, outputs)
 
         self._shape, self._dtype = (rows, *head.shape), policy.action_space.dtype
         self._width, self._one_choice = math.prod(head.shape), getattr(head, "single", False)
@@ -164,6 +163,27 @@ class CpuActor:
             self._copies.append((target[:, start : start + width].reshape(source.shape, copy=False), source))
             start += width
         return start
+
+
+def _layers_of(network: Any) -> tuple[list[Any], list[Any], list[Any]]:
+    """What stands where an MLP has its linear layers, its LayerNorms and its activations."""
+    layers = list(network)
+    if len(layers) > 1 and type(layers[1]) is nn.LayerNorm:
+        return layers[::3], layers[1::3], layers[2::3]
+    return layers[::2], [], layers[1::2]
+
+
+def _is_mlp(linear: list[Any], norms: list[Any], activations: list[Any]) -> bool:
+    return (
+        {type(layer) for layer in linear} == {nn.Linear}
+        and {type(layer) for layer in activations} in (set(), {nn.Tanh}, {nn.ReLU})
+        and len(activations) == len(linear) - 1
+        and len(norms) in (0, len(activations))
+        and all(type(x) is nn.LayerNorm and x.eps == kernels.LAYER_NORM_EPSILON for x in norms)
+        and all(
+            x.normalized_shape == (before.out_features,) for x, before in zip(norms, linear, strict=False)
+        )
+    )
 
 
 def _view(tensor: Any) -> np.ndarray:

@@ -12,7 +12,8 @@ from paceline.nn.networks import activation_named
 class Critics(nn.Module):
     """`count` MLPs with stacked weights, so that a layer of all of them is one batched product.
 
-    `inputs` counts the features and, for continuous actions, the action's entries.
+    `inputs` counts the features and, for continuous actions, the action's entries. `layer_norm` is as an
+    `MLP`'s.
     """
 
     def __init__(
@@ -22,11 +23,13 @@ class Critics(nn.Module):
         hidden: Sequence[int] = (256, 256),
         activation: str = "relu",
         count: int = 2,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         self.count, self.activation = count, activation_named(activation)()
         sizes = itertools.pairwise([inputs, *hidden, outputs])
         self.layers = nn.ModuleList(_StackedLinear(count, *pair) for pair in sizes)
+        self.norms = nn.ModuleList(_StackedNorm(count, width) for width in hidden) if layer_norm else None
 
     def forward(
         self, features: Tensor, action: Tensor | None = None, members: Tensor | None = None
@@ -36,8 +39,11 @@ class Critics(nn.Module):
         x = joined.reshape(1, -1, joined.shape[-1]).expand(
             self.count if members is None else len(members), -1, -1
         )
-        for index, layer in enumerate(self.layers):
-            x = layer(self.activation(x) if index else x, members)
+        *hidden, last = self.layers
+        for index, layer in enumerate(hidden):
+            x = layer(x, members)
+            x = self.activation(x if self.norms is None else self.norms[index](x, members))
+        x = last(x, members)
         return x.view(len(x), *joined.shape[:-1], -1)
 
 
@@ -69,3 +75,18 @@ class _StackedLinear(nn.Module):
         if members is None:
             return torch.baddbmm(self.bias, x, self.weight)
         return torch.baddbmm(self.bias.index_select(0, members), x, self.weight.index_select(0, members))
+
+
+class _StackedNorm(nn.Module):
+    def __init__(self, count: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(count, 1, width))
+        self.bias = nn.Parameter(torch.zeros(count, 1, width))
+
+    def forward(self, x: Tensor, members: Tensor | None) -> Tensor:
+        normalized = nn.functional.layer_norm(x, x.shape[-1:])
+        if members is None:
+            return torch.addcmul(self.bias, normalized, self.weight)
+        return torch.addcmul(
+            self.bias.index_select(0, members), normalized, self.weight.index_select(0, members)
+        )

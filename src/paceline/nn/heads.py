@@ -138,6 +138,7 @@ def action_map(space: Any) -> CategoricalHead | BoxHead:
 
 
 def head_for(space: Space, kind: HeadKind = "default", log_std: float = 0.0) -> Head:
+    """A module from a network's outputs to a distribution over raw actions, as a `StochasticPolicy` has."""
     actions, choices = spaces.action_kind(space), spaces.choices(space)
     if kind not in get_args(HeadKind):
         raise UsageError(f"head must be one of {list(get_args(HeadKind))}, not {kind!r}.")

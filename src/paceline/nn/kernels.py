@@ -15,6 +15,7 @@ from paceline.nn.normalizer import EPSILON
 
 Array = np.ndarray
 f32 = np.float32
+LAYER_NORM_EPSILON = 1e-5  # torch's default
 
 
 def rational_tanh(x: Any) -> Any:
@@ -54,6 +55,21 @@ def _linear(x: Array, weight: Array, bias: Array) -> Array:
     return y
 
 
+@vector_kernel
+def _layer_norm(x: Array, weight: Array, bias: Array) -> None:
+    width = x.shape[1]
+    for row in range(len(x)):
+        total = squares = f32(0)
+        for i in range(width):
+            total += x[row, i]
+        mean = total / f32(width)
+        for i in range(width):
+            squares += (x[row, i] - mean) * (x[row, i] - mean)
+        scale = f32(1 / math.sqrt(squares / width + LAYER_NORM_EPSILON))
+        for i in range(width):
+            x[row, i] = (x[row, i] - mean) * scale * weight[i] + bias[i]
+
+
 @kernel
 def mlp(
     features: Array,
@@ -62,10 +78,11 @@ def mlp(
     clip: float,
     weights: tuple,
     biases: tuple,
+    norms: tuple | None,
     tanh: bool,
     out: Array,
 ) -> None:
-    """Normalise the first `len(mean)` features, and run the layers."""
+    """Normalise the first `len(mean)` features, and run the layers. `norms`: each one's weight and bias."""
     x = features.copy()
     for i in range(len(mean)):
         scale = 1 / math.sqrt(var[i] + EPSILON)
@@ -73,6 +90,8 @@ def mlp(
             x[row, i] = min(max((x[row, i] - mean[i]) * scale, -clip), clip)
     for layer in range(len(weights) - 1):
         x = _linear(x, weights[layer], biases[layer])
+        if norms is not None:
+            _layer_norm(x, norms[2 * layer], norms[2 * layer + 1])
         flat = x.reshape(-1)
         if tanh:
             for i in range(len(flat)):

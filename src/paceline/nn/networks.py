@@ -18,6 +18,7 @@ class MLP(nn.Sequential):
 
     Args:
         output_gain: the scale of the last layer's initial weights. A small one starts a policy near uniform.
+        layer_norm: put a LayerNorm before each activation.
     """
 
     def __init__(
@@ -27,11 +28,13 @@ class MLP(nn.Sequential):
         hidden: Sequence[int] = (64, 64),
         activation: str = "tanh",
         output_gain: float = 1.0,
+        layer_norm: bool = False,
     ) -> None:
         kind, sizes = activation_named(activation), [inputs, *hidden]
         layers: list[nn.Module] = []
         for size, next_size in itertools.pairwise(sizes):
-            layers += [_orthogonal(nn.Linear(size, next_size)), kind()]
+            layers.append(_orthogonal(nn.Linear(size, next_size)))
+            layers += [nn.LayerNorm(next_size), kind()] if layer_norm else [kind()]
         super().__init__(*layers, _orthogonal(nn.Linear(sizes[-1], outputs), output_gain))
 
 
@@ -72,7 +75,7 @@ def activation_named(name: str) -> type[nn.Module]:
 
 
 def widened(x: Tensor) -> Tensor:
-    """Half precision is enough for a network's layers, but not for the log-probabilities or errors after."""
+    """`x` in float32 at least. Half precision is enough for layers, but not for the errors after them."""
     return x.float() if x.dtype.itemsize < 4 else x
 
 

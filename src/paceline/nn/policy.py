@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from paceline import spaces, tree
 from paceline.errors import UsageError
+from paceline.nn.critics import Critics
 from paceline.nn.distributions import Categorical
 from paceline.nn.encoder import ObservationEncoder
 from paceline.nn.heads import HeadKind, head_for
@@ -36,6 +37,7 @@ class StochasticPolicy(nn.Module):
             highest output, or with probability `head.epsilon` any.
         log_std: a clipped Gaussian's initial log deviation, where the space's bounds are -1 and 1.
         encoder: builds, from the observation space, a module from observations to features.
+        layer_norm: put a LayerNorm before each of the MLP's activations.
     """
 
     def __init__(
@@ -49,20 +51,23 @@ class StochasticPolicy(nn.Module):
         head: HeadKind = "default",
         log_std: float = 0.0,
         encoder: EncoderFactory | None = None,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
-        self.options = {
+        self.options: dict[str, Any] = {
             "hidden": list(hidden),
             "activation": activation,
             "normalize": normalize,
             "head": head,
+            "layer_norm": layer_norm,
         }
         last = head_for(action_space, head, log_std)
         self.masked = spaces.uses_action_mask(observation_space, action_space)
         self.encoder = ObservationEncoder(observation_space, normalize, encoder)
         """From raw observations to features. Its `update(obs)` gathers the normaliser's statistics."""
-        self.actor = nn.Sequential(MLP(self._add_memory(), last.size, hidden, activation, 0.01), last)
+        network = MLP(self._add_memory(), last.size, hidden, activation, 0.01, layer_norm)
+        self.actor = nn.Sequential(network, last)
         """From features to a distribution over raw actions: what the losses take as their actor."""
 
     @property
@@ -80,6 +85,19 @@ class StochasticPolicy(nn.Module):
     def deterministic(self) -> "DeterministicPolicy":
         """A policy that shares these weights and always takes the likeliest action."""
         return DeterministicPolicy(self)
+
+    def new_mlp(self, outputs: int, output_gain: float = 1.0) -> MLP:
+        """A new MLP like the actor's, on the same features: for a value, say."""
+        hidden, activation, layer_norm = (self.options[key] for key in ("hidden", "activation", "layer_norm"))
+        inputs = self.recurrent.size if isinstance(self, RecurrentPolicy) else self.encoder.size
+        return MLP(inputs, outputs, hidden, activation, output_gain, layer_norm)
+
+    def new_critics(self, count: int) -> Critics:
+        """New action values with layers like the actor's, on the encoder's features, for a `QLoss`."""
+        hidden, activation, layer_norm = (self.options[key] for key in ("hidden", "activation", "layer_norm"))
+        if spaces.choices(self.action_space):
+            return Critics(self.encoder.size, self.head.size, hidden, activation, count, layer_norm)
+        return Critics(self.encoder.size + len(self.head.bounded), 1, hidden, activation, count, layer_norm)
 
     def _add_memory(self) -> int:
         """Put whatever remembers after the encoder, and return the number of features."""

@@ -36,7 +36,7 @@ def host_matrices(numbers: list[Any], flags: list[Any]) -> list[np.ndarray] | No
 
 
 def parallel_scan(factor: Tensor, term: Tensor) -> Tensor:
-    """The same in log2(T) rounds of whole-tensor operations, none of which waits for a device."""
+    """Solve `x[t] = term[t] + factor[t] * x[t + 1]` in log2(T) rounds of operations that can be traced."""
     reach = 1
     while reach < len(term):
         near = factor[:-reach]

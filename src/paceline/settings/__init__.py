@@ -1,1 +1,29 @@
-"""Settings."""
+"""Settings: frozen dataclasses in groups, which one reader fills from keywords, flags and files alike."""
+
+from paceline.settings.base import Settings
+from paceline.settings.fields import Group, group, setting
+from paceline.settings.learning import (
+    ActorCriticSettings,
+    AdvantageSettings,
+    BufferSettings,
+    DatasetSettings,
+    NetSettings,
+    ReplaySettings,
+)
+from paceline.settings.running import CollectSettings, ImageSettings, RunSettings
+
+__all__ = [
+    "ActorCriticSettings",
+    "AdvantageSettings",
+    "BufferSettings",
+    "CollectSettings",
+    "DatasetSettings",
+    "Group",
+    "ImageSettings",
+    "NetSettings",
+    "ReplaySettings",
+    "RunSettings",
+    "Settings",
+    "group",
+    "setting",
+]

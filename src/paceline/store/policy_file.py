@@ -1,16 +1,21 @@
 """A policy on disk: safetensors, with what it takes to rebuild the module as JSON in the header."""
 
+import contextlib
+import inspect
 import json
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
+from gymnasium import Space
+from torch import nn
 
 from paceline import spaces
-from paceline.errors import UsageError
+from paceline.errors import ContractError, UsageError
 from paceline.nn import DeterministicPolicy, RecurrentPolicy, StochasticPolicy
 from paceline.nn.latent.policy import LatentPolicy
 from paceline.nn.policy import EncoderFactory
@@ -22,19 +27,29 @@ _KINDS: dict[str, Any] = {
     "recurrent": RecurrentPolicy,
     "latent": LatentPolicy,
 }
+_OWN = "own"
+_AGAIN = "Give it again: --policy file.py:{}, or policy= in Python."
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+PolicyFactory = Callable[..., nn.Module]
 
 
-def to_bytes(policy: Any) -> bytes:
+def to_bytes(policy: nn.Module, observation_space: Space, action_space: Space) -> bytes:
     description = {
         "format_version": FORMAT_VERSION,
-        "kind": {kind: name for name, kind in _KINDS.items()}[type(policy)],
-        "own_encoder": getattr(policy.encoder, "network", None) is not None,
-        "observation_space": spaces.to_json(policy.observation_space),
-        "action_space": spaces.to_json(policy.action_space),
-        "options": policy.options,
+        "kind": {kind: name for name, kind in _KINDS.items()}.get(type(policy), _OWN),
+        "class": type(policy).__name__,
+        "own_encoder": isinstance(policy, StochasticPolicy) and policy.encoder.network is not None,
+        "observation_space": spaces.to_json(observation_space),
+        "action_space": spaces.to_json(action_space),
+        "options": getattr(policy, "options", {}),
+        "layers": _layers_of(policy),
     }
     weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in policy.state_dict().items()}
-    return safetensors.torch.save(weights, {"paceline": json.dumps(description)})
+    try:
+        return safetensors.torch.save(weights, {"paceline": json.dumps(description)})
+    except TypeError as error:
+        raise ContractError(f"The policy's options must be plain values: {error}.") from None
 
 
 def load_policy(
@@ -43,31 +58,84 @@ def load_policy(
     *,
     checkpoint: str | int = "latest",
     encoder: EncoderFactory | None = None,
+    policy: PolicyFactory | None = None,
 ) -> DeterministicPolicy:
     """A run's policy: a module from a batch of raw observations to its likeliest actions.
 
     `checkpoint` is `"latest"`, `"best"` or a step. This neither builds the env nor runs any code from the
-    folder. So a run that was given an `encoder` needs it again here.
+    folder. So a run that was given an `encoder` needs it again here, and one whose policy is a class of your
+    own needs that as `policy`. It is called with both spaces, and with any `options` that the policy had.
     """
-    path = _chosen(Path(run).expanduser(), str(checkpoint)) / checkpoints.POLICY
-    try:
+    return read(Path(run).expanduser(), checkpoint, lambda: encoder, policy)[1].to(device)
+
+
+def read(
+    run: Path,
+    checkpoint: str | int,
+    find_encoder: Callable[[], EncoderFactory | None],
+    factory: PolicyFactory | None,
+) -> tuple[nn.Module, DeterministicPolicy]:
+    """The policy that explores, and the one that does not."""
+    path = _chosen(run, str(checkpoint)) / checkpoints.POLICY
+    with _explaining(f"{path} is damaged, or is not a Paceline policy"):
         with safetensors.safe_open(path, "pt") as file:
             description = json.loads(file.metadata()["paceline"])
             require_known_format(description["format_version"], path)
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        both_spaces = (spaces.from_json(description[key]) for key in ("observation_space", "action_space"))
-        if description["own_encoder"] and encoder is None:
-            raise UsageError(f"{run} was trained with an encoder of your own. Pass it again, as encoder=.")
-        options = description["options"] | ({"encoder": encoder} if description["own_encoder"] else {})
-        with torch.random.fork_rng(devices=[]):  # initial weights are drawn, only to be replaced
-            policy = _KINDS[description["kind"]](*both_spaces, **options)
+        both_spaces = [spaces.from_json(description[key]) for key in ("observation_space", "action_space")]
+        kind, options, own_encoder = (description[key] for key in ("kind", "options", "own_encoder"))
+
+    if kind == _OWN and factory is None:
+        raise UsageError(f"The policy of {run} is your own class. {_AGAIN.format(description.get('class'))}")
+    encoder = find_encoder() if own_encoder else None
+    if own_encoder and encoder is None:
+        raise UsageError(f"{run} was trained with an encoder of your own. Pass it again, as encoder=.")
+
+    given = "policy" if factory else "encoder" if encoder else None
+    cause = f"does not fit this {given}" if given else "is not a Paceline policy"
+    with _explaining(f"{path} is damaged, or {cause}"):
+        policy = _built(
+            factory or _KINDS[kind], both_spaces, options | ({"encoder": encoder} if encoder else {})
+        )
+        # Weights alone would fit a network that differs in its activations.
+        if (theirs := description.get("layers")) not in (None, ours := _layers_of(policy)) and not encoder:
+            mend = _AGAIN.format("function_that_builds_it")
+            raise UsageError(f"The policy of {run} had the layers {theirs}, not {ours}. {mend}")
         policy.load_state_dict(weights)
+    return policy.requires_grad_(False).eval(), deterministic(policy, *both_spaces).eval()
+
+
+def deterministic(policy: Any, observation_space: Space, action_space: Space) -> DeterministicPolicy:
+    """With the spaces, which a user's own class need not keep."""
+    greedy = policy.deterministic()
+    greedy.observation_space, greedy.action_space = observation_space, action_space
+    return greedy
+
+
+@contextlib.contextmanager
+def _explaining(problem: str) -> Iterator[None]:
+    try:
+        yield
     except UsageError:
         raise
     except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
-        cause = "does not fit this encoder" if encoder else "is not a Paceline policy"
-        raise UsageError(f"{path} is damaged, or {cause}: {error}") from None
-    return policy.deterministic().requires_grad_(False).eval().to(device)
+        raise UsageError(f"{problem}: {error}") from None
+
+
+def _built(factory: PolicyFactory, both_spaces: list[Space], options: dict[str, Any]) -> nn.Module:
+    """A subclass may choose some of its base's options itself, and so not take them."""
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise UsageError(f"policy must be a class or a function of both spaces, not {factory!r:.60}.")
+    taken = inspect.signature(factory).parameters
+    if not any(one.kind is one.VAR_KEYWORD for one in taken.values()):
+        options = {name: value for name, value in options.items() if name in taken}
+    with torch.random.fork_rng(devices=[]):  # initial weights are drawn, only to be replaced
+        return factory(*both_spaces, **options)
+
+
+def _layers_of(policy: nn.Module) -> list[str]:
+    kinds = [type(module) for module in policy.modules() if not isinstance(module, _CONTAINERS)]
+    return [kind.__name__ for kind in kinds if kind.__module__.startswith("torch.")]
 
 
 def _chosen(run: Path, name: str) -> Path:

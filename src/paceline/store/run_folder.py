@@ -6,12 +6,12 @@ import itertools
 import os
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from paceline.envs import sources
 from paceline.errors import UsageError
-from paceline.settings.fields import Settings
 from paceline.store import checkpoints
 from paceline.store.checkpoints import CHECKPOINTS, FORMAT_VERSION
 from paceline.store.config_file import config_text, read_config
@@ -68,8 +68,8 @@ class RunConfig:
         return self.env if given is None else given
 
     def require_unmoved(self, name: str, given: Any) -> None:
-        """Unless another is `given`, the file that the env or the encoder came from must be where it was."""
-        stored = self.env if name == "env" else self.values.get(name)
+        """Unless another is `given`, the file that the code of this name came from must be where it was."""
+        stored = getattr(self, name) if name in ("algorithm", "env") else self.values.get(name)
         if given is None and (file := sources.file_of(stored)) and not file.expanduser().is_file():
             raise UsageError(
                 f"The {name} of {self.path.parent} came from {file}, which is not there. "
@@ -85,7 +85,8 @@ class RunFolder:
 
     def __init__(self, path: Path | None, algorithm: str, env_name: str, exists: bool = False) -> None:
         self.algorithm, self.env_name, self.exists = algorithm, env_name, exists
-        self.title = f"{algorithm}-{re.sub(r'[^A-Za-z0-9_]+', '-', env_name.rpartition(':')[2]).strip('-')}"
+        names = (name.rpartition(":")[2] for name in (algorithm, env_name))
+        self.title = "-".join(re.sub("[^A-Za-z0-9_]+", "-", name).strip("-") for name in names)
         try:
             self.path = path or _new_folder(self.title)
             self.path.mkdir(parents=True, exist_ok=True)
@@ -102,13 +103,14 @@ class RunFolder:
             self.close()
             raise
 
-    def write_config(self, settings: Settings) -> dict[str, Any]:
-        heading = {"format_version": FORMAT_VERSION, "algorithm": self.algorithm, "env": self.env_name}
-        values = {name: getattr(settings, name) for name in settings.described()}
-        code = [
-            name for name, described in settings.described().items() if described["code"] and values[name]
-        ]
-        config = heading | values | {name: sources.name_of(values[name]) for name in code}
+    def write_config(self, values: Mapping[str, object]) -> dict[str, object]:
+        """Returns all that it wrote."""
+        config = {
+            "format_version": FORMAT_VERSION,
+            "algorithm": self.algorithm,
+            "env": self.env_name,
+            **values,
+        }
         checkpoints.write_synced(partial := self.path / f".{CONFIG}", config_text(config).encode())
         partial.replace(self.path / CONFIG)
         return config

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from paceline import tree
 from paceline.replay import plain
 
 _STRUCTURE = "structure"
@@ -40,6 +41,17 @@ def to_bytes(state: Any) -> bytes:
     return safetensors.torch.save(
         tensors | {_STRUCTURE: torch.frombuffer(bytearray(structure), dtype=torch.uint8)}
     )
+
+
+def check(state: Any) -> None:
+    """Raise as `to_bytes` would, without copying any tensor."""
+    plain.encode(tree.map_leaves(_without_tensors, state))
+
+
+def _without_tensors(value: Any) -> Any:
+    if type(value) is list:
+        return [tree.map_leaves(_without_tensors, part) for part in value]
+    return None if isinstance(value, Tensor) else value
 
 
 def read(path: Path) -> Any:

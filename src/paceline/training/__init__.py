@@ -1,1 +1,33 @@
-"""What the algorithms share: the update, the loops, settings and the run folder."""
+"""What an algorithm is written from: the protocols, the loops, and what a run gives them."""
+
+from paceline.training.batches import Batches, minibatches
+from paceline.training.job import Job
+from paceline.training.loops.offline import OfflineLoop
+from paceline.training.loops.on_policy import OnPolicyLoop
+from paceline.training.loops.replay import ReplayLoop
+from paceline.training.protocols import Kept, Learner, Loop, RolloutLearner, Round, Stateful
+from paceline.update.optimizers import Adam, LeanOptimizer, LinearRates, RMSprop
+from paceline.update.scan import scan
+from paceline.update.step import Batch, Metrics
+
+__all__ = [
+    "Adam",
+    "Batch",
+    "Batches",
+    "Job",
+    "Kept",
+    "LeanOptimizer",
+    "Learner",
+    "LinearRates",
+    "Loop",
+    "Metrics",
+    "OfflineLoop",
+    "OnPolicyLoop",
+    "RMSprop",
+    "ReplayLoop",
+    "RolloutLearner",
+    "Round",
+    "Stateful",
+    "minibatches",
+    "scan",
+]

@@ -1,13 +1,12 @@
 """Which backend a run's updates take. The plan decides, never the clock, so that runs repeat."""
 
-import dataclasses
 import logging
 
 from gymnasium import Space
 
 from paceline import spaces
 from paceline.errors import UsageError
-from paceline.settings.fields import Settings
+from paceline.settings import Settings
 from paceline.update.torch_backend import missing_compiler
 from paceline.update.update import INDUCTOR, NATIVE
 
@@ -16,12 +15,12 @@ log = logging.getLogger("paceline")
 
 def chosen(settings: Settings, observation_space: Space) -> str | None:
     """None is the eager one. `threads` must be settled."""
-    named = settings.compile_backend
-    if settings.compile is False:
+    compute, named = settings.run.compute, settings.run.compute.compile_backend
+    if compute.compile is False:
         return None
-    if named == NATIVE and settings.device != "cpu":
+    if named == NATIVE and settings.run.device != "cpu":
         raise UsageError(
-            f"The native backend runs on the CPU, not on {settings.device}. "
+            f"The native backend runs on the CPU, not on {settings.run.device}. "
             "Use --device cpu, or --compile-backend auto."
         )
     if named and named != INDUCTOR:
@@ -29,9 +28,9 @@ def chosen(settings: Settings, observation_space: Space) -> str | None:
 
     native = NATIVE if _suits_native(settings, observation_space) else None
     # All but its large products are done on one thread. Given more, Inductor is ahead on large networks.
-    if native and not named and (settings.threads == 1 or settings.is_small(observation_space)):
+    if native and not named and (compute.threads == 1 or settings.is_small(observation_space)):
         return native
-    if not (named or settings.compile or settings.planned_updates >= settings.UPDATES_TO_REPAY_COMPILING):
+    if not (named or compute.compile or settings.planned_updates >= settings.UPDATES_TO_REPAY_COMPILING):
         return native
     if compiler := missing_compiler():
         log.warning("No C++ compiler was found (%s), so updates are %s.", compiler, native or "eager")
@@ -41,18 +40,14 @@ def chosen(settings: Settings, observation_space: Space) -> str | None:
 
 def with_fallbacks(settings: Settings, observation_space: Space) -> list[str | None]:
     """The backend that the settings name, and then those to go on with if it fails."""
-    if not settings.compile:
+    if not settings.run.compute.compile:
         return [None]
-    first = settings.compile_backend or INDUCTOR
+    first = settings.run.compute.compile_backend or INDUCTOR
     has_second = first != NATIVE and _suits_native(settings, observation_space)
     return [first, NATIVE, None] if has_second else [first, None]
 
 
-def naming(settings: Settings, backend: str | None) -> Settings:
-    return dataclasses.replace(settings, compile=backend is not None, compile_backend=backend)
-
-
 def _suits_native(settings: Settings, observation_space: Space) -> bool:
     """It has no kernels for convolutions or for half precision."""
-    on_cpu = settings.device == "cpu" and not settings.cuda_graph
-    return on_cpu and not settings.autocast and not spaces.has_images(observation_space)
+    on_cpu = settings.run.device == "cpu" and not settings.run.compute.cuda_graph
+    return on_cpu and not settings.run.compute.autocast and not spaces.has_images(observation_space)

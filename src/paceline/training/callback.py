@@ -7,6 +7,7 @@ from typing import Any
 from paceline.errors import UsageError
 from paceline.nn import DeterministicPolicy
 from paceline.store import state_file
+from paceline.training.protocols import AnyCollector
 
 
 class LiveRun:
@@ -20,11 +21,11 @@ class LiveRun:
     policy: DeterministicPolicy
     """It shares the weights that are being trained."""
 
-    def __init__(self, path: Path, policy: DeterministicPolicy) -> None:
+    def __init__(self, path: Path, policy: DeterministicPolicy, collector: AnyCollector | None) -> None:
         self.path, self.policy, self.metrics = path, policy, {}
-        self._collector: Any = None
-        self._attributes: dict[str, Any] = {}
-        self._stopping = False
+        self._collector = collector
+        self.env_attributes: dict[str, Any] = {}
+        self.stopping = False
 
     @property
     def step(self) -> int:
@@ -33,31 +34,27 @@ class LiveRun:
 
     def stop(self) -> None:
         """End the run here, with a checkpoint and the usual evaluation. `resume` can take it further."""
-        self._stopping = True
+        self.stopping = True
 
     def set_attr(self, name: str, value: Any) -> None:
         """Set an attribute of every training env, but not of those that evaluate. Checkpoints keep it."""
         try:
-            state_file.to_bytes(value)
+            state_file.check(value)
         except UsageError:
             raise UsageError(
                 f"{name} must be plain data or arrays, for checkpoints to keep it, not {value!r:.60}."
             ) from None
         self._envs().set_attr(name, value)
-        self._attributes[name] = value
+        self.env_attributes[name] = value
 
     def get_attr(self, name: str) -> list[Any]:
         """Read an attribute of every training env."""
         return self._envs().get_attr(name)
 
-    def _envs(self) -> Any:
+    def _envs(self) -> AnyCollector:
         if self._collector is None:
             raise UsageError("An offline run has no training envs.")
         return self._collector
 
 
 Callback = Callable[[LiveRun], object]
-
-
-class EndedEarly(Exception):
-    """Leaves an agent's loop, once the checkpoint is written."""

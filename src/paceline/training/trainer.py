@@ -1,229 +1,220 @@
-"""A run while it goes on: it counts what a loop reports, and logs, evaluates and saves when those are due."""
+"""The trainer: it takes a loop's rounds, and between them logs, evaluates, saves and stops."""
 
 import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import Tensor
 
-from paceline.collect import Episodes, streams
-from paceline.errors import TrainingError, UsageError
-from paceline.replay import ReplayBuffer
-from paceline.replay.increments import Increments
-from paceline.store import checkpoints, policy_file, state_file
+from paceline.collect import streams
+from paceline.errors import ContractError, TrainingError, UsageError
+from paceline.store import checkpoints, policy_file
 from paceline.store.metrics_file import METRICS
 from paceline.store.run_folder import RunFolder
-from paceline.training import backends
-from paceline.training.callback import Callback, EndedEarly, LiveRun
+from paceline.training.callback import Callback, LiveRun
 from paceline.training.evaluations import Evaluations
+from paceline.training.job import Job
+from paceline.training.protocols import Learner, Loop, Round
 from paceline.training.reporting.dashboards import open_dashboards
 from paceline.training.reporting.metrics_log import MetricsLog, numbers
-from paceline.training.reporting.profiling import Phases, Profiler
+from paceline.training.reporting.profiling import Profiler
 from paceline.training.reporting.progress import Progress
+from paceline.training.saver import Saver
 from paceline.training.signals import StopRequests
 
 log = logging.getLogger("paceline")
 
 
-class Run:
-    """If `folder` holds the run already, this goes on from its newest checkpoint that is intact."""
+class Trainer:
+    """If `folder` holds the run already, making this loads its newest intact checkpoint. Only `train` writes.
+
+    `config` has the settings as `config.yaml` is to hold them.
+    """
 
     def __init__(
         self,
         folder: RunFolder,
-        agent: Any,
-        evaluations: Evaluations | None,
-        quiet: bool,
+        config: Mapping[str, Any],
+        job: Job,
+        learner: Learner,
+        loop: Loop,
+        evaluations: Evaluations | None = None,
         callback: Callback | None = None,
     ) -> None:
-        self.path, self._folder, self._agent, self._evaluations = folder.path, folder, agent, evaluations
-        self.settings = settings = agent.settings
-        self._latest, self._resumed = _to_resume_from(self.path) if folder.exists else (None, {})
-        self.step, self.updates, self.samples, self._score = self._resumed.get("counts", (0, 0, 0, None))
-        if self.step > settings.steps and self._resumed["steps"] > settings.steps:
+        self._folder, self._config, self._evaluations, self._callback = folder, config, evaluations, callback
+        self._job, self._learner, self._loop = job, learner, loop
+        self._run, self._report = job.settings.run, job.settings.run.report
+        self._saver = Saver(folder.path, job, learner, loop)
+        policy = policy_file.deterministic(learner.policy, job.observation_space, job.action_space)
+        self.live = LiveRun(folder.path, policy, loop.collector)
+
+        self._resumed = resumed = self._saver.read() if folder.exists else {}
+        self.step, self.updates, self._samples, self._score = resumed.get("counts", (0, 0, 0, None))
+        self._metrics: dict[str, Tensor | float] = resumed["agent"]["metrics"] if resumed else {}
+        if self.step > self._run.steps and resumed["steps"] > self._run.steps:
             raise UsageError(
                 f"The run is at step {self.step:,} already. steps is the total, so it must be above that."
             )
-        self.phases = Phases()
-        self.on_save: list[Callable[[], Any]] = []
-        self._collector: Any = None
-        self._callback, self._live = callback, LiveRun(self.path, agent.policy.deterministic())
-        self._replay: Increments | None = None
-        self._saved_step, self._saved_at = self.step, time.monotonic()
-        self._profiler = Profiler(settings, self.path / "profile", self.phases) if settings.profile else None
-        self._stop = StopRequests(settings.stop_timeout, lambda: self.step > self._saved_step)
-        with self._writing():
-            config = folder.write_config(settings)
-            for later in checkpoints.saved(self.path):
-                if int(later.name) > self.step:
-                    checkpoints.remove(later)
-            self._log = MetricsLog(self.path / METRICS, self._resumed.get("log"))
-            self._dashboards = open_dashboards(self.path, config, self.step)
-        self._progress = Progress(folder.title, settings.steps, quiet, self.step, agent.backends[0])
-
-    @property
-    def remaining(self) -> float:
-        """Falls from 1 to 0 over the run."""
-        return max(1 - self.step / self.settings.steps, 0.0)
-
-    @property
-    def has_changed_envs(self) -> bool:
-        return bool(self._live._attributes)
-
-    def begin(self, collector: Any = None, buffer: ReplayBuffer | None = None, rows: bool = True) -> None:
-        """The loop is about to start with these. They are part of every checkpoint, and are restored here."""
-        self._collector, self._replay = collector, None if buffer is None else Increments(buffer, rows)
-        self._live._collector = collector
-        if self._profiler:
-            self._profiler.collector = collector
-        if collector is not None:
-            collector.keep_journal()
-        resumed, self._resumed = self._resumed, {}
-        if not (resumed and self._latest):
-            return
-        self._agent.load_state(resumed["agent"])
-        if self._replay and (self._latest / checkpoints.REPLAY).exists():
-            self._replay.load(self._latest / checkpoints.REPLAY)
-        if (
-            collector is not None
-            and self.remaining
-            and (reason := collector.go_on_from(resumed["collector"]))
-        ):
-            log.warning("Resuming with fresh episodes, so not exactly as an unbroken run: %s.", reason)
+        if resumed:
+            self._saver.restore(resumed, envs=self.step < self._run.steps)
         for name, value in resumed.get("env_attributes", {}).items():
-            self._live.set_attr(name, value)
-        streams.set_random_streams(resumed["streams"])
+            self.live.set_attr(name, value)
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+        self._stop = StopRequests(self._report.stop_timeout, lambda: self.step > self._saved_step)
 
-    def count_updates(self, updates: int, rows: int) -> None:
-        """`rows`: in all of them."""
-        self.updates += updates
-        self.samples += rows
+    def train(self, quiet: bool) -> None:
+        try:
+            with self._reporting(quiet), self._stop:
+                if not self.step:
+                    self.save(whole=False)  # so that there is always a good policy
+                if self.step < self._run.steps:
+                    self._take_rounds()
+        except BaseException as error:
+            if not (self.step or self.updates):
+                self._folder.discard()
+            elif not isinstance(error, TrainingError):
+                # In mid-round, only the policy is sure to be whole. If it has diverged, this says so.
+                self.save(whole=False)
+            raise
 
-    def advance(self, steps: int, episodes: Episodes | None, metrics: Mapping[str, Tensor | float]) -> None:
-        """Count `steps` more env steps, the episodes that ended in them, and the latest update's metrics."""
-        settings, before = self.settings, self.step
-        self.step += steps
-        last = before < settings.steps <= self.step
+    def advance(self, done: Round) -> None:
+        """Count a round, and do what has fallen due."""
+        report, before = self._report, self.step
+        self.step += done.steps
+        self.updates += done.updates
+        self._samples += done.samples
+        self._metrics |= done.metrics
+        last = before < self._run.steps <= self.step
 
         def passed(interval: int | None) -> bool:
             return interval is not None and self.step // interval > before // interval
 
-        if not math.isfinite(metrics.get("loss", 0.0)):
-            terms = [name for name, x in numbers(metrics).items() if x is None and name != "loss"]
-            raise self._diverged(
-                f"The loss is {float(metrics['loss'])}" + f" (see {', '.join(terms)})" * bool(terms)
-            )
-        if episodes:
-            self._log.add(episodes)
-        evaluated = self._evaluate(passed(settings.eval_every), last)
-        self._score = (
-            evaluated.get("eval_return", self._score) if self._evaluations else self._log.recent_return
-        )
-        if evaluated or passed(settings.log_every) or last:
-            self._write_line({**metrics, **evaluated})
-        overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint_minutes
-        if (
-            passed(settings.checkpoint_every)
-            or last
-            or overdue
-            or self._stop.received
-            or self._live._stopping
-        ):
-            with self.phases["checkpoint"]:
+        self._require_finite_loss()
+        if done.episodes:
+            self._log.add(done.episodes)
+        evaluated = self._evaluate(passed(report.eval_every), last)
+        if evaluated or passed(report.log_every) or last:
+            self._write_line({**self._metrics, **evaluated})
+
+        overdue = time.monotonic() - self._saved_at > 60 * report.checkpoint_minutes
+        if passed(report.checkpoint_every) or last or overdue or self._stop.received or self.live.stopping:
+            with self._job.phase("checkpoint"):
                 self._stop.be_patient()
                 self.save()
         if self._stop.received:
-            log.warning("Stopped at step %s. To go on: paceline resume %s", f"{self.step:,}", self.path)
+            log.warning("Stopped at step %s. To go on: paceline resume %s", f"{self.step:,}", self.live.path)
             self._stop.obey()
+
         if self._profiler and self.updates:
             self._profiler.step()
         shown = self._log.recent_return
         self._progress.show(self.step, self._score if shown is None else shown)
-        if self._live._stopping:
-            raise EndedEarly
 
     def save(self, whole: bool = True) -> None:
         """Write a checkpoint: of everything, or of the policy alone. Weights that are not finite raise."""
-        if not all(parameter.isfinite().all() for parameter in self._agent.policy.parameters()):
+        if not all(parameter.isfinite().all() for parameter in self._learner.policy.parameters()):
             raise self._diverged("The policy's weights are not finite")
-        if self.step == self._saved_step and checkpoints.folder_of(self.path, self.step).exists():
+        if self.step == self._saved_step and checkpoints.folder_of(self._folder.path, self.step).exists():
             return
-        with self._writing(), checkpoints.writing(self.path, self.step, self._score, self._latest) as folder:
-            checkpoints.write_synced(folder / checkpoints.POLICY, policy_file.to_bytes(self._agent.policy))
+        with self._writing():
             if whole:
                 self._note_backend()
-                self._save_state(folder)
+            self._saver.write(self.step, self._score, self._state() if whole else None)
         self._saved_step, self._saved_at = self.step, time.monotonic()
-        if whole:
-            self._latest = checkpoints.folder_of(self.path, self.step)
+
+    def _take_rounds(self) -> None:
+        if self._resumed:
+            streams.set_random_streams(self._resumed["streams"])
+        self._resumed = {}  # or a second copy of all weights would stay in memory
+        self._schedule()
+        for done in self._loop.rounds(self.step, self.updates):
+            self.advance(done)
+            if self.live.stopping:
+                break
+            self._schedule()
+
+    def _schedule(self) -> None:
+        values = self._learner.schedule(max(1 - self.step / self._run.steps, 0.0))
+        if not isinstance(values, dict):
+            raise ContractError(f"The learner's schedule must return a dict to log, not {values!r:.60}.")
+        self._metrics |= values
+
+    @contextlib.contextmanager
+    def _reporting(self, quiet: bool) -> Iterator[None]:
+        """Make the folder what it was at this step, and open all that is reported to."""
+        run, path, job = self._run, self._folder.path, self._job
+        with contextlib.ExitStack() as stack:
             with self._writing():
-                checkpoints.prune(self.path, self.settings.keep_checkpoints)
-                for also in self.on_save:
-                    also()
+                config = self._folder.write_config(self._config)
+                for later in checkpoints.saved(path):
+                    if int(later.name) > self.step:
+                        checkpoints.remove(later)
+                self._log = MetricsLog(path / METRICS, self._resumed.get("log"))
+                stack.callback(self._log.close)
+                self._dashboards = open_dashboards(path, config, self.step, stack)
+            self._profiler = None
+            if run.profiling.profile:
+                self._profiler = Profiler(run.profiling, path / "profile", job.phases, self._loop.collector)
+                stack.push(self._profiler.close)
+            self._progress = Progress(self._folder.title, run.steps, quiet, self.step, job.backends[0])
+            stack.callback(self._progress.close)
+            yield
 
-    def __enter__(self) -> Self:
-        self._stop.__enter__()
-        return self
-
-    def __exit__(self, error: object, *_: object) -> None:
-        self._stop.__exit__()
-        self._progress.close()
-        self._log.close()
-        for dashboard in self._dashboards:
-            dashboard.close(failed=error is not None)
-        if self._profiler:
-            self._profiler.close(failed=error is not None)
+    def _state(self) -> dict[str, Any]:
+        return {
+            "steps": self._run.steps,
+            "counts": (self.step, self.updates, self._samples, self._score),
+            "agent": {"metrics": {name: x for name, x in numbers(self._metrics).items() if x is not None}},
+            "log": self._log.state(),
+            "env_attributes": self.live.env_attributes,
+        }
 
     def _note_backend(self) -> None:
         """If the updates have fallen back to another, a resumed run has to take that one too."""
-        if (taken := backends.naming(self.settings, self._agent.backends[0])) != self.settings:
-            self.settings = taken
-            self._folder.write_config(taken)
-
-    def _save_state(self, folder: Path) -> None:
-        # Workers that write into replay have to pause. Any others that are at work may go on.
-        with self._collector.idle() if self.settings.background else contextlib.nullcontext():
-            state = {
-                "steps": self.settings.steps,
-                "counts": (self.step, self.updates, self.samples, self._score),
-                "agent": self._agent.state(),
-                "collector": self._collector and self._collector.position(),
-                "streams": streams.random_streams(),
-                "log": self._log.state(),
-                "env_attributes": self._live._attributes,
-            }
-            checkpoints.write_synced(folder / checkpoints.STATE, state_file.to_bytes(state))
-            if self._replay and self.settings.save_replay:
-                self._replay.save(
-                    folder / checkpoints.REPLAY, self._latest and self._latest / checkpoints.REPLAY
-                )
+        backend = self._job.backends[0]
+        if backend != self._config["compile_backend"]:
+            self._config = {**self._config, "compile": backend is not None, "compile_backend": backend}
+            self._folder.write_config(self._config)
 
     def _evaluate(self, due: bool, last: bool) -> dict[str, float]:
         if not self._evaluations:
+            self._score = self._log.recent_return
             return {}
-        with self.phases["evaluate"]:
+        with self._job.phase("evaluate"):
             if due:
                 self._evaluations.request(self.step)
-            return self._evaluations.take(wait=last)
+            evaluated = self._evaluations.take(wait=last)
+        self._score = evaluated.get("eval_return", self._score)
+        return evaluated
 
-    def _write_line(self, metrics: dict[str, Any]) -> None:
-        if self._collector is not None:
-            metrics |= {"policy_lag": self._collector.lag, "restarts": self._collector.restarts}
+    def _write_line(self, metrics: dict[str, Tensor | float]) -> None:
+        if collector := self._loop.collector:
+            metrics |= {"policy_lag": collector.lag, "restarts": collector.restarts}
         with self._writing():
-            counts = {"steps": self.step, "updates": self.updates, "samples": self.samples}
-            self._live.metrics = line = self._log.write(counts, self.phases.seconds(), metrics)
+            counts = {"steps": self.step, "updates": self.updates, "samples": self._samples}
+            self.live.metrics = line = self._log.write(counts, self._job.phases.seconds(), metrics)
             for dashboard in self._dashboards:
                 dashboard.write(line)
         if self._callback:
             try:
-                self._callback(self._live)
+                self._callback(self.live)
             except Exception:  # as Optuna prunes. This is between rounds, so everything can be kept
                 self.save()
                 raise
+
+    def _require_finite_loss(self) -> None:
+        if not math.isfinite(loss := float(self._metrics.get("loss", 0.0))):
+            terms = [name for name, x in numbers(self._metrics).items() if x is None and name != "loss"]
+            raise self._diverged(f"The loss is {loss}" + (f" (see {', '.join(terms)})" if terms else ""))
+
+    def _diverged(self, what: str) -> TrainingError:
+        return TrainingError(
+            f"{what} at step {self.step:,}, update {self.updates:,}. The last good checkpoint, of step "
+            f"{self._saved_step:,}, is kept in {self._folder.path}. Try a lower learning rate."
+        )
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -231,24 +222,6 @@ class Run:
             yield
         except OSError as error:
             raise TrainingError(
-                f"Cannot write to {self.path}: {error.strerror or error}. Its checkpoints are intact; "
-                "once that is mended, `paceline resume` goes on from the last."
+                f"Cannot write to {self._folder.path}: {error.strerror or error}. Its checkpoints are "
+                "intact; once that is mended, `paceline resume` goes on from the last."
             ) from None
-
-    def _diverged(self, what: str) -> TrainingError:
-        return TrainingError(
-            f"{what} at step {self.step:,}, update {self.updates:,}. The last good checkpoint, of step "
-            f"{self._saved_step:,}, is kept in {self.path}. Try a lower learning rate."
-        )
-
-
-def _to_resume_from(run: Path) -> tuple[Path | None, dict[str, Any]]:
-    """None if the run was stopped before its first whole checkpoint, and so starts again."""
-    whole = [path for path in checkpoints.saved(run) if checkpoints.was_whole(path)]
-    if found := checkpoints.newest_intact(whole, whole=True):
-        return found, state_file.read(found / checkpoints.STATE)
-    if whole:
-        raise UsageError(
-            f"Every checkpoint of {run} is damaged, so it cannot be resumed. Nothing was changed."
-        )
-    return None, {}

@@ -14,12 +14,16 @@ from torch.optim import Optimizer
 
 
 class LeanOptimizer(Optimizer):
+    """A base for an optimiser that spares a run the seconds that importing torch's compiler takes."""
+
     add_param_group = inspect.unwrap(Optimizer.add_param_group)
     state_dict = inspect.unwrap(Optimizer.state_dict)
     load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
 
 
 class RMSprop(LeanOptimizer, torch.optim.RMSprop):
+    """torch's, with its arguments."""
+
     step = torch.no_grad()(inspect.unwrap(torch.optim.RMSprop.step))
 
 
@@ -53,6 +57,22 @@ class Adam(LeanOptimizer, torch.optim.Adam):
         averages = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
         self.state[weight] = {"step": torch.zeros((), device=weight.device), **averages}
         return self.state[weight]
+
+
+class LinearRates:
+    """If `anneal`, lowers an optimiser's learning rates from what they are now to 0."""
+
+    def __init__(self, optimizer: Optimizer, anneal: bool = True) -> None:
+        self._optimizer = optimizer
+        self._rates = [group["lr"] for group in optimizer.param_groups] if anneal else []
+
+    def set(self, remaining: float) -> dict[str, float]:
+        """To this share of each. Returns the first as `lr`, to be logged."""
+        if not self._rates:
+            return {}
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * remaining
+        return {"lr": self._rates[0] * remaining}
 
 
 def _parameters(parts: Sequence[nn.Module | Tensor]) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """Dreamer (Hafner et al. 2020) and DreamerV3 (2025): learn a model of the env, and a policy inside it."""
 
-from paceline.algorithms.dreamer.v1 import Dreamer
-from paceline.algorithms.dreamer.v3 import DreamerV3
+from .v1 import dreamer
+from .v3 import dreamer_v3
 
-__all__ = ["Dreamer", "DreamerV3"]
+__all__ = ["dreamer", "dreamer_v3"]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from paceline.update.optimizers import LeanOptimizer
+from paceline.training import LeanOptimizer
 
 
 class LaProp(LeanOptimizer):

@@ -4,9 +4,24 @@ from typing import Any
 
 import torch
 
-from paceline import tree
+from paceline import SliceSampler, map_leaves
+from paceline.training import Job, Learner, ReplayLoop
+
+from .settings import WorldSettings
 
 _STORED = ("obs", "next_obs", "action", "reward", "terminated", "truncated", "first")
+_PREFETCHED = 2
+
+
+def sequence_loop(settings: WorldSettings, job: Job, learner: Learner) -> ReplayLoop:
+    buffer = job.buffer(
+        SliceSampler(settings.sequence_length - 1, across_episodes=True),
+        batch_size=settings.batch_size,
+        prefetch=_PREFETCHED,
+        on_write=without_policy_state,
+        on_sample=as_observations,
+    )
+    return ReplayLoop(settings, job, learner, buffer=buffer, normalize_reward=settings.normalize_reward)
 
 
 def without_policy_state(rows: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +47,7 @@ def as_observations(slices: dict[str, Any]) -> dict[str, Any]:
         return result
 
     return {
-        "obs": tree.map_leaves(observed, slices["obs"], slices["next_obs"]),
+        "obs": map_leaves(observed, slices["obs"], slices["next_obs"]),
         "action": slices["action"][source],
         "reward": slices["reward"][source] * ~first,
         "terminal": slices["terminated"][source] & ~first,

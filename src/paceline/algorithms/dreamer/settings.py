@@ -1,27 +1,22 @@
 """What both Dreamers can be told. The defaults are the small preset, which learns on two CPU cores."""
 
-import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from gymnasium import Space
 
-from paceline import spaces
-from paceline.envs import BatchedEnv, sources, transforms
-from paceline.errors import UsageError
-from paceline.settings.fields import setting
-from paceline.training.loops.replay import CollectingSettings
-from paceline.update.update import INDUCTOR
+from paceline import UsageError
+from paceline.settings import BufferSettings, CollectSettings, ImageSettings, Settings, group, setting
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class WorldSettings(CollectingSettings):
+@dataclass(frozen=True)
+class WorldSettings(Settings):
     UPDATES_TO_REPAY_COMPILING = 2000
 
-    steps: int = 30_000
-    background: bool = True
-    publish_every: int = 10
-    rollout_steps: int = 16
-    warmup_steps: int = 500
+    collect: CollectSettings = group(rollout_steps=16)
+    buffer: BufferSettings = group(warmup_steps=500, background=True, publish_every=10)
+    images: ImageSettings = group()
     train_ratio: float = setting(64, "steps replayed for each step collected", above=0)
     batch_size: int = setting(16, "sequences per update", least=1)
     sequence_length: int = setting(16, "observations in each", least=2)
@@ -49,8 +44,6 @@ class WorldSettings(CollectingSettings):
         "strided", "for images: strided (cheap), or a paper's, v1 or v3"
     )
     depth: int = setting(8, "their channels, which later layers multiply", least=1)
-    image_size: int | None = setting(32, "the height and width to bring images to; none leaves them", least=8)
-    fast_render: bool = setting(True, "draw dmc/ tasks without shadows, reflections and anti-aliasing")
     video: bool = setting(True, "with images, keep dreams.gif: real frames, reconstructed and imagined")
     compile_mode: Literal["default", "max-autotune"] = setting(
         "default", "Inductor's: default or max-autotune"
@@ -64,49 +57,28 @@ class WorldSettings(CollectingSettings):
         return self.train_ratio / (self.batch_size * self.sequence_length)
 
     def is_small(self, observation_space: Space) -> bool:
-        return self.memory_size <= 256 and not spaces.has_images(observation_space)
+        return self.memory_size <= 256 and super().is_small(observation_space)
 
-    @classmethod
-    def preset_for(cls, env: Any, device: str) -> str:
-        return "small" if device == "cpu" else "paper"
-
-    @classmethod
-    def defaults(cls, given: dict[str, Any], env: Any, device: str) -> dict[str, Any]:
-        ready = {"background": False} if sources.is_ready(env) else {}
-        defaults = super().defaults(ready | given, env, device) | ready
+    def defaults(self, given: Collection[str], env: object) -> dict[str, Any]:
+        defaults = super().defaults(given, env)
         if str(env).startswith("dmc/"):
-            defaults["action_repeat"] = 4 if defaults["preset"] == "small" else 2
-        return defaults | ({} if cls.read(defaults | given).collector == "local" else {"workers": 1})
+            defaults["action_repeat"] = 4 if self.run.preset == "small" else 2
+        if defaults.get("collector", self.collect.collector) != "local":
+            defaults["workers"] = 1
+        return defaults
 
     def resolved(self, observation_space: Space) -> Self:
-        settings = super().resolved(observation_space)
-        rows = self.num_envs * self.sequence_length
-        if settings.buffer_size and settings.buffer_size < 2 * rows + 2:
+        settings, envs = super().resolved(observation_space), self.run.num_envs
+        rows, capacity = envs * self.sequence_length, settings.buffer.buffer_size or 0
+        if capacity < 2 * rows + 2:
             raise UsageError(
-                f"Sequences of {self.sequence_length} from {self.num_envs} envs need a buffer_size of "
-                f"at least {2 * rows + 2:,}, not {settings.buffer_size:,}."
+                f"Sequences of {self.sequence_length} from {envs} envs need a buffer_size of "
+                f"at least {2 * rows + 2:,}, not {capacity:,}."
             )
-        if self.warmup_steps < rows:
+        if self.buffer.warmup_steps < rows:
             raise UsageError(
                 f"warmup_steps must be at least {rows:,}, so that there is a sequence to learn from."
             )
         if self.compile_mode != "default":  # only Inductor has modes
-            return dataclasses.replace(settings, compile_backend=self.compile_backend or INDUCTOR)
+            return settings.changed(compile_backend=self.run.compute.compile_backend or "inductor")
         return settings
-
-    def env_options(self) -> dict[str, Any]:
-        """Images are brought to size in the worker that steps the env, once, and stay `uint8`."""
-        options = super().env_options()
-        if self.pixels:
-            options["env_kwargs"] = {
-                "size": self.image_size or 64,
-                "fast_render": self.fast_render,
-            } | options["env_kwargs"]
-        elif self.image_size:
-            options["transforms"].append(self._resized)
-        return options
-
-    def _resized(self, env: BatchedEnv) -> BatchedEnv:
-        return (
-            transforms.Resize(self.image_size or 0)(env) if spaces.has_images(env.observation_space) else env
-        )

@@ -1,26 +1,21 @@
 """Dreamer: Gaussian latents, and an actor that follows its returns' gradient back through the dynamics."""
 
-import dataclasses
-from typing import Any, ClassVar, Literal
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
-from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline.algorithms.dreamer.agent import WorldAgent
-from paceline.algorithms.dreamer.settings import WorldSettings
-from paceline.algorithms.dreamer.world import (
-    Batch,
-    WorldModel,
-    lambda_returns,
-    mean_after_actions,
-    running_product,
-)
-from paceline.nn.latent.layers import Dense
-from paceline.nn.stand_ins import frozen
-from paceline.settings.fields import setting
-from paceline.training.trainer import Run
-from paceline.update.optimizers import Adam
+from paceline import Algorithm
+from paceline.nn import frozen
+from paceline.nn.latent import Dense
+from paceline.settings import RunSettings, group, setting
+from paceline.training import Adam, Batch, Batches, Job, Metrics
+
+from .sequences import sequence_loop
+from .settings import WorldSettings
+from .video import Dreams
+from .world import WorldModel, lambda_returns, latent_policy, mean_after_actions, running_product
 
 _PAPER = {
     "steps": 500_000,
@@ -55,12 +50,18 @@ _PAPER = {
 }
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class DreamerSettings(WorldSettings):
+    """Dreamer."""
+
     PRESETS: ClassVar = {"paper": _PAPER}
 
-    preset: Literal["small", "paper"] | None = setting(  # type: ignore[assignment]
-        None, "the defaults: small (those shown here) or paper; auto is small on a CPU"
+    run: RunSettings = group(
+        steps=30_000,
+        num_envs=1,
+        preset=setting(
+            None, "small (the defaults shown here) or paper; auto is small on a CPU", choices=("small",)
+        ),
     )
     # With lower weights, the model overlooks the small deviations that control depends on.
     vector_weight: float = 500.0
@@ -76,6 +77,10 @@ class DreamerSettings(WorldSettings):
     initial_std: float = setting(1.0, "the actor's deviation at first, before tanh", above=0)
     noise: float = setting(0.15, "the deviation of exploration, where actions' bounds are -1 and 1", least=0)
 
+    @classmethod
+    def preset_for(cls, env: object, device: str) -> str:
+        return "small" if device == "cpu" else "paper"
+
 
 class WorldLoss(nn.Module):
     """Half of each squared error (a Gaussian of unit variance), and `max(mean KL, free_nats)`."""
@@ -88,7 +93,7 @@ class WorldLoss(nn.Module):
         }
         self.weights["continue_loss"] = settings.continue_weight
 
-    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
         world, rssm = self.world, self.world.rssm
         states, posterior, targets = world.observe(batch)
         errors = world.errors(batch, states, targets)
@@ -115,7 +120,7 @@ class ActorLoss(nn.Module):
         self.world, self.value, self.horizon, self.lam = world, value, settings.horizon, settings.lam
         self.actor: Any = actor
 
-    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
         world, starts = self.world, batch["states"].flatten(0, 1)
         with frozen(world), frozen(self.value):
             _, states = world.imagine(self.actor, starts, self.horizon)
@@ -132,46 +137,56 @@ class ValueLoss(nn.Module):
         super().__init__()
         self.value = value
 
-    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
         values = self.value(batch["imagined"])[..., 0]
         return 0.5 * (batch["weight"] * (values - batch["returns"]).square()).mean(), {"value": values.mean()}
 
 
-class Dreamer(WorldAgent):
-    Settings = DreamerSettings
-    ACTIONS = ("bounded Box",)
-
-    def __init__(self, observation_space: Space, action_space: Space, settings: DreamerSettings) -> None:
-        form = {
-            "v3": False,
-            "classes": 0,
-            "blocks": 1,
-            "noise": settings.noise,
-            "initial_std": settings.initial_std,
-        }
-        super().__init__(observation_space, action_space, settings, reward_outputs=1, **form)
-        world, actor = self.world, self.policy.actor
+class Dreamer:
+    def __init__(self, settings: DreamerSettings, job: Job) -> None:
+        form = {"noise": settings.noise, "initial_std": settings.initial_std}
+        self.policy = latent_policy(settings, job, v3=False, classes=0, blocks=1, **form)
+        self.world = world = WorldModel(self.policy, settings, reward_outputs=1)
         self.value = value = Dense(world.rssm.size, settings.units, settings.value_layers, False, 1)
-        parts = {
+        self.dreams, self.phase = Dreams(world, job, settings.video), job.phase
+        losses = {
             "world": (WorldLoss(world, settings), world, settings.lr),
-            "actor": (ActorLoss(world, actor, value, settings), actor, settings.actor_lr),
+            "actor": (
+                ActorLoss(world, self.policy.actor, value, settings),
+                self.policy.actor,
+                settings.actor_lr,
+            ),
             "value": (ValueLoss(value), value, settings.value_lr),
         }
+        options = {"max_grad_norm": settings.max_grad_norm, "mode": settings.compile_mode}
         self.updates = {
-            name: self.update_for(
-                name, loss, Adam(([trained], rate), eps=1e-7), max_grad_norm=settings.max_grad_norm
+            name: job.update(
+                loss, Adam(([trained], rate), eps=1e-7), name in settings.compile_losses, **options
             )
-            for name, (loss, trained, rate) in parts.items()
+            for name, (loss, trained, rate) in losses.items()
         }
+        self.parts = {f"updates.{name}": update for name, update in self.updates.items()}
 
-    def learn(self, batch: dict[str, Any], run: Run) -> dict[str, Tensor]:
-        with run.phases["world"]:
+    def calibrate(self, obs: Any) -> None:
+        self.policy.encoder.update(obs)
+
+    def schedule(self, remaining: float) -> dict[str, float]:
+        return {}
+
+    def learn(self, batches: Batches) -> Metrics:
+        self.dreams.latest = batch = {
+            **batches.data,
+            "action": self.policy.actor.to_vector(batches.data["action"]),
+        }
+        with self.phase("world"):
             world = self.updates["world"](batch)
-        with run.phases["actor"]:
+        with self.phase("actor"):
             actor = self.updates["actor"]({"states": world.pop("states"), "terminal": batch["terminal"]})
-        with run.phases["value"]:
+        with self.phase("value"):
             value = self.updates["value"]({key: actor[key] for key in ("imagined", "returns", "weight")})
         losses = {"world_loss": world["loss"], "actor_loss": actor["loss"], "value_loss": value["loss"]}
-        return (
-            world | losses | {"value": value["value"], "loss": world["loss"] + actor["loss"] + value["loss"]}
-        )
+        total = world["loss"] + actor["loss"] + value["loss"]
+        return world | losses | {"value": value["value"], "loss": total}
+
+
+dreamer = Algorithm(DreamerSettings, Dreamer, sequence_loop, ("bounded Box",))

@@ -1,27 +1,23 @@
 """DreamerV3: categorical latents, two-hot rewards and values, and an actor on normalised returns."""
 
 import copy
-import dataclasses
-from typing import Any, ClassVar, Literal, Self
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline.algorithms.dreamer.agent import WorldAgent
-from paceline.algorithms.dreamer.laprop import LaProp
-from paceline.algorithms.dreamer.settings import WorldSettings
-from paceline.algorithms.dreamer.world import (
-    Batch,
-    WorldModel,
-    lambda_returns,
-    mean_after_actions,
-    running_product,
-)
-from paceline.errors import UsageError
-from paceline.nn.latent.layers import Dense, TwoHot
-from paceline.settings.fields import setting
-from paceline.training.trainer import Run
+from paceline import Algorithm, UsageError
+from paceline.nn.latent import Dense, TwoHot
+from paceline.settings import RunSettings, group, setting
+from paceline.training import Batch, Batches, Job, Metrics
+
+from .laprop import LaProp
+from .sequences import sequence_loop
+from .settings import WorldSettings
+from .video import Dreams
+from .world import WorldModel, lambda_returns, latent_policy, mean_after_actions, running_product
 
 _PAPER = {
     "steps": 500_000,
@@ -60,8 +56,10 @@ _REPRESENTATION_WEIGHT, _REPLAY_VALUE_WEIGHT = 0.1, 0.3
 _SLOW_VALUE_RATE, _SPREAD_RATE = 0.02, 0.01
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class DreamerV3Settings(WorldSettings):
+    """DreamerV3."""
+
     PRESETS: ClassVar = {
         name: _PAPER
         | {
@@ -74,10 +72,15 @@ class DreamerV3Settings(WorldSettings):
         for name, (memory, units) in _SIZES.items()
     }
 
-    preset: Literal["small", "size1m", "size12m", "size25m", "size50m", "size200m"] | None = setting(  # type: ignore[assignment]
-        None,
-        "small (the defaults shown here), or the paper's size1m, size12m, size25m, size50m or size200m; "
-        "auto is small on a CPU, and otherwise size12m",
+    run: RunSettings = group(
+        steps=30_000,
+        num_envs=1,
+        preset=setting(
+            None,
+            "small (the defaults shown here), or the paper's size1m, size12m, size25m, size50m or size200m; "
+            "auto is small on a CPU, and otherwise size12m",
+            choices=("small",),
+        ),
     )
     vector_weight: float = 5.0
     latents: int = 8
@@ -90,7 +93,7 @@ class DreamerV3Settings(WorldSettings):
     entropy_coef: float = setting(1e-3, "the weight of the entropy bonus", least=0)
 
     @classmethod
-    def preset_for(cls, env: Any, device: str) -> str:
+    def preset_for(cls, env: object, device: str) -> str:
         return "small" if device == "cpu" else "size12m"
 
     def resolved(self, observation_space: Space) -> Self:
@@ -126,7 +129,7 @@ class DreamerV3Loss(nn.Module):
         self.two_hot, self.settings = TwoHot(settings.bins, settings.reach), settings
         self.register_buffer("percentiles", torch.zeros(2))
 
-    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
         states, world_loss, metrics = self._world_terms(batch)
         returns, behaviour = self._imagined_terms(states.detach().flatten(0, 1))
         replay_loss = self._replay_term(batch, states, returns[0].view_as(batch["reward"]))
@@ -163,7 +166,7 @@ class DreamerV3Loss(nn.Module):
         loss: Any = sum(weights.get(name, 1.0) * error for name, error in errors.items())
         return states, loss, errors | {"kl": kl.mean()}
 
-    def _imagined_terms(self, starts: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def _imagined_terms(self, starts: Tensor) -> tuple[Tensor, Metrics]:
         world, two_hot, settings = self.world, self.two_hot, self.settings
         with torch.no_grad():
             actions, after = world.imagine(self.actor, starts, settings.horizon)
@@ -204,33 +207,42 @@ class DreamerV3Loss(nn.Module):
         return (self.two_hot.loss(self.value(states[:-1]), returns, slow) * ~first[1:]).mean()
 
 
-class DreamerV3(WorldAgent):
-    Settings = DreamerV3Settings
-    ACTIONS = ("Discrete", "bounded Box")
-
-    def __init__(self, observation_space: Space, action_space: Space, settings: DreamerV3Settings) -> None:
-        form = {
-            "v3": True,
-            "classes": settings.classes,
-            "blocks": settings.blocks,
-            "noise": 0.0,
-            "initial_std": 1.0,
-        }
-        super().__init__(observation_space, action_space, settings, reward_outputs=settings.bins, **form)
-        value = Dense(self.world.rssm.size, settings.units, settings.value_layers, True, settings.bins, 0.0)
-        self.loss = loss = DreamerV3Loss(self.world, self.policy.actor, value, settings)
+class DreamerV3:
+    def __init__(self, settings: DreamerV3Settings, job: Job) -> None:
+        self.settings = settings
+        form = {"classes": settings.classes, "blocks": settings.blocks}
+        self.policy = latent_policy(settings, job, v3=True, noise=0.0, initial_std=1.0, **form)
+        self.world = world = WorldModel(self.policy, settings, reward_outputs=settings.bins)
+        value = Dense(world.rssm.size, settings.units, settings.value_layers, True, settings.bins, 0.0)
+        self.dreams = Dreams(world, job, settings.video)
+        self.loss = loss = DreamerV3Loss(world, self.policy.actor, value, settings)
         self.optimizer = LaProp([p for p in loss.parameters() if p.requires_grad], settings.lr)
-        self.update = self.update_for(
-            "world", loss, self.optimizer, [(value, loss.slow_value)], tau=_SLOW_VALUE_RATE
-        )
+        options = {
+            "targets": [(value, loss.slow_value)],
+            "tau": _SLOW_VALUE_RATE,
+            "mode": settings.compile_mode,
+        }
+        self.update = job.update(loss, self.optimizer, bool(settings.compile_losses), **options)
+        self.parts = {"update": self.update}
 
-    def learn(self, batch: dict[str, Any], run: Run) -> dict[str, Tensor]:
-        with run.phases["update"]:
-            self.optimizer.param_groups[0]["lr"] = self.settings.lr * min(
-                run.updates / max(self.settings.lr_warmup, 1), 1
-            )
-            metrics = self.update(batch)
-            returns = metrics.pop("returns").flatten()
-            ends = [returns.kthvalue(max(round(share * len(returns)), 1)).values for share in (0.05, 0.95)]
-            self.loss.percentiles.lerp_(torch.stack(ends), _SPREAD_RATE)
+    def calibrate(self, obs: Any) -> None:
+        self.policy.encoder.update(obs)
+
+    def schedule(self, remaining: float) -> dict[str, float]:
+        return {}
+
+    def learn(self, batches: Batches) -> Metrics:
+        self.dreams.latest = batch = {
+            **batches.data,
+            "action": self.policy.actor.to_vector(batches.data["action"]),
+        }
+        warmed_up = min(batches.first / max(self.settings.lr_warmup, 1), 1)
+        self.optimizer.param_groups[0]["lr"] = self.settings.lr * warmed_up
+        metrics = self.update(batch)
+        returns = metrics.pop("returns").flatten()
+        ends = [returns.kthvalue(max(round(share * len(returns)), 1)).values for share in (0.05, 0.95)]
+        self.loss.percentiles.lerp_(torch.stack(ends), _SPREAD_RATE)
         return metrics
+
+
+dreamer_v3 = Algorithm(DreamerV3Settings, DreamerV3, sequence_loop, ("Discrete", "bounded Box"))

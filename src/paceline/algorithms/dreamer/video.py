@@ -1,14 +1,30 @@
 """Real frames, above the model's reconstructions of them, above what it imagines."""
 
-from pathlib import Path
-
+import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.algorithms.dreamer.world import Batch, WorldModel
-from paceline.video import VideoFile
+from paceline.training import Batch, Job
+
+from .world import WorldModel
 
 _SEQUENCES, _SEEN, _FRAME_RATE = 6, 5, 5
+
+
+class Dreams:
+    """Keeps `dreams.gif`, of the `latest` batch, if it is `wanted` and the model sees images."""
+
+    def __init__(self, world: WorldModel, job: Job, wanted: bool) -> None:
+        self._world = world
+        self.latest: Batch = {}
+        if wanted and world.encoder.images:
+            job.film("dreams.gif", self._sheets, _FRAME_RATE)
+
+    def _sheets(self) -> list[np.ndarray]:
+        if not self.latest:
+            return []
+        framed = torch.nn.functional.pad(frames(self._world, self.latest), (0, 0, 0, 1, 0, 1), value=255)
+        return list(framed.transpose(2, 3).flatten(3, 4).flatten(1, 2).numpy())
 
 
 @torch.no_grad()
@@ -25,11 +41,3 @@ def frames(world: WorldModel, batch: Batch) -> Tensor:
     in_colour = next(iter(world.encoder.images.values()))[-1] == 3
     shown = rows[:, :, :, :3] if in_colour else rows[:, :, :, -1:].expand(-1, -1, -1, 3, -1, -1)
     return ((shown + 0.5).clamp(0, 1) * 255).round().byte().movedim(3, -1).cpu()
-
-
-def save(world: WorldModel, batch: Batch, path: Path) -> None:
-    tiles = frames(world, batch)
-    framed = torch.nn.functional.pad(tiles, (0, 0, 0, 1, 0, 1), value=255)
-    with VideoFile(path).writing(_FRAME_RATE) as add_frame:
-        for sheet in framed.transpose(2, 3).flatten(3, 4).flatten(1, 2):
-            add_frame(sheet.numpy())

@@ -1,20 +1,25 @@
 """The world model: states from a sequence of observations, and sequences imagined from those."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from paceline.nn.latent.layers import Dense
-from paceline.nn.latent.policy import LatentPolicy
-from paceline.nn.latent.senses import Decoder
-from paceline.nn.policy import legal_actions
-from paceline.returns.scan import parallel_scan
-from paceline.update.scan import scan
+from paceline import parallel_scan
+from paceline.nn import legal_actions
+from paceline.nn.latent import Decoder, Dense, LatentPolicy
+from paceline.training import Batch, Job, scan
 
-Batch = Mapping[str, Any]
+from .settings import WorldSettings
+
+_SENSES = ("normalize_obs", "units", "encoder_layers", "convolutions", "depth")
+_SIZES = ("actor_layers", "memory_size", "latents", "rssm_units")
+
+
+def latent_policy(settings: WorldSettings, job: Job, **form: Any) -> LatentPolicy:
+    sizes = {name: getattr(settings, name) for name in _SENSES + _SIZES}
+    return LatentPolicy(job.observation_space, job.action_space, **sizes, **form)
 
 
 class WorldModel(nn.Module):
@@ -23,7 +28,7 @@ class WorldModel(nn.Module):
     With an action mask, it learns to predict that too, so that imagined actions are legal ones.
     """
 
-    def __init__(self, policy: LatentPolicy, settings: Any, reward_outputs: int) -> None:
+    def __init__(self, policy: LatentPolicy, settings: WorldSettings, reward_outputs: int) -> None:
         super().__init__()
         self.encoder, self.rssm, v3 = policy.encoder, policy.rssm, policy.encoder.v3
         size, head = self.rssm.size, (settings.units, settings.reward_layers, v3)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 from gymnasium import Space
 
@@ -30,7 +30,7 @@ class Transform(BatchedEnv):
     def __call__(self, env: BatchedEnv) -> BatchedEnv:
         if not isinstance(env, BatchedEnv):
             raise UsageError(f"{type(self).__name__} takes a batched env. Pass {env} through make_env first.")
-        wrapper: Self = copy.copy(self)
+        wrapper: Transform = copy.copy(self)
         wrapper.env = env
         BatchedEnv.__init__(wrapper, env.num_envs, *wrapper._spaces(), device=env.device)
         wrapper.write_into(dataclasses.replace(env.out, **{n: getattr(wrapper.out, n) for n in self.owns}))

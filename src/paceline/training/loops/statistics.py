@@ -1,4 +1,4 @@
-"""The scales of observations and rewards, for an agent that learns from replay."""
+"""The scales of observations and rewards, for a learner that learns from replay."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,7 @@ class ReplayStatistics(nn.Module):
         for _ in range(_CALIBRATION_BATCHES):
             self._count(sample())
 
-    def updates_with_one_scale(self, update: int) -> int:
+    def updates_at_one_scale(self, update: int) -> int:
         """From this one on."""
         return 1 if self._awaits_reward else _UPDATES_BETWEEN - update % _UPDATES_BETWEEN
 

@@ -1,32 +1,37 @@
 """Sending each line of metrics to TensorBoard and to Weights & Biases, for the runs that ask for it."""
 
+import contextlib
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from paceline.errors import UsageError, import_extra
-from paceline.settings.fields import Settings
+from paceline.settings.running import ReportSettings
 from paceline.store.run_folder import DASHBOARDS
 
 
-def require_dashboards(settings: Settings) -> None:
+def require_dashboards(settings: ReportSettings) -> None:
     """Before any work is done."""
     for name in DASHBOARDS:
         if getattr(settings, name):
             import_extra(name, name)
 
 
-def open_dashboards(run: Path, config: dict[str, Any], step: int) -> list[Any]:
-    """`step` is where the run starts, or goes on from."""
-    return [
-        kind(run, config, step)
-        for name, kind in (("wandb", _WeightsAndBiases), ("tensorboard", _TensorBoard))
-        if config[name]
-    ]
+def open_dashboards(
+    run: Path, config: Mapping[str, Any], step: int, stack: contextlib.ExitStack
+) -> "list[_WeightsAndBiases | _TensorBoard]":
+    """`step` is where the run starts, or goes on from. They close with `stack`."""
+    opened: list[_WeightsAndBiases | _TensorBoard] = []
+    for name, kind in (("wandb", _WeightsAndBiases), ("tensorboard", _TensorBoard)):
+        if config[name]:
+            opened.append(kind(run, config, step))
+            stack.push(opened[-1].close)
+    return opened
 
 
 class _TensorBoard:
-    def __init__(self, run: Path, config: dict[str, Any], step: int) -> None:
+    def __init__(self, run: Path, config: Mapping[str, Any], step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # What was logged after the checkpoint is about to come again.
@@ -39,14 +44,14 @@ class _TensorBoard:
             if name != "step" and value is not None:
                 self._writer.add_scalar(name, value, line["step"])
 
-    def close(self, failed: bool) -> None:
+    def close(self, failure: object, *_: object) -> None:
         self._writer.close()
 
 
 class _WeightsAndBiases:
     """A resumed run is the same run there. Its own `WANDB_` variables, such as `WANDB_MODE`, apply."""
 
-    def __init__(self, run: Path, config: dict[str, Any], step: int) -> None:
+    def __init__(self, run: Path, config: Mapping[str, Any], step: int) -> None:
         import wandb
 
         if not (name := run / "wandb" / "run-id").exists():
@@ -58,7 +63,7 @@ class _WeightsAndBiases:
                 name=run.resolve().name,
                 id=name.read_text().strip(),
                 dir=run,
-                config=config,
+                config=dict(config),
                 resume="allow",
                 allow_val_change=True,
                 reinit="create_new",  # so that a run of the caller's own is left alone
@@ -72,5 +77,5 @@ class _WeightsAndBiases:
     def write(self, line: dict[str, Any]) -> None:
         self._run.log({name: value for name, value in line.items() if value is not None})
 
-    def close(self, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
+    def close(self, failure: object, *_: object) -> None:
+        self._run.finish(exit_code=int(failure is not None))

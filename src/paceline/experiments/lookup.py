@@ -1,0 +1,150 @@
+"""From what a user calls an algorithm, or a piece of code in its settings, to the thing and back."""
+
+import contextlib
+import dataclasses
+import inspect
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from gymnasium import Space
+
+from paceline import spaces
+from paceline.algorithms.catalogue import ALGORITHMS
+from paceline.envs import sources
+from paceline.errors import ContractError, UsageError, nearest
+from paceline.settings import Settings
+from paceline.training.algorithm import Algorithm
+
+
+@dataclasses.dataclass(frozen=True)
+class Found:
+    """An algorithm, and the `name` that finds it again from any folder."""
+
+    name: str
+    algorithm: Algorithm
+
+    @classmethod
+    def of(cls, given: object) -> Self:
+        if isinstance(given, Algorithm):
+            return cls(_name_of(given), given)
+        text = str(given) if isinstance(given, str | Path) else ""
+        if text.lower() in ALGORITHMS:
+            return cls(text.lower(), ALGORITHMS[text.lower()])
+        if ":" in text or text.endswith(".py"):
+            algorithm = _imported(text)
+            return cls(sources.name_of(text), algorithm)
+        raise UsageError(
+            f"Unknown algorithm {given!r:.80}.{nearest(text, ALGORITHMS)} "
+            f"Available: {', '.join(ALGORITHMS)}; or your own Algorithm, as file.py:name."
+        )
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Within this, a broken protocol is reported with the algorithm's name."""
+        try:
+            yield
+        except ContractError as error:
+            raise UsageError(error if self.name == sources.UNNAMED else f"{self.name}: {error}") from None
+
+    def require_fit(self, action_space: Space) -> None:
+        """A space that no algorithm takes is left for the policy to explain."""
+        kind, taken = spaces.action_kind(action_space), self.algorithm.actions
+        if kind and kind not in taken:
+            others = ", ".join(name for name, other in ALGORITHMS.items() if kind in other.actions)
+            raise UsageError(
+                f"{self.name} needs {' or '.join(taken)} actions, but the env's are {action_space}. "
+                f"These take them: {others}."
+            )
+
+
+def with_code_loaded(settings: Settings) -> Settings:
+    """Each `file.py:name` among the settings is replaced by what it names."""
+    values, loaded = settings.flat(), {}
+    for name, described in settings.described().items():
+        if not described.code or values[name] is described.default:
+            continue
+        if values[name] == sources.UNNAMED:
+            flag = f"--{name.replace('_', '-')}"
+            raise UsageError(f"That config's {name} had no importable name. Give it again, with {flag}.")
+        if isinstance(values[name], str):
+            with _importing(values[name].rpartition(":")[0]):
+                values[name] = loaded[name] = sources.load(values[name])
+        if inspect.isclass(described.default):
+            _require_stand_in(name, values[name], described.default)
+    return settings.changed(**loaded)
+
+
+def with_code_named(settings: Settings) -> dict[str, Any]:
+    """The settings as `config.yaml` holds them."""
+    values = settings.flat()
+    for name, described in settings.described().items():
+        if described.code:
+            values[name] = None if values[name] is described.default else sources.name_of(values[name])
+    return values
+
+
+def _require_stand_in(name: str, given: Any, default: type) -> None:
+    """It will be called as `default` would have been."""
+    parameters = inspect.signature(default).parameters.values()
+    by_position = [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
+    by_name = {one.name: None for one in parameters if one.kind is one.KEYWORD_ONLY}
+    needed = [one.name for one in parameters if one.default is one.empty]
+    signature = inspect.signature(given)
+    try:
+        signature.bind(*by_position, **by_name)
+    except TypeError as error:
+        raise UsageError(
+            f"The {name} must take the arguments of {default.__name__}, ({', '.join(needed)}, ...), but "
+            f"{getattr(given, '__name__', given)} does not: {error}. "
+            "A subclass can pass on *args and **kwargs."
+        ) from None
+
+
+def _imported(reference: str) -> Algorithm:
+    where, _, name = reference.rpartition(":") if not reference.endswith(".py") else (reference, "", "")
+    with _importing(where):
+        module = sources.import_code(where)
+    found = getattr(module, name, None)
+    if isinstance(found, Algorithm):
+        return found
+
+    names = [f"{where}:{key}" for key, value in vars(module).items() if isinstance(value, Algorithm)]
+    make_one = f"End it with: {name.lower() or 'name'} = paceline.Algorithm(settings, learner, loop)"
+    mend = f"It has {', '.join(names)}." if names else make_one
+    if not name:
+        raise UsageError(f"Name the Algorithm in {where} too. {mend}")
+    if found is None:
+        raise UsageError(f"{where} defines no {name!r}. {mend}")
+    raise UsageError(f"{reference} is a {type(found).__name__}, not an Algorithm. {mend}")
+
+
+@contextlib.contextmanager
+def _importing(where: str) -> Iterator[None]:
+    """Of a traceback through the import machinery, only the user's last line is of use."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame for frame in frames if frame.name == "<module>"]
+        if isinstance(error, UsageError) and not lines:
+            raise
+        place = f" Line {lines[0].lineno}: {lines[0].line}\n" if lines else " "
+        raise UsageError(f"{where} does not import.{place}{type(error).__name__}: {error}") from error
+
+
+def _name_of(algorithm: Algorithm) -> str:
+    for name, built_in in ALGORITHMS.items():
+        if algorithm == built_in:
+            return name
+    for part in (algorithm.learner, algorithm.settings, algorithm.loop):
+        module = sys.modules.get(getattr(part, "__module__", ""))
+        # To import a script would be to run it again.
+        if module is None or module.__name__ == "__main__" or not getattr(module, "__spec__", None):
+            continue
+        for name, value in vars(module).items():
+            if value is algorithm:
+                return f"{module.__name__ if module.__package__ else module.__file__}:{name}"
+    return sources.UNNAMED

@@ -1,0 +1,121 @@
+"""All of an algorithm's settings, and how its groups decide what is left to `auto` between them."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, Self
+
+from gymnasium import Space
+
+from paceline import datasets, spaces
+from paceline.envs import sources
+from paceline.errors import UsageError
+from paceline.settings.fields import Group, group
+from paceline.settings.learning import (
+    ActorCriticSettings,
+    AdvantageSettings,
+    BufferSettings,
+    DatasetSettings,
+    NetSettings,
+    ReplaySettings,
+)
+from paceline.settings.reader import Setting
+from paceline.settings.running import CollectSettings, RunSettings
+
+_SMALL_WIDTH = 128
+_LONGEST_AUTO_SEQUENCE = 16
+_AUTO_REPLAY_BYTES = 3 * 10**9
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings(Group):
+    """An algorithm's settings: a frozen dataclass of groups, and of fields of its own. Each is a flag."""
+
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """For each preset, what it changes."""
+    UPDATES_TO_REPAY_COMPILING: ClassVar[int] = 10_000
+    """From so many on, a run that the native backend does not suit waits for Inductor."""
+
+    run: RunSettings = group()
+
+    @property
+    def update_ratio(self) -> float:
+        """Updates for each step. By default `updates_per_step`, or without replay one for each rollout."""
+        if replay := self.find(ReplaySettings):
+            return replay.updates_per_step
+        collect = self.find(CollectSettings)
+        return 1 / (self.run.num_envs * collect.rollout_steps) if collect else 1
+
+    @property
+    def planned_updates(self) -> int:
+        buffer = self.find(BufferSettings)
+        return int(max(self.run.steps - (buffer.warmup_steps if buffer else 0), 0) * self.update_ratio)
+
+    def is_small(self, observation_space: Space) -> bool:
+        """Whether the networks are so small that a second thread costs more than it computes."""
+        net = self.find(NetSettings)
+        width = max(net.hidden, default=0) if net else 0
+        return width <= _SMALL_WIDTH and not spaces.has_images(observation_space)
+
+    @classmethod
+    def preset_for(cls, env: object, device: str) -> str:
+        """The preset to take if none is named."""
+        return sources.family_of(env)
+
+    def defaults(self, given: Collection[str], env: object) -> dict[str, Any]:
+        """Defaults for a new run that follow from the settings so far. The preset and those `given` win."""
+        if (buffer := self.find(BufferSettings)) is None:
+            return {}
+        is_local = self.require(CollectSettings).collector == "local"
+        if "background" not in given and (sources.is_ready(env) or (is_local and "collector" in given)):
+            return {"background": False}
+        return {"collector": "async"} if buffer.background and is_local else {}
+
+    def resolved(self, observation_space: Space) -> Self:
+        """With whatever was left to `auto` decided. It raises if settings do not go together."""
+        report, steps = self.run.report, self.run.steps
+        changes: dict[str, object] = {
+            "log_every": report.log_every or max(steps // 100, 1),
+            "checkpoint_every": report.checkpoint_every or max(steps // 10, 1),
+        }
+        if buffer := self.find(BufferSettings):
+            if buffer.background and self.require(CollectSettings).collector == "local":
+                raise UsageError("background needs workers to collect: use --collector sync, async or ray.")
+            fitting = _AUTO_REPLAY_BYTES // max(spaces.bytes_in(observation_space), 1)
+            changes["buffer_size"] = buffer.buffer_size or min(max(fitting, 1000), 10**6)
+        if offline := self.find(DatasetSettings):
+            if not offline.dataset:
+                raise UsageError(
+                    "Name the data to learn from: --dataset ID or FOLDER. `paceline record` makes one."
+                )
+            changes["dataset"] = str(datasets.locate(offline.dataset))
+            changes["eval_every"] = report.eval_every or max(steps // 10, 1)
+        if (memory := self.find(AdvantageSettings)) and memory.recurrent:
+            changes["sequence_length"] = self._sequence_length(memory.sequence_length)
+        return self.changed(**changes)
+
+    @classmethod
+    def for_new_run(cls, given: Mapping[str, object], env: object, device: str) -> Self:
+        preset = cls.read(given).run.preset or cls.preset_for(env, device)
+        chosen = {**cls.PRESETS.get(preset, {}), **given, "preset": preset, "device": device}
+        return cls.read(cls.read(chosen).defaults(given, env) | chosen)
+
+    @classmethod
+    def described(cls) -> dict[str, Setting]:
+        described = super().described()
+        preset, steps, every = (described[name] for name in ("preset", "steps", "eval_every"))
+        names = tuple(dict.fromkeys([*preset.choices, *cls.PRESETS]))
+        described["preset"] = dataclasses.replace(preset, choices=names)
+        if "dataset" in described and "collector" not in described:
+            described["steps"] = dataclasses.replace(steps, help="updates to train for")
+            described["eval_every"] = dataclasses.replace(every, help="updates between those; auto is 10%")
+        return described
+
+    def _sequence_length(self, given: int | None) -> int:
+        if self.require(ActorCriticSettings).share == "nothing":
+            raise UsageError(
+                "Actor and critic read one memory, so with recurrent, share must be encoder or all."
+            )
+        steps = self.require(CollectSettings).rollout_steps
+        if given and steps % given:
+            raise UsageError(f"sequence_length, {given}, must divide rollout_steps, {steps}.")
+        return given or max(n for n in range(1, _LONGEST_AUTO_SEQUENCE + 1) if steps % n == 0)

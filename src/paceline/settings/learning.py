@@ -1,0 +1,94 @@
+"""The groups that say what is learned, and from which data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from gymnasium import Space
+from torch import nn
+
+from paceline.settings.fields import Group, group, setting
+
+
+@dataclass(frozen=True)
+class NetSettings(Group):
+    """The networks and their training."""
+
+    lr: float = setting(1e-3, "the learning rate", least=0)
+    gamma: float = setting(0.99, "the discount", least=0, most=1)
+    hidden: tuple[int, ...] = setting((64, 64), "the layer widths of the MLPs", least=1)
+    activation: Literal["tanh", "relu"] = setting("tanh", "their activation: tanh or relu")
+    layer_norm: bool = setting(False, "put a LayerNorm before each activation")
+    encoder: Callable[[Space], nn.Module] | None = setting(
+        None, "file.py:name, which builds your own module before the MLPs, given the space", code=True
+    )
+    normalize_obs: bool = setting(True, "standardise observations by running statistics")
+    normalize_reward: bool = setting(True, "scale rewards by running statistics")
+    anneal_lr: bool = setting(False, "lower the learning rate linearly to 0")
+    max_grad_norm: float | None = setting(None, "the norm that gradients are clipped to", above=0)
+
+
+@dataclass(frozen=True)
+class ActorCriticSettings(Group):
+    """The actor and the critic."""
+
+    entropy_coef: float = setting(0.0, "the weight of the entropy bonus", least=0)
+    value_coef: float = setting(0.5, "the weight of the value loss", least=0)
+    log_std: float = setting(0.0, "continuous actions' initial log deviation; their bounds are -1 and 1")
+    share: Literal["encoder", "all", "nothing"] = setting(
+        "encoder", "what actor and critic share: the encoder, all but their last layers, or nothing"
+    )
+
+
+@dataclass(frozen=True)
+class AdvantageSettings(Group):
+    """Advantages and memory."""
+
+    lam: float = setting(0.95, "GAE's lambda", least=0, most=1)
+    recurrent: Literal["gru", "lstm"] | None = setting(None, "give the policy a memory: gru or lstm")
+    memory_size: int = setting(64, "that memory's units", least=1)
+    sequence_length: int | None = setting(
+        None, "steps that its gradient flows through; it divides rollout_steps, and auto is up to 16", least=1
+    )
+
+
+@dataclass(frozen=True)
+class BufferSettings(Group):
+    """Filling replay."""
+
+    buffer_size: int | None = setting(
+        None, "rows of replay; auto is a million, or as many observations as take 3 GB", least=2
+    )
+    warmup_steps: int = setting(1000, "random steps before learning starts", least=0)
+    warmup_hold: int = setting(1, "steps that each of those actions is held for, on average", least=1)
+    background: bool = setting(False, "have the workers fill replay while the learner trains")
+    publish_every: int = setting(20, "in the background, updates between sending out the weights", least=1)
+    save_replay: bool = setting(True, "keep replay in checkpoints; without it, a resumed run refills it")
+
+
+@dataclass(frozen=True)
+class SampleSettings(Group):
+    """Sampling."""
+
+    batch_size: int = setting(128, "rows per update", least=1)
+    n_step: int = setting(1, "steps of real reward in each target", least=1, most=1000)
+    prioritized: bool = setting(False, "replay rows in proportion to their error")
+    priority_alpha: float = setting(0.6, "how strongly priorities count", least=0)
+    priority_beta: float = setting(0.4, "how far their bias is corrected; it rises to 1", least=0, most=1)
+
+
+@dataclass(frozen=True)
+class ReplaySettings(Group):
+    """Sampling."""
+
+    updates_per_step: float = setting(1.0, "updates for each env step", above=0)
+    sample: SampleSettings = group()
+    buffer: BufferSettings = group()
+
+
+@dataclass(frozen=True)
+class DatasetSettings(Group):
+    """Sampling."""
+
+    dataset: str | None = setting(None, "a local Minari dataset: its id, or its folder")
+    sample: SampleSettings = group()

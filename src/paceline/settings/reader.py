@@ -1,0 +1,129 @@
+"""One setting's value, from a Python value or from text such as `"3e-4"`."""
+
+import dataclasses
+import decimal
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from paceline.errors import ContractError, UsageError
+
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
+_NONE = ("none", "null", "auto", "~", "")
+_NOUNS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    dict: "names with values",
+}
+
+OTHERS_NAMES = {
+    "learning_rate": "lr",
+    "total_timesteps": "steps",
+    "total_frames": "steps",
+    "n_steps": "rollout_steps",
+    "gae_lambda": "lam",
+    "clip_range": "clip",
+    "vf_coef": "value_coef",
+    "net_arch": "hidden",
+    "learning_starts": "warmup_steps",
+    "train_freq": "rollout_steps",
+    "gradient_steps": "updates_per_step",
+}
+"""What to suggest for a name that is another library's."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What `setting` was told; and from its field, the name, the type and the heading in `--help`."""
+
+    default: Any
+    help: str = ""
+    least: float = -math.inf
+    most: float = math.inf
+    above: float = -math.inf
+    choices: tuple[str, ...] = ()
+    code: bool = False
+    name: str = ""
+    kind: Any = None
+    heading: tuple[int, str] = (0, "")
+
+    @property
+    def container(self) -> type | None:
+        """`tuple` or `dict`, if it holds several values."""
+        origin, inner = _parts_of(self.kind)
+        origin = _parts_of(inner[0])[0] if origin is types.UnionType else origin
+        return origin if origin in (tuple, dict) else None
+
+    def read(self, value: object) -> Any:
+        if self.code and _is_none(value):
+            return self.default
+        if self.code and callable(value):
+            return value
+        kind = str if self.code else self.kind
+        wanted = "a class or function, or its file.py:name" if self.code else self._described(kind)
+        try:
+            return self._converted(value, kind)
+        except (ValueError, ArithmeticError):
+            raise UsageError(f"{self.name} must be {wanted}, not {value!r:.80}.") from None
+
+    def _converted(self, value: Any, kind: Any) -> Any:
+        origin, inner = _parts_of(kind)
+        word = value.strip().lower() if isinstance(value, str) else value
+        if origin is types.UnionType:
+            return None if _is_none(value) else self._converted(value, inner[0])
+        if origin is tuple:
+            parts = value.strip().strip("[]()").replace(",", " ").split() if isinstance(value, str) else value
+            parts = parts if isinstance(parts, list | tuple) else [parts]
+            return tuple(self._converted(part, inner[0]) for part in parts)
+        if origin is dict and (isinstance(value, Mapping) or value is None or word == ""):
+            return dict(value or {})
+        if choices := self._choices(kind):
+            return choices[[str(choice).lower() for choice in choices].index(str(word).lower())]
+        if kind is bool and str(word).lower() in _TRUE + _FALSE:
+            return str(word).lower() in _TRUE
+        if kind is str and (isinstance(value, str | os.PathLike) or type(value).__name__ == "device"):
+            return str(value)
+        if kind in (int, float) and isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+            number = decimal.Decimal(str(value).strip())
+            in_range = math.isfinite(number) and self.least <= number <= self.most and number > self.above
+            if in_range and (kind is float or number == int(number)):
+                return kind(number)
+        raise ValueError
+
+    def _described(self, kind: Any) -> str:
+        origin, inner = _parts_of(kind)
+        if origin is types.UnionType and len(inner) == 1:
+            return f"{self._described(inner[0])}, or none"
+        if origin is tuple and len(set(inner)) == 1:
+            return f"a list, each entry {self._described(inner[0])}"
+        if choices := self._choices(kind):
+            return " or ".join(map(str, choices))
+        if origin not in _NOUNS:
+            raise ContractError(
+                f"The setting {self.name} is of type {self.kind}, which no flag can give. Use int, float, "
+                "bool, str, a Literal, a dict, tuple[one of those, ...], or one of those | None."
+            )
+        limits = {"above": self.above, "of at least": self.least, "at most": self.most}
+        bounds = [f" {phrase} {limit:g}" for phrase, limit in limits.items() if math.isfinite(limit)]
+        return _NOUNS[origin] + " and".join(bounds)
+
+    def _choices(self, kind: Any) -> tuple[object, ...]:
+        return typing.get_args(kind) if typing.get_origin(kind) is Literal else self.choices
+
+
+def _parts_of(kind: Any) -> tuple[Any, list[Any]]:
+    """A type's outermost part, and those within it but None and the ellipsis."""
+    origin = typing.get_origin(kind) or kind
+    inner = [part for part in typing.get_args(kind) if part not in (types.NoneType, ...)]
+    return types.UnionType if origin is typing.Union else origin, inner
+
+
+def _is_none(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in _NONE)

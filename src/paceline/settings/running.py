@@ -1,0 +1,136 @@
+"""The groups that say how a run is carried out, whatever it learns."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from paceline.settings.fields import Group, group, setting
+
+
+@dataclass(frozen=True)
+class EnvSettings(Group):
+    """The env."""
+
+    RANK = 2
+
+    env_kwargs: dict[str, Any] = setting({}, "arguments of the env's constructor, as name=value ...")
+    frame_stack: int = setting(1, "how many of the latest observations the policy sees", least=1, most=1000)
+    action_repeat: int = setting(1, "simulator steps that each action is held for", least=1)
+    step_limit: int | None = setting(None, "truncate episodes after this many steps", least=1)
+    pixels: bool = setting(False, "observe a dmc/ task through its camera")
+    step_timeout: float | None = setting(None, "seconds after which a silent worker is an error", above=0)
+
+
+@dataclass(frozen=True)
+class ImageSettings(Group):
+    """Images."""
+
+    RANK = 2
+
+    image_size: int | None = setting(32, "the height and width to bring images to; none leaves them", least=8)
+    fast_render: bool = setting(True, "draw dmc/ tasks without shadows, reflections and anti-aliasing")
+
+
+@dataclass(frozen=True)
+class ReportSettings(Group):
+    """Evaluation, logs and checkpoints."""
+
+    RANK = 2
+
+    eval_episodes: int = setting(10, "episodes of the evaluation after training", least=0)
+    eval_every: int | None = setting(None, "steps between evaluations during training", least=1)
+    log_every: int | None = setting(None, "steps between lines of metrics.jsonl; auto is 1% of all", least=1)
+    tensorboard: bool = setting(False, "log for TensorBoard too, into the run folder")
+    wandb: str | None = setting(None, "log to this Weights & Biases project too")
+    checkpoint_every: int | None = setting(None, "steps between checkpoints; auto is 10% of the run", least=1)
+    checkpoint_minutes: float = setting(15.0, "and at most this long between them", above=0)
+    keep_checkpoints: int = setting(3, "how many of the latest to keep, besides the best", least=1)
+    stop_timeout: float = setting(20.0, "seconds that Ctrl-C or SIGTERM waits for one to begin", above=0)
+
+
+@dataclass(frozen=True)
+class ComputeSettings(Group):
+    """How updates are computed."""
+
+    RANK = 3
+
+    threads: int | None = setting(None, "torch's CPU threads; auto is 1 for small nets", least=1, most=1024)
+    compile: bool | None = setting(None, "compile the update; auto does wherever that repays")
+    compile_backend: str | None = setting(
+        None, "native, inductor or another of torch.compile's; auto goes by the networks and the run's length"
+    )
+    cuda_graph: bool = setting(False, "capture the update as a CUDA graph")
+    autocast: Literal["bfloat16", "float16"] | None = setting(None, "compute the loss in bfloat16 or float16")
+
+
+@dataclass(frozen=True)
+class ProfileSettings(Group):
+    """Profiling."""
+
+    RANK = 4
+
+    profile: bool = setting(False, "write Chrome traces into the run folder, and say where the time went")
+    profile_skip: int = setting(5, "rounds of the loop to let pass first, from the first update", least=0)
+    profile_warmup: int = setting(1, "rounds to run the profiler for without keeping them", least=0)
+    profile_record: int = setting(3, "rounds to record", least=1)
+    profile_workers: tuple[int, ...] = setting((), "the collector's workers to trace too, from 0", least=0)
+    profile_shapes: bool = setting(False, "record tensors' shapes")
+    profile_memory: bool = setting(False, "record allocations")
+    profile_stacks: bool = setting(False, "record Python's stacks")
+    profile_cuda: bool = setting(True, "record the GPU's kernels, if there is one")
+
+
+@dataclass(frozen=True)
+class RunSettings(Group):
+    """The run."""
+
+    RANK = 0
+
+    steps: int = setting(100_000, "env steps to train for, over all envs", least=1)
+    seed: int = setting(0, "the seed that all random streams come from", least=0)
+    num_envs: int = setting(8, "envs that step side by side", least=1)
+    workers: int = setting(0, "processes that step the envs; 0 steps them in this one", least=0)
+    device: str = setting("auto", "where to train: cpu, cuda, cuda:1, or auto for the best one present")
+    preset: str | None = setting(
+        None,
+        "the defaults to start from: classic (those shown here), mujoco or atari; auto goes by the env",
+        choices=("classic", "mujoco", "atari"),
+    )
+    env: EnvSettings = group()
+    report: ReportSettings = group()
+    compute: ComputeSettings = group()
+    profiling: ProfileSettings = group()
+
+
+@dataclass(frozen=True)
+class RaySettings(Group):
+    """Collecting on Ray."""
+
+    RANK = 3
+
+    ray_address: str | None = setting(
+        None, "the cluster's HOST:PORT, or local for a private one; auto is the Ray that is running"
+    )
+    ray_async: bool = setting(False, "take Ray's rollouts as they are ready, not in step")
+    ray_cpus: float = setting(1, "CPUs that each Ray worker reserves", least=0)
+    ray_gpus: float = setting(0, "GPUs that each reserves; with any, its policy acts there", least=0)
+    ray_timeout: float = setting(60, "seconds that one may wait for room on the cluster", above=0)
+
+
+@dataclass(frozen=True)
+class CollectSettings(Group):
+    """Collecting."""
+
+    rollout_steps: int = setting(128, "steps per env between rounds of updates", least=1)
+    collector: Literal["local", "sync", "async", "ray"] = setting(
+        "local", "where the policy acts: local (here); in workers, sync (in step) or async; or on ray"
+    )
+    max_lag: int | None = setting(
+        None, "versions of the weights by which async rollouts may lag; auto is twice the workers", least=1
+    )
+    max_restarts: int = setting(0, "how many of the collector's workers to replace if they fail", least=0)
+    ray: RaySettings = group()
+
+    @property
+    def lags(self) -> bool:
+        """Whether rollouts may come from older weights."""
+        return self.collector == "async" or (self.collector == "ray" and self.ray.ray_async)

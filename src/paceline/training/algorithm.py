@@ -1,0 +1,83 @@
+"""What an algorithm is, and the checks that its parts keep to the protocols."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+from torch import nn
+
+from paceline.errors import ContractError, UsageError
+from paceline.settings import Settings
+from paceline.store import state_file
+from paceline.training.job import Job
+from paceline.training.protocols import Learner, Loop, Stateful, require_members
+
+S = TypeVar("S", bound=Settings)
+
+_ACTIONS = ("Discrete", "MultiDiscrete", "bounded Box", "unbounded Box")
+
+
+@dataclasses.dataclass(frozen=True)
+class Algorithm(Generic[S]):
+    """What `train` takes, as an object or as `file.py:name`.
+
+    Args:
+        settings: a subclass of `Settings`.
+        learner: builds a `Learner` from `(settings, job)`.
+        loop: builds a `Loop` from `(settings, job, learner)`: `OnPolicyLoop`, `ReplayLoop` or `OfflineLoop`.
+        actions: the kinds of action space that it takes.
+    """
+
+    settings: type[S]
+    learner: Callable[[S, Job], Learner]
+    loop: Callable[[S, Job, Any], Loop]
+    actions: tuple[str, ...] = _ACTIONS
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.settings, type) and issubclass(self.settings, Settings)):
+            raise ContractError(f"settings must be a subclass of Settings, not {self.settings!r:.60}.")
+        if not set(self.actions) <= set(_ACTIONS):
+            raise ContractError(f"actions must be a tuple of some of {_ACTIONS}, not {self.actions!r}.")
+        for name, arguments in (("learner", ("settings", "job")), ("loop", ("settings", "job", "learner"))):
+            try:
+                inspect.signature(getattr(self, name)).bind(*arguments)
+            except TypeError as error:
+                raise ContractError(f"The {name} must take ({', '.join(arguments)}): {error}.") from None
+
+    def build_learner(self, settings: S, job: Job) -> Learner:
+        learner = self.learner(settings, job)
+        require_members(learner, Learner, "The learner")
+        policy = learner.policy
+        if not (isinstance(policy, nn.Module) and hasattr(policy, "deterministic")):
+            raise ContractError("The learner's policy must be a torch module with a method deterministic().")
+        greedy = policy.to(settings.run.device).deterministic()  # type: ignore[operator]
+        if not (isinstance(greedy, nn.Module) and {*greedy.parameters()} <= {*policy.parameters()}):
+            raise ContractError("The policy's deterministic() must return a module that shares its weights.")
+        return learner
+
+    def build_loop(self, settings: S, job: Job, learner: Learner) -> Loop:
+        loop = self.loop(settings, job, learner)
+        require_members(loop, Loop, "The loop")
+        return loop
+
+
+def parts_of(job: Job, learner: Learner, loop: Loop) -> dict[str, Stateful]:
+    """All that a checkpoint keeps by name. What would make one incomplete is refused before the run."""
+    parts: dict[str, Stateful] = {"policy": learner.policy}
+    for declared in (learner.parts, loop.parts):
+        if not (isinstance(declared, Mapping) and all(isinstance(name, str) for name in declared)):
+            raise ContractError(f"parts must be a dict from names to parts, not {declared!r:.60}.")
+        for name, part in declared.items():
+            if parts.setdefault(name, part) is not part:
+                raise ContractError(f"The name {name!r} is taken by a part of the run's own. Rename yours.")
+            require_members(part, Stateful, f"The part {name!r}")
+            try:
+                state_file.check(part.state_dict())
+            except UsageError:
+                raise ContractError(f"The part {name!r} must hold only tensors and plain values.") from None
+    for update in job.updates:
+        if not any(part is update for part in parts.values()):
+            name = type(update.loss).__name__
+            raise ContractError(f"The update of {name} is not in the learner's parts, so it would be lost.")
+    return parts

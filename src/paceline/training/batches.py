@@ -1,0 +1,102 @@
+"""The batches of several updates as one value, so that an `Update` can take all their steps in one call."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline import tree
+from paceline.update.step import Batch, Metrics, batches_of
+from paceline.update.update import Update
+
+
+class Batches:
+    """For consecutive updates: each line of `rows` picks a batch from `data`. With none, `data` is the batch.
+
+    Args:
+        size: the samples in a batch, if they are not along its first axis alone.
+        first: the first update's number in the run, counted from 1. The loop sets it.
+    """
+
+    def __init__(self, data: Batch, rows: Tensor | None = None, size: int = 0, first: int = 1) -> None:
+        self.data = data
+        """A dict of tensors. It may be overwritten after the updates, so copy what is to be kept."""
+        self.rows = rows
+        self.size = size or (len(tree.leaves(data)[0]) if rows is None else rows.shape[1])
+        self.first = first
+        """The first update's number."""
+
+    @property
+    def last(self) -> int:
+        """The last update's number."""
+        return self.first + len(self) - 1
+
+    def feed(self, update: Update, **options: Any) -> Metrics:
+        """Have `update` take a step on each batch, with these options. Returns the last one's metrics."""
+        if self.rows is None:
+            return update(self.data, **options)
+        return update.over(self.data, self.rows, **options)
+
+    def split(self, key: Callable[[int], object]) -> Iterator["Batches"]:
+        """In parts, within each of which `key(an update's number)` stays the same."""
+        if self.rows is None:
+            yield self
+            return
+        start = 0
+        for _, numbers in itertools.groupby(range(self.first, self.last + 1), key):
+            stop = start + len(list(numbers))
+            yield Batches(self.data, self.rows[start:stop], self.size, self.first + start)
+            start = stop
+
+    def __len__(self) -> int:
+        """How many."""
+        return 1 if self.rows is None else self.rows.shape[0]
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Each batch by itself, which is slower than `feed`."""
+        return iter([self.data]) if self.rows is None else batches_of(self.data, self.rows)
+
+
+def minibatches(
+    data: Batch, valid: Tensor, size: int | None = None, epochs: int = 1, sequence_length: int | None = None
+) -> Iterator[Batches]:
+    """Shuffle the `valid` rows of `[T, N, ...]` data into batches of `size`, by default all, `epochs` times.
+
+    All have one size, so that one graph serves: an epoch's last is topped up with rows seen already. With a
+    `sequence_length`, a batch is `[sequence_length, size // sequence_length, ...]`, and has every row.
+    """
+    total = valid.numel()
+    size = min(size or total, total)
+    if sequence_length is None:
+        flat, rows = flattened(data), valid_rows(valid)
+        is_one_batch = len(rows) == size == total and epochs == 1
+        yield Batches(flat, None if is_one_batch else _shuffled(rows, total, size, epochs))
+        return
+
+    pieces = tree.map_leaves(lambda leaf: leaf.unflatten(0, (-1, sequence_length)).movedim(1, 2), data)
+    count, width = total // sequence_length, max(size // sequence_length, 1)
+    lines = _shuffled(torch.arange(count, device=valid.device), count, width, epochs)
+    for batch in batches_of(flattened(pieces), lines):
+        yield Batches(tree.map_leaves(lambda leaf: leaf.transpose(0, 1), batch), size=sequence_length * width)
+
+
+def valid_rows(valid: Tensor) -> Tensor:
+    """The indices of real transitions, once time and env are flattened into one axis."""
+    return valid.flatten().nonzero().squeeze(1)
+
+
+def flattened(data: tree.Tree) -> tree.Tree:
+    return tree.map_leaves(lambda leaf: leaf.flatten(0, 1), data)
+
+
+def _shuffled(rows: Tensor, total: int, size: int, epochs: int) -> Tensor:
+    """`rows`, which are among `total`, in lines of `size`."""
+    if len(rows) == size == total:  # order does not matter within a batch
+        return rows.repeat(epochs, 1)
+    orders = torch.stack([torch.randperm(len(rows), device=rows.device) for _ in range(epochs)])
+    if len(rows) % size:
+        wanted = -(-len(rows) // size) * size
+        orders = orders.repeat(1, -(-wanted // len(rows)))[:, :wanted]
+    return (orders if len(rows) == total else rows[orders]).reshape(-1, size)

@@ -1,0 +1,99 @@
+"""What a run gives a learner and a loop to build themselves with."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from paceline import seeding, spaces
+from paceline.nn import RecurrentPolicy, StochasticPolicy
+from paceline.replay import ReplayBuffer, SharedStorage
+from paceline.replay.samplers import Sampler
+from paceline.settings import BufferSettings, NetSettings
+from paceline.training import backends
+from paceline.training.protocols import AnyCollector
+from paceline.training.reporting.profiling import Phases
+from paceline.training.task import Task
+from paceline.update.update import Update
+from paceline.video import VideoFile
+
+
+class Job:
+    """A run's spaces, and its choices of device, backend and collector. What it builds follows those."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, self.settings = task, task.settings
+        self.observation_space = task.env.observation_space
+        """Of a single env."""
+        self.action_space = task.env.action_space
+        """Of a single env."""
+        self.discrete = spaces.choices(self.action_space) is not None
+        """Whether the actions are choices."""
+        # The first is the one that its updates take.
+        self.backends = backends.with_fallbacks(self.settings, self.observation_space)
+        self.phases = Phases()
+        self.updates: list[Update] = []
+        self._films: dict[str, tuple[Callable[[], Iterable[np.ndarray]], float]] = {}
+
+    def policy(self, net: NetSettings, **options: Any) -> StochasticPolicy:
+        """A `StochasticPolicy`, with these `options` too; or given a `cell`, a `RecurrentPolicy`."""
+        kind = RecurrentPolicy if "cell" in options else StochasticPolicy
+        shape = {"hidden": net.hidden, "activation": net.activation, "layer_norm": net.layer_norm}
+        options = shape | {"normalize": net.normalize_obs, "encoder": net.encoder} | options
+        return kind(self.observation_space, self.action_space, **options)
+
+    def update(
+        self,
+        loss: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        may_compile: bool = True,
+        **options: Any,
+    ) -> Update:
+        """An `Update` with these `options`, on the run's backend. It moves `loss` to the run's device."""
+        run, backend = self.settings.run, self.backends[0] if may_compile else None
+        options |= {"compile": True, "backend": backend} if backend else {}
+        autocast = getattr(torch, run.compute.autocast) if run.compute.autocast else None
+        update = Update(
+            loss.to(run.device), optimizer, cuda_graph=run.compute.cuda_graph, autocast=autocast, **options
+        )
+        if update.compiled:
+            update.backends = self.backends
+        self.updates.append(update)
+        return update
+
+    def collector(self, policy: nn.Module, **options: Any) -> AnyCollector:
+        """For a loop: the collector that the settings ask for, with these `options` too."""
+        return self._task.collector(policy, **options)
+
+    def buffer(self, sampler: Sampler, capacity: int | None = None, **options: Any) -> ReplayBuffer:
+        """For a loop: a `ReplayBuffer`, by default of `buffer_size`, that the run's workers can fill."""
+        run, filling = self.settings.run, self.settings.find(BufferSettings)
+        return ReplayBuffer(
+            capacity or self.settings.require(BufferSettings).buffer_size or 0,
+            SharedStorage() if filling and filling.background else None,
+            sampler,
+            seed=seeding.derive(run.seed, "replay"),
+            device=None if run.device == "cpu" else run.device,
+            **options,
+        )
+
+    def phase(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """The time within this is logged as `<name>_seconds`, and is named in a profile."""
+        return self.phases[name]
+
+    def film(self, name: str, frames: Callable[[], Iterable[np.ndarray]], rate: float) -> None:
+        """At each checkpoint, write `frames()`, if it has any, as this `.gif` or `.mp4` in the run folder."""
+        VideoFile(Path(name))  # which raises now if it could not be written then
+        self._films[name] = frames, rate
+
+    def save_films(self, folder: Path) -> None:
+        for name, (frames, rate) in self._films.items():
+            if taken := list(frames()):
+                with VideoFile(folder / name).writing(rate) as add_frame:
+                    for frame in taken:
+                        add_frame(frame)
