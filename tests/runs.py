@@ -68,7 +68,7 @@ def prepared(name):
 
 def outcome(run):
     """The final weights, and the lines of metrics without their timings."""
-    lines = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+    lines = [json.loads(line) for line in Path(run, "metrics.jsonl").read_bytes().splitlines()]
     return {
         "weights": max(Path(run).glob("checkpoints/0*/policy.safetensors")).read_bytes(),
         "lines": [{k: v for k, v in line.items() if k != "time" and "second" not in k} for line in lines],

@@ -3,9 +3,12 @@
 import difflib
 import importlib
 import numbers
+import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
+
+_CLOSE = 0.75
 
 
 class PacelineError(Exception):
@@ -41,9 +44,22 @@ class TrainingError(PacelineError, RuntimeError):
 
 def nearest(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" for the known word closest to `word`, or "" if none is close."""
-    by_lower = {name.lower(): name for name in known}
-    matches = difflib.get_close_matches(word.lower(), by_lower, n=1)
-    return f" Did you mean {by_lower[matches[0]]}?" if matches else ""
+    bare = {name.lower().lstrip("-"): name for name in known}  # all flags have their dashes in common
+    matches = difflib.get_close_matches(word.lower().lstrip("-"), bare, n=1, cutoff=_CLOSE)
+    return f" Did you mean {bare[matches[0]]}?" if matches else ""
+
+
+def printable(text: str) -> str:
+    """With each control character but the line break spelled out, so that a file cannot steer a terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def require_shape(name: str, found: Sequence[int], wanted: Sequence[int], leading: bool = False) -> None:
+    """Raise where torch would broadcast. With `leading`, there may be further axes in front."""
+    own = found[max(len(found) - len(wanted), 0) :] if leading else found
+    if tuple(own) != tuple(wanted):
+        shown = ", ".join(["..."] * leading + [str(size) for size in wanted])
+        raise UsageError(f"{name} has shape {list(found)}, but must have [{shown}].")
 
 
 def require_count(name: str, value: object, least: int = 1) -> int:

@@ -1,5 +1,6 @@
 """Gymnasium's spaces as array layouts."""
 
+import math
 import re
 from typing import Any
 
@@ -12,6 +13,7 @@ from paceline.errors import UsageError
 from paceline.tree import Tree
 
 ACTION_MASK = "action_mask"
+_MOST_ENTRIES = 2**26
 _AS_GOOD_AS_UNBOUNDED = 1e30  # envs write float32's maximum for "no bound"
 
 
@@ -124,6 +126,14 @@ def action_kind(space: Space) -> str | None:
     return None
 
 
+def require_actable(space: Space) -> None:
+    if not action_kind(space):
+        raise UsageError(
+            f"The built-in policies cannot act in {space}. They take a Discrete, MultiDiscrete, MultiBinary "
+            "or floating-point Box; a gymnasium.ActionWrapper can present the env's actions as one of those."
+        )
+
+
 def has_images(space: Space) -> bool:
     return any(map(is_image, tree.leaves(unpack(space))))
 
@@ -142,6 +152,14 @@ def same_actions(one: Any, other: Any) -> bool:
         return False
     ours, theirs = ((x.low, x.high) if isinstance(x, Box) else choices(x) or () for x in (one, other))
     return all(np.allclose(a, b, atol=0) for a, b in zip(ours, theirs, strict=True))
+
+
+def require_same(ours: tuple[Space, Space], theirs: tuple[Space, Space]) -> None:
+    """Raise unless a policy for the first observation and action space can act in an env with the second."""
+    if outline(ours[0]) != outline(theirs[0]):
+        raise UsageError(f"The policy's observation_space is {ours[0]}, but the env's is {theirs[0]}.")
+    if not same_actions(ours[1], theirs[1]):
+        raise UsageError(f"The policy's action_space is {ours[1]}, but the env's is {theirs[1]}.")
 
 
 def one_hot_plan(space: Space) -> tuple[np.ndarray, np.ndarray]:
@@ -174,6 +192,13 @@ def to_json(space: Space) -> dict[str, Any]:
 
 
 def from_json(data: dict[str, Any]) -> Space:
+    counts = [
+        math.prod(data.get("shape", ())),
+        np.sum(data.get("nvec", 0)),
+        np.prod(data.get("n", 0), dtype=float),
+    ]
+    if max(counts) > _MOST_ENTRIES:
+        raise UsageError(f"A stored space claims {max(counts):,.0f} entries. The most is {_MOST_ENTRIES:,}.")
     match data["type"]:
         case "Dict":
             return Dict([(key, from_json(part)) for key, part in data["spaces"]])

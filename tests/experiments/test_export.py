@@ -130,9 +130,12 @@ def test_the_command_gives_the_order_of_nested_keys(capsys):
     paceline.train("a2c", Deep, out="run", **COMMON | ON_POLICY | {"steps": 64})
     main(["export", "run", "--out", "p.pt2"])
     _, first, second, _, advice = capsys.readouterr().out.splitlines()
-    assert "obs.clock:" in first and "obs.state.x:" in second and "keys in this order" in advice
+    assert "obs.clock:" in first and "obs.state.x:" in second and "validate_inputs = False" in advice
     obs = {"clock": torch.ones(3, 1), "state": {"x": torch.zeros(3, 1)}}
     assert torch.equal(torch.export.load("p.pt2").module()(obs), paceline.load_policy("run")(obs))
+    program = torch.export.load("p.pt2").module()
+    program.validate_inputs = False
+    assert torch.equal(program(dict(reversed(obs.items()))), program(obs))
 
 
 class Peeking(nn.Linear):

@@ -116,8 +116,8 @@ def test_a_built_in_algorithm_takes_another_loss():
     assert last["loss"] == pytest.approx(2 * last["single"], rel=1e-4) and last["step"] == 320
     with pytest.raises(paceline.UsageError, match=r"loss must take the arguments of SACLoss, \(actor, crit"):
         paceline.train("sac", "Pendulum-v1", loss=paceline.PPOLoss)
-    with pytest.raises(paceline.UsageError, match="keeps the settings"):
-        paceline.resume("a", tau=0.1)
+    with pytest.raises(paceline.UsageError, match="gamma cannot change"):
+        paceline.resume("a", loss=Doubled, gamma=0.1)
 
 
 def test_a_policy_in_memory_is_exported_and_left_as_it_is():

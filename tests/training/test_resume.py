@@ -157,13 +157,14 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(name, damage, caplog)
 
 def test_what_cannot_be_resumed_is_left_as_it_is():
     train("ppo", "a")
-    newest = checkpoints.saved(Path("a"))[-1] / "manifest.json"
-    manifest = newest.read_text()
-    newest.write_text(manifest.replace('"format_version": 1', '"format_version": 2'))
+    manifests = {path: path.read_text() for path in Path("a").glob("checkpoints/*/manifest.json")}
+    for path, text in manifests.items():
+        path.write_text(text.replace('"format_version": 1', '"format_version": 2'))
     for function in (paceline.resume, paceline.load_policy):
         with pytest.raises(paceline.UsageError, match="format version 2"):
             function("a")
-    newest.write_text(manifest)
+    for path, text in manifests.items():
+        path.write_text(text)
     for path in Path("a").glob("checkpoints/*/*.safetensors"):
         path.write_bytes(b"")
     before = {path: path.read_bytes() for path in Path("a").rglob("*") if path.is_file()}

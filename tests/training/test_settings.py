@@ -27,7 +27,7 @@ def from_file(content):
         '{\n\t"steps": 1e5,\n\t"lr": 3e-4,\n\t"hidden": [32, 16],\n\t"anneal_lr": false\n}',
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-be"),
+        '{\r\n\t"steps": 100000, "lr": 0.0003, "hidden": [32, 16], "anneal_lr": false}'.encode("utf-16"),
     ],
 )
 def test_every_spelling_gives_the_same_settings(content):
@@ -47,6 +47,13 @@ def test_every_spelling_gives_the_same_settings(content):
         ("lr: nan", "lr must be"),
         ("lr:", "lr must be"),
         ("lr: [1]", "lr must be"),
+        ("hidden:", "hidden must be a list.*not left empty"),
+        ("hidden: 1,024", "hidden is ambiguous"),
+        ("hidden: [1,024]", "hidden is ambiguous"),
+        ("env_kwargs: {is_slippery: no}", "line 1: no is ambiguous; write false"),
+        ("env_kwargs:\n  a: [Off]", "line 2: Off is ambiguous"),
+        ("env_kwargs:\n\ta: 1", "line 2: YAML takes spaces"),
+        ('{"lr": 1, "lr": 2}', "lr is set a second time"),
         ("activation: swish", "tanh or relu"),
         ("lr: 1\n  gamma: 2", "line 2"),
         ("- lr", "line 1: a config file holds"),
@@ -71,15 +78,12 @@ def test_settings_survive_being_written_and_text_stays_text():
         "c": "1e3",
         "d": 1e-8,
         "e": None,
-        "f": {"g": [1, True]},
+        "f": {"g": [1, True], 2: "3", "4": 5},
         "h": "é: #",
         "i": "None",
     }
     settings = EXPECTED.changed(env_kwargs=arguments, max_grad_norm=None, seed=2**63)
     assert from_file(config_text(with_code_named(settings))) == settings
     assert from_file(r'{"env_kwargs": {"a": "\ud83d\udd27"}}').run.env.env_kwargs == {"a": "\U0001f527"}
-    assert from_file("env_kwargs: {a: no, b: 010, c: 3e-4}").run.env.env_kwargs == {
-        "a": "no",
-        "b": "010",
-        "c": 3e-4,
-    }
+    typed = from_file("env_kwargs:\n a: 'no'\n b: 010\n c: 3e-4\n d: ~\n e:\n").run.env.env_kwargs
+    assert typed == {"a": "no", "b": "010", "c": 3e-4, "d": None, "e": None}

@@ -38,6 +38,8 @@ def test_the_settings_are_as_they_were(algorithm, case):
     stored = STORED["algorithms"][algorithm]
     expected = STORED["common"] | stored["base"] | stored[case]
     expected.pop("compile_backend", None)  # chosen with `compile`, and stored in each run's own config
+    if (algorithm, case.partition(" ")[0]) == ("dreamer", "paper"):
+        expected["continue_weight"] = 10.0  # with none, termination was ignored
 
     preset, env = case.split(" on ")
     given = {"preset": preset}

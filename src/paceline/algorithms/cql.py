@@ -82,6 +82,7 @@ class CQLLoss(SACLoss):
 class CQLSettings(Settings):
     """CQL."""
 
+    CHANGEABLE = ("penalty", "samples", "tau", "actor_lr", "target_entropy")
     PRESETS: ClassVar = {
         "mujoco": _MUJOCO
         | {

@@ -84,6 +84,7 @@ class DDPGLoss(QLoss):
 class DDPGSettings(Settings):
     """DDPG."""
 
+    CHANGEABLE = ("tau",)
     PRESETS: ClassVar = {"mujoco": _MUJOCO | {"steps": 1_000_000, "warmup_steps": 25_000, "noise": 0.1}}
 
     run: RunSettings = group(steps=50_000, num_envs=1)

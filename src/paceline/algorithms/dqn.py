@@ -81,6 +81,7 @@ class _Dueling(nn.Module):
 class DQNSettings(Settings):
     """DQN."""
 
+    CHANGEABLE = ("double", "huber", "target_every", "epsilon", "exploration")
     PRESETS: ClassVar = {
         "atari": {
             "steps": 10_000_000,

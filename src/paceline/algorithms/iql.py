@@ -72,6 +72,7 @@ class IQLLoss(QLoss):
 class IQLSettings(Settings):
     """IQL."""
 
+    CHANGEABLE = ("tau", "expectile", "beta")
     PRESETS: ClassVar = {
         "mujoco": {"steps": 1_000_000, "hidden": (256, 256), "batch_size": 256, "lr": 3e-4}
         | {"anneal_lr": False, "expectile": 0.7, "beta": 3.0},

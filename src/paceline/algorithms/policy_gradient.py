@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline import tree
-from paceline.errors import UsageError
+from paceline.errors import UsageError, require_shape
 from paceline.nn import MLP, Categorical, ObservationEncoder, RewardNormalizer, obeying_mask, widened
 from paceline.returns import gae, vtrace
 from paceline.settings import ActorCriticSettings, AdvantageSettings, CollectSettings, NetSettings, Settings
@@ -45,11 +45,12 @@ class PolicyGradientLoss(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
         features, _ = _features(self, batch)
         log_prob, distribution = _log_prob(self.actor, features, batch)
-        shapes = {key: list(batch[key].shape) for key in ("log_prob", "advantage", "target") if key in batch}
-        if any(shape != list(log_prob.shape) for shape in shapes.values()):
-            raise UsageError(
-                f"The actor's log_prob is {list(log_prob.shape)}, and {shapes}, but all need one shape."
-            )
+        for key in batch.keys() & {"log_prob", "advantage", "target", "valid"}:
+            if batch[key].shape != log_prob.shape:
+                raise UsageError(
+                    f"{key} is {list(batch[key].shape)}, and the actor's log_prob {list(log_prob.shape)}, "
+                    "but all need one shape."
+                )
         value = None if self.critic is None else widened(self.critic(features)).view_as(log_prob)
         terms = self._policy_terms(log_prob, value, batch) | {"entropy": distribution.entropy()}
         if value is not None:
@@ -102,8 +103,8 @@ class ActorCritic:
             else policy.new_mlp(1)
         )
         if own.share == "nothing":
-            encoder = ObservationEncoder(job.observation_space, False, net.encoder)
-            encoder.normalizer = policy.encoder.normalizer
+            encoder = ObservationEncoder(job.observation_space, False, net.encoder, settings.run.env.read_as)
+            encoder.share_statistics_of(policy.encoder)
             self.actor, self.critic = (
                 nn.Sequential(policy.encoder, self.actor),
                 nn.Sequential(encoder, self.critic),
@@ -175,4 +176,6 @@ def _log_prob(actor: nn.Module, features: Any, batch: Batch) -> tuple[Tensor, An
         raise UsageError("For Box actions, the actor must return a distribution, such as nn.Gaussian.")
     distribution = Categorical(widened(output)) if isinstance(output, Tensor) else output
     distribution = obeying_mask(distribution, batch["obs"])
+    if isinstance(distribution, torch.distributions.Distribution):  # ours check it themselves
+        require_shape("The action", action.shape, distribution.batch_shape + distribution.event_shape)
     return distribution.log_prob(action), distribution

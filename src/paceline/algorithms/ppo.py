@@ -82,6 +82,7 @@ class PPOLoss(PolicyGradientLoss):
 class PPOSettings(Settings):
     """PPO."""
 
+    CHANGEABLE = ("epochs", "batch_size", "clip", "anneal_clip")
     PRESETS: ClassVar = {
         "mujoco": {"steps": 1_000_000, "rollout_steps": 256, "batch_size": 128, "lr": 4e-4, "log_std": -0.7},
         "atari": {
@@ -99,7 +100,7 @@ class PPOSettings(Settings):
     collect: CollectSettings = group(max_lag=2)
     actor_critic: ActorCriticSettings = group()
     advantage: AdvantageSettings = group()
-    epochs: int = setting(10, "passes over each rollout", least=1)
+    epochs: int = setting(10, "passes over each rollout", least=1, most=10_000)
     batch_size: int = setting(256, "rows per update", least=2)
     clip: float = setting(0.2, "how far from 1 the probability ratio may go", above=0)
     anneal_clip: bool = setting(False, "lower the clip range linearly to 0")
@@ -130,8 +131,7 @@ class PPO:
         self.policy.encoder.update(obs)
 
     def schedule(self, remaining: float) -> dict[str, float]:
-        if self.settings.anneal_clip:
-            self.loss.clip.fill_(self.settings.clip * remaining)
+        self.loss.clip.fill_(self.settings.clip * (remaining if self.settings.anneal_clip else 1))
         return self.rates.set(remaining)
 
     def batches(self, rollout: Batch) -> Iterator[Batches]:

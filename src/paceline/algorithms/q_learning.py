@@ -9,7 +9,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from paceline import spaces
-from paceline.errors import UsageError
+from paceline.errors import UsageError, require_shape
 from paceline.nn import Critics
 from paceline.nn.critics import CriticList
 from paceline.nn.heads import action_map
@@ -80,6 +80,7 @@ class QLoss(nn.Module):
 
     def _chosen(self, values: Tensor, raw: Tensor) -> Tensor:
         """From values for every action, `[critics, B, actions]`, those of the actions `raw`."""
+        require_shape("action", raw.shape, values.shape[1:-1])
         return values.gather(-1, raw.expand(values.shape[:-1]).unsqueeze(-1)).squeeze(-1)
 
     def _regress(self, values: Tensor, next_value: Tensor, batch: Batch, huber: bool = False) -> Metrics:
@@ -91,6 +92,7 @@ class QLoss(nn.Module):
         for key in ("reward", "discount", "weight"):
             if key in batch and batch[key].shape != next_value.shape:
                 raise UsageError(f"{key} must have shape {list(next_value.shape)}, one number a row.")
+        require_shape("The values of obs, beside those of next_obs,", values.shape[1:], next_value.shape)
         target = torch.addcmul(batch["reward"], batch["discount"], next_value).detach()
         difference = values - target
         losses = (

@@ -56,6 +56,7 @@ class REDQLoss(SACLoss):
 class REDQSettings(Settings):
     """REDQ."""
 
+    CHANGEABLE = ("actor_every", "subset", "tau", "actor_lr", "target_entropy")
     PRESETS: ClassVar = {
         "mujoco": _MUJOCO
         | {"steps": 300_000, "warmup_steps": 5000, "alpha": 1.0, "updates_per_step": 20, "actor_every": 20},

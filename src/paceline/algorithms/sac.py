@@ -114,6 +114,7 @@ class SACLoss(QLoss):
 class SACSettings(Settings):
     """SAC."""
 
+    CHANGEABLE = ("tau", "actor_lr", "target_entropy")
     PRESETS: ClassVar = {
         "mujoco": _MUJOCO | {"steps": 1_000_000, "warmup_steps": 10_000, "alpha": 1.0},
         "atari": {

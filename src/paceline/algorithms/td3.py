@@ -53,6 +53,7 @@ class TD3Loss(DDPGLoss):
 class TD3Settings(Settings):
     """TD3."""
 
+    CHANGEABLE = ("tau", "actor_every", "target_noise", "noise_clip")
     PRESETS: ClassVar = {"mujoco": _MUJOCO | {"steps": 1_000_000, "warmup_steps": 25_000, "noise": 0.1}}
 
     run: RunSettings = group(steps=50_000, num_envs=1)

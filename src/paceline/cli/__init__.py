@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from paceline import __version__
 from paceline.cli import commands
-from paceline.errors import PacelineError, UsageError, nearest
+from paceline.errors import PacelineError, UsageError, nearest, printable
 
 _COMMANDS = {
     "train": commands.train,
@@ -24,7 +24,7 @@ Paceline {__version__}: fast, readable reinforcement learning on PyTorch.
 usage:
   paceline train ALGO ENV [--steps N] [--seed S] [--out DIR] [--config FILE] [--any-setting VALUE ...]
   paceline train --config DIR/config.yaml
-  paceline resume DIR [--steps N]
+  paceline resume DIR [--steps N] [--lr X ...]
   paceline eval DIR [--episodes N] [--video FILE] [--json]
   paceline plot DIR [DIR ...] [--out FILE] [--x time]
   paceline export DIR --out FILE.onnx|FILE.pt2
@@ -39,9 +39,16 @@ Try: paceline train ppo CartPole-v1
 Every command takes --help; `paceline train ppo --help` lists that algorithm's settings."""
 
 
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    logging.basicConfig(format="%(levelname)s: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Printable("%(levelname)s: %(message)s"))
+    logging.basicConfig(handlers=[handler])
     try:
         if command in ("--help", "-h", "help"):
             print(_HELP)
@@ -54,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 f"Unknown command {command!r}.{nearest(command, _COMMANDS)} See paceline --help."
             )
     except PacelineError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

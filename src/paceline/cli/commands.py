@@ -1,6 +1,7 @@
 """The subcommands. Each imports the library only once it has something to do."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import importlib
@@ -12,7 +13,7 @@ from typing import Any
 
 import paceline
 from paceline.cli.parser import Parser, whole_number
-from paceline.errors import UsageError
+from paceline.errors import UsageError, printable
 
 ALGORITHM_NAMES = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, dreamer or dreamer-v3"
 ENV_FORMS = """\
@@ -45,11 +46,7 @@ def train(arguments: list[str]) -> None:
     parser.add_settings(settings)
     parser.prog += f" {named}"
     parser.explain_unknown = functools.partial(_whose_setting, found.name)
-    values = parser.read(arguments)
-    for name, value in values.items():
-        if isinstance(value, list):
-            values[name] = _pairs(value, name) if settings[name].container is dict else " ".join(value)
-    _report(paceline.train(**values))
+    _report(paceline.train(**_with_several(parser.read(arguments), settings)))
 
 
 def _train_parser(optional: bool) -> Parser:
@@ -79,26 +76,51 @@ def _value_of(flag: str, arguments: list[str]) -> str | None:
 
 
 def resume(arguments: list[str]) -> None:
-    parser = Parser("resume", "Go on with a run from its newest checkpoint.")
+    parser = Parser(
+        "resume", "Go on with a run from its newest checkpoint. Give DIR to see the settings that can change."
+    )
     parser.add_argument("run", metavar="DIR", help="a run folder")
     parser.add_argument("--steps", metavar="N", type=whole_number, help="a new total, to extend the run")
-    for flag, shown in (
-        ("device", "DEVICE"),
-        ("ray-address", "ADDRESS"),
-        ("env", "ENV"),
-        ("encoder", "FILE:NAME"),
-        ("algorithm", "FILE:NAME"),
-        ("loss", "FILE:NAME"),
-    ):
-        parser.add_argument(f"--{flag}", metavar=shown, help="default: the run's")
+    own = {
+        "device": "DEVICE",
+        "ray_address": "ADDRESS",
+        "env": "ENV",
+        "encoder": "FILE:NAME",
+        "algorithm": "FILE:NAME",
+    }
+    for name, shown in own.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar=shown, help="default: the run's")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     parser.explain_unknown = lambda name: (
-        " A run keeps the settings that it was started with." if _algorithms_with(name) else ""
+        " That cannot change in the middle of a run." if _algorithms_with(name) else ""
     )
+    settings = _changeable_settings(arguments) if parser.has_other_flags(arguments) else {}
+    parser.add_settings({name: one for name, one in settings.items() if name not in (*own, "steps")})
     values = parser.read(arguments)
 
     _import_algorithms()
-    _report(paceline.resume(**values))
+    _report(paceline.resume(**_with_several(values, settings)))
+
+
+def _changeable_settings(arguments: list[str]) -> dict[str, Any]:
+    """Those of the run that the arguments name, with its values as their defaults."""
+    if not (runs := [Path(word) for word in arguments if Path(word, "config.yaml").expanduser().is_file()]):
+        return {}
+    _import_algorithms()
+    from paceline.experiments.launch import algorithm_of
+    from paceline.experiments.lookup import Found
+    from paceline.store.run_folder import RunConfig
+
+    config = RunConfig.of_run(runs[0].expanduser())
+    found = Found.of(_value_of("--algorithm", arguments) or algorithm_of(config))
+    with found.blamed():
+        settings = found.algorithm.settings.read(config.values)
+    values, changeable = settings.flat(), settings.changeable()
+    return {
+        name: dataclasses.replace(one, default=values[name])
+        for name, one in settings.described().items()
+        if name in changeable
+    }
 
 
 def evaluate(arguments: list[str]) -> None:
@@ -184,11 +206,16 @@ def export(arguments: list[str]) -> None:
     result = paceline.export(**parser.read(arguments))
     print(f"Policy saved in {result.path}")
     for name, described in result.inputs.items():
-        print(f"  input  {name}: {described}" + ", zeros at an episode's start" * (name == "state"))
+        print(
+            printable(f"  input  {name}: {described}") + ", zeros at an episode's start" * (name == "state")
+        )
     for name, described in result.outputs.items():
         print(f"  output {name}: {described}")
     if result.path.suffix == ".pt2" and any(name.count(".") > 1 for name in result.inputs):
-        print("Give the observation's keys in this order: with nested dicts, torch may refuse any other.")
+        print(
+            "With nested dicts, torch may refuse keys that are not in this order. "
+            "For any order, set validate_inputs = False on the loaded module."
+        )
     for name, value in result.env_settings.items():
         print(f"It was trained with {name} {value}, which is not part of the file: do the same around it.")
 
@@ -205,7 +232,7 @@ def check(arguments: list[str]) -> None:
     values = parser.read(arguments)
 
     report = paceline.check_env(values["source"], values["steps"], env_kwargs=_pairs(values["env_kwargs"]))
-    print(report)
+    print(printable(str(report)))
     if report.problems:
         sys.exit(1)
 
@@ -240,19 +267,31 @@ def _add_overrides(parser: Parser) -> None:
     _add_policy_flags(parser)
     parser.add_argument("--env", metavar="ENV", help="default: the env that it was trained on")
     parser.add_argument("--env-kwargs", metavar="X", nargs="*", help="name=value ..., in place of the run's")
+    parser.add_argument(
+        "--extra-env-kwargs", metavar="X", nargs="+", help="name=value ..., to change those and keep the rest"
+    )
 
 
 def _with_pairs(values: dict[str, Any]) -> dict[str, Any]:
-    return values if values["env_kwargs"] is None else values | {"env_kwargs": _pairs(values["env_kwargs"])}
+    names = [name for name in ("env_kwargs", "extra_env_kwargs") if values[name] is not None]
+    return values | {name: _pairs(values[name], name) for name in names}
+
+
+def _with_several(values: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The flags that took several words, as their settings read them."""
+    for name, value in values.items():
+        if isinstance(value, list):
+            values[name] = _pairs(value, name) if settings[name].container is dict else " ".join(value)
+    return values
 
 
 def _pairs(words: list[str], setting: str = "env_kwargs") -> dict[str, Any]:
-    from paceline.plain_values import guess_value
+    from paceline.plain_values import value_of_flag
 
     for word in words:
         if "=" not in word:
             raise UsageError(f"--{setting.replace('_', '-')} takes name=value, not {word!r}.")
-    return {name: guess_value(text) for name, _, text in (word.partition("=") for word in words)}
+    return {name: value_of_flag(name, text) for name, _, text in (word.partition("=") for word in words)}
 
 
 def _summary(returns: list[float], what: str = "Evaluation return") -> str:

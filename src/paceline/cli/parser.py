@@ -41,16 +41,25 @@ class Parser(argparse.ArgumentParser):
         """Parse, taking `--num_envs` for `--num-envs`."""
         spelled = [re.sub(r"^--[^=]+", lambda flag: flag[0].replace("_", "-"), word) for word in arguments]
         flags = list(self._option_string_actions)
+        is_negated = any(word.startswith("--no-") for word in spelled)
+        shown = [
+            flag for flag in flags if flag.startswith("--") and (is_negated or not flag.startswith("--no-"))
+        ]
         for flag in (word.partition("=")[0] for word in spelled if word.startswith("--")):
             if flag not in flags:
                 meant = self._own_name(flag[2:].replace("-", "_"))
-                hint = self.explain_unknown(meant) or nearest(f"--{meant.replace('_', '-')}", flags)
+                hint = self.explain_unknown(meant) or nearest(f"--{meant.replace('_', '-')}", shown)
                 raise UsageError(f"Unknown flag {flag}.{hint} See {self.prog} --help.")
         greedy = [
             f for f in flags if f in spelled and self._option_string_actions[f].nargs in ("+", "*", "?")
         ]
         self._advice = f" {greedy[0]} takes what follows it as its value, so put it last." if greedy else ""
         return vars(self.parse_intermixed_args(spelled))
+
+    def has_other_flags(self, arguments: Sequence[str]) -> bool:
+        """Than those that it has so far. Asking for help counts."""
+        flags = {word.partition("=")[0].replace("_", "-") for word in arguments if word.startswith("-")}
+        return not flags <= self._option_string_actions.keys() - {"-h", "--help"}
 
     def add_settings(self, settings: "Mapping[str, Setting]") -> None:
         """A flag for each. Values stay text, for `Settings.read`; those not given are left out."""

@@ -24,6 +24,7 @@ from paceline.envs.random_actions import RandomActor
 from paceline.errors import EnvDataError, UsageError, require_count
 from paceline.nn.cpu_actor import CpuActor, cpu_actor
 from paceline.replay import ReplayBuffer
+from paceline.threads import one_thread_at_a_time
 
 Policy = Callable[..., Any]
 
@@ -123,6 +124,7 @@ class Collector(BaseCollector):
         self._version, self._announced = self._version + 1, True
         return self._version
 
+    @one_thread_at_a_time
     def collect(self, steps: int | None = None, *, stop_at_episode_end: bool = False) -> Rollout:
         """Return the next rollout, which is the caller's to keep.
 
@@ -133,6 +135,7 @@ class Collector(BaseCollector):
         steps = self._prepare(self.steps if steps is None else require_count("steps", steps))
         return self.rollout_at(steps, self._version, self._is_warming_up, stop_at_episode_end)
 
+    @one_thread_at_a_time
     def collect_into(self, buffer: ReplayBuffer) -> int:
         """Add the next rollout to `buffer`, and return its number of steps."""
         if type(self) is not Collector:  # it may have a `collect` of its own

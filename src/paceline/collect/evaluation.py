@@ -17,6 +17,10 @@ from paceline.errors import require_count
 log = logging.getLogger("paceline")
 
 _CHUNK = 100  # steps between looks at the episodes' lengths
+_MOST_STEPS = 100_000
+
+Watch = Callable[[int], None]
+"""Is told, again and again, how many episodes have ended."""
 
 
 def evaluate(
@@ -25,7 +29,7 @@ def evaluate(
     episodes: int = 10,
     *,
     seed: int | None = None,
-    max_steps: int = 100_000,
+    max_steps: int = _MOST_STEPS,
 ) -> list[float]:
     """Run `episodes` fresh episodes and return the return of each.
 
@@ -35,15 +39,26 @@ def evaluate(
         seed: seeds the env first.
         max_steps: an episode that is still going after this many is cut there, with a warning.
     """
+    return watched_returns(env, policy, episodes, seed, max_steps)
+
+
+def watched_returns(
+    env: Any,
+    policy: Callable[..., Any] | None,
+    episodes: int,
+    seed: int | None,
+    max_steps: int = _MOST_STEPS,
+    watch: Watch | None = None,
+) -> list[float]:
     require_count("episodes", episodes)
     require_count("max_steps", max_steps)
     if seed is not None and isinstance(env, BatchedEnv):
         env.seed(seed)
     with Collector(env, policy, seed=seed) as collector:
-        return _returns(collector, episodes, max_steps)
+        return _returns(collector, episodes, max_steps, watch)
 
 
-def _returns(collector: Collector, episodes: int, max_steps: int) -> list[float]:
+def _returns(collector: Collector, episodes: int, max_steps: int, watch: Watch | None) -> list[float]:
     env = collector.env
     returns: dict[int, float] = {}
     turn = np.arange(env.num_envs)  # the episode that each env is on
@@ -61,4 +76,6 @@ def _returns(collector: Collector, episodes: int, max_steps: int) -> list[float]
         for index, value in finished:
             returns[int(turn[index])] = value
             turn[index] += env.num_envs
+        if watch:
+            watch(sum(episode < episodes for episode in returns))
     return [returns[episode] for episode in range(episodes)]

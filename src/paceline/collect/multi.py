@@ -26,6 +26,7 @@ from paceline.envs.base import InfoKeys
 from paceline.envs.make import Transforms
 from paceline.errors import UsageError, require_count
 from paceline.replay import ReplayBuffer, SharedStorage
+from paceline.threads import one_thread_at_a_time
 
 log = logging.getLogger("paceline")
 
@@ -137,6 +138,7 @@ class _MultiCollector(BaseCollector):
         with self.idle():
             return self._fleet.status()
 
+    @one_thread_at_a_time
     def collect(self) -> Rollout:
         """Publish `policy` if it has changed, and return the next rollout, which is the caller's to keep."""
         with self._collecting():

@@ -2,18 +2,18 @@
 
 import dataclasses
 import logging
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 from gymnasium import Space, Wrapper
-from gymnasium.vector import VectorWrapper
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from paceline import seeding, spaces, tree
 from paceline.envs import arrays
 from paceline.envs.arrays import Array
 from paceline.envs.convert import Mismatch, writer
+from paceline.envs.outliers import Outliers
 from paceline.errors import EnvDataError, UsageError, require_count
 from paceline.tree import Tree
 
@@ -87,6 +87,7 @@ class BatchedEnv:
         self.action_space = action_space
         """Of a single env."""
         self.closed = False
+        self._outliers = Outliers()
         # The number of resets and steps so far. A collector can tell from it who else has been here.
         self.resets_and_steps = 0
         self.seed(None)
@@ -168,8 +169,9 @@ class BatchedEnv:
         self._step(action, mask)
         for floats in self._watched:
             # A dot product costs a quarter of isfinite().all(), and is finite only if every entry is.
-            if not math.isfinite(np.vdot(floats, floats)):
+            if not (squares := np.vdot(floats, floats)) <= self._outliers.limit:
                 self._check_finite("next_obs", "reward", "obs")
+                self._look_for_outliers(float(squares))
         return self.out
 
     def note_steps(self, count: int) -> None:
@@ -219,6 +221,14 @@ class BatchedEnv:
         # `"set"` them for the next reset. Empty if the env has none to give.
         return []
 
+    def layers(self) -> list[Any]:
+        # The simulators and their wrappers, as far as they are in this process.
+        return [layer for simulator in self._simulators() for layer in _layers_of(simulator)]
+
+    def layer_names(self) -> list[str]:
+        # Their classes', wherever they are.
+        return list(dict.fromkeys(type(layer).__name__ for layer in self.layers()))
+
     def _simulators(self) -> list[Any]:
         """The objects that `call`, `get_attr` and `set_attr` reach."""
         return [self]
@@ -254,13 +264,29 @@ class BatchedEnv:
         self._watched = arrays.merged([array for array in floats if array is not None])
 
     def _check_finite(self, *names: str) -> None:
-        for name in names if self._watched else ():
+        for name, array in self._floats(*names) if self._watched else ():
+            if not np.isfinite(array).all():
+                index = tuple(np.argwhere(~np.isfinite(array))[0])
+                # NumPy stores a reward of None as NaN.
+                found = "nan or None" if name == "reward" and np.isnan(array[index]) else array[index]
+                raise self._bad_data(index[0], f"{name} holds {found}; it must be finite")
+
+    def _look_for_outliers(self, squares: float) -> None:
+        floats = self._floats("next_obs", "reward")
+        self._outliers.look(floats, squares, self.first_env_id, self.resets_and_steps - 1)
+
+    def _floats(self, *names: str) -> Iterator[tuple[str, np.ndarray]]:
+        """Those in these parts of `out` that can be read without waiting for a device."""
+        for name in names:
             for path, leaf in tree.items(getattr(self.out, name), (name.removeprefix("next_"),)):
-                if (array := arrays.host_floats(leaf)) is not None and not np.isfinite(array).all():
-                    index = tuple(np.argwhere(~np.isfinite(array))[0])
-                    # NumPy stores a reward of None as NaN.
-                    found = "nan or None" if name == "reward" and np.isnan(array[index]) else array[index]
-                    raise self._bad_data(index[0], f"{tree.name(path)} holds {found}; it must be finite")
+                if (array := arrays.host_floats(leaf)) is not None:
+                    yield tree.name(path), array
 
     def _bad_data(self, index: int, problem: object) -> EnvDataError:
         return EnvDataError(f"Env {self.first_env_id + index}: {problem}.")
+
+
+def _layers_of(env: Any) -> list[Any]:
+    inner = [env.env] if isinstance(env, Wrapper | VectorWrapper) else []
+    inner += env.envs if isinstance(env, SyncVectorEnv) else []
+    return [env, *(layer for one in inner for layer in _layers_of(one))]

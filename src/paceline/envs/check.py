@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
-from paceline import spaces, tree
+from paceline import reading, spaces, tree
+from paceline.envs import sources, suspects
 from paceline.envs.base import BatchedEnv
+from paceline.envs.exits import refusing_exit
 from paceline.envs.make import make_env
 from paceline.envs.random_actions import RandomActor
 from paceline.errors import EnvDataError, UsageError, require_count
@@ -37,8 +39,10 @@ def check_env(source: Any, steps: int = 1000, *, env_kwargs: Mapping[str, Any] |
     """Take random steps, and report space violations, seeding that does not reproduce, and the speed."""
     require_count("steps", steps)
     report = EnvReport()
-    with make_env(source, env_kwargs=env_kwargs) as env:
+    source, env_kwargs = sources.with_standard_atari(source, dict(env_kwargs or {}))
+    with refusing_exit(), make_env(source, env_kwargs=env_kwargs) as env:
         report.summary += [f"observations: {env.observation_space}", f"actions: {env.action_space}"]
+        _look_as_train_does(env, sources.family_of(source), report)
         _look_for_mask(env, report)
         try:
             trace, seconds = _play(env, 0, steps, steps)
@@ -69,6 +73,20 @@ def check_env(source: Any, steps: int = 1000, *, env_kwargs: Mapping[str, Any] |
         f"speed: {speed:,.0f} steps/s",
     ]
     return report
+
+
+def _look_as_train_does(env: BatchedEnv, family: str, report: EnvReport) -> None:
+    report.notes += suspects.warnings_about(env.layer_names())
+    try:
+        reading.require_numbers(env.observation_space)
+        spaces.require_actable(env.action_space)
+    except UsageError as error:
+        report.problems.append(f"`paceline train` would refuse it. {error}")
+    else:
+        given = reading.BYTES_AS_IMAGES if family == "atari" else {}
+        report.summary.append(
+            reading.summary(env.observation_space, reading.decided(env.observation_space, given))
+        )
 
 
 def _look_for_mask(env: BatchedEnv, report: EnvReport) -> None:

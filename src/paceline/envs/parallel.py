@@ -135,6 +135,9 @@ class ParallelEnv(BatchedEnv):
         ]
         return joined_results(self._workers.call_each("reach", args, self._timeout), self._workers.names)
 
+    def layer_names(self) -> list[str]:
+        return self._reach("layer_names")
+
     def _reach(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         replies = self._workers.call_all("reach", method, args, kwargs, timeout=self._timeout)
         return joined_results(replies, self._workers.names)

@@ -1,5 +1,8 @@
 """Gymnasium envs, stepped one after another in this process."""
 
+import decimal
+import math
+import numbers
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +20,9 @@ from paceline.tree import Tree
 _STEP_RESULT = "step() must return (obs, reward, terminated, truncated, info), as in Gymnasium"
 _RESET_RESULT = "reset() must return (obs, info), as in Gymnasium"
 _RESET_ARGUMENTS = "Define it as reset(self, *, seed=None, options=None), as in Gymnasium"
+_RESULTS = {"reward": np.float32, "terminated": bool, "truncated": bool}
+_NUMBERS = frozenset({float, int, bool, np.float64, np.float32, np.int64})
+_FLAGS = frozenset({bool, np.bool_})
 _UNKNOWN_TO_RESET = re.compile(r"\S*reset\(\) got an unexpected keyword argument '(seed|options)'")
 
 
@@ -68,13 +74,18 @@ class SerialEnv(BatchedEnv):
             for index in range(self.num_envs) if mask is None else np.flatnonzero(mask).tolist():
                 result = envs[index].step(actions[index])
                 try:
-                    obs, rewards[index], terminations[index], truncations[index], info = result
+                    obs, reward, terminated, truncated, info = result
                 except (TypeError, ValueError):
-                    obs, info = self._write_unusual(index, result)
+                    raise Mismatch(_STEP_RESULT) from None
+                if not (
+                    type(reward) in _NUMBERS and type(terminated) in _FLAGS and type(truncated) in _FLAGS
+                ):
+                    reward, terminated, truncated = _checked(reward, terminated, truncated)
+                rewards[index], terminations[index], truncations[index] = reward, terminated, truncated
                 write_next_obs(index, obs)
                 if write_info:
                     write_info(index, info)
-                if result[2] or result[3]:
+                if terminated or truncated:
                     ended.append(index)
         except Mismatch as mismatch:
             raise self._bad_data(index, mismatch) from None
@@ -88,15 +99,6 @@ class SerialEnv(BatchedEnv):
                 obs[mask] = next_obs[mask]
         for index in ended:
             self._reset_one(index, None)
-
-    def _write_unusual(self, index: int, result: Any) -> tuple[Any, Any]:
-        """Take a reward or flag that comes as an array of one; explain anything else."""
-        if not isinstance(result, tuple | list) or len(result) != 5:
-            raise Mismatch(_STEP_RESULT)
-        for name, value in zip(("reward", "terminated", "truncated"), result[1:4], strict=True):
-            array = getattr(self.out, name)
-            array[index] = fit(np.ravel(value)[0] if np.size(value) == 1 else value, (), array.dtype, (name,))
-        return result[0], result[4]
 
     def _reset_one(self, index: int, seed: Any) -> None:
         if self._streams:
@@ -142,6 +144,19 @@ class SerialEnv(BatchedEnv):
                 log.warning("Closing an env failed: %r", error)
 
 
+def _checked(*values: Any) -> list[Any]:
+    """A reward and both flags. Each may be an array of one, but no other container: `(False,)` is true."""
+    checked = []
+    for (name, dtype), value in zip(_RESULTS.items(), values, strict=True):
+        single = value.reshape(()) if math.prod(getattr(value, "shape", (0,))) == 1 else value
+        if name == "reward" and isinstance(value, list | tuple) and len(value) == 1:
+            [single] = value
+        elif name == "reward" and isinstance(value, numbers.Real | decimal.Decimal):
+            single = float(value)
+        checked.append(fit(single, (), np.dtype(dtype), (name,)))
+    return checked
+
+
 def _per_env(action: Tree, space: Any) -> Sequence[Any]:
     """Split a batch of actions into values that each env may keep or change."""
     if type(action) is np.ndarray:
@@ -157,9 +172,10 @@ def _per_env(action: Tree, space: Any) -> Sequence[Any]:
 def _check_alike(envs: list[Any]) -> None:
     if not envs:
         raise UsageError("A batch needs at least one env.")
-    if len({id(env) for env in envs}) < len(envs):
+    if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
         raise UsageError(
-            "The same env object is in the batch twice. A factory must build a new env each time."
+            "The same env object is in the batch twice. A factory must build a new env each time; "
+            "if there can be only one, set num_envs to 1."
         )
     for index, env in enumerate(envs):
         for name in ("observation_space", "action_space"):

@@ -5,25 +5,24 @@ import functools
 import importlib
 import importlib.util
 import inspect
-import sys
-import zlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from paceline.envs.adapters import atari, dmc, pool
 from paceline.envs.adapters.vector import VectorAdapter
 from paceline.envs.base import BatchedEnv, InfoKeys
+from paceline.envs.references import file_of, import_code, name_of, require_outside_stdlib
 from paceline.envs.serial import SerialEnv
 from paceline.envs.triton_first import load_triton_first
 from paceline.errors import UsageError, missing_extra, nearest
 
-UNNAMED = "unnamed"
+_ATARI_ID = re.compile(r"ALE/.*|.*(NoFrameskip|Deterministic)-v\d")
+_MOST_SINGLE_ENVS = 2**16
 _NATIVE_IDS = ("native/CartPole-v1", "native/Pendulum-v1")
 
 
@@ -49,6 +48,8 @@ def build(
         return SerialEnv([_factory(source[index], options) for index in ids], info_keys=info_keys)
 
     takes_count = "num_envs" in _parameters(source)
+    if not takes_count and len(ids) > _MOST_SINGLE_ENVS:
+        raise UsageError(f"{len(ids):,} envs are too many to step one by one. Lower num_envs.")
     factory = _factory(source, options | ({"num_envs": len(ids)} if takes_count else {}))
     first = factory()
     if not is_batched(first):
@@ -83,16 +84,31 @@ def resolve(source: Any) -> Any:
 def option(source: Any, name: str, value: Any) -> dict[str, Any]:
     """`{name: value}` if there is a value, and the env's constructor has an argument of that name."""
     if value is not None and isinstance(source, str | Path):
-        source = str(source)
-        if _names_code(source):
-            source = load(source)
-        elif source in gymnasium.registry and not source.startswith("ALE/"):
-            source = gymnasium.registry[source].entry_point
+        source, spec = str(source), spec_of(str(source))
+        if spec and spec.namespace != "ALE":
+            source = spec.entry_point
             with explaining_missing_packages():
                 source = load_env_creator(source) if isinstance(source, str) else source
+        elif _names_code(source):
+            source = load(source)
     parameters = _parameters(source) if value is not None and callable(source) else {}
-    passes_on = isinstance(source, type) and value in getattr(source, "metadata", {}).get(f"{name}s", ())
+    if isinstance(source, type):
+        passes_on = value in getattr(source, "metadata", {}).get(f"{name}s", ())
+    else:  # any env that Gymnasium makes takes that one
+        passes_on = name == "render_mode" and any(x.kind is x.VAR_KEYWORD for x in parameters.values())
     return {name: value} if name in parameters or passes_on else {}
+
+
+def spec_of(source: Any) -> Any:
+    """The Gymnasium spec that an id stands for, with or without a module before it; or else None."""
+    if not isinstance(source, str):
+        return None
+    where, _, name = source.rpartition(":") if _names_code(source) else ("", "", source)
+    if where and hasattr(import_code(where), name):
+        return None
+    if name not in gymnasium.registry and _ATARI_ID.fullmatch(name):
+        atari.register()
+    return gymnasium.registry.get(name)
 
 
 @contextlib.contextmanager
@@ -142,6 +158,8 @@ def load(reference: str) -> Any:
     if hasattr(module, name):
         if not callable(found := getattr(module, name)):
             raise UsageError(f"{reference} must be a class or a function.")
+        if not isinstance(found, functools.partial):
+            require_outside_stdlib(getattr(found, "__module__", None) or "", reference)
         return found
     if name in gymnasium.registry:  # Gymnasium's own form: the module registers the id
         return _registered(name)
@@ -149,30 +167,9 @@ def load(reference: str) -> Any:
     raise UsageError(f"{where} defines no {name!r}.{nearest(name, public)}")
 
 
-def import_code(where: str) -> ModuleType:
-    """`path/to/file.py`, or `package.module`."""
-    return _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
-
-
 def by_value(source: Any) -> Any:
     """`source` with what `file.py:name` refers to in place of the name, for a machine that lacks the file."""
     return load(str(source)) if file_of(source) else source
-
-
-def file_of(source: Any) -> Path | None:
-    """The file in `file.py:name`, or None for any other source."""
-    where = str(source).rpartition(":")[0] if isinstance(source, str | Path) else ""
-    return Path(where) if where.endswith(".py") else None
-
-
-def name_of(source: Any) -> str:
-    """What to call an env or a factory in a file, such that it can be found from anywhere if possible."""
-    if isinstance(source, str | Path):
-        file = file_of(source)
-        return f"{_existing(file)}:{str(source).rpartition(':')[2]}" if file else str(source)
-    module, name = getattr(source, "__module__", "__main__"), getattr(source, "__qualname__", "")
-    importable = name.isidentifier() and module != "__main__" and not module.startswith("_paceline_env_")
-    return f"{module}:{name}" if importable else UNNAMED
 
 
 def family_of(source: Any) -> str:
@@ -180,12 +177,29 @@ def family_of(source: Any) -> str:
     if not isinstance(source, str):
         return "classic"
     family, _, name = source.partition("/")
-    entry_point = str(
-        getattr(gymnasium.registry.get(name if family == "envpool" else source), "entry_point", "")
-    )
+    entry_point = str(getattr(spec_of(name if family == "envpool" else source), "entry_point", ""))
     if family == "dmc" or entry_point.startswith("gymnasium.envs.mujoco"):
         return "mujoco"
-    return "atari" if family == "ALE" or (family == "envpool" and pool.is_atari(name)) else "classic"
+    return (
+        "atari"
+        if entry_point.startswith("ale_py.") or (family == "envpool" and pool.is_atari(name))
+        else "classic"
+    )
+
+
+def with_standard_atari(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """An Atari game under its `ALE/` id, however it is named. Actions stay as sticky as that name says."""
+    spec = spec_of(source)
+    if not (standard := spec and atari.standard_id(spec)):
+        return source, options
+    return standard, {"repeat_action_probability": spec.kwargs["repeat_action_probability"]} | options
+
+
+def takes_any_count(source: Any, built: BatchedEnv) -> bool:
+    """False for a function that returns a whole batch, such as `built`, and cannot be told its size."""
+    source = load(source) if isinstance(source, str) and _names_code(source) else source
+    is_fixed = callable(source) and "num_envs" not in _parameters(source)
+    return not (is_fixed and any(map(is_batched, built.layers())))
 
 
 def is_ready(source: Any) -> bool:
@@ -204,8 +218,7 @@ def _resolve_name(source: str) -> Any:
     elif family == "envpool":
         pool.check_task(name)
     elif source not in _NATIVE_IDS:
-        if family == "ALE" or "NoFrameskip" in source:
-            atari.register()
+        spec_of(source)  # which registers Atari's
         factory = _registered(source)
         return source if family == "ALE" else factory
     return source
@@ -217,7 +230,9 @@ def _registered(env_id: str) -> Callable[..., gymnasium.Env]:
         hint = nearest(env_id, [*gymnasium.registry, *_NATIVE_IDS]) or (
             " Give a Gymnasium id, dmc/cheetah-run, envpool/Pong-v5, native/CartPole-v1 or file.py:name."
         )
-        raise UsageError(f"Unknown env {env_id!r}.{hint}")
+        package = re.split("[-/_]", env_id)[0].lower()
+        package = package if package.isidentifier() and importlib.util.find_spec(package) else "package"
+        raise UsageError(f"Unknown env {env_id!r}.{hint} If a package registers it, write {package}:{env_id}")
     return functools.partial(_make_registered, gymnasium.registry[env_id])
 
 
@@ -276,52 +291,3 @@ def _has_torch_device(env: Any) -> bool:
 
 def _is_pool(env: Any) -> bool:
     return any(base.__name__ == "EnvPoolMixin" for base in type(env).__mro__)
-
-
-def _existing(path: Path) -> Path:
-    path = path.expanduser()
-    if not path.is_file():
-        siblings = [str(other) for other in path.parent.glob("*.py")]
-        raise UsageError(f"There is no file {path}.{nearest(str(path), siblings)}")
-    return path.resolve()
-
-
-def _import_file(path: Path) -> ModuleType:
-    """Import a file once per content, under a name that every process arrives at."""
-    path = _existing(path)
-    name = f"_paceline_env_{zlib.crc32(bytes(path) + path.read_bytes()):08x}"
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # so that it can import the files beside it
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException as error:
-            del sys.modules[name]
-            if isinstance(error, ImportError) and "relative import with no known parent" in str(error):
-                raise UsageError(
-                    f"A relative import failed in {path}, since it was loaded as a file. Name it as a "
-                    f"module, from the folder above its package: {path.parent.name}.{path.stem}:name"
-                ) from None
-            raise
-        cloudpickle.register_pickle_by_value(module)
-    return sys.modules[name]
-
-
-def _import_module(name: str) -> ModuleType:
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)  # a console script, unlike `python`, does not look here
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise
-        raise UsageError(f"There is no module {name!r}. For a file, write path/to/file.py:name.") from None
-    except (ValueError, TypeError):
-        if all(part.isidentifier() for part in name.split(".")):
-            raise
-        raise UsageError(
-            f"{name!r} is not a module's name. For a file, write path/to/file.py:name."
-        ) from None

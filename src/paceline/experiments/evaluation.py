@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from paceline import spaces, tree
-from paceline.collect import evaluate
 from paceline.envs import BatchedEnv, sources
 from paceline.envs.arrays import Array
 from paceline.envs.transforms import Transform
@@ -29,6 +28,7 @@ def evaluate_run(
     env_kwargs: dict[str, Any] | None = None,
     encoder: Any = None,
     policy: Any = None,
+    extra_env_kwargs: dict[str, Any] | None = None,
     video: StrPath | None = None,
 ) -> list[float]:
     """Evaluate a run's policy on the CPU, and return each episode's return.
@@ -38,21 +38,22 @@ def evaluate_run(
         seed: by default the one that the evaluation after training used.
         env, env_kwargs, encoder: by default those of `config.yaml`. Any code that they name is imported.
         policy: the policy's class, if it is your own, as for `load_policy`; or its `"file.py:name"`.
+        extra_env_kwargs: added to the others, so that one can be changed and the rest kept.
         video: an `.mp4` or `.gif` file to film the first episode into, for up to 10,000 steps. It shows
             what the env's `render` returns, or else the image that the policy sees.
     """
     require_count("episodes", episodes)
-    file = None if video is None else VideoFile(Path(video).expanduser())
+    file = None if video is None else VideoFile(Path(video).expanduser().absolute())
     trained = TrainedRun.read(run, checkpoint, encoder, policy)
     source, seed = trained.config.source(env), trained.seed_for("evaluation", seed)
-    env_kwargs = trained.settings.run.env.env_kwargs if env_kwargs is None else env_kwargs
+    env_kwargs = trained.env_kwargs(env_kwargs, extra_env_kwargs)
     if file:
         env_kwargs = _drawing_options(source, trained) | env_kwargs
     with trained.task(source, env_kwargs, episodes, seed) as task:
         if not file:
             return task.evaluate(trained.policy, episodes, seed=seed)
         with file.writing(_frame_rate(task.env) / trained.settings.run.env.action_repeat) as add_frame:
-            return evaluate(_Filming(add_frame)(task.env), trained.policy, episodes, seed=seed)
+            return task.evaluate(trained.policy, episodes, _Filming(add_frame)(task.env), seed)
 
 
 class _Filming(Transform):

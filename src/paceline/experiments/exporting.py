@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from paceline import spaces, tree
 from paceline.errors import UsageError, import_extra
+from paceline.experiments import export_check
 from paceline.experiments.opening import TrainedRun
 from paceline.files import StrPath, replacing
 from paceline.nn import ObservationEncoder
@@ -47,7 +48,8 @@ def export(
     """Write a run's policy, from raw observations to its likeliest actions, for batches of any size.
 
     The normaliser, the action mask and the actions' scaling are part of it. A recurrent policy also takes
-    a `state`, which is zeros at an episode's start, and returns the next.
+    a `state`, which is zeros at an episode's start, and returns the next. The file is kept only if it
+    gives the policy's actions on some trial observations.
 
     Args:
         run: a run folder. Or a policy in memory: a `TrainResult`'s, a `LiveRun`'s, one of `paceline.nn`, or
@@ -86,7 +88,11 @@ def _export(policy: Any, path: Path, settings: dict[str, int]) -> ExportResult:
     about = {name: spaces.to_json(getattr(policy, name)) for name in ("observation_space", "action_space")}
     with replacing(path) as partial, _quietly():
         write = _write_onnx if path.suffix == ".onnx" else _write_program
+        trial = export_check.trial_inputs(policy)
+        expected = _named_outputs(policy(*trial.values()), path.suffix)
         write(policy, inputs, result, json.dumps(about | settings), partial)
+        run = export_check.outputs_of_onnx if path.suffix == ".onnx" else export_check.outputs_of_program
+        export_check.require_agreement(expected, run(partial, trial), path.suffix)
     return result
 
 
@@ -107,6 +113,7 @@ def _write_onnx(
         input_names=list(result.inputs),
         output_names=list(result.outputs),
         verbose=False,
+        optimize=False,  # it takes tiny constants, such as the normaliser's epsilon, for 0. Runtimes optimise
     )
     for value in (*model.model.graph.inputs, *model.model.graph.outputs):
         value.shape = type(value.shape)(["batch", *value.shape[1:]])

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from gymnasium import Space
-from torch import nn
 
-from paceline import spaces
+from paceline import reading, spaces
 from paceline.algorithms.catalogue import ALGORITHMS
-from paceline.envs import sources
+from paceline.envs import BatchedEnv, references, suspects
 from paceline.errors import UsageError
 from paceline.experiments.lookup import Found, with_code_loaded, with_code_named
 from paceline.files import StrPath
@@ -23,10 +22,12 @@ from paceline.store.run_folder import RunConfig, RunFolder, require_free
 from paceline.training import backends
 from paceline.training.algorithm import Algorithm
 from paceline.training.callback import Callback
-from paceline.training.evaluations import Evaluations, WorkerEvaluations
+from paceline.training.changes import allowed_changes
+from paceline.training.evaluations import evaluations_for
 from paceline.training.job import Job
 from paceline.training.reporting.dashboards import require_dashboards
-from paceline.training.runtime import isolated, pick_device
+from paceline.training.reporting.progress import EvaluationProgress
+from paceline.training.runtime import pick_device, with_envs
 from paceline.training.task import Task
 from paceline.training.trainer import Trainer
 from paceline.update.update import NATIVE
@@ -84,10 +85,12 @@ def train(
     folder = None if out is None else Path(out).expanduser()
 
     def claim() -> RunFolder:
-        return RunFolder(folder, found.name, sources.name_of(env))
+        return RunFolder(folder, found.name, references.name_of(env))
 
     with found.blamed():
         kind = found.algorithm.settings
+        if file:
+            _before_importing_code(kind, file, settings)
         chosen = kind.for_new_run(given, env, pick_device(kind.read(given).run.device))
         if folder:
             require_free(folder)
@@ -105,7 +108,7 @@ def resume(
     algorithm: str | Algorithm | None = None,
     callback: Callback | None = None,
     quiet: bool = False,
-    **code: Any,
+    **settings: Any,
 ) -> TrainResult:
     """Go on with a run from its newest checkpoint, to the result that it would have had unbroken.
 
@@ -114,17 +117,19 @@ def resume(
         callback, quiet: as for `train`.
         device, ray_address, env, encoder, algorithm: by default those of `config.yaml`. Any code that they
             name is imported.
-        code: likewise, any other setting that is a class or a function, such as `loss`.
+        settings: new values, such as `lr`, for those that can change; `paceline resume DIR --help` lists
+            them. An edit of `config.yaml` does the same.
     """
     path = Path(run).expanduser()
     config = RunConfig.of_run(path)
     found = Found.of(algorithm_of(config) if algorithm is None else algorithm)
     _require_same_built_in(config, found.name)
     source = config.source(env)
-    env_name = config.env if env is None else sources.name_of(env)
-    changes = {"steps": steps, "device": device, "ray_address": ray_address}
+    env_name = config.env if env is None else references.name_of(env)
+    named = {"steps": steps, "device": device, "ray_address": ray_address, "encoder": encoder}
+    changes = settings | {name: value for name, value in named.items() if value is not None}
     with found.blamed():
-        chosen = _stored_settings(found.algorithm.settings, config, changes, code | {"encoder": encoder})
+        chosen = _stored_settings(found.algorithm.settings, config, changes)
         with contextlib.closing(RunFolder(path, found.name, env_name, exists=True)) as folder:
             return _run(found, source, chosen, True, lambda: folder, quiet, callback)
 
@@ -133,12 +138,12 @@ def algorithm_of(config: RunConfig | None) -> str:
     if config is None or not config.algorithm:
         mend = f", or add a line such as `algorithm: ppo` to {config.path}" if config else ""
         raise UsageError(f"Name the algorithm and the env first, as in: paceline train ppo CartPole-v1{mend}")
-    if config.algorithm == sources.UNNAMED:
+    if config.algorithm == references.UNNAMED:
         raise UsageError(
             f"The algorithm of {config.path} had no importable name. Give it again: as algorithm= in "
             "Python, or as file.py:name."
         )
-    config.require_unmoved("algorithm", None)
+    config.before_importing("algorithm", None)
     return config.algorithm
 
 
@@ -154,45 +159,61 @@ def _run(
     if not (callback is None or callable(callback)):
         raise UsageError(f"callback must be a function that takes a LiveRun, not {callback!r:.60}.")
     require_dashboards(settings.run.report)
-    with isolated(settings.run.seed), Task(env, settings, insist) as task:
-        found.require_fit(task.env.action_space)
-        if hint := spaces.overlooked_mask(task.env.observation_space, task.env.action_space):
-            log.warning(hint)
-        settings = resolved(task.settings, task.env.observation_space)
-        config = with_code_named(settings)
-        task.settings = settings = with_code_loaded(settings)
+    home = Path.cwd()
+    with with_envs(settings.run.seed), Task(env, settings, insist) as task, contextlib.ExitStack() as stack:
+        _look_over(found, task.env)
+        with contextlib.chdir(home):  # the paths in the settings are from there, wherever the env has gone
+            settings = resolved(task.settings, task.env.observation_space)
+            config = with_code_named(settings)
+            task.settings = settings = with_code_loaded(settings)
         torch.set_num_threads(config["threads"])
 
         job = Job(task)
         learner = found.algorithm.build_learner(settings, job)
         loop = found.algorithm.build_loop(settings, job, learner)
-        with _evaluations(task, learner.policy) as evaluations, contextlib.closing(claim()) as folder:
-            try:
-                trainer = Trainer(folder, config, job, learner, loop, evaluations, callback)
-            except BaseException:
-                folder.discard()
-                raise
-            trainer.train(quiet)
-        return _result(task, trainer)
+        if evaluations := evaluations_for(task, learner.policy):
+            stack.callback(evaluations.close)
+        with contextlib.chdir(home):
+            folder = stack.enter_context(contextlib.closing(claim()))
+        try:
+            trainer = Trainer(folder, config, job, learner, loop, evaluations, callback)
+        except BaseException:
+            folder.discard()
+            raise
+        trainer.train(quiet)
+        stack.close()
+        return TrainResult(
+            folder.named, trainer.live.policy, trainer.step, _last_returns(task, trainer, quiet)
+        )
 
 
-def _result(task: Task, trainer: Trainer) -> TrainResult:
+def _look_over(found: Found, env: BatchedEnv) -> None:
+    """`check_env` reports the same."""
+    found.require_fit(env.action_space)
+    reading.require_numbers(env.observation_space)
+    overlooked_mask = spaces.overlooked_mask(env.observation_space, env.action_space)
+    for warning in filter(None, [overlooked_mask, *suspects.warnings_about(env.layer_names())]):
+        log.warning(warning)
+
+
+def _last_returns(task: Task, trainer: Trainer, quiet: bool) -> list[float]:
     if not trainer.updates:
         log.warning(
             "The run ended before its first update, so the policy is untrained. The first steps only "
             "fill replay, or measure the observations' scale for one rollout. Raise --steps."
         )
-    live, episodes = trainer.live, task.settings.run.report.eval_episodes
-    live.policy.requires_grad_(False).eval()
-    returns = task.evaluate(live.policy, episodes, apart=bool(live.env_attributes)) if episodes else []
-    return TrainResult(live.path, live.policy, trainer.step, returns)
+    policy = trainer.live.policy.requires_grad_(False).eval()
+    if not (episodes := task.settings.run.report.eval_episodes):
+        return []
+    env = task.env_for_last_evaluation(is_changed=bool(trainer.live.env_attributes))
+    return task.evaluate(policy, episodes, env, watch=None if quiet else EvaluationProgress(episodes))
 
 
 def _env_of(config: RunConfig | None) -> str:
-    if config is None or config.env == sources.UNNAMED:
+    if config is None or config.env == references.UNNAMED:
         missing = f" {config.path} names none that can be imported." if config else ""
         raise UsageError(f"Name the env after the algorithm, as in: paceline train ppo CartPole-v1.{missing}")
-    return config.env
+    return config.source(None)
 
 
 def _require_same_built_in(config: RunConfig, name: str) -> None:
@@ -210,47 +231,38 @@ def _over_file(config: RunConfig, algorithm: str, given: dict[str, Any]) -> dict
         raise UsageError(f"The values in {config.path} would beat the preset's. Give only one of the two.")
     if "background" in given and values.get("collector") == "local":
         del values["collector"]  # so that it follows
+    return _with_changes(values, given)
+
+
+def _with_changes(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    values = dict(values)
     if "compile_backend" in given:
-        values.pop("compile", None)  # likewise
+        values.pop("compile", None)  # so that it follows
     return values | given
 
 
-def _stored_settings(
-    kind: type[Settings], config: RunConfig, changes: dict[str, Any], code: dict[str, Any]
-) -> Settings:
-    """The run's, with those `changes` and that `code` which are not None."""
-    names_of_code = [name for name, described in kind.described().items() if described.code]
-    for name in names_of_code:
-        config.require_unmoved(name, code.get(name))
-    for name, value in code.items():
-        if value is not None and name not in names_of_code:
-            raise UsageError(f"resume takes no {name}. A run keeps the settings that it was started with.")
+def _before_importing_code(kind: type[Settings], config: RunConfig, given: dict[str, Any]) -> None:
+    for name, described in kind.described().items():
+        if described.code:
+            config.before_importing(name, given.get(name))
 
-    given = {name: value for name, value in (changes | code).items() if value is not None}
-    settings = kind.read(config.values | given)
+
+def _stored_settings(kind: type[Settings], config: RunConfig, changes: dict[str, Any]) -> Settings:
+    _before_importing_code(kind, config, changes)
+    stored = kind.read(config.values)
+    settings = kind.read(_with_changes(config.values, changes))
+    allowed_changes(stored.flat(), settings.flat(), stored.changeable())
     settings = settings.changed(device=pick_device(settings.run.device))
     if settings.run.compute.compile_backend == NATIVE and settings.run.device != "cpu":
         return settings.changed(compile=None, compile_backend=None)  # it has moved, so choose again
     return settings
 
 
-def _evaluations(task: Task, policy: nn.Module) -> contextlib.AbstractContextManager[Evaluations | None]:
-    report = task.settings.run.report
-    if not (report.eval_every and report.eval_episodes):
-        return contextlib.nullcontext()
-    kind = WorkerEvaluations if _in_background(task.settings) else Evaluations
-    return contextlib.closing(kind(task, policy.deterministic()))  # type: ignore[operator]
-
-
 def resolved(settings: Settings, observation_space: Space) -> Settings:
     """Settings with nothing left to `auto`. Only the plan decides, never the clock, so runs repeat."""
-    spare = max(torch.get_num_threads() - settings.run.workers * _in_background(settings), 1)
-    threads = settings.run.compute.threads or (1 if settings.is_small(observation_space) else spare)
-    settings = settings.resolved(observation_space).changed(threads=threads)
+    settings, filling = settings.resolved(observation_space), settings.find(BufferSettings)
+    busy = settings.run.workers if filling and filling.background else 0
+    threads = 1 if settings.is_small(observation_space) else max(torch.get_num_threads() - busy, 1)
+    settings = settings.changed(threads=settings.run.compute.threads or threads)
     backend = backends.chosen(settings, observation_space)
     return settings.changed(compile=backend is not None, compile_backend=backend)
-
-
-def _in_background(settings: Settings) -> bool:
-    filling = settings.find(BufferSettings)
-    return filling is not None and filling.background

@@ -13,7 +13,7 @@ from gymnasium import Space
 
 from paceline import spaces
 from paceline.algorithms.catalogue import ALGORITHMS
-from paceline.envs import sources
+from paceline.envs import references, sources
 from paceline.errors import ContractError, UsageError, nearest
 from paceline.settings import Settings
 from paceline.training.algorithm import Algorithm
@@ -35,7 +35,7 @@ class Found:
             return cls(text.lower(), ALGORITHMS[text.lower()])
         if ":" in text or text.endswith(".py"):
             algorithm = _imported(text)
-            return cls(sources.name_of(text), algorithm)
+            return cls(references.name_of(text), algorithm)
         raise UsageError(
             f"Unknown algorithm {given!r:.80}.{nearest(text, ALGORITHMS)} "
             f"Available: {', '.join(ALGORITHMS)}; or your own Algorithm, as file.py:name."
@@ -47,7 +47,7 @@ class Found:
         try:
             yield
         except ContractError as error:
-            raise UsageError(error if self.name == sources.UNNAMED else f"{self.name}: {error}") from None
+            raise UsageError(error if self.name == references.UNNAMED else f"{self.name}: {error}") from None
 
     def require_fit(self, action_space: Space) -> None:
         """A space that no algorithm takes is left for the policy to explain."""
@@ -66,7 +66,7 @@ def with_code_loaded(settings: Settings) -> Settings:
     for name, described in settings.described().items():
         if not described.code or values[name] is described.default:
             continue
-        if values[name] == sources.UNNAMED:
+        if values[name] == references.UNNAMED:
             flag = f"--{name.replace('_', '-')}"
             raise UsageError(f"That config's {name} had no importable name. Give it again, with {flag}.")
         if isinstance(values[name], str):
@@ -82,7 +82,7 @@ def with_code_named(settings: Settings) -> dict[str, Any]:
     values = settings.flat()
     for name, described in settings.described().items():
         if described.code:
-            values[name] = None if values[name] is described.default else sources.name_of(values[name])
+            values[name] = None if values[name] is described.default else references.name_of(values[name])
     return values
 
 
@@ -106,7 +106,7 @@ def _require_stand_in(name: str, given: Any, default: type) -> None:
 def _imported(reference: str) -> Algorithm:
     where, _, name = reference.rpartition(":") if not reference.endswith(".py") else (reference, "", "")
     with _importing(where):
-        module = sources.import_code(where)
+        module = references.import_code(where)
     found = getattr(module, name, None)
     if isinstance(found, Algorithm):
         return found
@@ -147,4 +147,4 @@ def _name_of(algorithm: Algorithm) -> str:
         for name, value in vars(module).items():
             if value is algorithm:
                 return f"{module.__name__ if module.__package__ else module.__file__}:{name}"
-    return sources.UNNAMED
+    return references.UNNAMED

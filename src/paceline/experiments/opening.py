@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -10,14 +11,18 @@ from torch import nn
 
 from paceline import seeding, spaces
 from paceline.envs import sources
-from paceline.errors import UsageError, require_count
+from paceline.errors import require_count
 from paceline.files import StrPath
 from paceline.nn import DeterministicPolicy
 from paceline.settings import Settings
 from paceline.store import policy_file
 from paceline.store.run_folder import RunConfig
-from paceline.training.runtime import isolated
+from paceline.training.runtime import with_envs
 from paceline.training.task import Task, settings_to_play
+
+log = logging.getLogger("paceline")
+
+Kwargs = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +41,7 @@ class TrainedRun:
         config = RunConfig.of_run(path)
 
         def find_encoder() -> Any:
-            config.require_unmoved("encoder", encoder)
+            config.before_importing("encoder", encoder)
             stored = config.values.get("encoder")
             return _loaded(encoder or (stored if ":" in str(stored) else None))
 
@@ -48,19 +53,22 @@ class TrainedRun:
             return seeding.derive(self.settings.run.seed, purpose)
         return require_count("seed", given, 0)
 
+    def env_kwargs(self, instead: Kwargs | None, extra: Kwargs | None) -> Kwargs:
+        own = self.settings.run.env.env_kwargs
+        if instead and (dropped := own.keys() - instead.keys()):
+            log.warning(
+                "The run's env_kwargs %s are left out. --extra-env-kwargs changes some and keeps the rest.",
+                ", ".join(sorted(dropped)),
+            )
+        return (own if instead is None else instead) | (extra or {})
+
     @contextlib.contextmanager
-    def task(self, source: Any, env_kwargs: Any, most_envs: int, seed: int) -> Iterator[Task]:
+    def task(self, source: Any, env_kwargs: Kwargs, most_envs: int, seed: int) -> Iterator[Task]:
         """Envs in this process, with the run's transforms."""
-        settings = settings_to_play(self.config.values, most_envs)
-        if env_kwargs is not None:
-            settings = settings.changed(env_kwargs=env_kwargs)
-        with isolated(seed), Task(source, settings) as task:
-            for name in ("observation_space", "action_space"):
-                ours, theirs = getattr(self.policy, name), getattr(task.env, name)
-                if spaces.outline(ours) != spaces.outline(theirs) or (
-                    name == "action_space" and not spaces.same_actions(ours, theirs)
-                ):
-                    raise UsageError(f"The policy's {name} is {ours}, but the env's is {theirs}.")
+        settings = settings_to_play(self.config.values, most_envs).changed(env_kwargs=env_kwargs)
+        with with_envs(seed), Task(source, settings) as task:
+            ours, theirs = ((x.observation_space, x.action_space) for x in (self.policy, task.env))
+            spaces.require_same(ours, theirs)
             yield task
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from paceline.errors import UsageError, import_extra, nearest, require_count
+from paceline.errors import UsageError, import_extra, nearest, printable, require_count
 from paceline.files import StrPath, replacing
 from paceline.store.metrics_file import METRICS, read_lines
 from paceline.store.run_folder import CONFIG, RunConfig
@@ -154,4 +154,4 @@ def _shortened(name: str) -> str:
 
 
 def _literal(text: str) -> str:
-    return text.replace("$", r"\$")  # or matplotlib takes it for mathematics
+    return printable(text).replace("$", r"\$")  # or matplotlib takes it for mathematics

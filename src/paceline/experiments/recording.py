@@ -41,6 +41,7 @@ def record(
     env_kwargs: dict[str, Any] | None = None,
     encoder: Any = None,
     policy: Any = None,
+    extra_env_kwargs: dict[str, Any] | None = None,
 ) -> RecordResult:
     """Write exactly `steps` steps of a run's policy as a Minari dataset.
 
@@ -49,7 +50,7 @@ def record(
         sample: explore as in training, instead of taking the likeliest actions.
         random: the share of the steps to take, in episodes of their own, with random actions.
         seed: by default one that follows from the run's.
-        checkpoint, env, env_kwargs, encoder, policy: as for `evaluate_run`.
+        checkpoint, env, env_kwargs, encoder, policy, extra_env_kwargs: as for `evaluate_run`.
     """
     require_count("steps", steps)
     if not 0 <= random <= 1:
@@ -58,6 +59,7 @@ def record(
     returns: list[float] = []
     trained = TrainedRun.read(run, checkpoint, encoder, policy)
     seed = trained.seed_for("recording", seed)
+    env_kwargs, target = trained.env_kwargs(env_kwargs, extra_env_kwargs), folder.absolute()
     with trained.task(trained.config.source(env), env_kwargs, 1, seed) as task:
         task.env.seed(seed)
         shares = [
@@ -71,7 +73,7 @@ def record(
                     returns.append(float(episode["reward"].sum(dtype=np.float64)))
                     yield episode
 
-        datasets.write(folder, dataset_id, episodes(), task.env.observation_space, task.env.action_space)
+        datasets.write(target, dataset_id, episodes(), task.env.observation_space, task.env.action_space)
     return RecordResult(folder, returns)
 
 

@@ -1,6 +1,6 @@
 """Action distributions. `log_prob` and `entropy` are summed over an action's entries.
 
-Unlike torch's they check no arguments, which would cost more than the maths and wait for the device.
+Unlike torch's they check only shapes: checking values would cost more than the maths and wait for the device.
 """
 
 import math
@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from paceline.errors import require_shape
 
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 TANH_LIMIT = 1 - 1e-6  # keeps atanh finite
@@ -19,6 +21,7 @@ class Categorical:
 
     def __init__(self, logits: Tensor, mask: Tensor | None = None) -> None:
         if mask is not None:  # finite, so that the entropy and its gradient are
+            require_shape("The mask", mask.shape, logits.shape[logits.ndim - max(mask.ndim, 1) :])
             logits = logits.masked_fill(~mask, max(torch.finfo(logits.dtype).min / 2, -1e20))
         self.logits, self.log_probs = logits, logits.log_softmax(-1)
 
@@ -38,6 +41,7 @@ class Categorical:
 
     def log_prob(self, choice: Tensor) -> Tensor:
         """One number for each row."""
+        require_shape("The action", choice.shape, self.logits.shape[:-1])
         return self.log_probs.gather(-1, choice.unsqueeze(-1)).squeeze(-1)
 
     def entropy(self) -> Tensor:
@@ -81,6 +85,7 @@ class MultiCategorical:
         return torch.stack([part.sample() for part in self.parts], -1)
 
     def log_prob(self, choices: Tensor) -> Tensor:
+        require_shape("The action", choices.shape, (*self.logits.shape[:-1], len(self.sizes)))
         return torch.stack([part.log_prob(choices[..., i]) for i, part in enumerate(self.parts)]).sum(0)
 
     def entropy(self) -> Tensor:
@@ -114,6 +119,7 @@ class Gaussian:
         return (self.log_std + (0.5 + HALF_LOG_TAU)).sum(-1).expand(self.mean.shape[:-1])
 
     def noise_of(self, value: Tensor) -> Tensor:
+        require_shape("The action", value.shape, self.mean.shape, leading=True)
         return (value - self.mean) * (-self.log_std).exp()
 
 

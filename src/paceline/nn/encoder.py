@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
-from paceline import spaces, tree
+from paceline import reading, spaces, tree
 from paceline.errors import UsageError
 from paceline.nn.networks import CNN
 from paceline.nn.normalizer import Normalizer
@@ -30,7 +29,7 @@ class OneHot(nn.Module):
             self.register_buffer(name, torch.from_numpy(array), persistent=False)
 
     def forward(self, flat: Tensor) -> Tensor:
-        return flat[..., self.entry] == self.value
+        return flat.long()[..., self.entry] == self.value
 
 
 class ObservationEncoder(nn.Module):
@@ -38,6 +37,8 @@ class ObservationEncoder(nn.Module):
 
     Boxes, through the running `normalizer` if `normalize`; bits as they are; discrete parts one-hot; and
     images through a `CNN` each. Observations may be tensors or NumPy arrays, with any leading axes.
+    `read_as` says of a Box, by its key, whether it is a `"vector"`, a `"grid"` or an `"image"`. By default,
+    `uint8` pictures are images, and all others are vectors.
 
     `network` builds, from the space, a module that does this instead. It is given observations as they are
     nested, with one leading axis and with their Boxes normalised, and returns `[B, size]`.
@@ -47,24 +48,33 @@ class ObservationEncoder(nn.Module):
     anchor: Tensor
 
     def __init__(
-        self, space: Space, normalize: bool = True, network: Callable[[Space], nn.Module] | None = None
+        self,
+        space: Space,
+        normalize: bool = True,
+        network: Callable[[Space], nn.Module] | None = None,
+        read_as: reading.ReadAs | None = None,
     ) -> None:
         super().__init__()
+        reading.require_numbers(space)
         self.leaves: dict[Path, Any] = dict(tree.items(spaces.unpack(space)))
-        self.boxes: list[Path] = []
-        self.bits: list[Path] = []
-        self.discrete: list[Path] = []
-        self.images: list[Path] = []
-        for path, leaf in self.leaves.items():
-            self._group_of(path, leaf).append(path)
+        kinds = reading.kinds(space, read_as)
+        self.boxes, self.bits, self.discrete = (
+            [path for path in kinds if kinds[path] == kind]
+            for kind in (reading.VECTOR, reading.BITS, reading.ONE_HOT)
+        )
+        self.images = reading.pictures(space, read_as)
         box_size, bit_size = (
             sum(math.prod(self.leaves[p].shape) for p in g) for g in (self.boxes, self.bits)
         )
         self.normalizer = Normalizer(box_size) if normalize and box_size else None
         self.one_hots = nn.ModuleList(OneHot(self.leaves[path]) for path in self.discrete)
-        self.cnns = nn.ModuleList(
-            CNN(self.leaves[path].shape, IMAGE_FEATURES) for path in self.images if not network
-        )
+        self.cnns = nn.ModuleList()
+        for path in () if network else self.images:
+            leaf = self.leaves[path]
+            self.cnns.append(
+                CNN(leaf.shape, IMAGE_FEATURES, grid=leaf if kinds[path] == reading.GRID else None)
+            )
+        self.normalize = normalize
         hot_size = sum(len(spaces.one_hot_plan(self.leaves[path])[0]) for path in self.discrete)
         self.size: int = box_size + bit_size + hot_size + IMAGE_FEATURES * len(self.images)
         """The number of features."""
@@ -95,6 +105,15 @@ class ObservationEncoder(nn.Module):
         """Add a batch of observations to the normaliser's statistics."""
         if self.normalizer is not None:
             self.normalizer.update(self._joined(obs, self.boxes))
+        for cnn, path in zip(self.cnns, self.images, strict=False):
+            if hasattr(cnn, "ranges") and self.normalize:
+                cnn.update(self._leaf(obs, path))  # type: ignore[operator]
+
+    def share_statistics_of(self, other: "ObservationEncoder") -> None:
+        self.normalizer = other.normalizer
+        for own, theirs in zip(self.cnns, other.cnns, strict=True):
+            if hasattr(own, "ranges"):
+                own.ranges = theirs.ranges
 
     def _leaf(self, obs: Tree, path: Path) -> Tensor:
         """One part of `obs`, as a tensor on this module's device."""
@@ -142,18 +161,6 @@ class ObservationEncoder(nn.Module):
     def _joined(self, obs: Tree, paths: list[Path]) -> Tensor:
         parts = [self._flat(obs, path).to(self.anchor.dtype) for path in paths]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-
-    def _group_of(self, path: Path, leaf: Space) -> list[Path]:
-        if not spaces.is_numeric(leaf):
-            raise UsageError(
-                f"The built-in networks take numbers, but {tree.name(('obs', *path))} is {leaf}. Encode it, "
-                "or drop it with gymnasium.wrappers.FilterObservation."
-            )
-        if isinstance(leaf, Discrete | MultiDiscrete):
-            return self.discrete
-        if not isinstance(leaf, Box) or leaf.dtype == bool or path[:1] == (spaces.ACTION_MASK,):
-            return self.bits
-        return self.images if spaces.is_image(leaf) else self.boxes
 
 
 def _built(factory: Callable[[Space], nn.Module], space: Space) -> nn.Module:

@@ -53,7 +53,7 @@ class CategoricalHead(Head):
         return Categorical(widened(logits)) if self.single else MultiCategorical(widened(logits), self.sizes)
 
     def to_raw(self, action: Tensor) -> Tensor:
-        raw = self._flat(action) - self.starts
+        raw = self._flat(action).long() - self.starts  # torch cannot subtract the wider unsigned ones
         return raw.squeeze(-1) if self.single else raw
 
     def to_action(self, raw: Tensor) -> Tensor:
@@ -139,21 +139,14 @@ def action_map(space: Any) -> CategoricalHead | BoxHead:
 
 def head_for(space: Space, kind: HeadKind = "default", log_std: float = 0.0) -> Head:
     """A module from a network's outputs to a distribution over raw actions, as a `StochasticPolicy` has."""
+    spaces.require_actable(space)
     actions, choices = spaces.action_kind(space), spaces.choices(space)
     if kind not in get_args(HeadKind):
         raise UsageError(f"head must be one of {list(get_args(HeadKind))}, not {kind!r}.")
     needed = "Discrete" if kind == "epsilon_greedy" else "bounded Box"
-    if actions and kind != "default" and actions != needed:
+    if kind != "default" and actions != needed:
         raise UsageError(f"The {kind} head needs {needed} actions, but the action space is {space}.")
     if choices:
         return (EpsilonGreedyHead if kind == "epsilon_greedy" else CategoricalHead)(space, *choices)
-    if actions and isinstance(space, Box):
-        return (
-            SquashedHead(space)
-            if kind == "squashed"
-            else GaussianHead(space, log_std, kind == "bounded_mean")
-        )
-    raise UsageError(
-        f"The built-in policies cannot act in {space}. They take a Discrete, MultiDiscrete, MultiBinary or "
-        "floating-point Box; a gymnasium.ActionWrapper can present the env's actions as one of those."
-    )
+    assert isinstance(space, Box)
+    return SquashedHead(space) if kind == "squashed" else GaussianHead(space, log_std, kind == "bounded_mean")

@@ -5,10 +5,12 @@ import math
 from collections.abc import Sequence
 
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from paceline import spaces
-from paceline.errors import UsageError
+from paceline import reading, spaces
+from paceline.errors import UsageError, require_shape
+from paceline.nn.normalizer import Ranges
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
@@ -43,16 +45,24 @@ class CNN(nn.Module):
 
     The shape is `[..., height, width]` or `[..., height, width, colour]`; stacked frames become channels.
     Images too small for those layers get two 3x3 ones.
+
+    Args:
+        grid: the Box of a grid of any dtype. It is scaled by the range that `update` has seen, not by 255,
+            and is padded so that no stride leaves out a last row or column.
     """
 
-    def __init__(self, shape: Sequence[int], outputs: int = 512) -> None:
+    def __init__(self, shape: Sequence[int], outputs: int = 512, *, grid: Box | None = None) -> None:
         super().__init__()
         self.shape, self.outputs = tuple(shape), outputs
         self.colour_last = spaces.channels_last(self.shape)
-        height, width = self.shape[-3:-1] if self.colour_last else self.shape[-2:]
+        height, width = reading.sides_of(self.shape)
         channels = math.prod(self.shape) // (height * width)
         self.planes = (channels, height, width)
         plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if min(height, width) >= 36 else [(32, 3, 2), (64, 3, 1)]
+        if grid is not None:
+            self.ranges = ranges_for(grid)
+            self.padding = (0, _covered(width, plan) - width, 0, _covered(height, plan) - height)
+            height, width = height + self.padding[3], width + self.padding[1]
         layers: list[nn.Module] = []
         for depth, kernel, stride in plan:
             layers += [_orthogonal(nn.Conv2d(channels, depth, kernel, stride)), nn.ReLU()]
@@ -61,11 +71,37 @@ class CNN(nn.Module):
         self.convolutions = nn.Sequential(*layers)
 
     def forward(self, images: Tensor) -> Tensor:
+        require_shape("The CNN's input", images.shape, self.shape, leading=True)
         leading = images.shape[: images.ndim - len(self.shape)]
-        planes = (images.movedim(-1, -3) if self.colour_last else images).reshape(-1, *self.planes)
         # Convolutions are fastest with channels innermost, and bytes are the cheapest thing to reorder.
-        planes = planes.contiguous(memory_format=torch.channels_last).to(self.dense.weight.dtype) / 255
+        planes = self._as_planes(images).contiguous(memory_format=torch.channels_last)
+        if not hasattr(self, "ranges"):
+            planes = planes.to(self.dense.weight.dtype) / 255
+        else:
+            planes = nn.functional.pad(self.ranges(planes), self.padding)
         return self.dense(self.convolutions(planes).flatten(1)).relu().reshape(*leading, self.outputs)
+
+    def update(self, images: Tensor) -> None:
+        """Widen a grid's range to take in these."""
+        if hasattr(self, "ranges"):
+            self.ranges.update(self._as_planes(images))
+
+    def _as_planes(self, images: Tensor) -> Tensor:
+        return (images.movedim(-1, -3) if self.colour_last else images).reshape(-1, *self.planes)
+
+
+def ranges_for(space: Box) -> Ranges:
+    bounds = (space.low.min(), space.high.max()) if spaces.bounded_entries(space).all() else (0, 1)
+    return Ranges(math.prod(space.shape) // math.prod(reading.sides_of(space.shape)), *map(float, bounds))
+
+
+def _covered(side: int, plan: list[tuple[int, int, int]]) -> int:
+    """The least length, from `side` up, of which these convolutions see every pixel."""
+    for _, kernel, stride in plan:
+        side = max(math.ceil((side - kernel) / stride), 0) + 1
+    for _, kernel, stride in reversed(plan):
+        side = (side - 1) * stride + kernel
+    return side
 
 
 def activation_named(name: str) -> type[nn.Module]:

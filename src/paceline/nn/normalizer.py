@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from paceline.errors import TrainingError, require_shape
 from paceline.jit import kernel
 
 # Far below the usual 1e-8, which would flatten a quantity that is measured in millionths.
@@ -28,28 +29,68 @@ class Normalizer(nn.Module):
         self.register_buffer("var", torch.ones(size))
 
     def forward(self, x: Tensor) -> Tensor:
+        self._require_size(x)
         return ((x - self.mean) * (self.var + EPSILON).rsqrt()).clamp(-self.clip, self.clip)
 
     @torch.no_grad()
     def update(self, x: Tensor) -> None:
         """Merge in a batch of shape `[..., size]` (Chan et al. 1979)."""
+        self._require_size(x)
         x = x.reshape(-1, len(self.mean)).to(self.mean)
         if not len(x):
             return
         is_traced = torch.compiler.is_compiling() or torch.overrides.has_torch_function([x])
         if x.is_cpu and x.dtype == torch.float32 and x.numel() <= _MOST_FOR_KERNEL and not is_traced:
-            _merge(
+            is_finite = _merge(
                 x.detach().contiguous().numpy(),
                 self.count.numpy().reshape(1),
                 self.mean.numpy(),
                 self.var.numpy(),
             )
+            if not is_finite:
+                raise _overflow(x)
             return
         var, mean = torch.var_mean(x, 0, correction=0)
         self.count += len(x)
         share, shift = len(x) / self.count, mean - self.mean
         self.var.copy_((1 - share) * self.var + share * var + (share * (1 - share) * shift) * shift)
         self.mean += share * shift
+        if x.is_cpu and not is_traced and not self.var.isfinite().all():  # elsewhere, a checkpoint looks
+            raise _overflow(x)
+
+    def _require_size(self, x: Tensor) -> None:
+        if len(self.mean) > 1:  # a single quantity may come in any shape
+            require_shape("The Normalizer's input", x.shape, self.mean.shape, leading=True)
+
+
+class Ranges(nn.Module):
+    """Scales each channel of `[B, channels, height, width]` planes so that what has been seen is 0 to 1.
+
+    Until then it goes by `low` and `high`. Bounds often say little: MiniGrid's 0 to 255 holds 0 to 10.
+    """
+
+    low: Tensor
+    high: Tensor
+    seen: Tensor
+
+    def __init__(self, channels: int, low: float, high: float) -> None:
+        super().__init__()
+        self.register_buffer("low", torch.full((channels, 1, 1), low))
+        self.register_buffer("high", torch.full((channels, 1, 1), high))
+        self.register_buffer("seen", torch.zeros((), dtype=torch.bool))
+
+    def forward(self, planes: Tensor) -> Tensor:
+        span = torch.where(self.high > self.low, self.high - self.low, 1)
+        return ((planes.to(self.low.dtype) - self.low) / span).clamp(-1, 2)
+
+    @torch.no_grad()
+    def update(self, planes: Tensor) -> None:
+        if planes.numel():
+            planes = planes if planes.dtype == torch.uint8 else planes.to(self.low.dtype)
+            low, high = (end((0, 2, 3)).to(self.low)[:, None, None] for end in (planes.amin, planes.amax))
+            self.low.copy_(torch.where(self.seen, self.low.minimum(low), low))
+            self.high.copy_(torch.where(self.seen, self.high.maximum(high), high))
+            self.seen.fill_(True)
 
 
 class RewardNormalizer(nn.Module):
@@ -71,12 +112,23 @@ class RewardNormalizer(nn.Module):
 
     def update(self, rollout: Mapping[str, Tensor]) -> None:
         """Count a rollout's valid rows. Each env's return carries over from one rollout to the next."""
+        for key in ("first", "valid", "env_id"):
+            require_shape(key, rollout[key].shape, rollout["reward"].shape)
         columns = (rollout[key].cpu().numpy() for key in ("reward", "first", "valid", "env_id"))
         self.returns.update(torch.from_numpy(_returns_so_far(*columns, self.running.numpy(), self.gamma)))
 
 
+def _overflow(x: Tensor) -> TrainingError:
+    return TrainingError(
+        f"The running statistics are no longer finite, after a value of {x.abs().max():.3g} in entry "
+        f"{x.abs().nan_to_num(torch.inf).amax(0).argmax()} of the observations or rewards. "
+        "Clip it in the env."
+    )
+
+
 @kernel
-def _merge(x: np.ndarray, count: np.ndarray, mean: np.ndarray, var: np.ndarray) -> None:
+def _merge(x: np.ndarray, count: np.ndarray, mean: np.ndarray, var: np.ndarray) -> bool:
+    """Returns whether the result is finite."""
     rows, size = x.shape
     count[0] += rows
     share = rows / count[0]
@@ -89,6 +141,7 @@ def _merge(x: np.ndarray, count: np.ndarray, mean: np.ndarray, var: np.ndarray) 
         shift = total / rows - mean[i]
         var[i] = (1 - share) * var[i] + share * squares / rows + share * (1 - share) * shift * shift
         mean[i] += share * shift
+    return bool(np.isfinite(var).all())
 
 
 @kernel

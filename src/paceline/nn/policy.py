@@ -1,6 +1,6 @@
 """The built-in policies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,7 @@ class StochasticPolicy(nn.Module):
         log_std: a clipped Gaussian's initial log deviation, where the space's bounds are -1 and 1.
         encoder: builds, from the observation space, a module from observations to features.
         layer_norm: put a LayerNorm before each of the MLP's activations.
+        read_as: as for `ObservationEncoder`.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class StochasticPolicy(nn.Module):
         log_std: float = 0.0,
         encoder: EncoderFactory | None = None,
         layer_norm: bool = False,
+        read_as: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
@@ -61,10 +63,11 @@ class StochasticPolicy(nn.Module):
             "normalize": normalize,
             "head": head,
             "layer_norm": layer_norm,
+            "read_as": dict(read_as or {}),
         }
         last = head_for(action_space, head, log_std)
         self.masked = spaces.uses_action_mask(observation_space, action_space)
-        self.encoder = ObservationEncoder(observation_space, normalize, encoder)
+        self.encoder = ObservationEncoder(observation_space, normalize, encoder, read_as)
         """From raw observations to features. Its `update(obs)` gathers the normaliser's statistics."""
         network = MLP(self._add_memory(), last.size, hidden, activation, 0.01, layer_norm)
         self.actor = nn.Sequential(network, last)

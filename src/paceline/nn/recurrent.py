@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from paceline.errors import UsageError
+from paceline.errors import UsageError, require_shape
 
 _CELLS = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}
 
@@ -33,9 +33,11 @@ class Recurrent(nn.Module):
         Given `first`, it and `inputs` are `[T, B, ...]` sequences that start from `state`, and both results
         have a row for each step. The state starts afresh wherever `first` is set.
         """
+        require_shape("state", state.shape[:-1], inputs.shape[first is not None : -1])
         if first is None:
             states = self._step(inputs, state)
         else:
+            require_shape("first", first.shape, inputs.shape[:-1])
             history = []
             for row, starts in zip(inputs, first, strict=True):
                 history.append(state := self._step(row, state.masked_fill(starts[:, None], 0)))

@@ -5,6 +5,7 @@ runs of serial numbers. Those of earlier saves are hard links, so each folder is
 """
 
 import os
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -16,6 +17,7 @@ from paceline.replay import saving
 from paceline.replay.buffer import ReplayBuffer
 
 _INDEX = "index.zip"
+_ROWS = re.compile(r"rows-(\d+)-(\d+)\.zip")
 
 
 class Increments:
@@ -82,10 +84,9 @@ class Increments:
 
 
 def _parts(folder: Path | None) -> list[tuple[tuple[int, ...], Path]]:
-    return sorted(
-        (tuple(map(int, path.stem.split("-")[1:])), path)
-        for path in (folder.glob("rows-*.zip") if folder else ())
-    )
+    """Other files, such as a sync tool's copies, are passed over."""
+    found = [(_ROWS.fullmatch(path.name), path) for path in (folder.glob("rows-*") if folder else ())]
+    return sorted((tuple(map(int, span.groups())), path) for span, path in found if span)
 
 
 def _covers(spans: list[tuple[int, ...]], start: int, stop: int) -> bool:
@@ -100,5 +101,5 @@ def _link(source: Path, target: Path) -> None:
         os.link(source, target)
     except OSError:  # a file system without hard links
         shutil.copyfile(source, target)
-        with target.open("rb") as file:
+        with target.open("r+b") as file:
             os.fsync(file.fileno())

@@ -1,6 +1,7 @@
 """Preparing batches in a background thread."""
 
 import collections
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -19,13 +20,16 @@ class Prefetcher:
         self.depth = depth
         self._thread = ThreadPoolExecutor(1, "paceline-prefetch")
         self._queue: collections.deque[tuple[Future, Future]] = collections.deque()
+        self._lock = threading.RLock()  # of the queue: one thread may add while another samples
 
     def next(self, draw: Callable[[], Batch | None], finish: Callable[[Batch], Batch]) -> Batch | None:
         """The oldest batch. None where `draw` gave None."""
-        while len(self._queue) <= self.depth:
-            self.add(draw, finish)
+        with self._lock:
+            while len(self._queue) <= self.depth:
+                self.add(draw, finish)
+            _, finished = self._queue.popleft()
         try:
-            return self._queue.popleft()[1].result()
+            return finished.result()
         except Exception:  # those behind it have most likely failed too, for a reason that may pass
             self.clear()
             raise
@@ -41,12 +45,16 @@ class Prefetcher:
                 drawn.set_result(batch)
             return batch and finish(batch)
 
-        self._queue.append((drawn, self._thread.submit(job)))
+        with self._lock:
+            self._queue.append((drawn, self._thread.submit(job)))
 
     def drawn(self) -> list[Batch]:
         """Wait for the draws under way, and return all that have not been handed out, unfinished."""
-        return [batch for drawn, _ in self._queue if (batch := drawn.result()) is not None]
+        with self._lock:
+            waiting = list(self._queue)
+        return [batch for drawn, _ in waiting if (batch := drawn.result()) is not None]
 
     def clear(self) -> None:
-        wait([finished for _, finished in self._queue])
-        self._queue.clear()
+        with self._lock:
+            wait([finished for _, finished in self._queue])
+            self._queue.clear()

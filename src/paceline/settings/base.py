@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from gymnasium import Space
 
-from paceline import datasets, spaces
+from paceline import datasets, reading, sizes, spaces
 from paceline.envs import sources
 from paceline.errors import UsageError
 from paceline.settings.fields import Group, group
@@ -17,11 +17,13 @@ from paceline.settings.learning import (
     DatasetSettings,
     NetSettings,
     ReplaySettings,
+    SampleSettings,
 )
 from paceline.settings.reader import Setting
-from paceline.settings.running import CollectSettings, RunSettings
+from paceline.settings.running import CollectSettings, ImageSettings, RaySettings, RunSettings
 
 _SMALL_WIDTH = 128
+_BYTES_BESIDE_OBSERVATIONS = 32
 _LONGEST_AUTO_SEQUENCE = 16
 _AUTO_REPLAY_BYTES = 3 * 10**9
 
@@ -54,7 +56,7 @@ class Settings(Group):
         """Whether the networks are so small that a second thread costs more than it computes."""
         net = self.find(NetSettings)
         width = max(net.hidden, default=0) if net else 0
-        return width <= _SMALL_WIDTH and not spaces.has_images(observation_space)
+        return width <= _SMALL_WIDTH and not reading.pictures(observation_space, self.run.env.read_as)
 
     @classmethod
     def preset_for(cls, env: object, device: str) -> str:
@@ -77,6 +79,7 @@ class Settings(Group):
             "log_every": report.log_every or max(steps // 100, 1),
             "checkpoint_every": report.checkpoint_every or max(steps // 10, 1),
         }
+        changes["read_as"] = self._read_as(observation_space)
         if buffer := self.find(BufferSettings):
             if buffer.background and self.require(CollectSettings).collector == "local":
                 raise UsageError("background needs workers to collect: use --collector sync, async or ray.")
@@ -91,7 +94,16 @@ class Settings(Group):
             changes["eval_every"] = report.eval_every or max(steps // 10, 1)
         if (memory := self.find(AdvantageSettings)) and memory.recurrent:
             changes["sequence_length"] = self._sequence_length(memory.sequence_length)
-        return self.changed(**changes)
+        settings = self.changed(**changes)
+        _require_room(settings, spaces.bytes_in(observation_space))
+        return settings
+
+    def changeable(self) -> set[str]:
+        watching = (self.run.report, self.run.compute, self.run.profiling, self.find(RaySettings))
+        names = super().changeable().union(*(group.flat() for group in watching if group))
+        collect = self.find(CollectSettings)
+        # Only where workers do no more than step the envs is the data the same for any number of them.
+        return names | {"workers"} if collect is None or collect.collector == "local" else names
 
     @classmethod
     def for_new_run(cls, given: Mapping[str, object], env: object, device: str) -> Self:
@@ -110,6 +122,13 @@ class Settings(Group):
             described["eval_every"] = dataclasses.replace(every, help="updates between those; auto is 10%")
         return described
 
+    def _read_as(self, observation_space: Space) -> dict[str, str]:
+        env, net = self.run.env, self.find(NetSettings)
+        # Atari's and dm_control's are known to be pictures, and a user's encoder gets bytes as they are.
+        as_images = self.run.preset == "atari" or env.pixels or (net and net.encoder)
+        given = {**reading.BYTES_AS_IMAGES, **env.read_as} if as_images else env.read_as
+        return reading.decided(observation_space, given, env.frame_stack, bool(self.find(ImageSettings)))
+
     def _sequence_length(self, given: int | None) -> int:
         if self.require(ActorCriticSettings).share == "nothing":
             raise UsageError(
@@ -119,3 +138,17 @@ class Settings(Group):
         if given and steps % given:
             raise UsageError(f"sequence_length, {given}, must divide rollout_steps, {steps}.")
         return given or max(n for n in range(1, _LONGEST_AUTO_SEQUENCE + 1) if steps % n == 0)
+
+
+def _require_room(settings: Settings, obs_bytes: int) -> None:
+    """By the least that each could take."""
+    run, row = settings.run, 2 * obs_bytes + _BYTES_BESIDE_OBSERVATIONS
+    if collect := settings.find(CollectSettings):
+        rows = run.num_envs * collect.rollout_steps
+        sizes.require_memory(rows * row, f"A rollout of {rows:,} steps", "rollout_steps or num_envs")
+    if sample := settings.find(SampleSettings):
+        sizes.require_memory(sample.batch_size * row, f"A batch of {sample.batch_size:,} rows", "batch_size")
+    if (buffer := settings.find(BufferSettings)) and (capacity := buffer.buffer_size):
+        filled = min(capacity, run.steps) * obs_bytes // max(run.env.frame_stack, 4)  # frames are kept once
+        needed = filled + capacity * _BYTES_BESIDE_OBSERVATIONS
+        sizes.require_memory(needed, f"Replay of {capacity:,} rows", "buffer_size")

@@ -45,6 +45,8 @@ class Group:
 
     # The most used come first in `--help`.
     RANK: ClassVar[int] = 1
+    CHANGEABLE: ClassVar[tuple[str, ...]] = ()
+    """Those of its own settings that may be given another value when a run is resumed."""
 
     def find(self, kind: type[G]) -> G | None:
         """The group of this class within it, if there is one."""
@@ -62,6 +64,11 @@ class Group:
             field = f"{kind.__name__.removesuffix('Settings').lower()}: {kind.__name__} = group()"
             raise ContractError(f"{type(self).__name__} lacks a group that is needed. Add `{field}` to it.")
         return found
+
+    def changeable(self) -> set[str]:
+        names = {name for kind in type(self).__mro__ for name in vars(kind).get("CHANGEABLE", ())}
+        names |= {name for name, described in self.described().items() if described.code}  # it may have moved
+        return names.union(*(value.changeable() for value in vars(self).values() if isinstance(value, Group)))
 
     def flat(self) -> dict[str, Any]:
         values: dict[str, Any] = {}

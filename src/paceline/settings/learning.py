@@ -14,6 +14,8 @@ from paceline.settings.fields import Group, group, setting
 class NetSettings(Group):
     """The networks and their training."""
 
+    CHANGEABLE = ("lr", "anneal_lr", "max_grad_norm")
+
     lr: float = setting(1e-3, "the learning rate", least=0)
     gamma: float = setting(0.99, "the discount", least=0, most=1)
     hidden: tuple[int, ...] = setting((64, 64), "the layer widths of the MLPs", least=1)
@@ -32,6 +34,8 @@ class NetSettings(Group):
 class ActorCriticSettings(Group):
     """The actor and the critic."""
 
+    CHANGEABLE = ("entropy_coef", "value_coef")
+
     entropy_coef: float = setting(0.0, "the weight of the entropy bonus", least=0)
     value_coef: float = setting(0.5, "the weight of the value loss", least=0)
     log_std: float = setting(0.0, "continuous actions' initial log deviation; their bounds are -1 and 1")
@@ -44,9 +48,11 @@ class ActorCriticSettings(Group):
 class AdvantageSettings(Group):
     """Advantages and memory."""
 
+    CHANGEABLE = ("lam",)
+
     lam: float = setting(0.95, "GAE's lambda", least=0, most=1)
     recurrent: Literal["gru", "lstm"] | None = setting(None, "give the policy a memory: gru or lstm")
-    memory_size: int = setting(64, "that memory's units", least=1)
+    memory_size: int = setting(64, "that memory's units", least=1, most=2**15)
     sequence_length: int | None = setting(
         None, "steps that its gradient flows through; it divides rollout_steps, and auto is up to 16", least=1
     )
@@ -55,6 +61,8 @@ class AdvantageSettings(Group):
 @dataclass(frozen=True)
 class BufferSettings(Group):
     """Filling replay."""
+
+    CHANGEABLE = ("publish_every", "save_replay")
 
     buffer_size: int | None = setting(
         None, "rows of replay; auto is a million, or as many observations as take 3 GB", least=2
@@ -69,6 +77,8 @@ class BufferSettings(Group):
 @dataclass(frozen=True)
 class SampleSettings(Group):
     """Sampling."""
+
+    CHANGEABLE = ("batch_size",)
 
     batch_size: int = setting(128, "rows per update", least=1)
     n_step: int = setting(1, "steps of real reward in each target", least=1, most=1000)
@@ -89,6 +99,8 @@ class ReplaySettings(Group):
 @dataclass(frozen=True)
 class DatasetSettings(Group):
     """Sampling."""
+
+    CHANGEABLE = ("dataset",)
 
     dataset: str | None = setting(None, "a local Minari dataset: its id, or its folder")
     sample: SampleSettings = group()

@@ -5,6 +5,7 @@ import decimal
 import math
 import numbers
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -70,8 +71,11 @@ class Setting:
         wanted = "a class or function, or its file.py:name" if self.code else self._described(kind)
         try:
             return self._converted(value, kind)
+        except UsageError:
+            raise
         except (ValueError, ArithmeticError):
-            raise UsageError(f"{self.name} must be {wanted}, not {value!r:.80}.") from None
+            found = "left empty" if value is None else f"{value!r:.80}"
+            raise UsageError(f"{self.name} must be {wanted}, not {found}.") from None
 
     def _converted(self, value: Any, kind: Any) -> Any:
         origin, inner = _parts_of(kind)
@@ -79,6 +83,10 @@ class Setting:
         if origin is types.UnionType:
             return None if _is_none(value) else self._converted(value, inner[0])
         if origin is tuple:
+            if _has_thousands(value):
+                raise UsageError(
+                    f"{self.name} is ambiguous: {value}. Write 1024 for one number, or 1, 24 for two."
+                )
             parts = value.strip().strip("[]()").replace(",", " ").split() if isinstance(value, str) else value
             parts = parts if isinstance(parts, list | tuple) else [parts]
             return tuple(self._converted(part, inner[0]) for part in parts)
@@ -123,6 +131,13 @@ def _parts_of(kind: Any) -> tuple[Any, list[Any]]:
     origin = typing.get_origin(kind) or kind
     inner = [part for part in typing.get_args(kind) if part not in (types.NoneType, ...)]
     return types.UnionType if origin is typing.Union else origin, inner
+
+
+def _has_thousands(value: object) -> bool:
+    """As in `1,024`, or what YAML makes of that in a list."""
+    if isinstance(value, list):
+        return any(re.fullmatch(r"0\d\d", str(part)) for part in value)
+    return isinstance(value, str) and bool(re.search(r"\b\d,\d{3}\b|,0\d\d\b", value))
 
 
 def _is_none(value: object) -> bool:

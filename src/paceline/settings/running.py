@@ -10,12 +10,17 @@ from paceline.settings.fields import Group, group, setting
 class EnvSettings(Group):
     """The env."""
 
+    CHANGEABLE = ("env_kwargs", "step_timeout")
     RANK = 2
 
     env_kwargs: dict[str, Any] = setting({}, "arguments of the env's constructor, as name=value ...")
     frame_stack: int = setting(1, "how many of the latest observations the policy sees", least=1, most=1000)
     action_repeat: int = setting(1, "simulator steps that each action is held for", least=1)
     step_limit: int | None = setting(None, "truncate episodes after this many steps", least=1)
+    read_as: dict[str, str] = setting(
+        {}, "how the networks read an observation's parts, as key=vector, key=grid or key=image ..."
+    )
+    standard_atari: bool = setting(True, "give an Atari game the protocol of ALE/, however it is named")
     pixels: bool = setting(False, "observe a dmc/ task through its camera")
     step_timeout: float | None = setting(None, "seconds after which a silent worker is an error", above=0)
 
@@ -26,7 +31,9 @@ class ImageSettings(Group):
 
     RANK = 2
 
-    image_size: int | None = setting(32, "the height and width to bring images to; none leaves them", least=8)
+    image_size: int | None = setting(
+        32, "the height and width to bring images to; none leaves them", least=8, most=4096
+    )
     fast_render: bool = setting(True, "draw dmc/ tasks without shadows, reflections and anti-aliasing")
 
 
@@ -36,7 +43,7 @@ class ReportSettings(Group):
 
     RANK = 2
 
-    eval_episodes: int = setting(10, "episodes of the evaluation after training", least=0)
+    eval_episodes: int = setting(10, "episodes of the evaluation after training", least=0, most=10**6)
     eval_every: int | None = setting(None, "steps between evaluations during training", least=1)
     log_every: int | None = setting(None, "steps between lines of metrics.jsonl; auto is 1% of all", least=1)
     tensorboard: bool = setting(False, "log for TensorBoard too, into the run folder")
@@ -83,12 +90,13 @@ class ProfileSettings(Group):
 class RunSettings(Group):
     """The run."""
 
+    CHANGEABLE = ("steps", "device")
     RANK = 0
 
     steps: int = setting(100_000, "env steps to train for, over all envs", least=1)
     seed: int = setting(0, "the seed that all random streams come from", least=0)
-    num_envs: int = setting(8, "envs that step side by side", least=1)
-    workers: int = setting(0, "processes that step the envs; 0 steps them in this one", least=0)
+    num_envs: int = setting(8, "envs that step side by side", least=1, most=2**20)
+    workers: int = setting(0, "processes that step the envs; 0 steps them in this one", least=0, most=4096)
     device: str = setting("auto", "where to train: cpu, cuda, cuda:1, or auto for the best one present")
     preset: str | None = setting(
         None,
@@ -119,6 +127,8 @@ class RaySettings(Group):
 @dataclass(frozen=True)
 class CollectSettings(Group):
     """Collecting."""
+
+    CHANGEABLE = ("max_restarts",)
 
     rollout_steps: int = setting(128, "steps per env between rounds of updates", least=1)
     collector: Literal["local", "sync", "async", "ray"] = setting(

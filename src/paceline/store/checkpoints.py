@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +37,7 @@ def writing(run: Path, step: int, score: float | None, previous: Path | None) ->
                 previous and name in known and (previous / name).exists() and path.samefile(previous / name)
             )
             files[name] = known[name] if linked else _checksum(path)
-        write_synced(
-            partial / _MANIFEST,
-            json.dumps({"format_version": FORMAT_VERSION, "score": score, "files": files}).encode(),
-        )
+        _write_manifest(partial, score, files)
         for folder in (partial / REPLAY, partial):
             sync_folder(folder)
         if final.exists():
@@ -58,26 +55,35 @@ def folder_of(run: Path, step: int) -> Path:
 def saved(run: Path) -> list[Path]:
     """Oldest first."""
     return sorted(
-        (path for path in (run / CHECKPOINTS).glob("*") if path.name.isdecimal()),
+        (path for path in (run / CHECKPOINTS).glob("*") if path.name.isdecimal() and path.is_dir()),
         key=lambda path: int(path.name),
     )
 
 
+def score_of(path: Path) -> float | None:
+    return _manifest(path).get("score")
+
+
+def set_score(path: Path, score: float | None) -> None:
+    if manifest := _manifest(path):
+        _write_manifest(path, score, manifest.get("files", {}))
+
+
 def best(run: Path) -> Path | None:
     """The one with the highest score; of equals, the latest."""
-    scores = {
-        path: score for path in reversed(saved(run)) if (score := _manifest(path).get("score")) is not None
-    }
+    scores = {path: score for path in reversed(saved(run)) if (score := score_of(path)) is not None}
     return max(scores, key=scores.__getitem__, default=None)
 
 
 def prune(run: Path, keep: int) -> None:
-    """Keep the last `keep`, and the best. An older best needs only its policy."""
-    winner = best(run)
-    for path in saved(run)[:-keep]:
-        if path != winner:
+    """Keep the last `keep` whole ones, the newest of any kind, and the policy of the best."""
+    winner, everything = best(run), saved(run)
+    whole = [path for path in everything if was_whole(path)]
+    spared = [*whole[-keep:], *everything[-1:], *everything[:1] * (len(whole) < keep)]
+    for path in everything:
+        if path not in (*spared, winner):
             remove(path)
-        elif (path / STATE).exists():
+        elif path not in spared and (path / STATE).exists():
             (path / _STRIPPED).touch()
             (path / STATE).unlink()
             shutil.rmtree(path / REPLAY, ignore_errors=True)
@@ -92,25 +98,16 @@ def was_whole(path: Path) -> bool:
     )
 
 
-def newest_intact(among: list[Path], whole: bool) -> Path | None:
-    """The last of `among` whose policy, or with `whole` everything, is as it was written."""
+def newest_intact(among: list[Path], wanted: Collection[str]) -> Path | None:
+    """The last of `among` in which those `wanted` of `POLICY`, `STATE` and `REPLAY` are undamaged."""
     for path in reversed(among):
-        manifest = _manifest(path)
-        if manifest:
-            require_known_format(manifest.get("format_version"), path)
-        files = manifest.get("files", {POLICY: None})
-        damaged = [
-            name
-            for name in (files if whole else [POLICY])
-            if files.get(name) is None or _checksum(path / name) != files[name]
-        ]
-        if not damaged:
+        if not (damaged := _first_damaged(path, wanted)):
             return path
-        log.warning(
-            "The checkpoint %s is damaged (%s), and is passed over.",
-            path,
-            damaged[0] if manifest else _MANIFEST,
-        )
+        log.warning("The checkpoint %s is damaged (%s), and is passed over.", path, damaged)
+    # One that has another version than the rest is damaged. If all have, a later Paceline wrote them.
+    versions = {_unchecked_manifest(path).get("format_version", FORMAT_VERSION) for path in among}
+    if len(versions) == 1:
+        require_known_format(versions.pop(), among[-1])
     return None
 
 
@@ -128,7 +125,8 @@ def require_known_format(version: object, path: Path) -> None:
 
 
 def write_synced(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
+    path.unlink(missing_ok=True)  # it could be a link
+    with path.open("xb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
@@ -143,20 +141,51 @@ def sync_folder(path: Path) -> None:
             os.close(descriptor)
 
 
+def _first_damaged(path: Path, wanted: Collection[str]) -> str | None:
+    if POLICY not in (files := _manifest(path).get("files", {})):
+        return _MANIFEST
+    names = (name for name in files if name.partition("/")[0] in wanted)
+    return next(
+        (name for name in names if files[name] is None or _checksum(path / name) != files[name]), None
+    )
+
+
+def _write_manifest(folder: Path, score: float | None, files: dict[str, int | None]) -> None:
+    manifest = {"format_version": FORMAT_VERSION, "score": score, "files": files}
+    content = json.dumps(manifest | {"checksum": _checksum_of(manifest)}).encode()
+    write_synced(partial := folder / f".{_MANIFEST}", content)
+    partial.replace(folder / _MANIFEST)
+
+
 def _manifest(path: Path) -> dict[str, Any]:
+    """Empty if it is damaged."""
+    manifest = _unchecked_manifest(path)
+    checksum = manifest.pop("checksum", None)  # which 0.1.0 did not write
+    is_sound = (
+        checksum in (None, _checksum_of(manifest))
+        and manifest.get("format_version") == FORMAT_VERSION
+        and isinstance(manifest.get("files", {}), dict)
+        and isinstance(manifest.get("score"), float | None)
+    )
+    return manifest if is_sound else {}
+
+
+def _unchecked_manifest(path: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError, RecursionError):
         manifest = json.loads((path / _MANIFEST).read_bytes())
-        if (
-            isinstance(manifest, dict)
-            and isinstance(manifest.get("files", {}), dict)
-            and isinstance(manifest.get("score"), float | None)
-        ):
+        if isinstance(manifest, dict) and isinstance(manifest.get("format_version"), int):
             return manifest
     return {}
 
 
+def _checksum_of(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest).encode())
+
+
 def _checksum(path: Path) -> int | None:
     checksum = 0
+    if not path.is_file():
+        return None
     try:
         with path.open("rb") as file:
             while chunk := file.read(2**22):

@@ -14,7 +14,7 @@ import torch
 from gymnasium import Space
 from torch import nn
 
-from paceline import spaces
+from paceline import sizes, spaces
 from paceline.errors import ContractError, UsageError
 from paceline.nn import DeterministicPolicy, RecurrentPolicy, StochasticPolicy
 from paceline.nn.latent.policy import LatentPolicy
@@ -78,11 +78,8 @@ def read(
     """The policy that explores, and the one that does not."""
     path = _chosen(run, str(checkpoint)) / checkpoints.POLICY
     with _explaining(f"{path} is damaged, or is not a Paceline policy"):
-        with safetensors.safe_open(path, "pt") as file:
-            description = json.loads(file.metadata()["paceline"])
-            require_known_format(description["format_version"], path)
-            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        both_spaces = [spaces.from_json(description[key]) for key in ("observation_space", "action_space")]
+        description, both_spaces = _described(path), list(spaces_of(path))
+        weights = safetensors.torch.load_file(path)
         kind, options, own_encoder = (description[key] for key in ("kind", "options", "own_encoder"))
 
     if kind == _OWN and factory is None:
@@ -93,7 +90,12 @@ def read(
 
     given = "policy" if factory else "encoder" if encoder else None
     cause = f"does not fit this {given}" if given else "is not a Paceline policy"
-    with _explaining(f"{path} is damaged, or {cause}"):
+    # A header could claim any sizes. A built-in policy takes little more to build than its weights do.
+    budget = sizes.WeightBudget(
+        sizes.memory() if given else 4 * path.stat().st_size + 2**24,
+        lambda shape: f"{path} is damaged: it describes more than it holds, such as a layer of {shape}.",
+    )
+    with _explaining(f"{path} is damaged, or {cause}"), budget:
         policy = _built(
             factory or _KINDS[kind], both_spaces, options | ({"encoder": encoder} if encoder else {})
         )
@@ -105,11 +107,23 @@ def read(
     return policy.requires_grad_(False).eval(), deterministic(policy, *both_spaces).eval()
 
 
+def spaces_of(path: Path) -> tuple[Space, Space]:
+    description = _described(path)
+    return spaces.from_json(description["observation_space"]), spaces.from_json(description["action_space"])
+
+
 def deterministic(policy: Any, observation_space: Space, action_space: Space) -> DeterministicPolicy:
     """With the spaces, which a user's own class need not keep."""
     greedy = policy.deterministic()
     greedy.observation_space, greedy.action_space = observation_space, action_space
     return greedy
+
+
+def _described(path: Path) -> dict[str, Any]:
+    with safetensors.safe_open(path, "pt") as file:
+        description = json.loads(file.metadata()["paceline"])
+    require_known_format(description["format_version"], path)
+    return description
 
 
 @contextlib.contextmanager
@@ -149,6 +163,6 @@ def _chosen(run: Path, name: str) -> Path:
     }
     if name not in among:
         raise UsageError(f"{run} has no checkpoint {name!r}, only {', '.join(among)}.")
-    if not (found := checkpoints.newest_intact(among[name], whole=False)):
+    if not (found := checkpoints.newest_intact(among[name], [checkpoints.POLICY])):
         raise UsageError(f"The {name} checkpoint of {run} is damaged.")
     return found

@@ -2,16 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
-import os
 import re
 import shutil
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from paceline.envs import sources
-from paceline.errors import UsageError
+from paceline import reading
+from paceline.envs import references
+from paceline.errors import UsageError, printable
 from paceline.store import checkpoints
 from paceline.store.checkpoints import CHECKPOINTS, FORMAT_VERSION
 from paceline.store.config_file import config_text, read_config
@@ -42,10 +44,13 @@ class RunConfig:
     @classmethod
     def read(cls, path: Path) -> Self:
         values = read_config(path)
-        if "format_version" in values:  # a run wrote it, perhaps when there was no other backend
+        if "format_version" in values:  # a run wrote it, and a setting that it lacks means what was done then
             values.setdefault("compile_backend", "inductor" if values.get("compile") == "true" else None)
+            values.setdefault("read_as", dict(reading.BYTES_AS_IMAGES))
+            values.setdefault("standard_atari", False)
         checkpoints.require_known_format(values.pop("format_version", FORMAT_VERSION), path)
-        return cls(path, str(values.pop("algorithm", "")), str(values.pop("env", sources.UNNAMED)), values)
+        algorithm, env = values.pop("algorithm", None) or "", values.pop("env", None) or references.UNNAMED
+        return cls(path, str(algorithm), str(env), values)
 
     @classmethod
     def of_run(cls, run: Path) -> Self:
@@ -60,21 +65,23 @@ class RunConfig:
 
     def source(self, given: Any) -> Any:
         """The env to build: the one `given`, or else the run's."""
-        if given is None and self.env == sources.UNNAMED:
+        if given is None and self.env == references.UNNAMED:
             raise UsageError(
                 f"{self.path.parent} was trained on an env that has no importable name. Give one with --env."
             )
-        self.require_unmoved("env", given)
+        self.before_importing("env", given)
         return self.env if given is None else given
 
-    def require_unmoved(self, name: str, given: Any) -> None:
-        """Unless another is `given`, the file that the code of this name came from must be where it was."""
+    def before_importing(self, name: str, given: Any) -> None:
+        """Unless another is `given`: if this setting names code, see that it is still there, and say so."""
         stored = getattr(self, name) if name in ("algorithm", "env") else self.values.get(name)
-        if given is None and (file := sources.file_of(stored)) and not file.expanduser().is_file():
+        if given is None and (file := references.file_of(stored)) and not file.expanduser().is_file():
             raise UsageError(
                 f"The {name} of {self.path.parent} came from {file}, which is not there. "
                 f"Say where it is now, as in: --{name} {file.name}:{str(stored).rpartition(':')[2]}"
             )
+        if given is None and ":" in str(stored):
+            _say_once(f"Importing {stored}, the {name} that {self.path.absolute()} names.")
 
 
 class RunFolder:
@@ -88,8 +95,10 @@ class RunFolder:
         names = (name.rpartition(":")[2] for name in (algorithm, env_name))
         self.title = "-".join(re.sub("[^A-Za-z0-9_]+", "-", name).strip("-") for name in names)
         try:
-            self.path = path or _new_folder(self.title)
+            self.named = path or _new_folder(self.title)
+            self.path = self.named.absolute()  # an env may change the working directory
             self.path.mkdir(parents=True, exist_ok=True)
+            _refuse_links(self.path)
             self._lock = (self.path / _LOCK).open("a")
         except OSError as error:
             raise UsageError(f"Cannot write the run to {path or 'runs'}: {error.strerror}.") from None
@@ -103,24 +112,28 @@ class RunFolder:
             self.close()
             raise
 
-    def write_config(self, values: Mapping[str, object]) -> dict[str, object]:
-        """Returns all that it wrote."""
+    def write_config(self, values: Mapping[str, object], notes: Sequence[str]) -> dict[str, object]:
+        """With `notes` as comments. Returns all the values that it wrote."""
         config = {
             "format_version": FORMAT_VERSION,
             "algorithm": self.algorithm,
             "env": self.env_name,
             **values,
         }
-        checkpoints.write_synced(partial := self.path / f".{CONFIG}", config_text(config).encode())
+        comments = "".join(f"# {' '.join(printable(note).split())}\n" for note in notes)
+        checkpoints.write_synced(
+            partial := self.path / f".{CONFIG}", (config_text(config) + comments).encode()
+        )
         partial.replace(self.path / CONFIG)
         return config
 
     def discard(self) -> None:
         """Remove what a new run has written, so that the folder can be used again."""
         if not self.exists:
+            self.close()  # Windows cannot remove a file that is open
             for name in self._absent_at_first:
                 shutil.rmtree(self.path / name, ignore_errors=True)
-            for name in (METRICS, CONFIG, f".{CONFIG}", _LOCK):
+            for name in (METRICS, CONFIG, f".{CONFIG}", f".{METRICS}", _LOCK):
                 (self.path / name).unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 self.path.rmdir()
@@ -129,10 +142,10 @@ class RunFolder:
         self._lock.close()
 
     def _take_lock(self) -> None:
-        if os.name != "posix":
+        try:
+            import fcntl
+        except ImportError:  # Windows
             return
-        import fcntl
-
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -142,6 +155,23 @@ class RunFolder:
         except OSError as error:
             checkpoints.log.warning(
                 "%s cannot be locked (%s), so take care to start it once.", self.path, error.strerror
+            )
+
+
+@functools.cache
+def _say_once(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def _refuse_links(run: Path) -> None:
+    """Single files are replaced, never written into. No link may lead out of a folder that a run fills."""
+    filled = [run / name for name in (CHECKPOINTS, "profile", "tensorboard")]
+    places = [run / _LOCK, run / "wandb", run / "wandb" / "run-id", *filled]
+    inside = (path for folder in filled for path in folder.rglob("*"))
+    for path in itertools.chain(places, inside):
+        if path.is_symlink():
+            raise UsageError(
+                f"{path} is a link, and a run never writes through one. Put a copy in its place."
             )
 
 

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import nn
 
+from paceline import sizes
 from paceline.errors import ContractError, UsageError
 from paceline.settings import Settings
 from paceline.store import state_file
@@ -46,7 +47,9 @@ class Algorithm(Generic[S]):
                 raise ContractError(f"The {name} must take ({', '.join(arguments)}): {error}.") from None
 
     def build_learner(self, settings: S, job: Job) -> Learner:
-        learner = self.learner(settings, job)
+        # Each weight also has a gradient, and two averages in the optimiser.
+        with sizes.WeightBudget(sizes.memory() / 4, _too_large):
+            learner = self.learner(settings, job)
         require_members(learner, Learner, "The learner")
         policy = learner.policy
         if not (isinstance(policy, nn.Module) and hasattr(policy, "deterministic")):
@@ -60,6 +63,13 @@ class Algorithm(Generic[S]):
         loop = self.loop(settings, job, learner)
         require_members(loop, Loop, "The loop")
         return loop
+
+
+def _too_large(shape: list[int]) -> str:
+    return (
+        f"With a layer of {shape}, the networks need more than this machine's "
+        f"{sizes.gigabytes(sizes.memory())} to train. Lower hidden, or whichever setting gave that size."
+    )
 
 
 def parts_of(job: Job, learner: Learner, loop: Loop) -> dict[str, Stateful]:

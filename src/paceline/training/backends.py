@@ -4,7 +4,7 @@ import logging
 
 from gymnasium import Space
 
-from paceline import spaces
+from paceline import reading
 from paceline.errors import UsageError
 from paceline.settings import Settings
 from paceline.update.torch_backend import missing_compiler
@@ -50,4 +50,8 @@ def with_fallbacks(settings: Settings, observation_space: Space) -> list[str | N
 def _suits_native(settings: Settings, observation_space: Space) -> bool:
     """It has no kernels for convolutions or for half precision."""
     on_cpu = settings.run.device == "cpu" and not settings.run.compute.cuda_graph
-    return on_cpu and not settings.run.compute.autocast and not spaces.has_images(observation_space)
+    return (
+        on_cpu
+        and not settings.run.compute.autocast
+        and not reading.pictures(observation_space, settings.run.env.read_as)
+    )

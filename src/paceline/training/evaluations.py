@@ -1,59 +1,121 @@
 """Evaluating during training: in turn with it, or in a worker while it goes on."""
 
+import dataclasses
 import functools
+import logging
 import statistics
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from paceline.collect import policies
-from paceline.settings import Settings
+from paceline.errors import WorkerError
+from paceline.settings import BufferSettings, CollectSettings, Settings
+from paceline.store import policy_file
 from paceline.training.task import Task, settings_to_play
 from paceline.workers import WorkerGroup
 
+log = logging.getLogger("paceline")
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluated:
+    """A score, with the very weights that earned it."""
+
+    step: int
+    score: float
+    policy_file: bytes
+
+
+def evaluations_for(task: Task, policy: nn.Module) -> "Evaluations | None":
+    report, filling = task.settings.run.report, task.settings.find(BufferSettings)
+    if not (report.eval_every and report.eval_episodes):
+        return None
+    if filling and filling.background:
+        return Evaluations(task, policy, functools.partial(_InAWorker, task))
+    if task.evaluation_env is None:
+        log.warning(
+            "Training needs the only simulator that there is, so it is evaluated at the end alone. "
+            "For eval_every, give a function that builds a new env each time."
+        )
+        return None
+    return Evaluations(task, policy, functools.partial(_InTurn, task))
+
 
 class Evaluations:
-    """`request` is called when one is due. `take` returns what is ready to be logged, if anything."""
+    """One that falls due while the last is still running is left out."""
 
-    def __init__(self, task: Task, policy: nn.Module) -> None:
-        self._task, self._policy = task, policy
-        self._episodes = task.settings.run.report.eval_episodes
-        self._ready: dict[str, float] = {}
+    def __init__(self, task: Task, policy: Any, start: "Callable[[nn.Module], _InTurn | _InAWorker]") -> None:
+        self._spaces, self._policy = (task.env.observation_space, task.env.action_space), policy
+        self._start = functools.partial(start, policy.deterministic())
+        self._evaluator = self._start()
+        self._under_way: tuple[int, bytes] | None = None
+        collect = task.settings.find(CollectSettings)
+        self._restarts_left = collect.max_restarts if collect else 0
+        self.is_delayed = isinstance(self._evaluator, _InAWorker)
 
     def request(self, step: int) -> None:
-        returns = self._task.evaluate(self._policy, self._episodes, apart=True)
-        self._ready = {"eval_return": statistics.fmean(returns)}
+        if not self._under_way:
+            self._under_way = step, policy_file.to_bytes(self._policy, *self._spaces)
+            self._evaluator.begin()
 
-    def take(self, wait: bool) -> dict[str, float]:
-        ready, self._ready = self._ready, {}
-        return ready
+    def take(self, wait: bool) -> Evaluated | None:
+        """What has become ready, if anything."""
+        try:
+            if not self._under_way or (score := self._evaluator.score(wait)) is None:
+                return None
+        except WorkerError as error:
+            if not self._restarts_left:
+                raise
+            log.warning("An evaluation is left out, and its worker replaced: %s", error)
+            self._evaluator.close()
+            self._evaluator, self._under_way = self._start(), None
+            self._restarts_left -= 1
+            return None
+        (step, file), self._under_way = self._under_way, None
+        return Evaluated(step, score, file)
 
     def close(self) -> None:
+        self._evaluator.close()
+
+
+class _InTurn:
+    def __init__(self, task: Task, policy: nn.Module) -> None:
+        self._task, self._policy, self._has_failed = task, policy, False
+
+    def begin(self) -> None:
         pass
 
+    def score(self, wait: bool) -> float | None:
+        task = self._task
+        episodes = task.settings.run.report.eval_episodes
+        self._has_failed = True
+        returns = task.evaluate(self._policy, episodes, task.evaluation_env)
+        self._has_failed = False
+        return statistics.fmean(returns)
 
-class WorkerEvaluations(Evaluations):
-    """One that falls due while the last is still running is left out. A result says which step it is of."""
+    def close(self) -> None:
+        """The envs are the task's, which builds others if these have failed."""
+        if self._has_failed:
+            self._task.drop_evaluation_env()
 
+
+class _InAWorker:
     def __init__(self, task: Task, policy: nn.Module) -> None:
-        super().__init__(task, policy)
-        settings = settings_to_play(task.settings.flat(), self._episodes)
+        run, self._policy = task.settings.run, policy
+        settings = settings_to_play(task.settings.flat(), run.report.eval_episodes)
+        if run.env.step_timeout:  # which takes a worker of the worker's own
+            settings = settings.changed(workers=1, step_timeout=run.env.step_timeout)
         factory = functools.partial(_Evaluator, task.source, settings, policies.copier(policy))
-        self._worker, self._busy = WorkerGroup([factory], ["The evaluation worker"]), False
+        self._worker = WorkerGroup([factory], ["The evaluation worker"])
 
-    def request(self, step: int) -> None:
-        if not self._busy:
-            self._worker.send(
-                0, "evaluate", {name: x.cpu() for name, x in self._policy.state_dict().items()}, step
-            )
-            self._busy = True
+    def begin(self) -> None:
+        self._worker.send(0, "evaluate", {name: x.cpu() for name, x in self._policy.state_dict().items()})
 
-    def take(self, wait: bool) -> dict[str, float]:
-        reply = self._worker.receive(patience=None if wait else 0.0) if self._busy else None
-        self._busy = self._busy and reply is None
-        return reply[1] if reply else {}
+    def score(self, wait: bool) -> float | None:
+        reply = self._worker.receive(patience=None if wait else 0.0)
+        return reply[1] if reply else None
 
     def close(self) -> None:
         self._worker.close()
@@ -62,12 +124,11 @@ class WorkerEvaluations(Evaluations):
 class _Evaluator:
     def __init__(self, source: Any, settings: Settings, build_policy: Callable[[], nn.Module]) -> None:
         self._episodes = settings.run.report.eval_episodes
-        self._task, self._policy = Task(source, settings), build_policy().to(torch.device("cpu"))
+        self._task, self._policy = Task(source, settings), build_policy().cpu()
 
-    def evaluate(self, weights: dict[str, Tensor], step: int) -> dict[str, float]:
+    def evaluate(self, weights: dict[str, Tensor]) -> float:
         self._policy.load_state_dict(weights)
-        returns = self._task.evaluate(self._policy, self._episodes)
-        return {"eval_return": statistics.fmean(returns), "eval_step": step}
+        return statistics.fmean(self._task.evaluate(self._policy, self._episodes))
 
     def close(self) -> None:
         self._task.close()

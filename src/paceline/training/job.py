@@ -45,6 +45,7 @@ class Job:
         kind = RecurrentPolicy if "cell" in options else StochasticPolicy
         shape = {"hidden": net.hidden, "activation": net.activation, "layer_norm": net.layer_norm}
         options = shape | {"normalize": net.normalize_obs, "encoder": net.encoder} | options
+        options.setdefault("read_as", self.settings.run.env.read_as)
         return kind(self.observation_space, self.action_space, **options)
 
     def update(

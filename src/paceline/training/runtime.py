@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
 from paceline import seeding
+from paceline.envs.exits import refusing_exit
 from paceline.envs.parallel import seed_global_streams
 from paceline.errors import UsageError
 
@@ -35,3 +37,10 @@ def isolated(seed: int) -> Iterator[None]:
         finally:
             seeding.set_global_streams(streams)
             torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def with_envs(seed: int) -> Iterator[None]:
+    """`isolated`, for a whole command. Its envs neither end the process nor leave it in another folder."""
+    with isolated(seed), contextlib.chdir(Path.cwd()), refusing_exit():
+        yield

@@ -6,12 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from paceline import spaces
 from paceline.collect import Collector, streams
 from paceline.errors import UsageError
 from paceline.replay.increments import Increments
 from paceline.settings import BufferSettings
 from paceline.store import checkpoints, policy_file, state_file
+from paceline.store.checkpoints import POLICY, REPLAY, STATE
 from paceline.training.algorithm import parts_of
+from paceline.training.evaluations import Evaluated
 from paceline.training.job import Job
 from paceline.training.protocols import Learner, Loop
 
@@ -28,21 +31,36 @@ class Saver:
         collects = loop.collector is not None
         self._replay = None if loop.buffer is None else Increments(loop.buffer, rows=collects)
         self._latest: Path | None = None
+        self._has_replay = True
         if loop.collector is not None:
             loop.collector.keep_journal()
 
     def read(self) -> dict[str, Any]:
         """The newest intact checkpoint's state. Empty if the run stopped before its first whole one."""
         whole = [path for path in checkpoints.saved(self._run) if checkpoints.was_whole(path)]
-        self._latest = checkpoints.newest_intact(whole, whole=True)
+        self._latest = checkpoints.newest_intact(whole, (POLICY, STATE, REPLAY))
+        self._has_replay = self._latest is not None
+        # Checkpoints share replay's files, so one bad bit there is in all of them.
+        self._latest = self._latest or checkpoints.newest_intact(whole, (POLICY, STATE))
         if whole and not self._latest:
             raise UsageError(
                 f"Every checkpoint of {self._run} is damaged, so it cannot be resumed. Nothing was changed."
             )
-        return state_file.read(self._latest / checkpoints.STATE) if self._latest else {}
+        return state_file.read(self._latest / STATE) if self._latest else {}
 
-    def restore(self, state: Mapping[str, Any], envs: bool) -> None:
-        """Of what `read` gave, all but the random streams. This writes nothing."""
+    def restore(self, state: Mapping[str, Any], envs: bool, rates: bool) -> None:
+        """Of what `read` gave, all but the random streams, and perhaps the rates. This writes nothing."""
+        assert self._latest
+        job = self._job
+        try:
+            spaces.require_same(
+                policy_file.spaces_of(self._latest / POLICY), (job.observation_space, job.action_space)
+            )
+        except UsageError as error:
+            raise UsageError(f"{error} Nothing was changed.") from None
+        optimizers = [optimizer for update in job.updates for optimizer in update.optimizers]
+        fresh_rates = [group["lr"] for optimizer in optimizers for group in optimizer.param_groups]
+
         # Version 0.1.0 had what is now `Kept` apart from the parts.
         stored = {name: {"value": value} for name, value in state["agent"].get("kept", {}).items()}
         stored |= state["agent"]["parts"]
@@ -55,17 +73,28 @@ class Saver:
                 lines = str(error).splitlines() or [repr(error)]
                 raise self._misfit(name, lines[min(1, len(lines) - 1)].strip()) from None
 
-        if self._replay and self._latest and (self._latest / checkpoints.REPLAY).exists():
-            self._replay.load(self._latest / checkpoints.REPLAY)
+        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+        for group, rate in () if rates else zip(groups, fresh_rates, strict=True):
+            group["lr"] = rate
+
+        if self._replay and not self._has_replay:
+            log.warning(
+                "Replay is damaged in every checkpoint. The run goes on from %s, and refills it.",
+                self._latest,
+            )
+        elif self._replay and (self._latest / REPLAY).exists():
+            self._replay.load(self._latest / REPLAY)
         if envs and self._collector and (reason := self._collector.go_on_from(state["collector"])):
             log.warning("Resuming with fresh episodes, so not exactly as an unbroken run: %s.", reason)
 
     def write(self, step: int, score: float | None, progress: Mapping[str, Any] | None) -> None:
         """`progress` is the trainer's own state. Without it, the checkpoint has only the policy."""
         job = self._job
+        policy = policy_file.to_bytes(self._policy, job.observation_space, job.action_space)
+        if _holds(earlier := checkpoints.folder_of(self._run, step), policy) and score is None:
+            score = checkpoints.score_of(earlier)  # these very weights have just been evaluated
         with checkpoints.writing(self._run, step, score, self._latest) as folder:
-            policy = policy_file.to_bytes(self._policy, job.observation_space, job.action_space)
-            checkpoints.write_synced(folder / checkpoints.POLICY, policy)
+            checkpoints.write_synced(folder / POLICY, policy)
             if progress is None:
                 return
             with self._paused():
@@ -73,6 +102,17 @@ class Saver:
         self._latest = checkpoints.folder_of(self._run, step)
         checkpoints.prune(self._run, job.settings.run.report.keep_checkpoints)
         job.save_films(self._run)
+
+    def keep_if_best(self, evaluated: Evaluated) -> None:
+        best, folder = checkpoints.best(self._run), checkpoints.folder_of(self._run, evaluated.step)
+        if best and (checkpoints.score_of(best) or 0.0) > evaluated.score:
+            return
+        if _holds(folder, evaluated.policy_file):
+            checkpoints.set_score(folder, evaluated.score)
+        elif not folder.exists():
+            with checkpoints.writing(self._run, evaluated.step, evaluated.score, None) as partial:
+                checkpoints.write_synced(partial / POLICY, evaluated.policy_file)
+        checkpoints.prune(self._run, self._job.settings.run.report.keep_checkpoints)
 
     def _write_state(self, folder: Path, progress: Mapping[str, Any]) -> None:
         parts = {name: part.state_dict() for name, part in self._parts.items()}
@@ -82,9 +122,9 @@ class Saver:
             "collector": self._collector and self._collector.position(),
             "streams": streams.random_streams(),
         }
-        checkpoints.write_synced(folder / checkpoints.STATE, state_file.to_bytes(state))
+        checkpoints.write_synced(folder / STATE, state_file.to_bytes(state))
         if self._replay and (self._filling is None or self._filling.save_replay):
-            self._replay.save(folder / checkpoints.REPLAY, self._latest and self._latest / checkpoints.REPLAY)
+            self._replay.save(folder / REPLAY, self._latest and self._latest / REPLAY)
 
     def _paused(self) -> contextlib.AbstractContextManager[None]:
         """Workers that write into replay have to pause. Any others that are at work may go on."""
@@ -97,3 +137,7 @@ class Saver:
             f"The checkpoint does not fit the part {name!r} as the algorithm, the env and config.yaml now "
             f"make it: {cause.rstrip('. ')}. Nothing was changed. Undo that, or start a new run."
         )
+
+
+def _holds(checkpoint: Path, policy: bytes) -> bool:
+    return (checkpoint / POLICY).exists() and (checkpoint / POLICY).read_bytes() == policy

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
+from paceline.envs.exits import Terminated
+
 _SIGNALS: dict[signal.Signals, Any] = {
     signal.SIGINT: signal.default_int_handler,
     signal.SIGTERM: signal.SIG_DFL,
@@ -42,7 +44,7 @@ class StopRequests:
 
     def obey(self) -> None:
         """Raise what the signal would have."""
-        raise KeyboardInterrupt if self.received == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+        raise KeyboardInterrupt if self.received == signal.SIGINT else Terminated(128 + signal.SIGTERM)
 
     def be_patient(self) -> None:
         """A checkpoint is being written."""
@@ -60,4 +62,7 @@ class StopRequests:
 
     def _insist(self) -> None:
         self._received_at = -math.inf  # this one is no echo
-        signal.pthread_kill(threading.main_thread().ident or 0, self.received or signal.SIGINT)
+        if hasattr(signal, "pthread_kill"):  # this way, it also ends a system call
+            signal.pthread_kill(threading.main_thread().ident or 0, self.received or signal.SIGINT)
+        else:
+            signal.raise_signal(self.received or signal.SIGINT)

@@ -11,37 +11,46 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from paceline import seeding, spaces
+from paceline import reading, seeding, tree
 from paceline.collect import (
     Collector,
     MultiAsyncCollector,
     MultiSyncCollector,
     RayCollector,
-    evaluate,
     policies,
     share_gpus,
 )
-from paceline.envs import BatchedEnv, make_env, sources, transforms
+from paceline.collect.evaluation import Watch, watched_returns
+from paceline.envs import BatchedEnv, make_env, references, sources, transforms
 from paceline.errors import UsageError
 from paceline.settings import CollectSettings, ImageSettings, Settings, group
 from paceline.training.protocols import AnyCollector
+from paceline.training.runtime import isolated
 from paceline.workers.ray_cluster import connected
 
 _DEFAULT_WORKERS = 2
+# Atari envs' arguments with which a score would be that of one life.
+_TRAINING_AIDS = ("episodic_life", "terminal_on_life_loss")
 
 
 class Task:
-    """`env` is what a local collector steps. With any other it serves for the spaces, and to evaluate.
+    """`env` is what a local collector steps. With any other, it serves only for the spaces.
 
     `settings` are those given, with the numbers of envs and workers settled. `insist`: the user chose the
     former, so it must hold.
     """
 
     def __init__(self, source: Any, settings: Settings, insist: bool = False) -> None:
-        self.source, self._stack = source, contextlib.ExitStack()
+        self._stack, self._env_kwargs = contextlib.ExitStack(), settings.run.env.env_kwargs
+        if references.file_of(source):  # an env may change the working directory
+            source = references.name_of(source)
+        if settings.run.env.standard_atari:
+            source, self._env_kwargs = sources.with_standard_atari(source, self._env_kwargs)
+        elif str(source).startswith("envpool/") and sources.family_of(source) == "atari":
+            self._env_kwargs = {"repeat_action_probability": 0.0, "reward_clipping": False} | self._env_kwargs
+        self.source, self._collects = source, settings.find(CollectSettings) is not None
         collect = settings.find(CollectSettings)
         self._remote = collect is not None and collect.collector != "local"
-        self._evaluation_env: BatchedEnv | None = None
         workers = settings.run.workers or _DEFAULT_WORKERS * self._remote
         count = settings.run.num_envs
         if not insist and isinstance(source, list | tuple):
@@ -52,7 +61,7 @@ class Task:
         self._check(collect)
 
         if self._remote:
-            self.env = self._evaluation_env = self._build(self._evaluation_count(), 0)
+            self.env = self._build(None if isinstance(source, list | tuple) else 1, 0)
         else:
             self.env = self._build(None if sources.is_ready(source) and not insist else count, workers)
             self.settings = self.settings.changed(num_envs=self.env.num_envs)
@@ -78,14 +87,45 @@ class Task:
         shape = (run.workers, run.num_envs // run.workers, collect.rollout_steps)
         return self._stack.enter_context(kind(self.source, policy, *shape, run.seed, **options))
 
+    @functools.cached_property
+    def evaluation_env(self) -> BatchedEnv | None:
+        """Simulators that training does not use, or None if no more can be had. Workers guard both alike."""
+        run, is_list = self.settings.run, isinstance(self.source, list | tuple)
+        if not (self._collects or run.num_envs > run.report.eval_episodes):
+            return self.env
+        if sources.is_ready(self.source) or (self.env.device is not None and not self._remote):
+            return None if self._collects else self.env
+        count = len(self.source) if is_list else max(1, min(run.report.eval_episodes, run.num_envs))
+        workers = min(run.workers, 1 if self._remote else count) if self.env.device is None else 0
+        count = count if sources.takes_any_count(self.source, self.env) else run.num_envs
+        with isolated(run.seed):
+            env = self._build(count, workers, to_evaluate=True)
+        is_shared = not {*map(id, env.layers())}.isdisjoint(map(id, self.env.layers()))
+        return None if is_shared and self._collects and not self._remote else env
+
+    def drop_evaluation_env(self) -> None:
+        if (env := vars(self).pop("evaluation_env", None)) not in (None, self.env):
+            env.close()
+
     def evaluate(
-        self, policy: nn.Module, episodes: int, *, seed: int | None = None, apart: bool = False
+        self,
+        policy: nn.Module,
+        episodes: int,
+        env: BatchedEnv | None = None,
+        seed: int | None = None,
+        watch: Watch | None = None,
     ) -> list[float]:
-        """`apart`: on envs of their own if any can be built, so that training's episodes go on."""
-        if apart and self._evaluation_env is None and not sources.is_ready(self.source):
-            self._evaluation_env = self._build(self._evaluation_count(), 0)
+        """By default on `self.env`. The global random streams stay as they are."""
         seed = seeding.derive(self.settings.run.seed, "evaluation") if seed is None else seed
-        return evaluate((apart and self._evaluation_env) or self.env, policy, episodes, seed=seed)
+        with isolated(seed):
+            return watched_returns(env or self.env, policy, episodes, seed, watch=watch)
+
+    def env_for_last_evaluation(self, is_changed: bool) -> BatchedEnv:
+        """Training's own, if they serve as well. `is_changed`: a callback has set something in them."""
+        run = self.settings.run
+        has_aids = not self._env_kwargs.keys().isdisjoint(_TRAINING_AIDS)
+        is_unfit = self._remote or is_changed or has_aids or run.num_envs > run.report.eval_episodes
+        return (self.evaluation_env if is_unfit or "evaluation_env" in vars(self) else None) or self.env
 
     def close(self) -> None:
         self._stack.close()
@@ -128,15 +168,12 @@ class Task:
             options["policy_factory"] = policies.copier(copy.deepcopy(policy).cpu())
         return options
 
-    def _evaluation_count(self) -> int | None:
-        run = self.settings.run
-        is_list = isinstance(self.source, list | tuple)
-        return None if is_list else max(1, min(run.report.eval_episodes, run.num_envs))
-
-    def _build(self, count: int | None, workers: int) -> BatchedEnv:
-        run = self.settings.run
+    def _build(self, count: int | None, workers: int, to_evaluate: bool = False) -> BatchedEnv:
+        run, options = self.settings.run, self._env_options()
+        if to_evaluate:
+            options["env_kwargs"] = _without_training_aids(options["env_kwargs"])
         timeout = None if run.workers and not workers else run.env.step_timeout
-        env = make_env(self.source, count, workers, step_timeout=timeout, **self._env_options())
+        env = make_env(self.source, count, workers, step_timeout=timeout, **options)
         return env if sources.is_ready(self.source) else self._stack.enter_context(env)  # else the caller's
 
     def _env_options(self) -> dict[str, Any]:
@@ -145,11 +182,11 @@ class Task:
         steps: list[Any] = [transforms.ActionRepeat(env.action_repeat)] if env.action_repeat > 1 else []
         steps += [transforms.StepLimit(env.step_limit)] if env.step_limit else []
         steps += [transforms.FrameStack(env.frame_stack)] if env.frame_stack > 1 else []
-        arguments = env.env_kwargs | ({"pixels": True} if env.pixels else {})
+        arguments = self._env_kwargs | ({"pixels": True} if env.pixels else {})
         if images and env.pixels:
             arguments = {"size": images.image_size or 64, "fast_render": images.fast_render} | arguments
         elif images and images.image_size:
-            steps.append(functools.partial(_resized, images.image_size))
+            steps.append(functools.partial(_resized, images.image_size, env.read_as, env.frame_stack))
         return {"transforms": steps, "env_kwargs": arguments}
 
 
@@ -165,8 +202,19 @@ def settings_to_play(values: Mapping[str, object], most_envs: int = 1) -> Settin
         {name: values[name] for name in kind.described().keys() & values.keys() - {"preset"}}
     )
     count = min(most_envs, settings.run.num_envs)
-    return settings.changed(num_envs=count, workers=0, step_timeout=None, profile_workers=())
+    env_kwargs = _without_training_aids(settings.run.env.env_kwargs)
+    return settings.changed(
+        num_envs=count, env_kwargs=env_kwargs, workers=0, step_timeout=None, profile_workers=()
+    )
 
 
-def _resized(size: int, env: BatchedEnv) -> BatchedEnv:
-    return transforms.Resize(size)(env) if spaces.has_images(env.observation_space) else env
+def _without_training_aids(env_kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: False if name in _TRAINING_AIDS else value for name, value in env_kwargs.items()}
+
+
+def _resized(size: int, read_as: reading.ReadAs, frames: int, env: BatchedEnv) -> BatchedEnv:
+    space = env.observation_space
+    paths = reading.pictures(space, reading.decided(space, read_as, frames, only_bytes=True))
+    if "*" in read_as and paths:  # as in the runs that lack that setting
+        return transforms.Resize(size)(env)
+    return transforms.Resize(size, keys=[tree.name(path) for path in paths])(env) if paths else env

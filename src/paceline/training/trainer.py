@@ -1,6 +1,7 @@
 """The trainer: it takes a loop's rounds, and between them logs, evaluates, saves and stops."""
 
 import contextlib
+import json
 import logging
 import math
 import time
@@ -9,12 +10,15 @@ from typing import Any
 
 from torch import Tensor
 
+from paceline import reading
 from paceline.collect import streams
 from paceline.errors import ContractError, TrainingError, UsageError
+from paceline.nn import Normalizer
 from paceline.store import checkpoints, policy_file
 from paceline.store.metrics_file import METRICS
-from paceline.store.run_folder import RunFolder
+from paceline.store.run_folder import RunConfig, RunFolder
 from paceline.training.callback import Callback, LiveRun
+from paceline.training.changes import allowed_changes, scores_differ
 from paceline.training.evaluations import Evaluations
 from paceline.training.job import Job
 from paceline.training.protocols import Learner, Loop, Round
@@ -58,8 +62,10 @@ class Trainer:
             raise UsageError(
                 f"The run is at step {self.step:,} already. steps is the total, so it must be above that."
             )
+        self._notes: list[str] = resumed.get("notes", [])
+        self._scores_differ = False
         if resumed:
-            self._saver.restore(resumed, envs=self.step < self._run.steps)
+            self._restore(resumed)
         for name, value in resumed.get("env_attributes", {}).items():
             self.live.set_attr(name, value)
         self._saved_step, self._saved_at = self.step, time.monotonic()
@@ -105,7 +111,9 @@ class Trainer:
                 self._stop.be_patient()
                 self.save()
         if self._stop.received:
-            log.warning("Stopped at step %s. To go on: paceline resume %s", f"{self.step:,}", self.live.path)
+            log.warning(
+                "Stopped at step %s. To go on: paceline resume %s", f"{self.step:,}", self._folder.named
+            )
             self._stop.obey()
 
         if self._profiler and self.updates:
@@ -115,15 +123,34 @@ class Trainer:
 
     def save(self, whole: bool = True) -> None:
         """Write a checkpoint: of everything, or of the policy alone. Weights that are not finite raise."""
-        if not all(parameter.isfinite().all() for parameter in self._learner.policy.parameters()):
-            raise self._diverged("The policy's weights are not finite")
-        if self.step == self._saved_step and checkpoints.folder_of(self._folder.path, self.step).exists():
+        self._require_finite_policy()
+        folder = checkpoints.folder_of(self._folder.path, self.step)
+        if folder.exists() and (self.step == self._saved_step or not whole):
             return
+        # Where there are evaluations, only they give scores.
+        score = self._score if whole and not self._evaluations else None
         with self._writing():
             if whole:
                 self._note_backend()
-            self._saver.write(self.step, self._score, self._state() if whole else None)
+            self._saver.write(self.step, score, self._state() if whole else None)
         self._saved_step, self._saved_at = self.step, time.monotonic()
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        now = {**self._config, "env": self._folder.env_name}
+        # Version 0.1.0 kept no settings there, so an edit of config.yaml cannot be told. Its rates count.
+        before = (
+            json.loads(state["settings"])
+            if "settings" in state
+            else {"env": RunConfig.of_run(self._folder.path).env}
+        )
+        changes = allowed_changes(before, now, self._job.settings.changeable())
+        keeps_rates = "settings" in state and not any(name.endswith("lr") for name in changes)
+        self._saver.restore(state, envs=self.step < self._run.steps, rates=keeps_rates)
+        self._notes += [f"Up to step {self.step:,}, {name} was {old}." for name, (old, _) in changes.items()]
+        if scores_differ(changes):
+            log.warning("Scores from here on measure something else, so the best checkpoint is chosen anew.")
+            self._scores_differ, self._score = True, None
+            state["log"]["recent"] = []
 
     def _take_rounds(self) -> None:
         if self._resumed:
@@ -148,18 +175,24 @@ class Trainer:
         run, path, job = self._run, self._folder.path, self._job
         with contextlib.ExitStack() as stack:
             with self._writing():
-                config = self._folder.write_config(self._config)
-                for later in checkpoints.saved(path):
-                    if int(later.name) > self.step:
-                        checkpoints.remove(later)
-                self._log = MetricsLog(path / METRICS, self._resumed.get("log"))
+                config = self._folder.write_config(self._config, self._notes)
+                for checkpoint in checkpoints.saved(path):
+                    if int(checkpoint.name) > self.step:
+                        checkpoints.remove(checkpoint)
+                    elif self._scores_differ:
+                        checkpoints.set_score(checkpoint, None)
+                self._log = MetricsLog(path / METRICS, self.step, self._resumed.get("log"))
                 stack.callback(self._log.close)
                 self._dashboards = open_dashboards(path, config, self.step, stack)
             self._profiler = None
             if run.profiling.profile:
                 self._profiler = Profiler(run.profiling, path / "profile", job.phases, self._loop.collector)
                 stack.push(self._profiler.close)
-            self._progress = Progress(self._folder.title, run.steps, quiet, self.step, job.backends[0])
+            notes = [
+                reading.summary(job.observation_space, run.env.read_as),
+                f"Update backend: {job.backends[0] or 'eager'}",
+            ]
+            self._progress = Progress(self._folder.title, run.steps, quiet, self.step, notes)
             stack.callback(self._progress.close)
             yield
 
@@ -169,6 +202,8 @@ class Trainer:
             "counts": (self.step, self.updates, self._samples, self._score),
             "agent": {"metrics": {name: x for name, x in numbers(self._metrics).items() if x is not None}},
             "log": self._log.state(),
+            "settings": json.dumps({**self._config, "env": self._folder.env_name}, default=str),
+            "notes": self._notes,
             "env_attributes": self.live.env_attributes,
         }
 
@@ -177,7 +212,7 @@ class Trainer:
         backend = self._job.backends[0]
         if backend != self._config["compile_backend"]:
             self._config = {**self._config, "compile": backend is not None, "compile_backend": backend}
-            self._folder.write_config(self._config)
+            self._folder.write_config(self._config, self._notes)
 
     def _evaluate(self, due: bool, last: bool) -> dict[str, float]:
         if not self._evaluations:
@@ -185,10 +220,20 @@ class Trainer:
             return {}
         with self._job.phase("evaluate"):
             if due:
+                self._require_finite_policy()
                 self._evaluations.request(self.step)
-            evaluated = self._evaluations.take(wait=last)
-        self._score = evaluated.get("eval_return", self._score)
-        return evaluated
+            try:
+                evaluated = self._evaluations.take(wait=last)
+            except Exception:  # this is between rounds, so everything can be kept
+                self.save()
+                raise
+        if not evaluated:
+            return {}
+        self._score = evaluated.score
+        with self._writing():
+            self._saver.keep_if_best(evaluated)
+        delay = {"eval_step": evaluated.step} if self._evaluations.is_delayed else {}
+        return {"eval_return": evaluated.score, **delay}
 
     def _write_line(self, metrics: dict[str, Tensor | float]) -> None:
         if collector := self._loop.collector:
@@ -210,10 +255,17 @@ class Trainer:
             terms = [name for name, x in numbers(self._metrics).items() if x is None and name != "loss"]
             raise self._diverged(f"The loss is {loss}" + (f" (see {', '.join(terms)})" if terms else ""))
 
+    def _require_finite_policy(self) -> None:
+        policy = self._learner.policy
+        statistics = [module.var for module in policy.modules() if isinstance(module, Normalizer)]
+        if not all(tensor.isfinite().all() for tensor in (*policy.parameters(), *statistics)):
+            raise self._diverged("The policy's weights are not finite")
+
     def _diverged(self, what: str) -> TrainingError:
         return TrainingError(
             f"{what} at step {self.step:,}, update {self.updates:,}. The last good checkpoint, of step "
-            f"{self._saved_step:,}, is kept in {self._folder.path}. Try a lower learning rate."
+            f"{self._saved_step:,}, is kept in {self._folder.path}. "
+            "Try a lower learning rate, with `paceline resume --lr`."
         )
 
     @contextlib.contextmanager

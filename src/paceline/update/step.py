@@ -23,9 +23,16 @@ Metrics = dict[str, Tensor]
 Apply = Callable[[int, Tensor | None], None]
 """Takes the step of the optimiser with this number, unless the tensor is given and false."""
 
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+
 READS_A_VALUE = (
     "The loss reads a tensor's value in Python (an `if`, `.item()` or a boolean index), so it "
     "cannot be one graph. Use torch.where, or pass compile=False."
+)
+
+TRAINS_NOTHING = (
+    "The optimiser has none of the parameters that the loss uses, so it would train nothing. "
+    "They must be part of the loss module."
 )
 
 
@@ -85,6 +92,8 @@ class Step:
         with torch.enable_grad():
             value, metrics = self.forward(batch, options, self.scale)
             value.backward()
+        if all(p.grad is None for own in self.parameters() for p in own):
+            raise UsageError(TRAINS_NOTHING)
         return metrics | self.finish_eagerly(tau)
 
     def forward(self, batch: Batch, options: Options, scale: Tensor | None) -> tuple[Tensor, Metrics]:
@@ -139,7 +148,12 @@ class Step:
 def batches_of(data: Batch, rows: Tensor) -> Iterator[Batch]:
     """One for each line of `rows`. What is not a tensor is passed on whole."""
     for line in rows:
-        yield tree.map_leaves(lambda x: x.index_select(0, line) if isinstance(x, Tensor) else x, data)  # noqa: B023
+        yield tree.map_leaves(lambda x: rows_of(x, line) if isinstance(x, Tensor) else x, data)  # noqa: B023
+
+
+def rows_of(tensor: Tensor, line: Tensor) -> Tensor:
+    # index_select is the faster, but does not take the wider unsigned dtypes.
+    return tensor[line] if tensor.dtype in _WIDE_UNSIGNED else tensor.index_select(0, line)
 
 
 def _joint_norm(norms: Sequence[Tensor]) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from paceline.update import compat
 from paceline.update.capture import CapturedStep
+from paceline.update.step import rows_of
 from paceline.update.traced import Function, by_rule
 
 
@@ -39,7 +40,7 @@ class _Graph:
         if rows is None:
             return self.function(*held, *batch)
         for line in rows:
-            results = self.function(*held, *(leaf.index_select(0, line) for leaf in batch))
+            results = self.function(*held, *(rows_of(leaf, line) for leaf in batch))
         return results
 
 

@@ -16,7 +16,7 @@ from paceline import tree
 from paceline.errors import UsageError
 from paceline.nn.stand_ins import slots_of, standing_in
 from paceline.update.held import Held, Trained
-from paceline.update.step import Batch, Metrics, Options, Step, Untraceable
+from paceline.update.step import Batch, Metrics, Options, Step, Untraceable, rows_of
 
 _MOST_GRAPHS = 64
 
@@ -102,7 +102,7 @@ class TracedStep:
 
         if found is None or not found[0].fits(tensors):
             results = _Results()
-            examples = batch if rows is None else [leaf.index_select(0, rows[0]) for leaf in batch]
+            examples = batch if rows is None else [rows_of(leaf, rows[0]) for leaf in batch]
             found = self._backend.build(functools.partial(function, results), tensors, examples), results
             if held.refresh() != assumed and self._backend.runs_for_real:
                 raise Untraceable(

@@ -10,9 +10,19 @@ from torch.optim import Optimizer
 
 from paceline import tree
 from paceline.errors import PacelineError, UsageError
+from paceline.threads import one_thread_at_a_time
 from paceline.update import compat
 from paceline.update.native.backend import NativeBackend
-from paceline.update.step import Batch, Metrics, Options, Step, Untraceable, batches_of, targets_of
+from paceline.update.step import (
+    TRAINS_NOTHING,
+    Batch,
+    Metrics,
+    Options,
+    Step,
+    Untraceable,
+    batches_of,
+    targets_of,
+)
 from paceline.update.torch_backend import CompileError, TorchBackend, missing_compiler
 from paceline.update.traced import Inference, TracedStep
 
@@ -63,10 +73,11 @@ class Update:
             raise UsageError(f"max_grad_norm must be positive, or None, not {max_grad_norm}.")
         if autocast not in (None, torch.bfloat16, torch.float16):
             raise UsageError(f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast!r}.")
-        self.loss, self.tau = loss, tau
+        self.loss, self.tau = loss, _checked_tau(tau)
         self.optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
         moved = [one for module, target in targets for one in targets_of(module, target)]
         self._step = Step(loss, self.optimizers, moved, max_grad_norm, autocast)
+        _check_wiring(self._step, bool(targets))
         device = self._step.device
         if cuda_graph and not is_cuda(device):
             raise UsageError(f"cuda_graph needs a CUDA device, but the parameters are on {device}.")
@@ -96,15 +107,17 @@ class Update:
     def max_grad_norm(self, value: float | None) -> None:
         self._step.max_grad_norm = value
 
+    @one_thread_at_a_time
     def __call__(self, batch: Mapping[str, Any], *, tau: float | None = None, **options: Any) -> Metrics:
         """Take one step. Returns the loss's metrics, `loss`, and `grad_norm` if clipping, as tensors.
 
         `tau` applies to this step alone, and `options` go to the loss. Each choice gets a graph of its own.
         """
-        tau = self.tau if tau is None else tau
+        tau = self.tau if tau is None else _checked_tau(tau)
         run = self._prepared(batch, None, tau, options)
         return run() if run else self._step.take(batch, tau, options)
 
+    @one_thread_at_a_time
     def over(
         self, data: Mapping[str, Any], rows: Tensor, *, tau: float | None = None, **options: Any
     ) -> Metrics:
@@ -113,7 +126,7 @@ class Update:
         It returns the last step's metrics, and equals calling the update on each of those batches in turn.
         Natively, it is much quicker than that.
         """
-        tau, rows = self.tau if tau is None else tau, _checked_rows(data, rows)
+        tau, rows = self.tau if tau is None else _checked_tau(tau), _checked_rows(data, rows)
         if self._traced and self._traced.is_whole and (run := self._prepared(data, rows, tau, options)):
             return run()
         for batch in batches_of(data, rows):
@@ -133,11 +146,11 @@ class Update:
 
     def move_targets(self, tau: float = 1.0) -> None:
         """Move the targets without taking a step. By default, make them copies."""
-        self._step.move_targets(tau)
+        self._step.move_targets(_checked_tau(tau))
 
     def warm_up(self, batch: Mapping[str, Any], *, tau: float | None = None, **options: Any) -> None:
         """Compile for calls like this one. No weight, optimiser state or random stream changes."""
-        self._prepared(batch, None, self.tau if tau is None else tau, options)
+        self._prepared(batch, None, self.tau if tau is None else _checked_tau(tau), options)
 
     def state_dict(self) -> dict[str, Any]:
         """Of the loss, with all its modules and targets; of the optimisers; and float16's loss scale."""
@@ -189,6 +202,20 @@ class Update:
 
 def is_cuda(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def _checked_tau(tau: float) -> float:
+    if not 0 <= tau <= 1:
+        raise UsageError(f"tau is the share of the way that targets move, from 0 to 1, not {tau}.")
+    return tau
+
+
+def _check_wiring(step: Step, has_targets: bool) -> None:
+    own = set(step.loss.parameters()) if isinstance(step.loss, nn.Module) else set()
+    if own and all(own.isdisjoint(parameters) for parameters in step.parameters()):
+        raise UsageError(TRAINS_NOTHING)
+    if not has_targets and isinstance(pairs := getattr(step.loss, "targets", None), list) and pairs:
+        log.warning("The loss has target networks that this Update will not move. Pass targets=loss.targets.")
 
 
 def _checked_rows(data: Batch, rows: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from paceline.errors import UsageError
+
 Layout = Sequence[tuple[tuple[int, ...], Any]]
 
 descriptors_in_message: contextvars.ContextVar[list[int]] = contextvars.ContextVar("descriptors")
@@ -57,6 +59,10 @@ class ProcessLock:
     """Excludes threads and processes. The kernel releases it if its holder dies."""
 
     def __init__(self, file: SharedMemory | None = None) -> None:
+        if not hasattr(os, "lockf"):
+            raise UsageError(
+                "Sharing memory between processes needs Linux or macOS. Use one process, or WSL."
+            )
         # A file of its own: closing any descriptor of a locked file, as unmapping does, drops the lock.
         self._file, self._threads = file or SharedMemory(), threading.Lock()
 

@@ -12,6 +12,7 @@ from paceline.settings import BufferSettings, CollectSettings, ImageSettings, Se
 
 @dataclass(frozen=True)
 class WorldSettings(Settings):
+    CHANGEABLE = ("lam", "free_nats", "video", "compile_mode", "compile_losses")
     UPDATES_TO_REPAY_COMPILING = 2000
 
     collect: CollectSettings = group(rollout_steps=16)
@@ -20,7 +21,7 @@ class WorldSettings(Settings):
     train_ratio: float = setting(64, "steps replayed for each step collected", above=0)
     batch_size: int = setting(16, "sequences per update", least=1)
     sequence_length: int = setting(16, "observations in each", least=2)
-    horizon: int = setting(10, "steps to imagine from each of those", least=2)
+    horizon: int = setting(10, "steps to imagine from each of those", least=2, most=1000)
     gamma: float = setting(0.99, "the discount", least=0, most=1)
     lam: float = setting(0.95, "the lambda of imagined returns", least=0, most=1)
     normalize_obs: bool = setting(True, "standardise observations other than images by running statistics")
@@ -32,18 +33,20 @@ class WorldSettings(Settings):
     reward_weight: float = setting(1.0, "the weight of predicting rewards", least=0)
     continue_weight: float = setting(1.0, "the weight of predicting that an episode goes on", least=0)
     free_nats: float = setting(1.0, "the KL divergence that costs nothing", least=0)
-    memory_size: int = setting(128, "units of the recurrent state", least=1)
-    latents: int = setting(16, "stochastic variables in the state", least=1)
-    rssm_units: int = setting(64, "the width of the layers around those", least=1)
-    units: int = setting(64, "the width of all other dense layers", least=1)
-    encoder_layers: int = setting(2, "hidden layers that encode, and that decode, a vector", least=1)
-    reward_layers: int = setting(1, "hidden layers of the reward and continue heads", least=0)
-    actor_layers: int = setting(2, "hidden layers of the actor", least=0)
-    value_layers: int = setting(2, "hidden layers of the critic", least=0)
+    memory_size: int = setting(128, "units of the recurrent state", least=1, most=2**15)
+    latents: int = setting(16, "stochastic variables in the state", least=1, most=2**15)
+    rssm_units: int = setting(64, "the width of the layers around those", least=1, most=2**15)
+    units: int = setting(64, "the width of all other dense layers", least=1, most=2**15)
+    encoder_layers: int = setting(
+        2, "hidden layers that encode, and that decode, a vector", least=1, most=1000
+    )
+    reward_layers: int = setting(1, "hidden layers of the reward and continue heads", least=0, most=1000)
+    actor_layers: int = setting(2, "hidden layers of the actor", least=0, most=1000)
+    value_layers: int = setting(2, "hidden layers of the critic", least=0, most=1000)
     convolutions: Literal["strided", "v1", "v3"] = setting(
         "strided", "for images: strided (cheap), or a paper's, v1 or v3"
     )
-    depth: int = setting(8, "their channels, which later layers multiply", least=1)
+    depth: int = setting(8, "their channels, which later layers multiply", least=1, most=2**15)
     video: bool = setting(True, "with images, keep dreams.gif: real frames, reconstructed and imagined")
     compile_mode: Literal["default", "max-autotune"] = setting(
         "default", "Inductor's: default or max-autotune"

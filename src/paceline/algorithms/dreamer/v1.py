@@ -40,7 +40,7 @@ _PAPER = {
     "free_nats": 3.0,
     "vector_weight": 1.0,
     "reward_weight": 1.0,
-    "continue_weight": 0.0,
+    "continue_weight": 10.0,
     "image_weight": 1.0,
     "lr": 6e-4,
     "actor_lr": 8e-5,
@@ -54,6 +54,7 @@ _PAPER = {
 class DreamerSettings(WorldSettings):
     """Dreamer."""
 
+    CHANGEABLE = ("lr", "actor_lr", "value_lr", "max_grad_norm")
     PRESETS: ClassVar = {"paper": _PAPER}
 
     run: RunSettings = group(

@@ -60,6 +60,7 @@ _SLOW_VALUE_RATE, _SPREAD_RATE = 0.02, 0.01
 class DreamerV3Settings(WorldSettings):
     """DreamerV3."""
 
+    CHANGEABLE = ("lr", "entropy_coef")
     PRESETS: ClassVar = {
         name: _PAPER
         | {
@@ -84,9 +85,9 @@ class DreamerV3Settings(WorldSettings):
     )
     vector_weight: float = 5.0
     latents: int = 8
-    classes: int = setting(16, "the values that each stochastic variable can take", least=2)
-    blocks: int = setting(4, "the blocks that the recurrent state is split into", least=1)
-    bins: int = setting(63, "an odd number of bins for rewards and values", least=3)
+    classes: int = setting(16, "the values that each stochastic variable can take", least=2, most=2**15)
+    blocks: int = setting(4, "the blocks that the recurrent state is split into", least=1, most=2**15)
+    bins: int = setting(63, "an odd number of bins for rewards and values", least=3, most=2**15)
     reach: float = setting(6.0, "the outermost bins, in symlog", above=0, most=80)
     lr: float = setting(1e-3, "the learning rate", least=0)
     lr_warmup: int = setting(100, "updates over which it rises from 0", least=0)

@@ -19,7 +19,9 @@ _SIZES = ("actor_layers", "memory_size", "latents", "rssm_units")
 
 def latent_policy(settings: WorldSettings, job: Job, **form: Any) -> LatentPolicy:
     sizes = {name: getattr(settings, name) for name in _SENSES + _SIZES}
-    return LatentPolicy(job.observation_space, job.action_space, **sizes, **form)
+    return LatentPolicy(
+        job.observation_space, job.action_space, read_as=settings.run.env.read_as, **sizes, **form
+    )
 
 
 class WorldModel(nn.Module):

@@ -26,3 +26,11 @@ def make_atari(
     options = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP, **options}
     env = VectorAdapter(gymnasium.make_vec(env_id, num_envs, reward_clipping=False, **options), info_keys)
     return ClipReward()(env) if reward_clipping else env
+
+
+def standard_id(spec: Any) -> str | None:
+    """The `ALE/` id of the game that a Gymnasium spec is for, if it is for one."""
+    if not str(spec.entry_point).startswith("ale_py."):
+        return None
+    alike = (other for other in gymnasium.registry.values() if other.namespace == "ALE")
+    return next((other.id for other in alike if other.kwargs["game"] == spec.kwargs["game"]), None)

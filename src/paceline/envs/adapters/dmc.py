@@ -3,6 +3,7 @@
 import ctypes.util
 import logging
 import os
+import platform
 import weakref
 from pathlib import Path
 from typing import Any
@@ -128,7 +129,7 @@ def _is_not_about_the_suites_models(record: logging.LogRecord) -> bool:
 
 
 def _headless_backend() -> str:
-    if os.uname().sysname != "Linux":
+    if platform.system() != "Linux":
         return "glfw"
     if os.environ.get("PYOPENGL_PLATFORM") in ("egl", "osmesa"):
         return os.environ["PYOPENGL_PLATFORM"]

@@ -9,6 +9,7 @@ import numpy as np
 from paceline import tree
 from paceline.envs.base import BatchedEnv, InfoKeys
 from paceline.envs.convert import info_writer
+from paceline.envs.transforms import ClipReward
 from paceline.errors import UsageError, import_extra, nearest
 from paceline.tree import Tree
 
@@ -72,8 +73,14 @@ def is_atari(task: str) -> bool:
     return type(import_extra("envpool", "envpool").make_spec(task)).__name__.startswith("Atari")
 
 
-def make_pool(task: str, num_envs: int, info_keys: InfoKeys, **options: Any) -> PoolAdapter:
+def make_pool(task: str, num_envs: int, info_keys: InfoKeys, **options: Any) -> BatchedEnv:
+    """An Atari game gets the protocol that it has under `ALE/`."""
     envpool = import_extra("envpool", "envpool")
+    if is_atari(task):
+        options = {"repeat_action_probability": 0.25, "reward_clipping": True} | options
+        # EnvPool's own clipping would reach the score.
+        options["reward_clipping"] |= options.pop("reward_clip", False)
+    clips = options.pop("reward_clipping", False)
 
     def remake(**seeding: Any) -> Any:
         with warnings.catch_warnings():
@@ -82,7 +89,8 @@ def make_pool(task: str, num_envs: int, info_keys: InfoKeys, **options: Any) -> 
             _ = pool.observation_space, pool.action_space  # built when first read
         return pool
 
-    return PoolAdapter(remake(), info_keys, remake)
+    env = PoolAdapter(remake(), info_keys, remake)
+    return ClipReward()(env) if clips else env
 
 
 def _scatter(targets: Tree, rows: Any, values: Tree) -> None:

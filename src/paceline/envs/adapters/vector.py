@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from paceline import tree
 from paceline.envs import arrays
 from paceline.envs.base import BatchedEnv, InfoKeys
-from paceline.envs.convert import Mismatch, info_writer, writer
+from paceline.envs.convert import Mismatch, fit, info_writer, writer
 from paceline.errors import EnvDataError, UsageError
 from paceline.tree import Tree
 
@@ -128,7 +128,10 @@ def _for_gymnasium(action: np.ndarray) -> Any:
 
 
 def _put_rows(own: np.ndarray, new: Any, mask: np.ndarray) -> None:
-    arrays.put(own, np.fromiter(new, object) if own.dtype == object else np.asarray(new, own.dtype), mask)
+    is_objects = own.dtype == object
+    arrays.put(
+        own, np.fromiter(new, object) if is_objects else fit(new, own.shape, own.dtype, ("obs",)), mask
+    )
 
 
 def _final_obs(info: dict[str, Any], index: int) -> Any:

@@ -65,6 +65,15 @@ class Transform(BatchedEnv):
     def episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
         return self.env.episode_streams(verb, streams)
 
+    def layers(self) -> list[Any]:
+        return self.env.layers()
+
+    def layer_names(self) -> list[str]:
+        return self.env.layer_names()
+
+    def _look_for_outliers(self, squares: float) -> None:
+        self._outliers.look((), squares, 0, self.resets_and_steps)  # the env inside has said it
+
     def _close(self) -> None:
         self.env.close()
 

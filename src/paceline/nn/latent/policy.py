@@ -27,9 +27,8 @@ class LatentPolicy(nn.Module):
         self.observation_space, self.action_space = observation_space, action_space
         self.options, self.noise = {"v3": v3, "noise": noise, **sizes}, noise
         self.masked = spaces.uses_action_mask(observation_space, action_space)
-        senses = (
-            sizes[name] for name in ("normalize_obs", "units", "encoder_layers", "convolutions", "depth")
-        )
+        names = ("normalize_obs", "units", "encoder_layers", "convolutions", "depth", "read_as")
+        senses: list[Any] = [sizes.get(name) for name in names]
         self.encoder = Encoder(observation_space, v3, *senses)
         state = sizes["memory_size"] + sizes["latents"] * (sizes["classes"] if v3 else 1)
         self.actor = Actor(

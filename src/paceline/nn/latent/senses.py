@@ -8,11 +8,11 @@ from gymnasium import Space
 from gymnasium.spaces import Tuple
 from torch import Tensor, nn
 
-from paceline import spaces, tree
-from paceline.errors import UsageError
+from paceline import reading, spaces, tree
+from paceline.errors import UsageError, require_shape
 from paceline.nn.encoder import ObservationEncoder
 from paceline.nn.latent.layers import Dense, RMSNorm, initialized, symlog
-from paceline.nn.networks import widened
+from paceline.nn.networks import ranges_for, widened
 from paceline.tree import Tree
 
 Convolutions = Literal["strided", "v1", "v3"]
@@ -33,19 +33,23 @@ class Encoder(nn.Module):
         layers: int,
         convolutions: Convolutions,
         depth: int,
+        read_as: reading.ReadAs | None = None,
     ) -> None:
         super().__init__()
+        reading.require_numbers(space)
         leaves = dict(tree.items(spaces.unpack(space)))
-        self.images = {path: leaf.shape for path, leaf in leaves.items() if spaces.is_image(leaf)}
+        self.images = {path: leaves[path].shape for path in reading.pictures(space, read_as)}
+        self.grids = [path for path, kind in reading.kinds(space, read_as).items() if kind == reading.GRID]
+        self.ranges = nn.ModuleList(ranges_for(leaves[path]) for path in self.grids)
+        self.normalize = normalize
         self.others = [path for path in leaves if path not in self.images]
         self.v3, self.size, self.vector_size = v3, 0, 0
         self.planes: tuple[int, ...] = ()
         self.flatten: Any = None
         if self.others:
-            ObservationEncoder(
-                spaces.pack({tree.name(path): leaves[path] for path in self.others})
-            )  # or raises
-            self.flatten = ObservationEncoder(Tuple([leaves[path] for path in self.others]), normalize)
+            others = Tuple([leaves[path] for path in self.others])
+            vectors = dict.fromkeys(reading.decided(others, {}), reading.VECTOR)
+            self.flatten = ObservationEncoder(others, normalize, read_as=vectors)
             self.vector_size, self.size = self.flatten.size, units
             self.mlp = Dense(self.vector_size, units, layers, v3)
         if self.images:
@@ -58,6 +62,10 @@ class Encoder(nn.Module):
         """Add a batch of observations to the normaliser's statistics."""
         if self.others:
             self.flatten.update(tuple(tree.get(obs, path) for path in self.others))
+        for path, ranges in zip(self.grids, self.ranges, strict=True):
+            if self.normalize:
+                planes = self._planes(obs, path, ranges.low.device)  # type: ignore[arg-type]
+                ranges.update(planes.reshape(-1, *planes.shape[-3:]))  # type: ignore[operator]
 
     def prepare(self, obs: Tree, device: torch.device) -> dict[str, Tensor]:
         """What is encoded, and is to be reconstructed: `vector`, and `image` from -0.5 to 0.5."""
@@ -66,13 +74,11 @@ class Encoder(nn.Module):
             vector = self.flatten(tuple(tree.get(obs, path) for path in self.others))
             prepared["vector"] = symlog(vector) if self.v3 else vector
         if self.images:
-            parts = []
-            for path, shape in self.images.items():
-                image = torch.as_tensor(tree.get(obs, path), device=device)
-                leading = image.shape[: image.ndim - len(shape)]
-                image = image.movedim(-1, -3) if spaces.channels_last(shape) else image
-                parts.append(image.reshape(*leading, -1, *self.planes[1:]))
-            prepared["image"] = torch.cat(parts, -3) / 255 - 0.5
+            parts = {path: self._planes(obs, path, device) for path in self.images}
+            scaled = {path: ranges(parts[path]) for path, ranges in zip(self.grids, self.ranges, strict=True)}
+            prepared["image"] = (
+                torch.cat([scaled[p] if p in scaled else parts[p] / 255 for p in parts], -3) - 0.5
+            )
         return prepared
 
     def forward(self, prepared: dict[str, Tensor]) -> Tensor:
@@ -82,6 +88,13 @@ class Encoder(nn.Module):
             batch = image.reshape(-1, *self.planes).contiguous(memory_format=torch.channels_last)
             parts.append(widened(self.cnn(batch)).permute(0, 2, 3, 1).reshape(*image.shape[:-3], -1))
         return torch.cat(parts, -1)
+
+    def _planes(self, obs: Tree, path: tree.Path, device: torch.device) -> Tensor:
+        image, shape = torch.as_tensor(tree.get(obs, path), device=device), self.images[path]
+        require_shape(reading.key_of(path), image.shape, shape, leading=True)
+        leading = image.shape[: image.ndim - len(shape)]
+        image = image.movedim(-1, -3) if spaces.channels_last(shape) else image
+        return image.reshape(*leading, -1, *self.planes[1:])
 
 
 class Decoder(nn.Module):
@@ -108,7 +121,7 @@ class Decoder(nn.Module):
 
 
 def _joint_shape(shapes: list[tuple[int, ...]], convolutions: Convolutions) -> tuple[int, int, int]:
-    sizes = {shape[-3:-1] if spaces.channels_last(shape) else shape[-2:] for shape in shapes}
+    sizes = set(map(reading.sides_of, shapes))
     (height, width), step = min(sizes), {"strided": 8, "v3": 16, "v1": 64}[convolutions]
     if (
         len(sizes) > 1

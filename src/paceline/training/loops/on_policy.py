@@ -9,7 +9,7 @@ from paceline import tree
 from paceline.collect import Episodes
 from paceline.collect.columns import Rollout
 from paceline.errors import ContractError
-from paceline.nn import Normalizer
+from paceline.nn.normalizer import Normalizer, Ranges
 from paceline.settings import CollectSettings, Settings
 from paceline.training.batches import Batches, flattened, valid_rows
 from paceline.training.job import Job
@@ -34,7 +34,7 @@ class OnPolicyLoop:
 
     def rounds(self, step: int, updates: int) -> Iterator[Round]:
         learner = self._learner
-        normalizes = any(isinstance(module, Normalizer) for module in learner.policy.modules())
+        normalizes = any(isinstance(module, Normalizer | Ranges) for module in learner.policy.modules())
         while step < self._run.steps:
             with self._job.phase("collect"):
                 rollout, episodes = self._collect()

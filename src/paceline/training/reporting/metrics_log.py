@@ -14,18 +14,18 @@ from typing import Any
 from torch import Tensor
 
 from paceline.collect import Episodes
+from paceline.store.metrics_file import cut_after
 
 _RECENT_EPISODES = 20
 
 
 class MetricsLog:
-    """Given a `state`, the file goes back to how it was then: the later lines are about to come again."""
+    """The file goes back to how it was at `step`, when `state` was taken: later lines will come again."""
 
-    def __init__(self, path: Path, state: dict[str, Any] | None) -> None:
-        state = state or {"bytes": 0, "time": 0.0, "counts": {}, "recent": [], "unlogged": None}
+    def __init__(self, path: Path, step: int, state: dict[str, Any] | None) -> None:
+        cut_after(path, step if state else -1)
+        state = state or {"time": 0.0, "counts": {}, "recent": [], "unlogged": None}
         self._file = path.open("ab", buffering=0)
-        if self._file.tell() > state["bytes"]:
-            self._file.truncate(state["bytes"])
         self._recent = collections.deque(state["recent"], maxlen=_RECENT_EPISODES)
         self.recent_return = statistics.fmean(self._recent) if self._recent else None
         self._unlogged = [Episodes(*state["unlogged"])] if state["unlogged"] else []
@@ -70,7 +70,6 @@ class MetricsLog:
     def state(self) -> dict[str, Any]:
         os.fsync(self._file.fileno())
         return {
-            "bytes": os.fstat(self._file.fileno()).st_size,
             "time": time.monotonic() - self._started,
             "counts": dict(self._counts),
             "recent": list(self._recent),

@@ -5,17 +5,19 @@ import sys
 import time
 from typing import Any
 
+from paceline.errors import printable
+
 _SECONDS_BETWEEN_LINES = 30.0
 
 
 class Progress:
-    def __init__(self, title: str, total: int, quiet: bool, start: int, backend: str | None) -> None:
+    def __init__(self, title: str, total: int, quiet: bool, start: int, notes: list[str]) -> None:
         self._total, self._quiet, self._start = total, quiet, start
         self._started = self._printed_at = time.monotonic()
         self._printed_tenth = 10 * start // total
         self._bar: Any = None
         if not quiet:
-            print(f"Update backend: {backend or 'eager'}", file=sys.stderr)
+            print(*map(printable, notes), sep="\n", file=sys.stderr)
         if start and not quiet:
             print(f"Going on from step {start:,}.", file=sys.stderr)
         if not quiet and sys.stderr.isatty():
@@ -50,3 +52,16 @@ class Progress:
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
+
+
+class EvaluationProgress:
+    """Called with the episodes that have ended, it says so now and then."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._printed_at = total, time.monotonic()
+        print(f"Evaluating {total:,} episodes.", file=sys.stderr, flush=True)
+
+    def __call__(self, ended: int) -> None:
+        if time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES / 3:
+            print(f"{ended:,}/{self._total:,} episodes", file=sys.stderr, flush=True)
+            self._printed_at = time.monotonic()

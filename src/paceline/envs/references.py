@@ -1,0 +1,95 @@
+"""Code that is named as `path/to/file.py:name` or `package.module:name`."""
+
+import importlib
+import importlib.util
+import sys
+import sysconfig
+import zlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from paceline.errors import UsageError, nearest
+
+UNNAMED = "unnamed"
+
+
+def import_code(where: str) -> ModuleType:
+    """`path/to/file.py`, or `package.module`."""
+    return _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+
+
+def file_of(source: Any) -> Path | None:
+    """The file in `file.py:name`, or None for any other source."""
+    where = str(source).rpartition(":")[0] if isinstance(source, str | Path) else ""
+    return Path(where) if where.endswith(".py") else None
+
+
+def name_of(source: Any) -> str:
+    """What to call an env or a factory in a file, such that it can be found from anywhere if possible."""
+    if isinstance(source, str | Path):
+        file = file_of(source)
+        return f"{_existing(file)}:{str(source).rpartition(':')[2]}" if file else str(source)
+    module, name = getattr(source, "__module__", "__main__"), getattr(source, "__qualname__", "")
+    importable = name.isidentifier() and module != "__main__" and not module.startswith("_paceline_env_")
+    return f"{module}:{name}" if importable else UNNAMED
+
+
+def require_outside_stdlib(module: str, named: str) -> None:
+    """No env or network is there. But a config could call anything there, with arguments of its own."""
+    if module.partition(".")[0] in sys.stdlib_module_names:
+        raise UsageError(f"{named} is in Python's standard library, where no name of code may lead.")
+
+
+def _existing(path: Path) -> Path:
+    path = path.expanduser()
+    if not path.is_file():
+        siblings = [str(other) for other in path.parent.glob("*.py")]
+        raise UsageError(f"There is no file {path}.{nearest(str(path), siblings)}")
+    return path.resolve()
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import a file once per content, under a name that every process arrives at."""
+    path = _existing(path)
+    if path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve()) and "-packages" not in str(path):
+        require_outside_stdlib("builtins", str(path))
+    name = f"_paceline_env_{zlib.crc32(bytes(path) + path.read_bytes()):08x}"
+    if name not in sys.modules:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # so that it can import the files beside it
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException as error:
+            del sys.modules[name]
+            if isinstance(error, ImportError) and "relative import with no known parent" in str(error):
+                raise UsageError(
+                    f"A relative import failed in {path}, since it was loaded as a file. Name it as a "
+                    f"module, from the folder above its package: {path.parent.name}.{path.stem}:name"
+                ) from None
+            raise
+        cloudpickle.register_pickle_by_value(module)
+    return sys.modules[name]
+
+
+def _import_module(name: str) -> ModuleType:
+    require_outside_stdlib(name, name)
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)  # a console script, unlike `python`, does not look here
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise UsageError(f"There is no module {name!r}. For a file, write path/to/file.py:name.") from None
+    except (ValueError, TypeError):
+        if all(part.isidentifier() for part in name.split(".")):
+            raise
+        raise UsageError(
+            f"{name!r} is not a module's name. For a file, write path/to/file.py:name."
+        ) from None

@@ -1,0 +1,35 @@
+"""Which settings differ when a run is resumed, whether by a flag or by an edit of `config.yaml`."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import UsageError
+
+Changes = dict[str, tuple[Any, Any]]
+"""For each setting, its value before and after."""
+
+
+def allowed_changes(
+    before: Mapping[str, Any], after: Mapping[str, Any], may_change: Collection[str]
+) -> Changes:
+    """It raises if any other has changed."""
+    before, after = (json.loads(json.dumps(dict(values), default=str)) for values in (before, after))
+    changes = {name: (before[name], new) for name, new in after.items() if before.get(name, new) != new}
+    for name, (old, new) in changes.items():
+        if name not in may_change and name not in ("algorithm", "env"):
+            raise UsageError(
+                f"{name} cannot change in the middle of a run: it was {old}, and is now {new}. "
+                "Nothing was changed. Put it back, or start a new run."
+            )
+    return changes
+
+
+def scores_differ(changes: Changes) -> bool:
+    """Whether scores from now on measure something else. An env's file that has only moved does not count."""
+    old_env, new_env = (Path(name).name if ".py:" in name else name for name in changes.get("env", ("", "")))
+    starts_or_stops_evaluating = "eval_every" in changes and None in changes["eval_every"]
+    return (
+        old_env != new_env or starts_or_stops_evaluating or bool({"env_kwargs", "eval_episodes"} & {*changes})
+    )

@@ -1,0 +1,132 @@
+"""A score belongs to the weights, the env and the task that it was measured on."""
+
+import functools
+import json
+from pathlib import Path
+
+import gymnasium
+import pytest
+
+import paceline
+from paceline.store import checkpoints
+from runs import COMMON, OFF_POLICY, ON_POLICY, outcome
+from toys import Careless, Count, Faulty
+
+
+def train(algorithm, env, **settings):
+    return paceline.train(
+        algorithm, env, **COMMON | (ON_POLICY if algorithm == "a2c" else OFF_POLICY) | settings
+    )
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        ("dqn", {"steps": 3000, "eval_every": 700, "checkpoint_every": 450, "keep_checkpoints": 1}),
+        ("a2c", {"steps": 3000, "eval_every": 128, "checkpoint_every": 1024, "lr": 0.03}),
+        ("dqn", {"steps": 2000, "eval_every": 300, "background": True, "workers": 1}),
+    ],
+)
+def test_best_is_the_very_weights_that_earned_the_best_score(algorithm, settings):
+    train(algorithm, "CartPole-v1", out="a", eval_episodes=3, **settings)
+    lines = [line for line in outcome("a")["lines"] if "eval_return" in line]
+    record = max(reversed(lines), key=lambda line: line["eval_return"])
+    assert int(checkpoints.best(Path("a")).name) == record.get("eval_step", record["step"])
+    assert sum(paceline.evaluate_run("a", 3, checkpoint="best")) / 3 == pytest.approx(record["eval_return"])
+    assert checkpoints.was_whole(checkpoints.saved(Path("a"))[-1])
+
+
+def test_scores_of_different_envs_are_never_compared(caplog):
+    Path("rich.py").write_text(
+        "import toys\ndef long(): return toys.Count(9)\ndef short(): return toys.Count(2)"
+    )
+    train("a2c", "rich.py:long", out="a", eval_every=128)
+    Path("moved").mkdir()
+    Path("rich.py").rename("moved/rich.py")
+    paceline.resume("a", 768, env="moved/rich.py:long", quiet=True)
+    assert "anew" not in caplog.text
+    paceline.resume("a", 1024, env="moved/rich.py:short", quiet=True)
+    assert checkpoints.score_of(checkpoints.best(Path("a"))) == 2 and "chosen anew" in caplog.text
+
+
+class Lives(Count):
+    def __init__(self, episodic_life=False):
+        super().__init__(2 if episodic_life else 6)
+
+
+def test_a_training_aid_does_not_reach_the_score():
+    result = train("a2c", Lives, env_kwargs={"episodic_life": True}, eval_every=320, eval_episodes=4, out="a")
+    last = outcome("a")["lines"][-1]
+    assert (last["episode_return"], last["eval_return"], result.mean_return) == (2, 6, 6)
+    assert paceline.evaluate_run("a", 1, env=Lives) == [6]
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "ours", "workers"),
+    [("NormalizeObservation", "normalize_obs", 0), ("NormalizeReward", "normalize_reward", 1)],
+)
+def test_a_wrapper_with_running_state_is_named_with_our_own_setting(wrapper, ours, workers, caplog):
+    def wrapped():
+        return getattr(gymnasium.wrappers, wrapper)(Count())
+
+    train("a2c", wrapped, steps=64, workers=workers, frame_stack=2)
+    assert wrapper in caplog.text and ours in caplog.text
+    vector = gymnasium.wrappers.vector.NormalizeReward(gymnasium.vector.SyncVectorEnv([wrapped]))
+    assert len([note for note in paceline.check_env(vector, 10).notes if "wrapped in" in note]) == 2 - workers
+
+
+@pytest.mark.parametrize(
+    "given", [lambda env: env, lambda env: lambda: env, lambda env: lambda: gymnasium.Wrapper(env)]
+)
+def test_an_only_simulator_is_evaluated_at_the_end(given, caplog):
+    result = train("a2c", given(Count(50)), num_envs=1, eval_every=32, out="a")
+    lines = outcome("a")["lines"]
+    assert {line["episode_length"] for line in lines if line["episodes"]} == {50}
+    assert "at the end alone" in caplog.text and result.returns == [50]
+
+
+@pytest.mark.parametrize("algorithm", ["a2c", "dqn"])
+def test_watching_a_run_never_changes_it(algorithm):
+    train(algorithm, Careless, out="a")
+    train(algorithm, Careless, out="b", eval_every=50, log_every=7, checkpoint_every=33)
+    assert outcome("a")["weights"] == outcome("b")["weights"]
+
+
+class Counting(Count):
+    steps = 0
+
+    def step(self, action):
+        Counting.steps += 1
+        return super().step(action)
+
+
+def test_many_training_envs_do_not_multiply_the_evaluation(capsys):
+    settings = {"num_envs": 640, "rollout_steps": 1, "steps": 640, "eval_episodes": 10, "quiet": False}
+    train("a2c", functools.partial(Counting, 200), **settings)
+    assert Counting.steps == 640 + 10 * 200 and "Evaluating 10 episodes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "settings"),
+    [
+        ("hang", paceline.WorkerTimeoutError, {"workers": 2}),
+        ("kill", paceline.WorkerError, {"collector": "sync", "workers": 1}),
+    ],
+)
+def test_an_evaluation_env_is_guarded_as_a_training_env_is(fault, error, settings):
+    """Only an evaluation gets as far as the fault."""
+    with pytest.raises(error):
+        train(
+            "a2c",
+            functools.partial(Faulty, fault),
+            rollout_steps=1,
+            eval_every=8,
+            step_timeout=1,
+            out="a",
+            **settings,
+        )
+    last = checkpoints.saved(Path("a"))[-1]
+    assert (
+        int(last.name) == 8
+        and "state.safetensors" in json.loads((last / "manifest.json").read_text())["files"]
+    )
