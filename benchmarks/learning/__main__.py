@@ -24,14 +24,11 @@ def main():
         runs.mixed_dataset()
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(runs.run, jobs))
-    for title, tasks, write in (
-        ("model-free", MODEL_FREE, page.write_model_free),
-        ("Dreamer", DREAMER, page.write_dreamer),
-    ):
-        if needed := missing(tasks):
-            print(f"{len(needed)} more runs are needed before the {title} table can be written.")
-        else:
-            write(tasks)
+    page.write_model_free(MODEL_FREE)
+    if not missing(DREAMER):
+        page.write_dreamer(DREAMER)
+    if needed := missing(MODEL_FREE + DREAMER):
+        print(f"{len(needed)} more runs are needed for all of the tables and curves.")
 
 
 if __name__ == "__main__":

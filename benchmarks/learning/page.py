@@ -18,11 +18,13 @@ _HEAD = ["algorithm", "env", "steps", "evaluation", "each seed", "late training"
 
 
 def write_model_free(tasks):
-    rows = [
-        [*_cells(task), f"the data: {_shown(runs.mixed_dataset()[1])}" if task.is_offline else task.published]
-        for task in tasks
-    ]
+    """A task that has not been run here keeps its row. The curves are drawn only if all have."""
+    text = PAGE.read_text().partition("<!-- model-free -->")[2].partition("<!-- end -->")[0]
+    before = {tuple(row[:2]): row for row in (line[2:-2].split(" | ") for line in text.splitlines())}
+    rows = [_model_free_row(task) if runs.is_done(task) else before[tuple(_names(task))] for task in tasks]
     fill(PAGE, "model-free", table([*_HEAD, "to compare"], rows))
+    if not all(map(runs.is_done, tasks)):
+        return
     panels = list(dict.fromkeys(task.panel or task.env for task in tasks))
     figure, axes = _figure(panels, 4)
     for task in tasks:
@@ -46,6 +48,15 @@ def write_dreamer(tasks):
     _save(figure, "results-dreamer.png")
     strips = [_dream(task) for task in tasks if task.settings.get("pixels")]
     imageio.v3.imwrite(PAGE.with_name("results-dreams.png"), np.concatenate(strips))
+
+
+def _model_free_row(task):
+    data = task.is_offline and f"the data: {_shown(runs.mixed_dataset()[1])}"
+    return [*_cells(task), data or task.published]
+
+
+def _names(task):
+    return [task.algorithm + f" ({task.variant})" * bool(task.variant), task.env.rpartition(":")[2]]
 
 
 def _first_run(task):
@@ -78,8 +89,7 @@ def _cells(task, repeat=1):
     scores = [statistics.fmean(result["returns"]) for result in results]
     late = [value for result in results for step, value in result["curve"] if step > 0.9 * task.steps]
     return [
-        task.algorithm + f" ({task.variant})" * bool(task.variant),
-        task.env.rpartition(":")[2],
+        *_names(task),
         f"{repeat * task.steps:,}",
         f"**{_shown(statistics.fmean(scores))}**",
         ", ".join(map(_shown, scores)),

@@ -17,6 +17,10 @@ KEPT = ROOT / "runs/learning"
 sys.path.append(str(ROOT / "tests"))
 
 
+def is_done(task):
+    return all(kept(task, seed).exists() for seed in task.seeds)
+
+
 def mixed_dataset():
     """20,000 steps of Pendulum: 30% from a SAC agent that is exploring, and 70% random."""
     folder, note = KEPT / "mixed", KEPT / "mixed.json"

@@ -8,7 +8,7 @@ STEERING = Box(-1, 1, (1,))
 
 
 class Task(gymnasium.Env):
-    """A subclass has `begin`, `observe`, `expert`, and `act`, which returns the reward and whether it is over."""
+    """A subclass has `begin`, `observe`, `expert`, and `act`, which gives the reward and any end."""
 
     length = 50
 
@@ -40,7 +40,7 @@ class Task(gymnasium.Env):
 class Offers(Task):
     """Immediate and noisy: each of five offers pays a linear function of the context."""
 
-    action_space, noise, pay = Discrete(5), 1.0, 1.0
+    action_space, noise, pay = Discrete(5), 5.0, 1.0
     weights = np.random.default_rng(1).normal(size=(5, 6)) / 2.5
 
     def begin(self):

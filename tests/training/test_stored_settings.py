@@ -40,6 +40,8 @@ def test_the_settings_are_as_they_were(algorithm, case):
     expected.pop("compile_backend", None)  # chosen with `compile`, and stored in each run's own config
     if (algorithm, case.partition(" ")[0]) == ("dreamer", "paper"):
         expected["continue_weight"] = 10.0  # with none, termination was ignored
+    if algorithm == "dqn" and expected["n_step"] == 5:
+        expected["n_step"] = 2  # a better default for new runs
 
     preset, env = case.split(" on ")
     given = {"preset": preset}

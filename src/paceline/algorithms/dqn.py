@@ -106,7 +106,7 @@ class DQNSettings(Settings):
     collect: CollectSettings = group(rollout_steps=32)
     replay: ReplaySettings = group(
         updates_per_step=0.25,
-        n_step=5,
+        n_step=2,
         warmup_steps=setting(10_000, "random steps before learning starts: a tenth of the run", least=0),
         warmup_hold=5,  # actions that change at every step cancel out, and may never find a sparse reward
     )
