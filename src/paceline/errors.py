@@ -46,6 +46,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" for the known word closest to `word`, or "" if none is close."""
     bare = {name.lower().lstrip("-"): name for name in known}  # all flags have their dashes in common
     matches = difflib.get_close_matches(word.lower().lstrip("-"), bare, n=1, cutoff=_CLOSE)
+    matches = matches or [name for name in bare if sorted(name) == sorted(word.lower().lstrip("-"))]
     return f" Did you mean {bare[matches[0]]}?" if matches else ""
 
 

@@ -181,4 +181,4 @@ def test_with_no_ray_or_no_cluster_the_error_says_what_to_do(monkeypatch):
         ]:
             with pytest.raises(paceline.UsageError, match=message):
                 paceline.train("ppo", Count, collector="ray", ray_address=address)
-    assert not list(Path("runs").iterdir())
+    assert not Path("runs").exists()

@@ -60,7 +60,7 @@ def test_habits_from_old_gym_are_named():
 
     for env in (Unseeded(), gymnasium.wrappers.TimeLimit(Unseeded(), 5)):
         assert "Define it as reset(self, *, seed=None, options=None)" in paceline.check_env(env).problems[0]
-    assert paceline.check_env(Unpaid).problems == ["reward holds nan or None; it must be finite."]
+    assert paceline.check_env(Unpaid).problems == ["reward is None, but its space holds float32 numbers."]
 
 
 def test_a_relative_import_leads_to_the_modules_name():

@@ -240,9 +240,9 @@ def test_so_is_a_policy_file_that_claims_more_than_it_holds(old, new):
         paceline.load_policy("b")
 
 
-@pytest.mark.parametrize("name", ["builtins:open", "io:open", "mine:open", f"{os.__file__}:open"])
+@pytest.mark.parametrize("name", ["builtins:open", "io:open", "passing_on:open", f"{os.__file__}:open"])
 def test_a_stored_name_never_reaches_the_standard_library(name, capsys):
-    Path("mine.py").write_text("from io import open")
+    Path("passing_on.py").write_text("from io import open")
     train("ppo", steps=64)
     edit("a/config.yaml", "env: CartPole-v1", f"env: {name}")
     edit("a/config.yaml", "env_kwargs: {}", "env_kwargs: {file: made, mode: w}")

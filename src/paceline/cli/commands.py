@@ -86,20 +86,21 @@ def resume(arguments: list[str]) -> None:
         "ray_address": "ADDRESS",
         "env": "ENV",
         "encoder": "FILE:NAME",
+        "loss": "FILE:NAME",
         "algorithm": "FILE:NAME",
     }
     for name, shown in own.items():
         parser.add_argument(f"--{name.replace('_', '-')}", metavar=shown, help="default: the run's")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
-    parser.explain_unknown = lambda name: (
-        " That cannot change in the middle of a run." if _algorithms_with(name) else ""
-    )
     settings = _changeable_settings(arguments) if parser.has_other_flags(arguments) else {}
     parser.add_settings({name: one for name, one in settings.items() if name not in (*own, "steps")})
+    reason = " That cannot change in the middle of a run." if settings else " No run folder is named."
+    parser.explain_unknown = lambda name: reason if _algorithms_with(name) else ""
     values = parser.read(arguments)
 
     _import_algorithms()
-    _report(paceline.resume(**_with_several(values, settings)))
+    given = {name: value for name, value in values.items() if value is not None}
+    _report(paceline.resume(**_with_several(given, settings)))
 
 
 def _changeable_settings(arguments: list[str]) -> dict[str, Any]:

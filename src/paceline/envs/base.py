@@ -267,9 +267,7 @@ class BatchedEnv:
         for name, array in self._floats(*names) if self._watched else ():
             if not np.isfinite(array).all():
                 index = tuple(np.argwhere(~np.isfinite(array))[0])
-                # NumPy stores a reward of None as NaN.
-                found = "nan or None" if name == "reward" and np.isnan(array[index]) else array[index]
-                raise self._bad_data(index[0], f"{name} holds {found}; it must be finite")
+                raise self._bad_data(index[0], f"{name} holds {array[index]}; it must be finite")
 
     def _look_for_outliers(self, squares: float) -> None:
         floats = self._floats("next_obs", "reward")

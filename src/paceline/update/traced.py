@@ -16,7 +16,7 @@ from paceline import tree
 from paceline.errors import UsageError
 from paceline.nn.stand_ins import slots_of, standing_in
 from paceline.update.held import Held, Trained
-from paceline.update.step import Batch, Metrics, Options, Step, Untraceable, rows_of
+from paceline.update.step import TRAINS_NOTHING, Batch, Metrics, Options, Step, Untraceable, rows_of
 
 _MOST_GRAPHS = 64
 
@@ -154,6 +154,9 @@ class TracedStep:
             for item, gradient in zip(trained, gradients, strict=True)
             if gradient is not None
         ]
+
+        if not used:
+            raise UsageError(TRAINS_NOTHING)
 
         def apply(optimizer: int, finite: Tensor | None) -> None:
             for item, gradient in used:
