@@ -125,6 +125,6 @@ def _named(space: Space, read_as: ReadAs) -> dict[Path, str]:
         if kind != VECTOR and (
             len(shape) < 2 or min(sides_of(shape)) < (_SMALLEST_SIDE if kind == IMAGE else 2)
         ):
-            raise UsageError(f"{key} has shape {list(shape)}, which is too small for that. Use vector.")
+            raise UsageError(f"{key} has shape {list(shape)}, too small for the {kind} that read_as says.")
         found[path] = kind
     return found

@@ -9,11 +9,11 @@ from gymnasium.spaces import Box, Dict
 
 import paceline
 from backends import TorchCount
-from toys import Echo, Faulty, Masked, Nested, Reach
+from toys import Assorted, Echo, Faulty, Masked, Reach
 
 
 @pytest.mark.parametrize(
-    "source", ["CartPole-v1", "native/Pendulum-v1", "dmc/cartpole-balance", Masked, Nested]
+    "source", ["CartPole-v1", "native/Pendulum-v1", "dmc/cartpole-balance", Masked, Assorted]
 )
 def test_a_sound_env_passes(source):
     report = paceline.check_env(source, steps=50)
@@ -63,12 +63,11 @@ def test_habits_from_old_gym_are_named():
     assert paceline.check_env(Unpaid).problems == ["reward is None, but its space holds float32 numbers."]
 
 
-def test_a_relative_import_leads_to_the_modules_name():
+def test_a_file_with_a_relative_import_is_taken_as_part_of_its_package():
     Path("own_package").mkdir()
     Path("own_package/base.py").write_text("from toys import Reach")
     Path("own_package/world.py").write_text("from .base import Reach")
-    with pytest.raises(paceline.UsageError, match=r"relative import.*own_package\.world:name"):
-        paceline.check_env("own_package/world.py:Reach")
+    assert paceline.check_env("own_package/world.py:Reach", 10).problems == []
     assert paceline.check_env("own_package.world:Reach", 10).problems == []
 
 

@@ -198,7 +198,7 @@ def test_a_storage_of_tensors_gives_what_one_of_arrays_does(monkeypatch):
     )
     rollouts, batches = [collector.collect() for _ in range(9)], []
     for device in (None, torch.device("cpu")):
-        monkeypatch.setattr(paceline.TensorStorage, "_device", lambda _, device=device: device)
+        monkeypatch.setattr(paceline.TensorStorage, "tensor_device", lambda _, device=device: device)
         buffer = paceline.ReplayBuffer(30, sampler=paceline.SliceSampler(4, True), n_step=2, frame_stack=2)
         for rollout in rollouts:
             buffer.add_rollout(rollout)

@@ -14,7 +14,7 @@ import outsiders
 import paceline
 from paceline.algorithms import sac
 from paceline.cli import main
-from runs import COMMON, OFF_POLICY, ON_POLICY, PQN, outcome
+from runs import COMMON, DREAMER, OFF_POLICY, ON_POLICY, PQN, outcome
 
 SOURCE = Path(paceline.__file__).parent
 SMALL = ["--warmup-steps", "100", "--batch-size", "8", "--hidden", "8", "--quiet", "--eval-episodes", "1"]
@@ -63,7 +63,7 @@ def test_a_copy_of_the_sac_file_is_sac_until_a_term_is_changed(capsys, monkeypat
     main(["record", str(run), "--steps", "10", "--out", "./data", "--sample"])
     labels = paceline.plot([run]).axes[0].get_legend_handles_labels()[1]
     assert labels == ["my_sac.py:sac"]
-    with pytest.raises(paceline.UsageError, match=r"Say where it is now, as in: --algorithm my_sac\.py:sac"):
+    with pytest.raises(paceline.UsageError, match=r"say where it is now, as in: --algorithm my_sac\.py:sac"):
         paceline.resume(run, 220)
     main(["resume", str(run), "--steps", "220", "--algorithm", "moved.py:sac", "--quiet"])
     assert config_of(run)["algorithm"].endswith("moved.py:sac")
@@ -120,6 +120,27 @@ def test_a_built_in_algorithm_takes_another_loss():
         paceline.resume("a", loss=Doubled, gamma=0.1)
 
 
+class Weighted(paceline.SACLoss):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.extra = torch.nn.Parameter(torch.ones(()))
+
+
+def test_parameters_that_nothing_trains_are_named(caplog):
+    paceline.train("sac", "Pendulum-v1", loss=Weighted, steps=1, **COMMON)
+    assert "parameters of Weighted, so they are not trained: extra." in caplog.text
+    with pytest.raises(paceline.UsageError, match="Subclass TD3Loss"):
+        paceline.train("td3", "Pendulum-v1", loss=Weighted)
+
+
+@pytest.mark.parametrize("name", ["copied_a/v3.py:dreamer_v3", "copied_b:dreamer_v3"])
+def test_a_copy_of_the_dreamer_folder_resumes_from_anywhere(name):
+    shutil.copytree(SOURCE / "algorithms/dreamer", name[:8], ignore=shutil.ignore_patterns("__pycache__"))
+    run = paceline.train(name, "CartPole-v1", compile=False, **COMMON | DREAMER | {"steps": 40}).path
+    stored = config_of(run)["algorithm"]
+    assert Path(stored).is_absolute() and paceline.resume(run, 48, quiet=True).steps == 48
+
+
 def test_a_policy_in_memory_is_exported_and_left_as_it_is():
     env = paceline.make_env("Pendulum-v1")
     policy = paceline.nn.StochasticPolicy(env.observation_space, env.action_space, layer_norm=True)
@@ -171,6 +192,7 @@ def test_a_config_that_names_too_little(text, message, capsys):
         ("return batches.feed", "batches.feed", r"learn must return a dict of metrics, not None"),
         ("    collect: CollectSettings = group(rollout_steps=8)\n", "", r"Add `collect: CollectSettings"),
         ("    tau: float", "    lr: float = 1.0\n    tau: float", r"two settings called lr"),
+        ('{"actor_loss": actor_loss,', '{"time": actor_loss,', r"'time' is one that the run logs itself"),
         ("@dataclass(frozen=True)\n", "", r"needs the decorator"),
     ],
 )
@@ -184,6 +206,7 @@ def test_a_broken_file_is_named_with_what_it_lacks(old, new, message):
     ("old", "new", "part"),
     [
         ("new_critics(2)", "new_critics(3)", "update"),
+        ("loss.critics, loss.trunk, loss.log_alpha", "loss.log_alpha, loss.trunk, loss.critics", "update"),
         ('"squashed")\n        loss', '"squashed", hidden=(9,))\n        loss', "policy"),
         ("self.update}", 'self.update, "more": nn.Linear(1, 1)}', "more"),
     ],

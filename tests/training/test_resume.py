@@ -60,6 +60,7 @@ def test_every_learner_resumes_as_if_unbroken_and_exports_its_policy(name, caplo
     train_until(0.55, name, "b")
     assert paceline.resume("b", quiet=True).returns == unbroken.returns
     assert outcome("b") == outcome("a") and "fresh" not in caplog.text
+    assert "No optimiser" not in caplog.text
 
     policy = unbroken.policy
     paceline.export("b", "p.pt2", policy=outsiders.Linear if "outsiders" in RUNS[name][0] else None)

@@ -50,6 +50,15 @@ def trained(loss, change=lambda update: None, steps=6, **options):
     return metrics, loss.state_dict(), update.optimizers[0].state_dict()["state"], torch.get_rng_state()
 
 
+@pytest.mark.parametrize("options", [{}, {"backend": "native"}])
+def test_once_every_parameter_is_replaced_the_optimiser_is_said_to_train_nothing(options):
+    def assign(update):
+        update.loss.load_state_dict(copy.deepcopy(update.loss.state_dict()), assign=True)
+
+    with pytest.raises(paceline.UsageError, match="must be part of the loss module"):
+        trained(Loss(mlp(nn.Tanh()), lambda self, y, batch: y.square().mean()), assign, **options)
+
+
 def assert_as_eager(loss, *change):
     assert_close(trained(loss, *change, backend="native"), trained(loss, *change), atol=1e-5, rtol=1e-4)
 
@@ -173,9 +182,6 @@ def share_one_block(update):
 
 CHANGES = {
     "load": load_the_state,
-    "assign": lambda update: update.loss.load_state_dict(
-        copy.deepcopy(update.loss.state_dict()), assign=True
-    ),
     "data": lambda update: setattr(update.loss.network[0].weight, "data", torch.randn(32, 6)),
     "same address": lambda update: setattr(
         weight := update.loss.network[0].weight, "data", weight.data.view(6, 32).T

@@ -108,14 +108,14 @@ def _changeable_settings(arguments: list[str]) -> dict[str, Any]:
     if not (runs := [Path(word) for word in arguments if Path(word, "config.yaml").expanduser().is_file()]):
         return {}
     _import_algorithms()
-    from paceline.experiments.launch import algorithm_of
+    from paceline.experiments.launch import algorithm_of, stored_settings
     from paceline.experiments.lookup import Found
     from paceline.store.run_folder import RunConfig
 
     config = RunConfig.of_run(runs[0].expanduser())
     found = Found.of(_value_of("--algorithm", arguments) or algorithm_of(config))
     with found.blamed():
-        settings = found.algorithm.settings.read(config.values)
+        settings = stored_settings(found.algorithm.settings, config)
     values, changeable = settings.flat(), settings.changeable()
     return {
         name: dataclasses.replace(one, default=values[name])

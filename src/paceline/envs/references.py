@@ -60,7 +60,7 @@ def _import_file(path: Path) -> ModuleType:
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # so that it can import the files beside it
-        spec = importlib.util.spec_from_file_location(name, path)
+        spec = importlib.util.spec_from_file_location(name, path, submodule_search_locations=None)
         assert spec and spec.loader
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
@@ -68,13 +68,23 @@ def _import_file(path: Path) -> ModuleType:
         except BaseException as error:
             del sys.modules[name]
             if isinstance(error, ImportError) and "relative import with no known parent" in str(error):
-                raise UsageError(
-                    f"A relative import failed in {path}, since it was loaded as a file. Name it as a "
-                    f"module, from the folder above its package: {path.parent.name}.{path.stem}:name"
-                ) from None
+                return _import_from_package(path)
             raise
         cloudpickle.register_pickle_by_value(module)
     return sys.modules[name]
+
+
+def _import_from_package(path: Path) -> ModuleType:
+    """For a file with relative imports."""
+    top = path.parent
+    while (top.parent / "__init__.py").exists():
+        top = top.parent
+    if str(top.parent) not in sys.path:
+        sys.path.append(str(top.parent))
+    name = ".".join(path.relative_to(top.parent).with_suffix("").parts).removesuffix(".__init__")
+    if Path((module := _import_module(name)).__file__ or "").resolve() != path:
+        raise UsageError(f"{path} is part of {top.name}, but so is {module.__file__}. Rename its folder.")
+    return module
 
 
 def _import_module(name: str) -> ModuleType:

@@ -154,6 +154,8 @@ def adapt(env: Any, info_keys: InfoKeys) -> BatchedEnv:
 def load(reference: str) -> Any:
     """The object that `path/to/file.py:name` or `package.module:name` refers to."""
     where, _, name = reference.rpartition(":")
+    if not where:
+        raise UsageError(f"Name both the file and what is in it, as file.py:name, not {reference!r}.")
     module = import_code(where)
     if hasattr(module, name):
         if not callable(found := getattr(module, name)):

@@ -129,7 +129,7 @@ def resume(
     named = {"steps": steps, "device": device, "ray_address": ray_address, "encoder": encoder}
     changes = settings | {name: value for name, value in named.items() if value is not None}
     with found.blamed():
-        chosen = _stored_settings(found.algorithm.settings, config, changes)
+        chosen = _settings_to_resume(found.algorithm.settings, config, changes)
         with contextlib.closing(RunFolder(path, found.name, env_name, exists=True)) as folder:
             return _run(found, source, chosen, True, lambda: folder, quiet, callback)
 
@@ -145,6 +145,14 @@ def algorithm_of(config: RunConfig | None) -> str:
         )
     config.before_importing("algorithm", None)
     return config.algorithm
+
+
+def stored_settings(kind: type[Settings], config: RunConfig) -> Settings:
+    kind.described()  # whatever is wrong with the class is not the file's fault
+    try:
+        return kind.read(config.values)
+    except UsageError as error:
+        raise UsageError(f"{config.path}: {error}") from None
 
 
 def _run(
@@ -247,9 +255,9 @@ def _before_importing_code(kind: type[Settings], config: RunConfig, given: dict[
             config.before_importing(name, given.get(name))
 
 
-def _stored_settings(kind: type[Settings], config: RunConfig, changes: dict[str, Any]) -> Settings:
+def _settings_to_resume(kind: type[Settings], config: RunConfig, changes: dict[str, Any]) -> Settings:
     _before_importing_code(kind, config, changes)
-    stored = kind.read(config.values)
+    stored = stored_settings(kind, config)
     settings = kind.read(_with_changes(config.values, changes))
     allowed_changes(stored.flat(), settings.flat(), stored.changeable())
     settings = settings.changed(device=pick_device(settings.run.device))

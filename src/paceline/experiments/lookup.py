@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 from gymnasium import Space
@@ -17,6 +18,8 @@ from paceline.envs import references, sources
 from paceline.errors import ContractError, UsageError, nearest
 from paceline.settings import Settings
 from paceline.training.algorithm import Algorithm
+
+_PASSED_ON = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +38,8 @@ class Found:
             return cls(text.lower(), ALGORITHMS[text.lower()])
         if ":" in text or text.endswith(".py"):
             algorithm = _imported(text)
-            return cls(references.name_of(text), algorithm)
+            where, _, name = text.rpartition(":")
+            return cls(_reference(references.import_code(where), name), algorithm)
         raise UsageError(
             f"Unknown algorithm {given!r:.80}.{nearest(text, ALGORITHMS)} "
             f"Available: {', '.join(ALGORITHMS)}; or your own Algorithm, as file.py:name."
@@ -92,14 +96,16 @@ def _require_stand_in(name: str, given: Any, default: type) -> None:
     by_position = [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
     by_name = {one.name: None for one in parameters if one.kind is one.KEYWORD_ONLY}
     needed = [one.name for one in parameters if one.default is one.empty]
-    signature = inspect.signature(given)
+    # A class that only passes its arguments on takes those of its base.
+    signatures = [inspect.signature(one) for one in getattr(given, "__mro__", [given])[:-1] or [given]]
+    explicit = (one for one in signatures if any(x.kind not in _PASSED_ON for x in one.parameters.values()))
     try:
-        signature.bind(*by_position, **by_name)
+        next(explicit, signatures[0]).bind(*by_position, **by_name)
     except TypeError as error:
         raise UsageError(
             f"The {name} must take the arguments of {default.__name__}, ({', '.join(needed)}, ...), but "
             f"{getattr(given, '__name__', given)} does not: {error}. "
-            "A subclass can pass on *args and **kwargs."
+            f"Subclass {default.__name__}, and pass on *args and **kwargs."
         ) from None
 
 
@@ -146,5 +152,12 @@ def _name_of(algorithm: Algorithm) -> str:
             continue
         for name, value in vars(module).items():
             if value is algorithm:
-                return f"{module.__name__ if module.__package__ else module.__file__}:{name}"
+                return _reference(module, name)
     return references.UNNAMED
+
+
+def _reference(module: ModuleType, name: str) -> str:
+    """By its file, unless it is installed: a module beside the user is found only from there."""
+    file = Path(module.__file__ or "").resolve()
+    is_installed = any(part.endswith("-packages") for part in file.parts) or not file.is_file()
+    return f"{module.__name__ if is_installed or module.__name__.startswith('paceline.') else file}:{name}"

@@ -163,6 +163,8 @@ def _chosen(run: Path, name: str) -> Path:
     }
     if name not in among:
         raise UsageError(f"{run} has no checkpoint {name!r}, only {', '.join(among)}.")
+    if name == "best" and not checkpoints.best(run):
+        checkpoints.log.warning("No checkpoint of %s has a score, so the latest stands in for the best.", run)
     if not (found := checkpoints.newest_intact(among[name], [checkpoints.POLICY])):
         raise UsageError(f"The {name} checkpoint of {run} is damaged.")
     return found

@@ -77,8 +77,8 @@ class RunConfig:
         stored = getattr(self, name) if name in ("algorithm", "env") else self.values.get(name)
         if given is None and (file := references.file_of(stored)) and not file.expanduser().is_file():
             raise UsageError(
-                f"The {name} of {self.path.parent} came from {file}, which is not there. "
-                f"Say where it is now, as in: --{name} {file.name}:{str(stored).rpartition(':')[2]}"
+                f"The {name} of {self.path} came from {file}, which is not there. Correct that line, "
+                f"or say where it is now, as in: --{name} {file.name}:{str(stored).rpartition(':')[2]}"
             )
         if given is None and ":" in str(stored):
             _say_once(f"Importing {stored}, the {name} that {self.path.absolute()} names.")

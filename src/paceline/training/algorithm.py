@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +14,11 @@ from paceline.settings import Settings
 from paceline.store import state_file
 from paceline.training.job import Job
 from paceline.training.protocols import Learner, Loop, Stateful, require_members
+from paceline.update.update import Update
+
+log = logging.getLogger("paceline")
+
+_MOST_NAMED = 4
 
 S = TypeVar("S", bound=Settings)
 
@@ -57,12 +63,26 @@ class Algorithm(Generic[S]):
         greedy = policy.to(settings.run.device).deterministic()  # type: ignore[operator]
         if not (isinstance(greedy, nn.Module) and {*greedy.parameters()} <= {*policy.parameters()}):
             raise ContractError("The policy's deterministic() must return a module that shares its weights.")
+        _warn_of_untrained(job.updates)
         return learner
 
     def build_loop(self, settings: S, job: Job, learner: Learner) -> Loop:
         loop = self.loop(settings, job, learner)
         require_members(loop, Loop, "The loop")
         return loop
+
+
+def _warn_of_untrained(updates: list[Update]) -> None:
+    groups = [group for update in updates for own in update.optimizers for group in own.param_groups]
+    trained = {parameter for group in groups for parameter in group["params"]}
+    for loss in (update.loss for update in updates):
+        if left := [name for name, x in loss.named_parameters() if x.requires_grad and x not in trained]:
+            log.warning(
+                "No optimiser has these parameters of %s, so they are not trained: %s. If that is meant, "
+                "call requires_grad_(False) on them.",
+                type(loss).__name__,
+                ", ".join(left[:_MOST_NAMED]) + ", ..." * (len(left) > _MOST_NAMED),
+            )
 
 
 def _too_large(shape: list[int]) -> str:

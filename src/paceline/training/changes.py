@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from paceline.envs import references
 from paceline.errors import UsageError
 
 Changes = dict[str, tuple[Any, Any]]
@@ -28,8 +29,8 @@ def allowed_changes(
 
 def scores_differ(changes: Changes) -> bool:
     """Whether scores from now on measure something else. An env's file that has only moved does not count."""
-    old_env, new_env = (Path(name).name if ".py:" in name else name for name in changes.get("env", ("", "")))
-    starts_or_stops_evaluating = "eval_every" in changes and None in changes["eval_every"]
-    return (
-        old_env != new_env or starts_or_stops_evaluating or bool({"env_kwargs", "eval_episodes"} & {*changes})
-    )
+    old, new = changes.get("env", ("", ""))
+    file = references.file_of(old)
+    has_moved = file and not file.exists() and Path(old).name == Path(new).name
+    starts_or_stops_evaluating = None in changes.get("eval_every", ())
+    return (old != new and not has_moved) or starts_or_stops_evaluating or "env_kwargs" in changes

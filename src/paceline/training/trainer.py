@@ -147,7 +147,7 @@ class Trainer:
         keeps_rates = "settings" in state and not any(name.endswith("lr") for name in changes)
         self._saver.restore(state, envs=self.step < self._run.steps, rates=keeps_rates)
         self._notes += [f"Up to step {self.step:,}, {name} was {old}." for name, (old, _) in changes.items()]
-        if scores_differ(changes):
+        if scores_differ(changes) and self.step < self._run.steps:
             log.warning("Scores from here on measure something else, so the best checkpoint is chosen anew.")
             self._scores_differ, self._score = True, None
             state["log"]["recent"] = []

@@ -107,6 +107,8 @@ class Step:
                 "A loss must return (scalar, metrics): a tensor of one element and a dict of tensors."
             )
         value, metrics = result
+        if not value.requires_grad:
+            raise UsageError("The loss's scalar has no gradient. Is it detached, or made under no_grad?")
         metrics = {name: torch.as_tensor(x).detach() for name, x in {**metrics, "loss": value}.items()}
         return value if scale is None else value * scale[0], metrics
 

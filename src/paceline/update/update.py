@@ -155,15 +155,24 @@ class Update:
     def state_dict(self) -> dict[str, Any]:
         """Of the loss, with all its modules and targets; of the optimisers; and float16's loss scale."""
         optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
-        return {"loss": self.loss.state_dict(), "optimizers": optimizers, "loss_scale": self._step.scale}
+        state = {"loss": self.loss.state_dict(), "optimizers": optimizers, "loss_scale": self._step.scale}
+        return state | {"trained": self._trained_names()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Put back what `state_dict` gave."""
         self.loss.load_state_dict(state["loss"])
+        # torch gives an optimiser's state to its parameters by position, and checks nothing.
+        is_in_order = state.get("trained") in (None, self._trained_names())
+        if not (is_in_order and all(map(_has_shapes_of, state["optimizers"], self._step.parameters()))):
+            raise UsageError("The optimiser's state is for other parameters, or for these in another order.")
         for optimizer, own in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(own)
         if self._step.scale is not None:
             self._step.scale.copy_(state["loss_scale"])
+
+    def _trained_names(self) -> list[str]:
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.loss.named_parameters()}
+        return [names.get(parameter, "") for own in self._step.parameters() for parameter in own]
 
     def _follow_backends(self) -> None:
         self._backend = backend = self.backends[0]
@@ -208,6 +217,15 @@ def _checked_tau(tau: float) -> float:
     if not 0 <= tau <= 1:
         raise UsageError(f"tau is the share of the way that targets move, from 0 to 1, not {tau}.")
     return tau
+
+
+def _has_shapes_of(optimizer_state: Mapping[str, Any], parameters: list[Tensor]) -> bool:
+    return all(
+        state[name].shape == parameters[place].shape
+        for place, state in optimizer_state["state"].items()
+        for name in state.keys() & {"exp_avg", "exp_avg_sq", "square_avg"}
+        if place < len(parameters)
+    )
 
 
 def _check_wiring(step: Step, has_targets: bool) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from paceline.collect import Episodes
+from paceline.errors import ContractError
 from paceline.store.metrics_file import cut_after
 
 _RECENT_EPISODES = 20
@@ -57,7 +58,9 @@ class MetricsLog:
             line |= numbers(
                 {"episode_return": episodes.returns.mean(), "episode_length": episodes.lengths.mean()}
             )
-        line |= numbers(metrics)
+        if taken := line.keys() & (own := numbers(metrics)):
+            raise ContractError(f"The metric {min(taken)!r} is one that the run logs itself. Rename yours.")
+        line |= own
         self._file.write(json.dumps(line).encode() + b"\n")
         self._unlogged, self._logged_at, self._counts, self._seconds = (
             [],
