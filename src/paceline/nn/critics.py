@@ -16,6 +16,8 @@ class Critics(nn.Module):
     `MLP`'s.
     """
 
+    layer_norm = False  # for those that 0.1.0 pickled
+
     def __init__(
         self,
         inputs: int,
@@ -29,7 +31,8 @@ class Critics(nn.Module):
         self.count, self.activation = count, activation_named(activation)()
         sizes = itertools.pairwise([inputs, *hidden, outputs])
         self.layers = nn.ModuleList(_StackedLinear(count, *pair) for pair in sizes)
-        self.norms = nn.ModuleList(_StackedNorm(count, width) for width in hidden) if layer_norm else None
+        self.layer_norm = layer_norm
+        self.norms = nn.ModuleList(_StackedNorm(count, width) for width in hidden if layer_norm)
 
     def forward(
         self, features: Tensor, action: Tensor | None = None, members: Tensor | None = None
@@ -42,7 +45,7 @@ class Critics(nn.Module):
         *hidden, last = self.layers
         for index, layer in enumerate(hidden):
             x = layer(x, members)
-            x = self.activation(x if self.norms is None else self.norms[index](x, members))
+            x = self.activation(self.norms[index](x, members) if self.layer_norm else x)
         x = last(x, members)
         return x.view(len(x), *joined.shape[:-1], -1)
 

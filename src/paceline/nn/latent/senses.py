@@ -1,6 +1,7 @@
 """From observations to an embedding, and from a state back to observations."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -23,6 +24,8 @@ class Encoder(nn.Module):
 
     `convolutions` are `"v1"` or `"v3"`, the papers', or `"strided"`, three layers that cost far less.
     """
+
+    grids: Sequence[tree.Path] = ()  # for one that 0.1.0 pickled
 
     def __init__(
         self,
@@ -62,10 +65,11 @@ class Encoder(nn.Module):
         """Add a batch of observations to the normaliser's statistics."""
         if self.others:
             self.flatten.update(tuple(tree.get(obs, path) for path in self.others))
-        for path, ranges in zip(self.grids, self.ranges, strict=True):
+        for place, path in enumerate(self.grids):
             if self.normalize:
-                planes = self._planes(obs, path, ranges.low.device)  # type: ignore[arg-type]
-                ranges.update(planes.reshape(-1, *planes.shape[-3:]))  # type: ignore[operator]
+                ranges: Any = self.ranges[place]
+                planes = self._planes(obs, path, ranges.low.device)
+                ranges.update(planes.reshape(-1, *planes.shape[-3:]))
 
     def prepare(self, obs: Tree, device: torch.device) -> dict[str, Tensor]:
         """What is encoded, and is to be reconstructed: `vector`, and `image` from -0.5 to 0.5."""
@@ -75,7 +79,7 @@ class Encoder(nn.Module):
             prepared["vector"] = symlog(vector) if self.v3 else vector
         if self.images:
             parts = {path: self._planes(obs, path, device) for path in self.images}
-            scaled = {path: ranges(parts[path]) for path, ranges in zip(self.grids, self.ranges, strict=True)}
+            scaled = {path: self.ranges[place](parts[path]) for place, path in enumerate(self.grids)}
             prepared["image"] = (
                 torch.cat([scaled[p] if p in scaled else parts[p] / 255 for p in parts], -3) - 0.5
             )
