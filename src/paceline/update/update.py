@@ -1,6 +1,7 @@
 """`Update`: a gradient step, on whichever backend."""
 
 import logging
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -156,13 +157,13 @@ class Update:
         """Of the loss, with all its modules and targets; of the optimisers; and float16's loss scale."""
         optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
         state = {"loss": self.loss.state_dict(), "optimizers": optimizers, "loss_scale": self._step.scale}
-        return state | {"trained": self._trained_names()}
+        return state | {"trained": self._order_of_trained()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Put back what `state_dict` gave."""
         self.loss.load_state_dict(state["loss"])
         # torch gives an optimiser's state to its parameters by position, and checks nothing.
-        is_in_order = state.get("trained") in (None, self._trained_names())
+        is_in_order = state.get("trained") in (None, self._order_of_trained())
         if not (is_in_order and all(map(_has_shapes_of, state["optimizers"], self._step.parameters()))):
             raise UsageError("The optimiser's state is for other parameters, or for these in another order.")
         for optimizer, own in zip(self.optimizers, state["optimizers"], strict=True):
@@ -170,9 +171,10 @@ class Update:
         if self._step.scale is not None:
             self._step.scale.copy_(state["loss_scale"])
 
-    def _trained_names(self) -> list[str]:
+    def _order_of_trained(self) -> int:
+        """A checksum of their names."""
         names: dict[Tensor, str] = {parameter: name for name, parameter in self.loss.named_parameters()}
-        return [names.get(parameter, "") for own in self._step.parameters() for parameter in own]
+        return zlib.crc32(" ".join(names.get(x, "") for own in self._step.parameters() for x in own).encode())
 
     def _follow_backends(self) -> None:
         self._backend = backend = self.backends[0]
