@@ -23,7 +23,7 @@ def assemble(bench, name, env, **given):
     algorithm = ALGORITHMS[name]
     task = bench.enter_context(Task(env, algorithm.settings.read({"device": "cpu", "threads": 1, **given})))
     task.settings = settings = resolved(task.settings, task.env.observation_space)
-    job = Job(task)
+    job = Job.of(task)
     learner = algorithm.build_learner(settings, job)
     return Assembled(name, job, learner, algorithm.build_loop(settings, job, learner))
 

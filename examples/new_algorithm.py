@@ -12,7 +12,7 @@ from torch import nn
 import paceline
 from paceline.nn import RewardNormalizer
 from paceline.settings import CollectSettings, NetSettings, RunSettings, Settings, group, setting
-from paceline.training import Adam, LinearRates, OnPolicyLoop, minibatches
+from paceline.training import LearningRates, OnPolicyLoop, minibatches
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class PQN:
         self.settings, net = settings, settings.net
         self.policy = job.policy(net, head="epsilon_greedy")
         loss = PQNLoss(self.policy)
-        adam = Adam(([loss], net.lr))
-        self.update = job.update(loss, adam, max_grad_norm=net.max_grad_norm)
-        self.rates = LinearRates(adam, net.anneal_lr)
+        optimizer = job.optimizer(net, ([loss], net.lr))
+        self.update = job.update(loss, optimizer, max_grad_norm=net.max_grad_norm)
+        self.rates = LearningRates(optimizer, net.schedule)
         self.rewards = RewardNormalizer(settings.run.num_envs, net.gamma)
         self.parts = {"update": self.update, "rewards": self.rewards}  # what checkpoints keep
 

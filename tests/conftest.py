@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -12,6 +14,14 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 # A shell starts background jobs with Ctrl-C ignored, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    slow = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
+    for item in items:
+        if item.name in slow:
+            item.add_marker(pytest.mark.slow)
+    gc.freeze()  # or every collection would search all that has been imported
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,6 @@ def learner_and_job(name, source, **given):
     algorithm = ALGORITHMS[name]
     with Task(source, algorithm.settings.read({"device": "cpu", **given})) as task:
         task.settings = task.settings.resolved(task.env.observation_space)
-        job = Job(task)
+        job = Job.of(task)
     torch.manual_seed(0)
     return algorithm.build_learner(job.settings, job), job

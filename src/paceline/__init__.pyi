@@ -13,6 +13,7 @@ from .algorithms.policy_gradient import ActorCritic as ActorCritic
 from .algorithms.policy_gradient import PolicyGradientLoss as PolicyGradientLoss
 from .algorithms.ppo import PPOLoss as PPOLoss
 from .algorithms.q_learning import QLoss as QLoss
+from .algorithms.q_learning import QNetworks as QNetworks
 from .algorithms.redq import REDQLoss as REDQLoss
 from .algorithms.reinforce import ReinforceLoss as ReinforceLoss
 from .algorithms.sac import SACLoss as SACLoss
@@ -38,6 +39,9 @@ from .errors import TrainingError as TrainingError
 from .errors import UsageError as UsageError
 from .errors import WorkerError as WorkerError
 from .errors import WorkerTimeoutError as WorkerTimeoutError
+from .experiments.critic import Critic as Critic
+from .experiments.critic import load_critic as load_critic
+from .experiments.evaluation import Evaluation as Evaluation
 from .experiments.evaluation import evaluate_run as evaluate_run
 from .experiments.exporting import ExportResult as ExportResult
 from .experiments.exporting import export as export

@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
 
-from paceline import spaces, tree
+from paceline import observation_keys, spaces, tree
 from paceline.envs.convert import Mismatch, fit
 from paceline.errors import UsageError, import_extra, nearest
 
@@ -85,9 +85,19 @@ def write(folder: Path, dataset_id: str, episodes: Iterable[Episode], *both_spac
 
 
 class Dataset:
-    """A dataset's episodes, each checked against an env's spaces and cast to their dtypes as it is read."""
+    """A dataset's episodes, each checked against an env's spaces and cast to their dtypes as it is read.
 
-    def __init__(self, name: str | os.PathLike[str], observation_space: Space, action_space: Space) -> None:
+    With `may_have_more`, any other keys of its observations are left out.
+    """
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        observation_space: Space,
+        action_space: Space,
+        may_have_more: bool = False,
+    ) -> None:
+        self._may_have_more = may_have_more
         import_extra("minari", "offline")
         from minari.dataset.minari_storage import MinariStorage
 
@@ -118,7 +128,10 @@ class Dataset:
 
     def _checked(self, stored: dict[str, Any]) -> Episode:
         steps = len(stored["rewards"])
-        obs = _fitted("obs", stored["observations"], self._spaces["obs"], steps + 1)
+        obs = stored["observations"]
+        if self._may_have_more:
+            obs = observation_keys.pruned(obs, list(spaces.outline(self._spaces["obs"])))
+        obs = _fitted("obs", obs, self._spaces["obs"], steps + 1)
         episode = {
             "obs": tree.map_leaves(lambda array: array[:-1], obs),
             "action": _fitted("action", stored["actions"], self._spaces["action"], steps),

@@ -11,14 +11,14 @@ from collections.abc import Mapping
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
-from paceline import spaces, tree
+from paceline import spaces, text, tree
 from paceline.errors import UsageError, nearest
 from paceline.tree import Path
 
 VECTOR, GRID, IMAGE = "vector", "grid", "image"
-BITS, ONE_HOT = "bits", "one-hot"
+BITS, ONE_HOT, TEXT = "bits", "one-hot", "text"
 
 ReadAs = Mapping[str, str]
 """From a key, such as `obs` or `obs.arm.camera`, to its kind."""
@@ -33,6 +33,7 @@ _SAID = {
     IMAGE: "an image (a CNN, on 0 to 255)",
     BITS: "bits",
     ONE_HOT: "one-hot",
+    TEXT: "text",
 }
 
 
@@ -61,22 +62,35 @@ def decided(space: Space, given: ReadAs, frames: int = 1, only_bytes: bool = Fal
     return {key_of(path): kind for path, kind in (found | named).items()}
 
 
-def summary(space: Space, read_as: ReadAs | None) -> str:
+def within(space: Space, read_as: ReadAs) -> dict[str, str]:
+    """Of what has been `decided`, the entries for a part of that space."""
+    keys = {"*", *map(key_of, _leaves(space))}
+    return {key: kind for key, kind in read_as.items() if key in keys}
+
+
+def summary(space: Space, read_as: ReadAs | None, reader: str = "Reading") -> str:
     leaves = _leaves(space)
     parts = [
-        f"{key_of(path)} {list(leaves[path].shape or ())} as {_SAID[kind]}"
+        f"{key_of(path)} {'' if kind == TEXT else f'{list(leaves[path].shape or ())} '}as {_SAID[kind]}"
         for path, kind in kinds(space, read_as).items()
     ]
-    return f"Reading {', '.join(parts)}."
+    return f"{reader} {', '.join(parts)}."
 
 
-def require_numbers(space: Space) -> None:
-    for path, leaf in _leaves(space).items():
-        if not spaces.is_numeric(leaf):
-            raise UsageError(
-                f"The built-in networks take numbers, but {key_of(path)} is {leaf}. Encode it, "
-                "or drop it with gymnasium.wrappers.FilterObservation."
-            )
+def require_numbers(space: Space, or_text: bool = False) -> None:
+    leaves = _leaves(space)
+    for path, leaf in leaves.items():
+        if spaces.is_numeric(leaf) or (or_text and text.is_text(leaf)):
+            continue
+        numbers = [tree.name(other) for other in leaves if spaces.is_numeric(leaves[other])]
+        has_keys = numbers and isinstance(space, Dict)
+        mend = (
+            f"Leave it out, with --actor-keys {' '.join(numbers)}" if has_keys else "Encode it in a wrapper"
+        )
+        raise UsageError(
+            f"The built-in networks take numbers, but {key_of(path)} is {leaf!r:.80}. {mend}"
+            f"{'; or read it with an --encoder of your own' * text.is_text(leaf)}."
+        )
 
 
 def key_of(path: Path) -> str:
@@ -93,6 +107,8 @@ def _leaves(space: Space) -> dict[Path, Space]:
 
 
 def _plain_kind(path: Path, leaf: Space) -> str:
+    if text.is_text(leaf):
+        return TEXT
     if isinstance(leaf, Discrete | MultiDiscrete):
         return ONE_HOT
     if not isinstance(leaf, Box) or leaf.dtype == bool or path[:1] == (spaces.ACTION_MASK,):

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from paceline import tree
+from paceline import text, tree
 from paceline.errors import UsageError
 from paceline.tree import Tree
 
@@ -53,27 +53,48 @@ def has_action_mask(space: Space) -> bool:
     return isinstance(space, Dict) and ACTION_MASK in space.spaces
 
 
+def has_text(space: Space) -> bool:
+    return any(map(text.is_text, tree.leaves(unpack(space))))
+
+
+def choice_parts(action_space: Space) -> dict[tree.Path, tuple[np.ndarray, np.ndarray]]:
+    """The `choices` of each discrete part."""
+    return {path: found for path, leaf in tree.items(unpack(action_space)) if (found := choices(leaf))}
+
+
+def has_mask_for_each_part(mask: Tree, action_space: Space) -> bool:
+    """Whether a mask is nested as the actions are. Otherwise it holds all their options end to end."""
+    return isinstance(action_space, Dict | Tuple) and (tree.is_mapping(mask) or isinstance(mask, tuple))
+
+
 def uses_action_mask(observation_space: Space, action_space: Space) -> bool:
-    """Whether observations carry a mask for these actions: one entry per option, choices end to end."""
-    sizes = choices(action_space)
-    if sizes is None or not has_action_mask(observation_space):
+    """Whether observations carry a mask for these actions: one entry per option."""
+    wanted = {path: int(sizes.sum()) for path, (sizes, _) in choice_parts(action_space).items()}
+    if not (wanted and has_action_mask(observation_space)):
         return False
-    parts = tree.leaves(unpack(observation_space)[ACTION_MASK])
-    entries = sum(int(np.prod(part.shape or ())) for part in parts)
-    if entries != sizes[0].sum():
+    mask = unpack(observation_space)[ACTION_MASK]
+    found = {path: int(np.prod(part.shape or ())) for path, part in tree.items(mask)}
+    if has_mask_for_each_part(mask, action_space):
+        if not found.items() <= wanted.items():
+            theirs, ours = ({tree.name(path): size for path, size in x.items()} for x in (found, wanted))
+            raise UsageError(
+                f"The action_mask has the entries {theirs}, but the actions' options are {ours}."
+            )
+    elif (entries := sum(found.values())) != (needed := sum(wanted.values())):
         raise UsageError(
-            f"The observation's action_mask has {entries} entries, but {action_space} needs {sizes[0].sum()}."
+            f"The observation's action_mask has {entries} entries, but {action_space} needs {needed}."
         )
     return True
 
 
 def overlooked_mask(observation_space: Space, action_space: Space) -> str | None:
     """A warning, if an entry looks like a mask of these actions but is not where one is looked for."""
-    if (sizes := choices(action_space)) is None or has_action_mask(observation_space):
+    options = sum(sizes.sum() for sizes, _ in choice_parts(action_space).values())
+    if not options or has_action_mask(observation_space):
         return None
     for path, leaf in tree.items(unpack(observation_space)):
         name = tree.name(path)
-        if re.search("mask|legal|valid|avail", name.lower()) and np.prod(leaf.shape or ()) == sizes[0].sum():
+        if re.search("mask|legal|valid|avail", name.lower()) and np.prod(leaf.shape or ()) == options:
             return f"{name!r} is only observed. To rule actions out, make it the top-level key action_mask."
     return None
 
@@ -119,6 +140,13 @@ def bounded_entries(space: Box) -> np.ndarray:
 
 def action_kind(space: Space) -> str | None:
     """What algorithms tell action spaces apart by; None for one that the built-in policies cannot act in."""
+    if isinstance(space, Dict | Tuple):
+        kinds = set(map(action_kind, tree.leaves(unpack(space))))
+        if not kinds or None in kinds:
+            return None
+        return (
+            "mixed" if choice_parts(space) else "unbounded Box" if "unbounded Box" in kinds else "bounded Box"
+        )
     if isinstance(space, Discrete | MultiDiscrete | MultiBinary):
         return "Discrete" if isinstance(space, Discrete) else "MultiDiscrete"
     if isinstance(space, Box) and space.dtype.kind == "f":
@@ -130,7 +158,8 @@ def require_actable(space: Space) -> None:
     if not action_kind(space):
         raise UsageError(
             f"The built-in policies cannot act in {space}. They take a Discrete, MultiDiscrete, MultiBinary "
-            "or floating-point Box; a gymnasium.ActionWrapper can present the env's actions as one of those."
+            "or floating-point Box, or a Dict or Tuple of those; a gymnasium.ActionWrapper can present the "
+            "env's actions so."
         )
 
 
@@ -141,7 +170,9 @@ def has_images(space: Space) -> bool:
 def outline(space: Space) -> dict[tree.Path, Any]:
     """What a network depends on in a space: each part's shape, and the number of its choices."""
     return {
-        path: (leaf.shape, (options := choices(leaf)) and options[0].tolist())
+        path: "text"
+        if text.is_text(leaf)
+        else (leaf.shape, (options := choices(leaf)) and options[0].tolist())
         for path, leaf in tree.items(unpack(space))
     }
 
@@ -150,13 +181,20 @@ def same_actions(one: Any, other: Any) -> bool:
     """Whether an action means the same in both: they may differ in dtype, but not in shape or range."""
     if outline(one) != outline(other) or isinstance(one, Box) != isinstance(other, Box):
         return False
+    if isinstance(one, Dict | Tuple):
+        return all(same_actions(leaf, tree.get(other, path)) for path, leaf in tree.items(unpack(one)))
     ours, theirs = ((x.low, x.high) if isinstance(x, Box) else choices(x) or () for x in (one, other))
     return all(np.allclose(a, b, atol=0) for a, b in zip(ours, theirs, strict=True))
 
 
 def require_same(ours: tuple[Space, Space], theirs: tuple[Space, Space]) -> None:
-    """Raise unless a policy for the first observation and action space can act in an env with the second."""
-    if outline(ours[0]) != outline(theirs[0]):
+    """Raise unless a policy for the first observation and action space can act in an env with the second.
+
+    The env may have more keys, unless one is a mask that the policy would not obey.
+    """
+    needed, found = outline(ours[0]), outline(theirs[0])
+    has_all = all(path in found and found[path] == needed[path] for path in needed)
+    if not has_all or has_action_mask(ours[0]) != has_action_mask(theirs[0]):
         raise UsageError(f"The policy's observation_space is {ours[0]}, but the env's is {theirs[0]}.")
     if not same_actions(ours[1], theirs[1]):
         raise UsageError(f"The policy's action_space is {ours[1]}, but the env's is {theirs[1]}.")
@@ -170,11 +208,13 @@ def one_hot_plan(space: Space) -> tuple[np.ndarray, np.ndarray]:
 
 
 def to_json(space: Space) -> dict[str, Any]:
-    """Describe a numeric space, or a nesting of them, in what JSON can hold."""
+    """Describe a space of numbers or text, or a nesting of them, in what JSON can hold."""
     if isinstance(space, Dict):
         return {"type": "Dict", "spaces": [[key, to_json(part)] for key, part in space.spaces.items()]}
     if isinstance(space, Tuple):
         return {"type": "Tuple", "spaces": [to_json(part) for part in space.spaces]}
+    if text.is_text(space):
+        return {"type": "Text", **text.described(space)}
     dtype = str(space.dtype)
     if isinstance(space, Box):
         # One number stands for a bound that is the same everywhere, as an image's is.
@@ -213,6 +253,8 @@ def from_json(data: dict[str, Any]) -> Space:
             return MultiDiscrete(data["nvec"], dtype=data["dtype"], start=data["start"])
         case "MultiBinary":
             return MultiBinary(data["n"])
+        case "Text":
+            return text.StoredText(data["max_length"], data["letters"], data["example"])
     raise UsageError(f"Unknown kind of space: {data['type']!r}.")
 
 

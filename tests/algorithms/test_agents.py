@@ -22,7 +22,9 @@ from paceline.training.loops.statistics import ReplayStatistics
 from processes import run_python
 from toys import Count, Cue, Echo, Masked, Picture, Reach, Steered
 
-ALGORITHMS = {name: agent for name, agent in catalogue.ALGORITHMS.items() if "dreamer" not in name}
+ALGORITHMS = {
+    name: agent for name, agent in catalogue.ALGORITHMS.items() if not name.startswith(("dreamer", "distill"))
+}
 ON_POLICY, OFFLINE = ["ppo", "a2c", "reinforce"], ["cql", "iql"]
 OFF_POLICY = ["dqn", "ddpg", "td3", "sac", "redq"]
 FAR = {"scale": 1e3, "offset": 5e4, "low": 200.0, "high": 900.0, "pay": 1e3}
@@ -84,7 +86,11 @@ def state_after_updates(algorithm, count=5, **settings):
         metrics = agent.learn(Batches(batch, first=number))
     assert agent.job.backends[0] == settings.get("compile_backend")
     state = agent.update.state_dict()
-    return state["loss"], state["optimizers"][0]["state"], metrics
+    return (
+        state["loss"],
+        state["optimizers"][0]["state"],
+        {k: x if torch.is_tensor(x) else float(x) for k, x in metrics.items()},
+    )
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_train_then_eval(capsys):
         ("train ppo CartPole-v1 --config none.yaml", "Cannot read the config file"),
         ("train ppo CartPole-v1 --env-kwargs x", "name=value"),
         ("train ppo CartPole-v1 --pixels", "dmc/ tasks only"),
-        ("train ppo toys:Nested", "cannot act in Dict"),
+        ("train sac toys:Nested", "These take them: ppo, a2c, reinforce"),
         ("train ppo toys:Talk", "obs.text is Text"),
         ("train dqn Pendulum-v1", "take them: ppo, a2c, reinforce, ddpg, td3, sac, redq, cql, iql"),
         ("train td3 CartPole-v1", "These take them: ppo, a2c, reinforce, dqn, sac, redq, cql, iql"),

@@ -176,7 +176,7 @@ def test_images_go_through_a_cnn(shape):
     [
         (Dict(say=Text(5)), Discrete(2), "take numbers, but obs.say is Text"),
         (Discrete(2), Text(5), "cannot act in Text"),
-        (Discrete(2), Dict(a=Discrete(2)), "cannot act in Dict"),
+        (Discrete(2), Dict(a=Text(2)), "cannot act in Dict"),
         (Masked.observation_space, Discrete(4), "action_mask has 5 entries"),
     ],
 )

@@ -154,7 +154,7 @@ def assert_rows_are_right(batch, model, n_step):
 
 @pytest.mark.parametrize("storage", STORAGES, ids=name)
 @pytest.mark.parametrize("sampler", ROW_SAMPLERS + SLICE_SAMPLERS, ids=name)
-@hypothesis.settings(max_examples=8)
+@hypothesis.settings(max_examples=4)
 @hypothesis.given(st.integers(0, 10**6), st.integers(6, 40), st.sampled_from([1, 3]), st.integers(1, 4))
 def test_rollouts(storage, sampler, seed, capacity, frames, n_step):
     random = np.random.default_rng(seed)

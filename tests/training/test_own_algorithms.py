@@ -207,7 +207,7 @@ def test_a_broken_file_is_named_with_what_it_lacks(old, new, message):
     [
         ("new_critics(2)", "new_critics(3)", "update"),
         ("loss.critics, loss.trunk, loss.log_alpha", "loss.log_alpha, loss.trunk, loss.critics", "update"),
-        ('"squashed")\n        loss', '"squashed", hidden=(9,))\n        loss', "policy"),
+        ('"squashed")\n        self', '"squashed", hidden=(9,))\n        self', "policy"),
         ("self.update}", 'self.update, "more": nn.Linear(1, 1)}', "more"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import itertools
 import json
 import os
 import shutil
@@ -62,6 +63,8 @@ def test_every_learner_resumes_as_if_unbroken_and_exports_its_policy(name, caplo
     assert outcome("b") == outcome("a") and "fresh" not in caplog.text
     assert "No optimiser" not in caplog.text
 
+    if name in ("global streams", "td3", "redq", "ddpg", "cql", "pqn", "dreamer", "reinforce"):
+        return  # whose kinds of policy the others export
     policy = unbroken.policy
     paceline.export("b", "p.pt2", policy=outsiders.Linear if "outsiders" in RUNS[name][0] else None)
     samples = [policy.observation_space.sample() for _ in range(9)]
@@ -208,7 +211,11 @@ def test_after_an_envs_exception_the_newest_policy_is_kept_and_so_is_a_whole_che
 
 def test_the_best_checkpoint_outlives_the_others(monkeypatch):
     scores = iter([1.0, 9, 2, 3, 4])
-    monkeypatch.setattr("paceline.training.task.Task.evaluate", lambda *_, **__: [next(scores, 0)])
+    played = (
+        paceline.Episodes(np.array([score]), np.ones(1), np.zeros(1))
+        for score in itertools.chain(scores, [0])
+    )
+    monkeypatch.setattr("paceline.training.task.Task.evaluate", lambda *_, **__: next(played))
     train("ppo", "a", eval_every=128, checkpoint_every=128, keep_checkpoints=2)
     assert [int(path.name) for path in checkpoints.saved(Path("a"))] == [256, 512, 640]
     best, named, latest = (

@@ -21,10 +21,9 @@ from paceline.training import (
     Batch,
     Batches,
     Job,
-    LinearRates,
+    LearningRates,
     Metrics,
     OnPolicyLoop,
-    RMSprop,
     Stateful,
     minibatches,
 )
@@ -44,6 +43,7 @@ class A2CLoss(PolicyGradientLoss):
 class A2CSettings(Settings):
     """A2C."""
 
+    READS_CRITIC_KEYS = True
     PRESETS: ClassVar = {
         "mujoco": {"steps": 1_000_000, "lr": 7e-4, "log_std": -0.7},
         "atari": {
@@ -60,7 +60,7 @@ class A2CSettings(Settings):
     }
 
     run: RunSettings = group(steps=200_000)
-    net: NetSettings = group(anneal_lr=True, max_grad_norm=0.5)
+    net: NetSettings = group(optimizer="rmsprop", anneal_lr=True, max_grad_norm=0.5)
     collect: CollectSettings = group(rollout_steps=8, max_lag=2)
     actor_critic: ActorCriticSettings = group()
     advantage: AdvantageSettings = group()
@@ -75,16 +75,16 @@ class A2C:
         self.loss = settings.loss(
             model.actor, model.critic, model.trunk, memory=model.memory, **model.weights
         )
-        optimizer = RMSprop(self.loss.parameters(), net.lr, eps=1e-5, foreach=True)
+        optimizer = job.optimizer(net, ([self.loss], net.lr), eps=1e-5)
         self.update = job.update(self.loss, optimizer, max_grad_norm=net.max_grad_norm)
-        self.rates = LinearRates(optimizer, net.anneal_lr)
+        self.rates = LearningRates(optimizer, net.schedule)
         self.parts: dict[str, Stateful] = {
             "update": self.update,
             "reward_normalizer": model.reward_normalizer,
         }
 
     def calibrate(self, obs: Any) -> None:
-        self.policy.encoder.update(obs)
+        self.model.calibrate(obs)
 
     def schedule(self, remaining: float) -> dict[str, float]:
         return self.rates.set(remaining)
@@ -94,7 +94,7 @@ class A2C:
         return minibatches(data, rollout["valid"], sequence_length=self.model.sequence_length)
 
     def learn(self, batches: Batches) -> Metrics:
-        return batches.feed(self.update)
+        return batches.feed(self.update) | self.model.metrics
 
 
 a2c = Algorithm(A2CSettings, A2C, OnPolicyLoop)

@@ -9,10 +9,10 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline import Algorithm, SACLoss, map_leaves
+from paceline import Algorithm, QNetworks, SACLoss, map_leaves
 from paceline.nn import Categorical, obeying_mask
 from paceline.settings import DatasetSettings, NetSettings, RunSettings, Settings, group, setting
-from paceline.training import Adam, Batch, Batches, Job, LinearRates, Metrics, OfflineLoop
+from paceline.training import Batch, Batches, Job, LearningRates, Metrics, OfflineLoop
 
 _MUJOCO = {"hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "normalize_reward": False}
 
@@ -83,6 +83,8 @@ class CQLSettings(Settings):
     """CQL."""
 
     CHANGEABLE = ("penalty", "samples", "tau", "actor_lr", "target_entropy")
+    INHERITED = ("alpha",)
+    READS_CRITIC_KEYS = True
     PRESETS: ClassVar = {
         "mujoco": _MUJOCO
         | {
@@ -121,12 +123,13 @@ class CQLSettings(Settings):
 class CQL:
     def __init__(self, settings: CQLSettings, job: Job) -> None:
         net = settings.net
-        self.policy = policy = job.policy(net, head="default" if job.discrete else "squashed")
+        self.model = model = QNetworks(settings, job, head="default" if job.discrete else "squashed")
+        self.policy = policy = model.policy
         loss = settings.loss(
-            policy.actor[0],
-            policy.new_critics(2),
+            model.after_trunk(policy.actor[0]),
+            model.new_critics(2),
             job.action_space,
-            policy.encoder,
+            model.trunk,
             alpha=settings.alpha,
             target_entropy=settings.target_entropy,
             penalty=settings.penalty,
@@ -134,15 +137,17 @@ class CQL:
         )
         loss.log_alpha.requires_grad_(settings.learn_alpha)
         actor_lr = net.lr if settings.actor_lr is None else settings.actor_lr
-        adam = Adam(([loss.critics, loss.trunk, loss.log_alpha], net.lr), ([loss.actor], actor_lr))
-        self.update = job.update(
-            loss, adam, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
+        optimizer = job.optimizer(
+            net, ([loss.critics, loss.trunk, loss.log_alpha], net.lr), ([loss.actor], actor_lr)
         )
-        self.rates = LinearRates(adam, net.anneal_lr)
+        self.update = job.update(
+            loss, optimizer, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
+        )
+        self.rates = LearningRates(optimizer, net.schedule)
         self.parts = {"update": self.update}
 
     def calibrate(self, obs: Any) -> None:
-        self.policy.encoder.update(obs)
+        self.model.calibrate(obs)
 
     def schedule(self, remaining: float) -> dict[str, float]:
         return self.rates.set(remaining)

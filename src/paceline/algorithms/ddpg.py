@@ -10,7 +10,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline import Algorithm, QLoss, map_leaves
+from paceline import Algorithm, QLoss, QNetworks, map_leaves
 from paceline.nn import frozen
 from paceline.settings import (
     CollectSettings,
@@ -22,11 +22,10 @@ from paceline.settings import (
     setting,
 )
 from paceline.training import (
-    Adam,
     Batch,
     Batches,
     Job,
-    LinearRates,
+    LearningRates,
     Metrics,
     ReplayLoop,
 )
@@ -85,6 +84,7 @@ class DDPGSettings(Settings):
     """DDPG."""
 
     CHANGEABLE = ("tau",)
+    READS_CRITIC_KEYS = True
     PRESETS: ClassVar = {"mujoco": _MUJOCO | {"steps": 1_000_000, "warmup_steps": 25_000, "noise": 0.1}}
 
     run: RunSettings = group(steps=50_000, num_envs=1)
@@ -99,18 +99,19 @@ class DDPGSettings(Settings):
 class DDPG:
     def __init__(self, settings: DDPGSettings, job: Job) -> None:
         net = settings.net
-        self.policy = policy = job.policy(net, head="bounded_mean", log_std=math.log(settings.noise))
-        actor = nn.Sequential(policy.actor[0], nn.Tanh())
-        loss = settings.loss(actor, policy.new_critics(1), job.action_space, policy.encoder)
-        adam = Adam(([loss.actor, loss.critics, loss.trunk], net.lr))
+        self.model = model = QNetworks(settings, job, head="bounded_mean", log_std=math.log(settings.noise))
+        self.policy = policy = model.policy
+        actor = model.after_trunk(nn.Sequential(policy.actor[0], nn.Tanh()))
+        loss = settings.loss(actor, model.new_critics(1), job.action_space, model.trunk)
+        optimizer = job.optimizer(net, ([loss.actor, loss.critics, loss.trunk], net.lr))
         self.update = job.update(
-            loss, adam, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
+            loss, optimizer, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
         )
-        self.rates = LinearRates(adam, net.anneal_lr)
+        self.rates = LearningRates(optimizer, net.schedule)
         self.parts = {"update": self.update}
 
     def calibrate(self, obs: Any) -> None:
-        self.policy.encoder.update(obs)
+        self.model.calibrate(obs)
 
     def schedule(self, remaining: float) -> dict[str, float]:
         return self.rates.set(remaining)

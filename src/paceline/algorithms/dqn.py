@@ -2,13 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline import Algorithm, QLoss
+from paceline import Algorithm, QLoss, QNetworks, UsageError
 from paceline.nn import Categorical, obeying_mask
 from paceline.settings import (
     CollectSettings,
@@ -19,7 +19,7 @@ from paceline.settings import (
     group,
     setting,
 )
-from paceline.training import Adam, Batch, Batches, Job, LinearRates, Metrics, ReplayLoop
+from paceline.training import Batch, Batches, Job, LearningRates, Metrics, ReplayLoop
 
 
 class DQNLoss(QLoss):
@@ -82,6 +82,7 @@ class DQNSettings(Settings):
     """DQN."""
 
     CHANGEABLE = ("double", "huber", "target_every", "epsilon", "exploration")
+    INHERITED = ("dueling",)
     PRESETS: ClassVar = {
         "atari": {
             "steps": 10_000_000,
@@ -119,24 +120,33 @@ class DQNSettings(Settings):
     loss: type[DQNLoss] = setting(DQNLoss, "file.py:name, a class to use in place of DQNLoss", code=True)
 
     def defaults(self, given: Collection[str], env: object) -> dict[str, Any]:
-        return super().defaults(given, env) | {"warmup_steps": min(self.run.steps // 10, 20_000)}
+        defaults = super().defaults(given, env) | {"warmup_steps": min(self.run.steps // 10, 20_000)}
+        return defaults | {"exploration": 0.0} if self.run.start.init_from else defaults
+
+    def resolved(self, observation_space: Space) -> Self:
+        if self.net.critic_hidden is not None and not self.dueling:
+            raise UsageError("In DQN, critic_hidden sizes the value stream, so it needs dueling. Use hidden.")
+        return super().resolved(observation_space)
 
 
 class DQN:
     def __init__(self, settings: DQNSettings, job: Job) -> None:
         self.settings, net = settings, settings.net
-        self.policy = policy = job.policy(net, head="epsilon_greedy")
+        self.model = model = QNetworks(settings, job, head="epsilon_greedy")
+        self.policy = policy = model.policy
         # Acting needs only the advantages, so the dueling stream is not part of the policy.
-        value = policy.new_mlp(1, output_gain=0.01) if settings.dueling else None
+        value = model.new_value() if settings.dueling else None
         form = {"double": settings.double, "huber": settings.huber}
-        loss = settings.loss(policy.actor[0], job.action_space, policy.encoder, value=value, **form)
-        adam = Adam(([loss.critics, loss.trunk], net.lr))
-        self.update = job.update(loss, adam, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=0.0)
-        self.rates = LinearRates(adam, net.anneal_lr)
+        loss = settings.loss(policy.actor[0], job.action_space, model.trunk, value=value, **form)
+        optimizer = job.optimizer(net, ([loss.critics, loss.trunk], net.lr))
+        self.update = job.update(
+            loss, optimizer, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=0.0
+        )
+        self.rates = LearningRates(optimizer, net.schedule)
         self.parts = {"update": self.update}
 
     def calibrate(self, obs: Any) -> None:
-        self.policy.encoder.update(obs)
+        self.model.calibrate(obs)
 
     def schedule(self, remaining: float) -> dict[str, float]:
         exploration = self.settings.exploration

@@ -9,10 +9,10 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline import Algorithm, QLoss, UsageError, map_leaves
+from paceline import Algorithm, QLoss, QNetworks, UsageError, map_leaves
 from paceline.nn import obeying_mask, widened
 from paceline.settings import DatasetSettings, NetSettings, RunSettings, Settings, group, setting
-from paceline.training import Adam, Batch, Batches, Job, LinearRates, Metrics, OfflineLoop
+from paceline.training import Batch, Batches, Job, LearningRates, Metrics, OfflineLoop
 
 _MAX_WEIGHT = 100.0
 
@@ -67,12 +67,17 @@ class IQLLoss(QLoss):
         metrics |= {"value_loss": value_loss, "actor_loss": actor_loss}
         return metrics["critic_loss"] + value_loss + actor_loss, metrics
 
+    def state_values(self, obs: Any, state: None = None) -> Tensor:
+        """`V`, for `load_critic`."""
+        return self.value(self.trunk(obs)).flatten()
+
 
 @dataclass(frozen=True)
 class IQLSettings(Settings):
     """IQL."""
 
     CHANGEABLE = ("tau", "expectile", "beta")
+    READS_CRITIC_KEYS = True
     PRESETS: ClassVar = {
         "mujoco": {"steps": 1_000_000, "hidden": (256, 256), "batch_size": 256, "lr": 3e-4}
         | {"anneal_lr": False, "expectile": 0.7, "beta": 3.0},
@@ -93,20 +98,21 @@ class IQLSettings(Settings):
 class IQL:
     def __init__(self, settings: IQLSettings, job: Job) -> None:
         net = settings.net
-        self.policy = policy = job.policy(net, head="default" if job.discrete else "bounded_mean")
-        networks = policy.actor, policy.new_critics(2), policy.new_mlp(1, output_gain=0.01)
+        self.model = model = QNetworks(settings, job, head="default" if job.discrete else "bounded_mean")
+        self.policy = policy = model.policy
+        networks = model.after_trunk(policy.actor), model.new_critics(2), model.new_value()
         loss = settings.loss(
-            *networks, job.action_space, policy.encoder, expectile=settings.expectile, beta=settings.beta
+            *networks, job.action_space, model.trunk, expectile=settings.expectile, beta=settings.beta
         )
-        adam = Adam(([*networks, policy.encoder], net.lr))
+        optimizer = job.optimizer(net, ([*networks, model.trunk], net.lr))
         self.update = job.update(
-            loss, adam, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
+            loss, optimizer, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
         )
-        self.rates = LinearRates(adam, net.anneal_lr)
+        self.rates = LearningRates(optimizer, net.schedule)
         self.parts = {"update": self.update}
 
     def calibrate(self, obs: Any) -> None:
-        self.policy.encoder.update(obs)
+        self.model.calibrate(obs)
 
     def schedule(self, remaining: float) -> dict[str, float]:
         return self.rates.set(remaining)

@@ -1,5 +1,6 @@
 """What policy gradient methods are built from: the base of their losses, and an actor beside a critic."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from paceline import tree
 from paceline.errors import UsageError, require_shape
-from paceline.nn import MLP, Categorical, ObservationEncoder, RewardNormalizer, obeying_mask, widened
+from paceline.nn import MLP, Categorical, RewardNormalizer, obeying_mask, widened
 from paceline.returns import gae, vtrace
 from paceline.settings import ActorCriticSettings, AdvantageSettings, CollectSettings, NetSettings, Settings
 from paceline.training import Batch, Job, Metrics
@@ -54,7 +55,7 @@ class PolicyGradientLoss(nn.Module):
         value = None if self.critic is None else widened(self.critic(features)).view_as(log_prob)
         terms = self._policy_terms(log_prob, value, batch) | {"entropy": distribution.entropy()}
         if value is not None:
-            terms["value_loss"] = (value - batch["target"]).square()
+            terms["value_loss"] = self._value_losses(value, batch)
         metrics = {name: self._mean(term, batch) for name, term in terms.items()}
 
         loss = metrics["policy_loss"]
@@ -63,6 +64,17 @@ class PolicyGradientLoss(nn.Module):
         if self.entropy_coef:
             loss = loss.sub(metrics["entropy"], alpha=self.entropy_coef)
         return loss, metrics
+
+    def state_values(self, obs: Any, state: Tensor | None = None) -> Tensor:
+        """The critic's, for `load_critic`."""
+        if self.critic is None:
+            raise UsageError("This run has no baseline, so it has learned no values.")
+        features = self.trunk(obs)
+        return self.critic(features if self.memory is None else self.memory(features, state)[0]).flatten()
+
+    def _value_losses(self, value: Tensor, batch: Batch) -> Tensor:
+        """For each row."""
+        return (value - batch["target"]).square()
 
     def _policy_terms(self, log_prob: Tensor, value: Any, batch: Batch) -> Metrics:
         """For each row, `policy_loss` and whatever else is to be reported."""
@@ -94,22 +106,18 @@ class ActorCritic:
         self.sequence_length = advantage.sequence_length if advantage and advantage.recurrent else None
         """For `minibatches`."""
 
+        self.metrics: dict[str, Any] = {}
+        """To be logged: the `explained_variance` of the latest `advantages`."""
+
         self.actor: nn.Module = policy.actor
         self.trunk: nn.Module = policy.encoder
-        *shared, last = policy.actor[0].children()
-        self.critic = (
-            nn.Sequential(*shared, *MLP(last.weight.shape[1], 1, ()))  # type: ignore[index, arg-type]
-            if own.share == "all"
-            else policy.new_mlp(1)
-        )
-        if own.share == "nothing":
-            encoder = ObservationEncoder(job.observation_space, False, net.encoder, settings.run.env.read_as)
-            encoder.share_statistics_of(policy.encoder)
-            self.actor, self.critic = (
-                nn.Sequential(policy.encoder, self.actor),
-                nn.Sequential(encoder, self.critic),
-            )
-            self.trunk = nn.Identity()
+        self._encoders = [policy.encoder]
+        self.critic = self._new_critic(net, own.share, job)
+
+    def calibrate(self, obs: Any) -> None:
+        """Add a batch of observations to the normalisers' statistics."""
+        for encoder in self._encoders:
+            encoder.update(obs)
 
     def rewards(self, rollout: Batch) -> Tensor:
         """The rollout's, scaled if `normalize_reward`. Call this, or `advantages`, once for each."""
@@ -142,8 +150,38 @@ class ActorCritic:
             advantage = target - value  # GAE's sum, each term weighted by the ratios that lead to it
         else:
             advantage, target = gae(*steps, gamma, lam)
+        self.metrics["explained_variance"] = _ExplainedVariance(advantage, target, rollout["valid"])
         data |= {key: rollout[key] for key in ("state", "first", "valid") if self.memory is not None}
         return data | {"advantage": advantage, "target": target}
+
+    def _new_critic(self, net: NetSettings, share: str, job: Job) -> nn.Module:
+        """If it has an encoder of its own, this rearranges the trunk and the actor too."""
+        policy, memory_size = self.policy, getattr(self.memory, "memory_size", 0)
+        if share == "all":
+            if job.has_privileged_critic or net.critic_hidden not in (None, net.hidden):
+                raise UsageError(
+                    "With share all, the critic has the actor's layers and keys. Use share encoder."
+                )
+            *shared, last = policy.actor[0].children()
+            return nn.Sequential(*shared, *MLP(last.weight.shape[1], 1, ()))  # type: ignore[index, arg-type]
+
+        def values_of(features: int) -> MLP:
+            hidden = net.hidden if net.critic_hidden is None else net.critic_hidden
+            return MLP(features, 1, hidden, net.activation, layer_norm=net.layer_norm)
+
+        if job.has_privileged_critic:
+            self._encoders.append(encoder := job.critic_encoder(net))
+            self.trunk, self.actor = _Both(policy.encoder, encoder), nn.Sequential(_Pick(0), self.actor)
+            self.memory = self.memory and _ActorsMemory(self.memory)
+            return nn.Sequential(_Pick(1), values_of(encoder.size + memory_size))
+
+        critic = values_of(policy.encoder.size + memory_size)
+        if share == "encoder":
+            return critic
+        encoder = job.critic_encoder(net)
+        encoder.share_statistics_of(policy.encoder)
+        self.trunk, self.actor = nn.Identity(), nn.Sequential(policy.encoder, self.actor)
+        return nn.Sequential(encoder, critic)
 
     def _values(self, observations: Batch) -> list[Tensor]:
         return [self.critic(self.trunk(obs))[..., 0] for obs in observations.values()]
@@ -160,6 +198,54 @@ class ActorCritic:
         next_value = value.roll(-1, 0)
         next_value[cut] = self.critic(successors)[:, 0]
         return [value, next_value]
+
+
+class _Both(nn.Module):
+    """The actor's features and a privileged critic's, as a pair."""
+
+    def __init__(self, actor: nn.Module, critic: nn.Module) -> None:
+        super().__init__()
+        self.actor, self.critic = actor, critic
+
+    def forward(self, obs: Any) -> tuple[Tensor, Tensor]:
+        return self.actor(obs), self.critic(obs)
+
+
+class _Pick(nn.Module):
+    def __init__(self, place: int) -> None:
+        super().__init__()
+        self.place = place
+
+    def forward(self, pair: tuple[Tensor, Tensor]) -> Tensor:
+        return pair[self.place]
+
+
+class _ActorsMemory(nn.Module):
+    """It remembers the first of a pair. The critic sees what it holds, since the actions depend on that."""
+
+    def __init__(self, memory: Any) -> None:
+        super().__init__()
+        self.memory = memory
+
+    def forward(
+        self, pair: tuple[Tensor, Tensor], *arguments: Tensor
+    ) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        features, states = self.memory(pair[0], *arguments)
+        held = states[..., : self.memory.memory_size].detach()
+        return (features, torch.cat([pair[1], held], -1)), states
+
+
+@dataclasses.dataclass
+class _ExplainedVariance:
+    """The share of the targets' variance that the values account for, worked out only if it is logged."""
+
+    error: Tensor
+    target: Tensor
+    valid: Tensor
+
+    def __float__(self) -> float:
+        error, target = (x[self.valid].double().var(correction=0) for x in (self.error, self.target))
+        return float(1 - error / target)
 
 
 def _features(networks: PolicyGradientLoss | ActorCritic, batch: Batch) -> tuple[Any, Any]:

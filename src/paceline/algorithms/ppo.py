@@ -19,16 +19,18 @@ from paceline.settings import (
     setting,
 )
 from paceline.training import (
-    Adam,
+    AdaptiveRate,
     Batch,
     Batches,
     Job,
-    LinearRates,
+    LearningRates,
     Metrics,
     OnPolicyLoop,
     Stateful,
     minibatches,
 )
+
+_KL_MARGIN = 1.5  # as in Spinning Up and Stable-Baselines3
 
 
 class PPOLoss(PolicyGradientLoss):
@@ -38,9 +40,15 @@ class PPOLoss(PolicyGradientLoss):
 
     The batch also holds `log_prob` and `advantage`, which `normalize_advantage` standardises within it.
     `clip` is a buffer, so that a schedule can fill it. For the rest, see `PolicyGradientLoss`.
+
+    Args:
+        value_clip: the batch has the old `value` too, and a row's value loss is at least that of the new one
+            kept within so much of it.
+        rate: maps the KL divergence to the metric `lr_factor`, as an `AdaptiveRate` does.
     """
 
     clip: Tensor
+    value_clip: float | None = None  # for one that 0.1.0 pickled
 
     def __init__(
         self,
@@ -53,12 +61,26 @@ class PPOLoss(PolicyGradientLoss):
         value_coef: float = 0.5,
         entropy_coef: float = 0.0,
         normalize_advantage: bool = True,
+        value_clip: float | None = None,
+        rate: nn.Module | None = None,
     ) -> None:
         super().__init__(
             actor, critic, trunk, memory=memory, value_coef=value_coef, entropy_coef=entropy_coef
         )
-        self.normalize_advantage = normalize_advantage
+        self.normalize_advantage, self.value_clip, self.rate = normalize_advantage, value_clip, rate
         self.register_buffer("clip", torch.tensor(clip))
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        loss, metrics = super().forward(batch)
+        rate = getattr(self, "rate", None)
+        return loss, metrics if rate is None else metrics | {"lr_factor": rate(metrics["kl"])}
+
+    def _value_losses(self, value: Tensor, batch: Batch) -> Tensor:
+        losses = super()._value_losses(value, batch)
+        if self.value_clip is None:
+            return losses
+        near = batch["value"] + (value - batch["value"]).clamp(-self.value_clip, self.value_clip)
+        return torch.maximum(losses, super()._value_losses(near, batch))
 
     def _policy_terms(self, log_prob: Tensor, value: Any, batch: Batch) -> Metrics:
         advantage = batch["advantage"]
@@ -82,7 +104,17 @@ class PPOLoss(PolicyGradientLoss):
 class PPOSettings(Settings):
     """PPO."""
 
-    CHANGEABLE = ("epochs", "batch_size", "clip", "anneal_clip")
+    CHANGEABLE = (
+        "epochs",
+        "batch_size",
+        "clip",
+        "anneal_clip",
+        "value_clip",
+        "normalize_advantage",
+        "target_kl",
+        "desired_kl",
+    )
+    READS_CRITIC_KEYS = True
     PRESETS: ClassVar = {
         "mujoco": {"steps": 1_000_000, "rollout_steps": 256, "batch_size": 128, "lr": 4e-4, "log_std": -0.7},
         "atari": {
@@ -104,6 +136,14 @@ class PPOSettings(Settings):
     batch_size: int = setting(256, "rows per update", least=2)
     clip: float = setting(0.2, "how far from 1 the probability ratio may go", above=0)
     anneal_clip: bool = setting(False, "lower the clip range linearly to 0")
+    value_clip: float | None = setting(
+        None, "how far a value may move from the rollout's, as it is scaled", above=0
+    )
+    normalize_advantage: bool = setting(True, "standardise the advantages within each batch")
+    target_kl: float | None = setting(
+        None, "stop learning from a rollout once the KL divergence is over 1.5 times this", above=0
+    )
+    desired_kl: float = setting(0.01, "the KL divergence that the adaptive lr_schedule holds", above=0)
     loss: type[PPOLoss] = setting(PPOLoss, "file.py:name, a class to use in place of PPOLoss", code=True)
 
     @property
@@ -117,18 +157,30 @@ class PPO:
         self.settings, net = settings, settings.net
         self.model = model = ActorCritic(settings, job)
         self.policy = model.policy
-        networks = model.actor, model.critic, model.trunk
-        self.loss = settings.loss(*networks, memory=model.memory, clip=settings.clip, **model.weights)
-        optimizer = Adam(([self.loss], net.lr), eps=1e-5)
-        self.update = job.update(self.loss, optimizer, max_grad_norm=net.max_grad_norm)
-        self.rates = LinearRates(optimizer, net.anneal_lr)
+        self.is_adaptive = net.schedule == "adaptive"
+        self.loss = settings.loss(
+            model.actor,
+            model.critic,
+            model.trunk,
+            memory=model.memory,
+            clip=settings.clip,
+            normalize_advantage=settings.normalize_advantage,
+            value_clip=settings.value_clip,
+            rate=AdaptiveRate(net.lr, settings.desired_kl) if self.is_adaptive else None,
+            **model.weights,
+        )
+        optimizer = job.optimizer(net, ([self.loss], net.lr), eps=1e-5)
+        factor = "lr_factor" if self.is_adaptive else None
+        self.update = job.update(self.loss, optimizer, max_grad_norm=net.max_grad_norm, scale_rates_by=factor)
+        self.rates = LearningRates(optimizer, "constant" if self.is_adaptive else net.schedule)
+        self.kl: Tensor | float = 0.0
         self.parts: dict[str, Stateful] = {
             "update": self.update,
             "reward_normalizer": model.reward_normalizer,
         }
 
     def calibrate(self, obs: Any) -> None:
-        self.policy.encoder.update(obs)
+        self.model.calibrate(obs)
 
     def schedule(self, remaining: float) -> dict[str, float]:
         self.loss.clip.fill_(self.settings.clip * (remaining if self.settings.anneal_clip else 1))
@@ -136,12 +188,25 @@ class PPO:
 
     def batches(self, rollout: Batch) -> Iterator[Batches]:
         settings, data = self.settings, self.model.advantages(rollout, self.update)
-        return minibatches(
+        if settings.value_clip is not None:
+            data["value"] = data["target"] - data["advantage"]
+        phases = minibatches(
             data, rollout["valid"], settings.batch_size, settings.epochs, self.model.sequence_length
         )
+        if settings.target_kl is None:
+            yield from phases
+            return
+        for one in (one for phase in phases for one in phase.split(lambda number: number)):
+            yield one
+            if self.kl > _KL_MARGIN * settings.target_kl:
+                return
 
     def learn(self, batches: Batches) -> Metrics:
-        return batches.feed(self.update)
+        metrics = batches.feed(self.update)
+        self.kl = metrics.get("kl", 0.0)
+        if self.is_adaptive:
+            metrics["lr"] = self.settings.net.lr * metrics.pop("lr_factor")
+        return metrics | self.model.metrics
 
 
 ppo = Algorithm(PPOSettings, PPO, OnPolicyLoop)

@@ -1,4 +1,4 @@
-"""The base of the losses that learn action values from replay."""
+"""What methods that learn action values are built from: the base of their losses, and their networks."""
 
 import copy
 from collections.abc import Sequence
@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from paceline import spaces
 from paceline.errors import UsageError, require_shape
-from paceline.nn import Critics
+from paceline.nn import MLP, Critics
 from paceline.nn.critics import CriticList
 from paceline.nn.heads import action_map
 from paceline.nn.networks import widened
+from paceline.settings import NetSettings, Settings
+from paceline.training import Job
 from paceline.update.step import Batch, Metrics
 
 
@@ -57,6 +59,13 @@ class QLoss(nn.Module):
         """For `Update`, which moves them."""
         pairs = [(self.critics, self.target_critics), (self.trunk, self.target_trunk)]
         return [(module, target) for module, target in pairs if target is not None]
+
+    def q_values(self, obs: Any, action: Any = None) -> Tensor:
+        """The critics' mean, for `load_critic`: of actions in the env's units, or of all Discrete ones."""
+        if action is None and not self.discrete:
+            raise UsageError("Continuous actions are too many to value them all. Give one.")
+        raw = None if action is None else self.actions.to_raw(action)
+        return self._values(self.critics, self.trunk(obs), raw).mean(0)
 
     def _next_features(self, batch: Batch) -> tuple[Any, Any]:
         """Of `next_obs`: through the trunk, and through its target."""
@@ -103,3 +112,45 @@ class QLoss(nn.Module):
         loss = (losses * batch["weight"] if "weight" in batch else losses).sum() / target.numel()
         with torch.no_grad():
             return {"critic_loss": loss, "value": values.mean(), "error": difference.abs().mean(0)}
+
+
+class QNetworks:
+    """A policy, built with these `options`, and critics as `NetSettings` describe, for a `QLoss`.
+
+    They share the policy's encoder as their `trunk`. A critic that has keys of its own has its own encoder,
+    and then there is no trunk: each network reads observations, and the actor's loss trains its encoder.
+    """
+
+    def __init__(self, settings: Settings, job: Job, **options: Any) -> None:
+        self._net, self._discrete = settings.require(NetSettings), job.discrete
+        self.policy = job.policy(self._net, **options)
+        """What acts."""
+        self._own_encoder = job.critic_encoder(self._net) if job.has_privileged_critic else None
+        self.trunk: nn.Module = nn.Identity() if self._own_encoder else self.policy.encoder
+        """The loss's."""
+        self._features = (self._own_encoder or self.policy.encoder).size
+        self._hidden = self._net.hidden if self._net.critic_hidden is None else self._net.critic_hidden
+
+    def after_trunk(self, actor: nn.Module) -> nn.Module:
+        """From a module that takes the policy's features, one that takes what the `trunk` gives."""
+        return nn.Sequential(self.policy.encoder, actor) if self._own_encoder else actor
+
+    def new_critics(self, count: int) -> Critics:
+        """Action values."""
+        net, head = self._net, self.policy.head
+        inputs = self._features + (0 if self._discrete else len(head.bounded))
+        outputs = head.size if self._discrete else 1
+        return Critics(
+            inputs, outputs, self._hidden, net.activation, count, net.layer_norm, self._own_encoder
+        )
+
+    def new_value(self) -> nn.Module:
+        """A state's value, which starts near 0."""
+        value = MLP(self._features, 1, self._hidden, self._net.activation, 0.01, self._net.layer_norm)
+        return nn.Sequential(self._own_encoder, value) if self._own_encoder else value
+
+    def calibrate(self, obs: Any) -> None:
+        """Add a batch of observations to the normalisers' statistics."""
+        self.policy.encoder.update(obs)
+        if self._own_encoder:
+            self._own_encoder.update(obs)

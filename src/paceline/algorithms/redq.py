@@ -8,7 +8,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline import Algorithm, SACLoss, UsageError
+from paceline import Algorithm, QNetworks, SACLoss, UsageError
 from paceline.settings import (
     CollectSettings,
     NetSettings,
@@ -18,7 +18,7 @@ from paceline.settings import (
     group,
     setting,
 )
-from paceline.training import Adam, Batches, Job, LinearRates, Metrics, ReplayLoop
+from paceline.training import Batches, Job, LearningRates, Metrics, ReplayLoop
 
 _MUJOCO = {"hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "normalize_reward": False}
 
@@ -57,6 +57,8 @@ class REDQSettings(Settings):
     """REDQ."""
 
     CHANGEABLE = ("actor_every", "subset", "tau", "actor_lr", "target_entropy")
+    INHERITED = ("alpha", "critics")
+    READS_CRITIC_KEYS = True
     PRESETS: ClassVar = {
         "mujoco": _MUJOCO
         | {"steps": 300_000, "warmup_steps": 5000, "alpha": 1.0, "updates_per_step": 20, "actor_every": 20},
@@ -84,28 +86,31 @@ class REDQSettings(Settings):
 class REDQ:
     def __init__(self, settings: REDQSettings, job: Job) -> None:
         net = settings.net
-        self.policy = policy = job.policy(net, head="default" if job.discrete else "squashed")
+        self.model = model = QNetworks(settings, job, head="default" if job.discrete else "squashed")
+        self.policy = policy = model.policy
         loss = settings.loss(
-            policy.actor[0],
-            policy.new_critics(settings.critics),
+            model.after_trunk(policy.actor[0]),
+            model.new_critics(settings.critics),
             job.action_space,
-            policy.encoder,
+            model.trunk,
             alpha=settings.alpha,
             target_entropy=settings.target_entropy,
             subset=settings.subset,
         )
         loss.log_alpha.requires_grad_(settings.learn_alpha)
         actor_lr = net.lr if settings.actor_lr is None else settings.actor_lr
-        adam = Adam(([loss.critics, loss.trunk, loss.log_alpha], net.lr), ([loss.actor], actor_lr))
-        self.update = job.update(
-            loss, adam, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
+        optimizer = job.optimizer(
+            net, ([loss.critics, loss.trunk, loss.log_alpha], net.lr), ([loss.actor], actor_lr)
         )
-        self.rates = LinearRates(adam, net.anneal_lr)
+        self.update = job.update(
+            loss, optimizer, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
+        )
+        self.rates = LearningRates(optimizer, net.schedule)
         self.parts = {"update": self.update}
         self.actor_every = settings.actor_every
 
     def calibrate(self, obs: Any) -> None:
-        self.policy.encoder.update(obs)
+        self.model.calibrate(obs)
 
     def schedule(self, remaining: float) -> dict[str, float]:
         return self.rates.set(remaining)

@@ -18,7 +18,7 @@ from paceline.settings import (
     group,
     setting,
 )
-from paceline.training import Adam, Batch, Batches, Job, Kept, LinearRates, Metrics, OnPolicyLoop, Stateful
+from paceline.training import Batch, Batches, Job, Kept, LearningRates, Metrics, OnPolicyLoop, Stateful
 
 _NEGLIGIBLE_DISCOUNT = 0.01
 _KEYS = ("obs", "next_obs", "raw_action", "log_prob", "reward", "terminated", "truncated", "first", "env_id")
@@ -49,13 +49,21 @@ class ReinforceLoss(PolicyGradientLoss):
             weight = batch["target"] if value is None else batch["target"] - value
             if "log_prob" in batch:
                 weight = weight * (log_prob - batch["log_prob"]).clamp(max=0).exp()
-        return {"policy_loss": -weight * log_prob}
+        terms = {"policy_loss": -weight * log_prob}
+        return terms if value is None else terms | {"explained_variance": self._explained(value, batch)}
+
+    @torch.no_grad()
+    def _explained(self, value: Tensor, batch: Batch) -> Tensor:
+        # Row by row, so that the mean is the share of the returns' variance that the values account for.
+        error, target = (x - self._mean(x, batch) for x in (batch["target"] - value, batch["target"]))
+        return 1 - error.square() / self._mean(target.square(), batch)
 
 
 @dataclass(frozen=True)
 class ReinforceSettings(Settings):
     """REINFORCE."""
 
+    READS_CRITIC_KEYS = True
     PRESETS: ClassVar = {
         "mujoco": {"steps": 1_000_000, "log_std": -0.7},
         "atari": {
@@ -87,10 +95,10 @@ class Reinforce:
         self.loss = settings.loss(
             model.actor, model.critic if settings.baseline else None, model.trunk, **model.weights
         )
-        optimizer = Adam(([self.loss], net.lr), eps=1e-5)
+        optimizer = job.optimizer(net, ([self.loss], net.lr), eps=1e-5)
         self.waiting = Kept({})
         self.update = job.update(self.loss, optimizer, max_grad_norm=net.max_grad_norm)
-        self.rates = LinearRates(optimizer, net.anneal_lr)
+        self.rates = LearningRates(optimizer, net.schedule)
         self.parts: dict[str, Stateful] = {
             "update": self.update,
             "reward_normalizer": model.reward_normalizer,
@@ -100,7 +108,7 @@ class Reinforce:
         self._horizon = math.log(_NEGLIGIBLE_DISCOUNT, gamma) if gamma < 1 else math.inf
 
     def calibrate(self, obs: Any) -> None:
-        self.policy.encoder.update(obs)
+        self.model.calibrate(obs)
 
     def schedule(self, remaining: float) -> dict[str, float]:
         return self.rates.set(remaining)

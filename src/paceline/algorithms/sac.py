@@ -9,7 +9,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline import Algorithm, QLoss, UsageError, map_leaves
+from paceline import Algorithm, QLoss, QNetworks, UsageError, map_leaves
 from paceline.nn import Categorical, frozen, head_for, obeying_mask
 from paceline.settings import (
     CollectSettings,
@@ -20,7 +20,7 @@ from paceline.settings import (
     group,
     setting,
 )
-from paceline.training import Adam, Batch, Batches, Job, LinearRates, Metrics, ReplayLoop
+from paceline.training import Batch, Batches, Job, LearningRates, Metrics, ReplayLoop
 
 _DISCRETE_ENTROPY = 0.5  # of the most there can be. The paper's 0.98 keeps a policy close to random
 _MUJOCO = {"hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "normalize_reward": False}
@@ -59,7 +59,7 @@ class SACLoss(QLoss):
             raise UsageError(f"alpha must be above 0, not {alpha}.")
         self.log_alpha = nn.Parameter(torch.tensor(math.log(alpha)))
         by_size = target_entropy is None and not self.discrete
-        self.target_entropy = -float(math.prod(action_space.shape or ())) if by_size else target_entropy
+        self.target_entropy = -float(len(self.actions.bounded)) if by_size else target_entropy
 
     def forward(self, batch: Batch, actor: bool = True) -> tuple[Tensor, Metrics]:
         alpha, features = self.log_alpha.detach().exp(), self.trunk(batch["obs"])
@@ -115,6 +115,8 @@ class SACSettings(Settings):
     """SAC."""
 
     CHANGEABLE = ("tau", "actor_lr", "target_entropy")
+    INHERITED = ("alpha",)
+    READS_CRITIC_KEYS = True
     PRESETS: ClassVar = {
         "mujoco": _MUJOCO | {"steps": 1_000_000, "warmup_steps": 10_000, "alpha": 1.0},
         "atari": {
@@ -146,26 +148,29 @@ class SACSettings(Settings):
 class SAC:
     def __init__(self, settings: SACSettings, job: Job) -> None:
         net = settings.net
-        self.policy = policy = job.policy(net, head="default" if job.discrete else "squashed")
+        self.model = model = QNetworks(settings, job, head="default" if job.discrete else "squashed")
+        self.policy = policy = model.policy
         loss = settings.loss(
-            policy.actor[0],
-            policy.new_critics(2),
+            model.after_trunk(policy.actor[0]),
+            model.new_critics(2),
             job.action_space,
-            policy.encoder,
+            model.trunk,
             alpha=settings.alpha,
             target_entropy=settings.target_entropy,
         )
         loss.log_alpha.requires_grad_(settings.learn_alpha)
         actor_lr = net.lr if settings.actor_lr is None else settings.actor_lr
-        adam = Adam(([loss.critics, loss.trunk, loss.log_alpha], net.lr), ([loss.actor], actor_lr))
-        self.update = job.update(
-            loss, adam, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
+        optimizer = job.optimizer(
+            net, ([loss.critics, loss.trunk, loss.log_alpha], net.lr), ([loss.actor], actor_lr)
         )
-        self.rates = LinearRates(adam, net.anneal_lr)
+        self.update = job.update(
+            loss, optimizer, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
+        )
+        self.rates = LearningRates(optimizer, net.schedule)
         self.parts = {"update": self.update}
 
     def calibrate(self, obs: Any) -> None:
-        self.policy.encoder.update(obs)
+        self.model.calibrate(obs)
 
     def schedule(self, remaining: float) -> dict[str, float]:
         return self.rates.set(remaining)

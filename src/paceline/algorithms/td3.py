@@ -9,7 +9,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline import Algorithm, DDPGLoss
+from paceline import Algorithm, DDPGLoss, QNetworks
 from paceline.settings import (
     CollectSettings,
     NetSettings,
@@ -19,7 +19,7 @@ from paceline.settings import (
     group,
     setting,
 )
-from paceline.training import Adam, Batches, Job, LinearRates, Metrics, ReplayLoop
+from paceline.training import Batches, Job, LearningRates, Metrics, ReplayLoop
 
 _MUJOCO = {"hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "normalize_reward": False}
 
@@ -54,6 +54,7 @@ class TD3Settings(Settings):
     """TD3."""
 
     CHANGEABLE = ("tau", "actor_every", "target_noise", "noise_clip")
+    READS_CRITIC_KEYS = True
     PRESETS: ClassVar = {"mujoco": _MUJOCO | {"steps": 1_000_000, "warmup_steps": 25_000, "noise": 0.1}}
 
     run: RunSettings = group(steps=50_000, num_envs=1)
@@ -71,20 +72,21 @@ class TD3Settings(Settings):
 class TD3:
     def __init__(self, settings: TD3Settings, job: Job) -> None:
         net = settings.net
-        self.policy = policy = job.policy(net, head="bounded_mean", log_std=math.log(settings.noise))
-        actor = nn.Sequential(policy.actor[0], nn.Tanh())
+        self.model = model = QNetworks(settings, job, head="bounded_mean", log_std=math.log(settings.noise))
+        self.policy = policy = model.policy
+        actor = model.after_trunk(nn.Sequential(policy.actor[0], nn.Tanh()))
         noise = {"target_noise": settings.target_noise, "noise_clip": settings.noise_clip}
-        loss = settings.loss(actor, policy.new_critics(2), job.action_space, policy.encoder, **noise)
-        adam = Adam(([loss.actor, loss.critics, loss.trunk], net.lr))
+        loss = settings.loss(actor, model.new_critics(2), job.action_space, model.trunk, **noise)
+        optimizer = job.optimizer(net, ([loss.actor, loss.critics, loss.trunk], net.lr))
         self.update = job.update(
-            loss, adam, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
+            loss, optimizer, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=settings.tau
         )
-        self.rates = LinearRates(adam, net.anneal_lr)
+        self.rates = LearningRates(optimizer, net.schedule)
         self.parts = {"update": self.update}
         self.actor_every = settings.actor_every
 
     def calibrate(self, obs: Any) -> None:
-        self.policy.encoder.update(obs)
+        self.model.calibrate(obs)
 
     def schedule(self, remaining: float) -> dict[str, float]:
         return self.rates.set(remaining)

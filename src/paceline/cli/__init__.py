@@ -36,7 +36,7 @@ ENV is one of:
 {commands.ENV_FORMS}
 
 Try: paceline train ppo CartPole-v1
-Every command takes --help; `paceline train ppo --help` lists that algorithm's settings."""
+Every command takes --help; `paceline train ppo ENV --help` lists the settings, with that env's defaults."""
 
 
 class _Printable(logging.Formatter):

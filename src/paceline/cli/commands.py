@@ -15,6 +15,7 @@ import paceline
 from paceline.cli.parser import Parser, whole_number
 from paceline.errors import UsageError, printable
 
+_HELP = {"-h", "--help"}
 ALGORITHM_NAMES = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, dreamer or dreamer-v3"
 ENV_FORMS = """\
   CartPole-v1, ALE/Pong-v5    a Gymnasium id
@@ -29,7 +30,7 @@ def train(arguments: list[str]) -> None:
     named = arguments[0] if arguments and not arguments[0].startswith("-") else None
     parser = _train_parser(optional=config is not None)
     if not (named or config):
-        if {"-h", "--help"}.intersection(arguments):
+        if _HELP.intersection(arguments):
             parser.print_help()
             return
         raise UsageError("Name the algorithm and the env first, as in: paceline train ppo CartPole-v1")
@@ -43,10 +44,31 @@ def train(arguments: list[str]) -> None:
     found = Found.of(named)
     with found.blamed():
         settings = found.algorithm.settings.described()
-    parser.add_settings(settings)
     parser.prog += f" {named}"
+    if _HELP.intersection(arguments):
+        _print_help_for_env(parser, found, [word for word in arguments if word not in _HELP])
+    parser.add_settings(settings)
     parser.explain_unknown = functools.partial(_whose_setting, found.name)
     _report(paceline.train(**_with_several(parser.read(arguments), settings)))
+
+
+def _print_help_for_env(parser: Parser, found: Any, arguments: list[str]) -> None:
+    """And exit. The defaults are those that a run would have, given the env and the other arguments."""
+    from paceline.experiments.launch import settings_to_show
+
+    settings, reader = found.algorithm.settings.described(), _train_parser(optional=True)
+    reader.add_settings(settings)
+    given = _with_several(reader.read(arguments), settings)
+    env, config = given.pop("env"), given.pop("config")
+    given = {name: value for name, value in given.items() if name in settings}
+    if env or config or given:
+        with found.blamed(), contextlib.redirect_stdout(sys.stderr):  # an env may print
+            values = settings_to_show(found, env, config, given).flat()
+        settings = {name: dataclasses.replace(one, default=values[name]) for name, one in settings.items()}
+        shown = f"The defaults below are those of the {values['preset']} preset{f', for {env}' * bool(env)}."
+        parser.description = f"{parser.description}\n\n{printable(shown).replace('%', '%%')}"
+    parser.add_settings(settings)
+    parser.parse_args(["--help"])
 
 
 def _train_parser(optional: bool) -> Parser:
@@ -134,8 +156,13 @@ def evaluate(arguments: list[str]) -> None:
         "--seed", metavar="S", type=int, help="default: that of the evaluation after training"
     )
     _add_overrides(parser)
+    parser.add_argument("--stochastic", action="store_true", help="sample actions as in training")
     parser.add_argument("--video", metavar="FILE", help="film the first episode, as .mp4 or .gif")
-    parser.add_argument("--json", action="store_true", help='print {"mean_return": ..., "returns": [...]}')
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help='print {"mean_return": ..., "returns": [...]}, and any "success_rate"',
+    )
     values = parser.read(arguments)
     as_json = values.pop("json")
 
@@ -143,11 +170,7 @@ def evaluate(arguments: list[str]) -> None:
         returns = paceline.evaluate_run(**_with_pairs(values))
         if values["video"]:
             print(f"Video saved in {values['video']}")
-    print(
-        json.dumps({"mean_return": statistics.fmean(returns), "returns": returns})
-        if as_json
-        else _summary(returns)
-    )
+    print(json.dumps(returns.summary()) if as_json else _evaluation_summary(returns))
 
 
 def record(arguments: list[str]) -> None:
@@ -218,7 +241,11 @@ def export(arguments: list[str]) -> None:
             "For any order, set validate_inputs = False on the loaded module."
         )
     for name, value in result.env_settings.items():
-        print(f"It was trained with {name} {value}, which is not part of the file: do the same around it.")
+        print(
+            printable(
+                f"It was trained with {name} {value}, which is not part of the file: do the same around it."
+            )
+        )
 
 
 def check(arguments: list[str]) -> None:
@@ -230,9 +257,11 @@ def check(arguments: list[str]) -> None:
     parser.add_argument(
         "--env-kwargs", metavar="X", nargs="+", default=[], help="name=value ... for its constructor"
     )
-    values = parser.read(arguments)
+    parser.add_argument("--wrappers", metavar="X", nargs="+", default=[], help="as for train")
+    for flag in ("--actor-keys", "--critic-keys"):
+        parser.add_argument(flag, metavar="KEY", nargs="+", help="as for train")
 
-    report = paceline.check_env(values["source"], values["steps"], env_kwargs=_pairs(values["env_kwargs"]))
+    report = paceline.check_env(**_with_pairs(parser.read(arguments)))
     print(printable(str(report)))
     if report.problems:
         sys.exit(1)
@@ -253,7 +282,7 @@ def _algorithms_with(setting: str) -> list[str]:
 def _report(result: Any) -> None:
     print(f"Run saved in {result.path}")
     if result.returns:
-        print(_summary(result.returns))
+        print(_evaluation_summary(result.returns))
 
 
 def _add_policy_flags(parser: Parser) -> None:
@@ -271,22 +300,41 @@ def _add_overrides(parser: Parser) -> None:
     parser.add_argument(
         "--extra-env-kwargs", metavar="X", nargs="+", help="name=value ..., to change those and keep the rest"
     )
+    for flag in ("--wrappers", "--transforms"):
+        parser.add_argument(
+            flag, metavar="X", nargs="*", help="default: the run's; with --env, name them again"
+        )
 
 
 def _with_pairs(values: dict[str, Any]) -> dict[str, Any]:
-    names = [name for name in ("env_kwargs", "extra_env_kwargs") if values[name] is not None]
-    return values | {name: _pairs(values[name], name) for name in names}
+    """The flags that took several words, as the library's functions take them."""
+    readers = {"env_kwargs": _pairs, "extra_env_kwargs": _pairs, "wrappers": _calls, "transforms": _calls}
+    given = [name for name in readers if values.get(name) is not None]
+    return values | {name: readers[name](values[name], name) for name in given}
 
 
 def _with_several(values: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """The flags that took several words, as their settings read them."""
-    for name, value in values.items():
-        if isinstance(value, list):
-            values[name] = _pairs(value, name) if settings[name].container is dict else " ".join(value)
+    """Likewise, as their settings read them."""
+    for name, words in values.items():
+        if not isinstance(words, list):
+            continue
+        if settings[name].container is dict:
+            values[name] = _pairs(words, name)
+        elif settings[name].code:
+            values[name] = _calls(words, name)
+        elif not settings[name].takes_names:
+            values[name] = " ".join(words)
     return values
 
 
-def _pairs(words: list[str], setting: str = "env_kwargs") -> dict[str, Any]:
+def _calls(words: list[str], setting: str) -> list[Any]:
+    """One that has arguments is written as in a config file."""
+    from paceline.plain_values import value_of_flag
+
+    return [value_of_flag(setting, word) if word.startswith("{") else word for word in words]
+
+
+def _pairs(words: list[str], setting: str) -> dict[str, Any]:
     from paceline.plain_values import value_of_flag
 
     for word in words:
@@ -295,7 +343,14 @@ def _pairs(words: list[str], setting: str = "env_kwargs") -> dict[str, Any]:
     return {name: value_of_flag(name, text) for name, _, text in (word.partition("=") for word in words)}
 
 
-def _summary(returns: list[float], what: str = "Evaluation return") -> str:
+def _evaluation_summary(returns: Any) -> str:
+    lines = [_summary(returns, "Evaluation return")]
+    lines += [] if returns.success_rate is None else [f"Success rate: {returns.success_rate:.3g}"]
+    lines += [printable(f"info/{key}: {_number(mean)}") for key, mean in returns.info.items()]
+    return "\n".join(lines)
+
+
+def _summary(returns: list[float], what: str) -> str:
     mean, spread = statistics.fmean(returns), statistics.pstdev(returns)
     return f"{what}: {_number(mean)} +/- {_number(spread)} over {len(returns)} episodes"
 

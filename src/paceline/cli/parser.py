@@ -76,7 +76,7 @@ class Parser(argparse.ArgumentParser):
                 hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
                 group.add_argument(f"--no-{name}", dest=key, action="store_false", **hidden)
             elif one.container:
-                options["nargs"] = "+"
+                options["nargs"] = "*" if one.takes_names else "+"
             group.add_argument(f"--{name}", **options)
 
 

@@ -28,6 +28,8 @@ from paceline.threads import one_thread_at_a_time
 
 Policy = Callable[..., Any]
 
+_ONLY_FOR_EPISODES = ("score", "outcomes")
+
 
 class Collector(BaseCollector):
     """Steps an env with a policy, and returns what happened as a dict of `[steps, num_envs, ...]` tensors.
@@ -294,7 +296,8 @@ class Collector(BaseCollector):
     def _account(self, columns: Rollout) -> Array:
         """Count the steps and episodes. Returns which rows are the first of an episode."""
         env, ended, valid = self.env, columns["terminated"] | columns["truncated"], columns["valid"]
-        self.episode_tracker.update(columns.get("score", columns["reward"]), ended, valid)
+        score, outcomes = columns.get("score", columns["reward"]), columns.get("outcomes", {})
+        self.episode_tracker.update(score, ended, valid, outcomes)
         starts = arrays.namespace(ended).concatenate([self._starts[None], ended | ~valid])
         self._starts, self._left_env_at = starts[-1], env.resets_and_steps
         if self._journal:
@@ -303,8 +306,8 @@ class Collector(BaseCollector):
         return starts[:-1] & valid
 
     def _as_rollout(self, columns: Rollout) -> Rollout:
-        rollout = tree.map_leaves(as_tensor, columns)
-        rollout.pop("score", None)
+        kept = {key: column for key, column in columns.items() if key not in _ONLY_FOR_EPISODES}
+        rollout = tree.map_leaves(as_tensor, kept)
         apart = getattr(self._actor, "device", None) is not None  # then its extra outputs are on that device
         device = self._placement.storing_device or ((self.env.device or CPU) if apart else None)
         return self._placement.move(rollout, device)

@@ -8,6 +8,7 @@ import torch
 
 from paceline.envs import arrays
 from paceline.envs.arrays import Array
+from paceline.envs.outcomes import SUCCESS, number_of
 from paceline.jit import in_place_kernel
 from paceline.returns.scan import parallel_scan
 
@@ -19,19 +20,38 @@ class Episodes:
     returns: np.ndarray
     lengths: np.ndarray
     env_ids: np.ndarray
+    # By metric, what the env reported at each one's end; NaN where it did not.
+    outcomes: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.returns)
 
     def __getitem__(self, index: Any) -> "Episodes":
-        return Episodes(self.returns[index], self.lengths[index], self.env_ids[index])
+        outcomes = {metric: values[index] for metric, values in self.outcomes.items()}
+        return Episodes(self.returns[index], self.lengths[index], self.env_ids[index], outcomes)
 
     @classmethod
     def join(cls, parts: list["Episodes"]) -> "Episodes":
         """One after another."""
-        empty = cls(np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64))
-        names = [field.name for field in dataclasses.fields(cls)]
-        return cls(*(np.concatenate([getattr(part, name) for part in (empty, *parts)]) for name in names))
+        parts = [cls(np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64)), *parts]
+        returns = np.concatenate([part.returns for part in parts])
+        lengths = np.concatenate([part.lengths for part in parts])
+        env_ids = np.concatenate([part.env_ids for part in parts])
+        metrics = dict.fromkeys(metric for part in parts for metric in part.outcomes)
+        outcomes = {name: np.concatenate([part.outcome(name) for part in parts]) for name in metrics}
+        return cls(returns, lengths, env_ids, outcomes)
+
+    def outcome(self, metric: str) -> np.ndarray:
+        return self.outcomes[metric] if metric in self.outcomes else np.full(len(self), np.nan)
+
+    def mean_outcomes(self, has_success: bool = False) -> dict[str, float]:
+        # Each over the episodes that have it. But many envs say nothing when they fail, so if any episode
+        # reports success, or the env is known to, the others count as failures.
+        present = {metric: values[~np.isnan(values)] for metric, values in self.outcomes.items()}
+        means = {metric: float(values.mean()) for metric, values in present.items() if len(values)}
+        if len(self) and (has_success or SUCCESS in means):
+            means[SUCCESS] = float(np.mean(self.outcome(SUCCESS) > 0))
+        return means
 
 
 _NO_EPISODES = Episodes.join([])
@@ -45,8 +65,10 @@ class EpisodeTracker:
         self.lengths = arrays.place(np.zeros(num_envs, np.int64), device)
         self._first_id = first_id
         self._latest: tuple[Array, Array, Array] | Episodes = _NO_EPISODES
+        self._outcomes: dict[str, Array] = {}
 
-    def update(self, score: Array, ended: Array, valid: Array) -> None:
+    def update(self, score: Array, ended: Array, valid: Array, outcomes: dict[str, Array]) -> None:
+        self._outcomes = outcomes
         if not isinstance(score, np.ndarray):
             self._latest = (*_add_up_on_device(score, ended, valid, self.returns, self.lengths), ended)
             return
@@ -67,9 +89,20 @@ class EpisodeTracker:
         """The episodes that ended in the last `update`."""
         if isinstance(self._latest, Episodes):
             return self._latest
-        returns, lengths, ended = (x if isinstance(x, np.ndarray) else x.cpu().numpy() for x in self._latest)
+        returns, lengths, ended = map(_on_host, self._latest)
         where = np.nonzero(ended)
-        return Episodes(returns[where].astype(np.float64), lengths[where], where[1] + self._first_id)
+        outcomes = {metric: _as_floats(_on_host(values)[where]) for metric, values in self._outcomes.items()}
+        return Episodes(
+            returns[where].astype(np.float64), lengths[where], where[1] + self._first_id, outcomes
+        )
+
+
+def _on_host(array: Array) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.cpu().numpy()
+
+
+def _as_floats(values: np.ndarray) -> np.ndarray:
+    return np.array([*map(number_of, values)] if values.dtype == object else values, np.float64)
 
 
 @in_place_kernel

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from paceline.collect.collector import Collector
+from paceline.collect.episodes import Episodes
 from paceline.envs import BatchedEnv
 from paceline.errors import require_count
 
@@ -39,43 +40,45 @@ def evaluate(
         seed: seeds the env first.
         max_steps: an episode that is still going after this many is cut there, with a warning.
     """
-    return watched_returns(env, policy, episodes, seed, max_steps)
+    return played_episodes(env, policy, episodes, seed, max_steps).returns.tolist()
 
 
-def watched_returns(
+def played_episodes(
     env: Any,
     policy: Callable[..., Any] | None,
     episodes: int,
     seed: int | None,
     max_steps: int = _MOST_STEPS,
     watch: Watch | None = None,
-) -> list[float]:
+) -> Episodes:
     require_count("episodes", episodes)
     require_count("max_steps", max_steps)
     if seed is not None and isinstance(env, BatchedEnv):
         env.seed(seed)
     with Collector(env, policy, seed=seed) as collector:
-        return _returns(collector, episodes, max_steps, watch)
+        return _played(collector, episodes, max_steps, watch)
 
 
-def _returns(collector: Collector, episodes: int, max_steps: int, watch: Watch | None) -> list[float]:
+def _played(collector: Collector, episodes: int, max_steps: int, watch: Watch | None) -> Episodes:
     env = collector.env
-    returns: dict[int, float] = {}
+    finished: list[Episodes] = []
+    numbers: list[int] = []
     turn = np.arange(env.num_envs)  # the episode that each env is on
     lengths = np.zeros(env.num_envs, np.int64)
     while (busy := turn < episodes).any():
         collector.collect(min(_CHUNK, max_steps - int(lengths[busy].max())), stop_at_episode_end=True)
         ended = collector.episodes
-        finished = list(zip((ended.env_ids - env.first_env_id).tolist(), ended.returns.tolist(), strict=True))
         so_far, lengths = collector.episode_tracker.in_progress()
         if (overdue := np.flatnonzero(busy & (lengths >= max_steps))).size:
             log.warning("An episode had not ended after %d steps, and was cut there.", max_steps)
-            finished += zip(overdue.tolist(), so_far[overdue].tolist(), strict=True)
+            cut = Episodes(so_far[overdue], lengths[overdue], overdue + env.first_env_id)
+            ended = Episodes.join([ended, cut])
             collector.reset()
             lengths[:] = 0
-        for index, value in finished:
-            returns[int(turn[index])] = value
+        finished.append(ended)
+        for index in (ended.env_ids - env.first_env_id).tolist():
+            numbers.append(int(turn[index]))
             turn[index] += env.num_envs
         if watch:
-            watch(sum(episode < episodes for episode in returns))
-    return [returns[episode] for episode in range(episodes)]
+            watch(sum(number < episodes for number in numbers))
+    return Episodes.join(finished)[np.argsort(numbers)[:episodes]]

@@ -187,9 +187,12 @@ class Fleet:
             log.debug("%s acted with version %d, checksum %s.", name, report.version, report.checksum)
         if report.parcel:
             self._parcels[worker] = report.parcel
-        returns, lengths, env_ids = report.episodes
+        returns, lengths, env_ids, outcomes = report.episodes
         episodes = Episodes(
-            np.array(returns, np.float64), np.array(lengths, np.int64), np.array(env_ids, np.int64)
+            np.array(returns, np.float64),
+            np.array(lengths, np.int64),
+            np.array(env_ids, np.int64),
+            {metric: np.array(values, np.float64) for metric, values in outcomes.items()},
         )
         if request.into_buffer:
             return Arrival(worker, report.steps, report.version, episodes, None, [])

@@ -29,7 +29,7 @@ class Refill:
     def serves(self, actor: Any, steps: int, buffer: object) -> bool:
         """Not if the actor is another, or has made other columns since."""
         is_the_actors = getattr(actor, "columns", {}).get("action") is self.columns["action"]
-        return is_the_actors and buffer is self.buffer and steps == len(self.columns["action"])
+        return is_the_actors and buffer is self.buffer and steps == len(self.columns["reward"])
 
 
 class Recorder:
@@ -38,6 +38,7 @@ class Recorder:
     def __init__(self, out: Step) -> None:
         names = ["obs", "next_obs", "reward", "terminated", "truncated", "valid"]
         names += ["score"] * (out.score is not out.reward) + ["info"] * bool(out.info)
+        names += ["outcomes"] * bool(out.outcomes)
         self._nesting = {name: getattr(out, name) for name in names}
         self._leaves = [
             (path[0] == "obs", row, arrays.block_of(row)) for path, row in tree.items(self._nesting)

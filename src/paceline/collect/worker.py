@@ -57,7 +57,7 @@ class Report(NamedTuple):
     steps: int
     version: int
     checksum: str | None
-    episodes: tuple[list, list, list]  # lists pickle several times faster than arrays
+    episodes: tuple[list, list, list, dict[str, list]]  # lists pickle several times faster than arrays
     parcel: "Parcel | None"  # only when it is a new one
     objects: list[np.ndarray]
 
@@ -143,7 +143,8 @@ class CollectorWorker:
             parcel, objects = self._phase("hand over", self._pack, rollout)
         self._grace = self._grace if request.warm_up else 0.0
         ended: Episodes = collector.episodes
-        episodes = (ended.returns.tolist(), ended.lengths.tolist(), ended.env_ids.tolist())
+        outcomes = {metric: values.tolist() for metric, values in ended.outcomes.items()}
+        episodes = (ended.returns.tolist(), ended.lengths.tolist(), ended.env_ids.tolist(), outcomes)
         return Report(collector.steps_collected - before, self._version, checksum, episodes, parcel, objects)
 
     def status(self, snapshot: Snapshot | None) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,9 +13,10 @@ from paceline import seeding, spaces, tree
 from paceline.envs import arrays
 from paceline.envs.arrays import Array
 from paceline.envs.convert import Mismatch, writer
+from paceline.envs.outcomes import SUCCESS, OutcomeWriter, Wanted
 from paceline.envs.outliers import Outliers
 from paceline.errors import EnvDataError, UsageError, require_count
-from paceline.tree import Tree
+from paceline.tree import Path, Tree
 
 log = logging.getLogger("paceline")
 
@@ -42,6 +43,8 @@ class Step:
     """What episode returns add up: the reward before any transform. Until then, the same array."""
     info: dict[str, Array]
     """The `info_keys` that were asked for."""
+    # By metric, the numbers of `info` that a run logs at episodes' ends; NaN where there was none.
+    outcomes: dict[str, Array] = dataclasses.field(default_factory=dict)
 
     def map_arrays(self, function: Any) -> "Step":
         # A `Step` of `function(array)` for each array.
@@ -70,6 +73,10 @@ class BatchedEnv:
     reads_any_action = False
     # The number of this env's first row, when it is one worker's share of a larger batch.
     first_env_id = 0
+    # Whether `_step` hands each `info` to the `outcome_writer`, if there is one.
+    reads_info = False
+    outcome_writer: OutcomeWriter | None = None
+    _checked_leaves: Collection[Path] | None = None
 
     def __init__(
         self,
@@ -216,6 +223,28 @@ class BatchedEnv:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.num_envs} envs, {self.observation_space}, {self.action_space})"
 
+    def track_outcomes(self, wanted: Wanted) -> Self:
+        # From now on, fill `out.outcomes`. An env that has no `info` of its own has them in `out.info`.
+        if self.reads_info:
+            blank = np.full(self.num_envs, np.nan, np.float64 if self.device is None else np.float32)
+            self.out.outcomes = {metric: arrays.place(blank.copy(), self.device) for metric in wanted}
+            self.outcome_writer = OutcomeWriter(wanted)
+            return self
+        info = self.out.info
+        known = {key: x for key, x in info.items() if tuple(getattr(x, "shape", ())) == (self.num_envs,)}
+        found = {metric: known[key] for metric, keys in wanted.items() for key in keys if key in known}
+        if missing := [keys[0] for metric, keys in wanted.items() if metric not in (SUCCESS, *found)]:
+            raise UsageError(
+                f"info_keys names {missing[0]!r}, but the env reports {', '.join(known) or 'no info'}."
+            )
+        self.out.outcomes = found
+        return self
+
+    def check_only(self, leaves: Collection[Path]) -> None:
+        # Other parts of an observation may then hold NaN.
+        self._checked_leaves = leaves
+        self._watch("obs", "next_obs", "reward")
+
     def episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
         # The random state from which each env began its episode: start to `"keep"` those, `"get"` them, or
         # `"set"` them for the next reset. Empty if the env has none to give.
@@ -228,6 +257,11 @@ class BatchedEnv:
     def layer_names(self) -> list[str]:
         # Their classes', wherever they are.
         return list(dict.fromkeys(type(layer).__name__ for layer in self.layers()))
+
+    def simulator_classes(self) -> list[str]:
+        # The full names of those classes and their bases.
+        kinds = dict.fromkeys(base for layer in self.layers() for base in type(layer).__mro__)
+        return [f"{kind.__module__}.{kind.__name__}" for kind in kinds]
 
     def _simulators(self) -> list[Any]:
         """The objects that `call`, `get_attr` and `set_attr` reach."""
@@ -260,8 +294,7 @@ class BatchedEnv:
 
     def _watch(self, *names: str) -> None:
         """Check these parts of `out`, and no others, for NaN and infinity after each step."""
-        floats = map(arrays.host_floats, tree.leaves(tuple(getattr(self.out, name) for name in names)))
-        self._watched = arrays.merged([array for array in floats if array is not None])
+        self._watched = arrays.merged([array for _, array in self._floats(*names)])
 
     def _check_finite(self, *names: str) -> None:
         for name, array in self._floats(*names) if self._watched else ():
@@ -277,7 +310,10 @@ class BatchedEnv:
         """Those in these parts of `out` that can be read without waiting for a device."""
         for name in names:
             for path, leaf in tree.items(getattr(self.out, name), (name.removeprefix("next_"),)):
-                if (array := arrays.host_floats(leaf)) is not None:
+                is_checked = (
+                    name == "reward" or self._checked_leaves is None or path[1:] in self._checked_leaves
+                )
+                if is_checked and (array := arrays.host_floats(leaf)) is not None:
                     yield tree.name(path), array
 
     def _bad_data(self, index: int, problem: object) -> EnvDataError:

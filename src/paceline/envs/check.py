@@ -2,19 +2,22 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
 from paceline import reading, spaces, tree
-from paceline.envs import sources, suspects
+from paceline.envs import sources, suspects, wrapping
 from paceline.envs.base import BatchedEnv
+from paceline.envs.calls import Call
 from paceline.envs.exits import refusing_exit
 from paceline.envs.make import make_env
 from paceline.envs.random_actions import RandomActor
+from paceline.envs.transforms.for_networks import keeping
 from paceline.errors import EnvDataError, UsageError, require_count
 from paceline.tree import Tree
 
@@ -35,14 +38,27 @@ class EnvReport:
         return "\n".join([*self.summary, *found, *([] if self.problems else ["No problems found."])])
 
 
-def check_env(source: Any, steps: int = 1000, *, env_kwargs: Mapping[str, Any] | None = None) -> EnvReport:
-    """Take random steps, and report space violations, seeding that does not reproduce, and the speed."""
+def check_env(
+    source: Any,
+    steps: int = 1000,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] = (),
+    actor_keys: Sequence[str] | None = None,
+    critic_keys: Sequence[str] | None = None,
+) -> EnvReport:
+    """Take random steps, and report space violations, seeding that does not reproduce, and the speed.
+
+    `wrappers`, `actor_keys` and `critic_keys` are the settings that it is to be trained with.
+    """
     require_count("steps", steps)
     report = EnvReport()
     source, env_kwargs = sources.with_standard_atari(source, dict(env_kwargs or {}))
-    with refusing_exit(), make_env(source, env_kwargs=env_kwargs) as env:
+    transforms = wrapping.steps_for([Call.read(entry, "wrappers") for entry in wrappers])
+    transforms.append(functools.partial(keeping, actor_keys, critic_keys))
+    with refusing_exit(), make_env(source, env_kwargs=env_kwargs, transforms=transforms) as env:
         report.summary += [f"observations: {env.observation_space}", f"actions: {env.action_space}"]
-        _look_as_train_does(env, sources.family_of(source), report)
+        _look_as_train_does(env, sources.family_inside(env), report)
         _look_for_mask(env, report)
         try:
             trace, seconds = _play(env, 0, steps, steps)

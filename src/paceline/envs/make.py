@@ -97,7 +97,7 @@ def _transformed(env: BatchedEnv, transforms: Transforms) -> BatchedEnv:
             if isinstance(transform, type) or not isinstance(wrapped := transform(env), BatchedEnv):
                 raise UsageError(
                     f"{transform!r} is not a transform. Pass instances, such as FrameStack(4); "
-                    "put Gymnasium's wrappers on the single env, in its factory."
+                    "Gymnasium's wrappers go in the env's factory, or in a run's wrappers."
                 )
             env = wrapped
     except BaseException:

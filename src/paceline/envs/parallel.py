@@ -138,6 +138,9 @@ class ParallelEnv(BatchedEnv):
     def layer_names(self) -> list[str]:
         return self._reach("layer_names")
 
+    def simulator_classes(self) -> list[str]:
+        return self._reach("simulator_classes")
+
     def _reach(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         replies = self._workers.call_all("reach", method, args, kwargs, timeout=self._timeout)
         return joined_results(replies, self._workers.names)

@@ -22,11 +22,17 @@ class RandomActor:
         self._env, self._random, self._spaces = env, random, spaces.unpack(env.action_space)
         self._nested = isinstance(self._spaces, dict | tuple)
         self._masks: list[Any] = []
+        # For each choice: its part of the action, its entry there, its options in the masks, and the lowest.
+        self._choices: list[tuple[tree.Path, int, slice, int]] = []
         if spaces.uses_action_mask(env.observation_space, env.action_space):
-            self._masks = tree.leaves(env.out.obs[spaces.ACTION_MASK])
-            sizes, starts = spaces.choices(env.action_space) or ((), ())
-            ends = np.cumsum(sizes).tolist()
-            self._choices = [(slice(e - n, e), int(s)) for e, n, s in zip(ends, sizes, starts, strict=True)]
+            mask, parts = env.out.obs[spaces.ACTION_MASK], spaces.choice_parts(env.action_space)
+            if spaces.has_mask_for_each_part(mask, env.action_space):
+                parts = {path: parts[path] for path, _ in tree.items(mask)}
+            self._masks, self._options = tree.leaves(mask), 0
+            for path, (sizes, starts) in parts.items():
+                for entry, (size, start) in enumerate(zip(sizes.tolist(), starts.tolist(), strict=True)):
+                    self._choices.append((path, entry, slice(self._options, self._options + size), start))
+                    self._options += size
 
     def is_current(self) -> bool:
         return True
@@ -35,7 +41,7 @@ class RandomActor:
         shape, device, random = (steps, self._env.num_envs), self._env.device, self._random
         draws = [_draw(leaf, shape, random) for leaf in tree.leaves(self._spaces)]
         if self._masks:
-            draws.append(random.random((*shape, self._choices[-1][0].stop), np.float32))
+            draws.append(random.random((*shape, self._options), np.float32))
         placed = [arrays.place(draw, device) for draw in (self._holding(draws) if self._hold > 1 else draws)]
         self._actions, self._scores = tree.unflatten(self._spaces, placed), placed[-1]
         self.columns = {"action": self._actions}
@@ -60,8 +66,8 @@ class RandomActor:
         scores = self._scores[t]
         join = arrays.namespace(scores).concatenate
         scores += 2 * (join([mask.reshape(len(scores), -1) for mask in self._masks], 1) != 0)
-        action = self._actions[t].reshape(len(scores), -1)
-        for entry, (options, start) in enumerate(self._choices):
+        for path, entry, options, start in self._choices:
+            action = tree.get(self._actions, path)[t].reshape(len(scores), -1)
             action[:, entry] = scores[:, options].argmax(1) + start
 
 

@@ -5,15 +5,17 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 import numpy as np
 
 from paceline import spaces, tree
 from paceline.envs import arrays
+from paceline.envs.adapters import minigrid
 from paceline.envs.base import BatchedEnv, InfoKeys, Step, log
 from paceline.envs.convert import Mismatch, fit, info_writer, writer
+from paceline.envs.outcomes import Wanted
 from paceline.errors import UsageError
 from paceline.tree import Tree
 
@@ -34,7 +36,7 @@ class SerialEnv(BatchedEnv):
         info_keys: the entries of `info` to keep; see `make_env`.
     """
 
-    reads_any_action = True
+    reads_any_action = reads_info = True
 
     def __init__(
         self, envs: Sequence[gymnasium.Env | Callable[[], gymnasium.Env]], *, info_keys: InfoKeys = ()
@@ -59,6 +61,12 @@ class SerialEnv(BatchedEnv):
         self._write_info = info_writer(out.info) if out.info else None
         self._obs_pairs = list(zip(tree.leaves(out.obs), tree.leaves(out.next_obs), strict=True))
         self._all_obs_pairs = arrays.merged_pairs(self._obs_pairs)
+        for array in out.outcomes.values():
+            array.fill(np.nan)
+
+    def track_outcomes(self, wanted: Wanted) -> Self:
+        self.envs = [minigrid.reporting_success(env) for env in self.envs]
+        return super().track_outcomes(wanted)
 
     def _reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> None:
         for index in range(self.num_envs) if mask is None else np.flatnonzero(mask).tolist():
@@ -68,7 +76,7 @@ class SerialEnv(BatchedEnv):
         out, envs, write_next_obs, write_info = self.out, self.envs, self._write_next_obs, self._write_info
         rewards, terminations, truncations = out.reward, out.terminated, out.truncated
         actions = _per_env(action, self.action_space)
-        ended = []
+        outcomes, ended = self.outcome_writer, []
         index = 0
         try:
             for index in range(self.num_envs) if mask is None else np.flatnonzero(mask).tolist():
@@ -85,6 +93,8 @@ class SerialEnv(BatchedEnv):
                 write_next_obs(index, obs)
                 if write_info:
                     write_info(index, info)
+                if outcomes and (info or outcomes.has_written):
+                    outcomes.write(out.outcomes, index, info)
                 if terminated or truncated:
                     ended.append(index)
         except Mismatch as mismatch:

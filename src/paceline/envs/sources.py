@@ -13,6 +13,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
+from paceline import spaces
 from paceline.envs.adapters import atari, dmc, pool
 from paceline.envs.adapters.vector import VectorAdapter
 from paceline.envs.base import BatchedEnv, InfoKeys
@@ -187,6 +188,14 @@ def family_of(source: Any) -> str:
         if entry_point.startswith("ale_py.") or (family == "envpool" and pool.is_atari(name))
         else "classic"
     )
+
+
+def family_inside(env: BatchedEnv) -> str:
+    """As `family_of`, for the simulator that a function has built, and perhaps wrapped."""
+    classes = " ".join(env.simulator_classes())
+    if re.search(r"gymnasium\.envs\.mujoco\.\w+_v\d|dmc\.DMControl", classes):
+        return "mujoco"
+    return "atari" if "ale_py." in classes and spaces.has_images(env.observation_space) else "classic"
 
 
 def with_standard_atari(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -1,21 +1,50 @@
 """`paceline.evaluate_run`: scoring a trained run, and filming it."""
 
+import contextlib
+import math
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from paceline import spaces, tree
+from paceline.collect import Episodes
 from paceline.envs import BatchedEnv, sources
 from paceline.envs.arrays import Array
+from paceline.envs.outcomes import SUCCESS
 from paceline.envs.transforms import Transform
 from paceline.errors import UsageError, require_count
-from paceline.experiments.opening import TrainedRun
+from paceline.experiments.opening import GivenEnv, TrainedRun
 from paceline.files import StrPath
+from paceline.store import result_file
 from paceline.tree import Tree
 from paceline.video import VideoFile
 
 _FRAME_RATE, _DMC_SIZE, _MOST_FRAMES = 30, 320, 10_000
+
+
+class Evaluation(list[float]):
+    """A list of episodes' returns, with what else the env reported at their ends."""
+
+    success_rate: float | None = None
+    """None if it reports neither `is_success` nor `success`."""
+    info: dict[str, float]
+    """The mean of each of the run's `info_keys`."""
+
+    @classmethod
+    def of(cls, episodes: Episodes, has_success: bool) -> Self:
+        evaluation, means = cls(episodes.returns.tolist()), episodes.mean_outcomes(has_success)
+        evaluation.success_rate = means.pop(SUCCESS, None)
+        evaluation.info = {name.removeprefix("info/"): mean for name, mean in means.items()}
+        return evaluation
+
+    def summary(self) -> dict[str, Any]:
+        # As `eval --json` prints it, and `result.json` holds it.
+        summary = {"mean_return": statistics.fmean(self) if self else None, "returns": list(self)}
+        reported = {SUCCESS: self.success_rate} | {f"info/{key}": mean for key, mean in self.info.items()}
+        return summary | {name: x for name, x in reported.items() if x is not None and math.isfinite(x)}
 
 
 def evaluate_run(
@@ -29,14 +58,21 @@ def evaluate_run(
     encoder: Any = None,
     policy: Any = None,
     extra_env_kwargs: dict[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
+    transforms: Sequence[Any] | None = None,
+    stochastic: bool = False,
     video: StrPath | None = None,
-) -> list[float]:
+) -> Evaluation:
     """Evaluate a run's policy on the CPU, and return each episode's return.
 
     Args:
         checkpoint: `"latest"`, `"best"` or a step.
         seed: by default the one that the evaluation after training used.
-        env, env_kwargs, encoder: by default those of `config.yaml`. Any code that they name is imported.
+        env, env_kwargs, encoder: by default those of `config.yaml`, or its `eval_env` and `eval_env_kwargs`.
+            Any code that they name is imported.
+        wrappers, transforms: by default the run's. Given an `env`, those that are code must be given again.
+            A name alone keeps the arguments that it had.
+        stochastic: sample actions as in training, instead of taking the likeliest.
         policy: the policy's class, if it is your own, as for `load_policy`; or its `"file.py:name"`.
         extra_env_kwargs: added to the others, so that one can be changed and the rest kept.
         video: an `.mp4` or `.gif` file to film the first episode into, for up to 10,000 steps. It shows
@@ -45,15 +81,22 @@ def evaluate_run(
     require_count("episodes", episodes)
     file = None if video is None else VideoFile(Path(video).expanduser().absolute())
     trained = TrainedRun.read(run, checkpoint, encoder, policy)
-    source, seed = trained.config.source(env), trained.seed_for("evaluation", seed)
-    env_kwargs = trained.env_kwargs(env_kwargs, extra_env_kwargs)
+    given = GivenEnv(env, env_kwargs, extra_env_kwargs, wrappers, transforms)
+    source, settings = trained.env_to_play(given, held_out=True)
     if file:
-        env_kwargs = _drawing_options(source, trained) | env_kwargs
-    with trained.task(source, env_kwargs, episodes, seed) as task:
-        if not file:
-            return task.evaluate(trained.policy, episodes, seed=seed)
-        with file.writing(_frame_rate(task.env) / trained.settings.run.env.action_repeat) as add_frame:
-            return task.evaluate(trained.policy, episodes, _Filming(add_frame)(task.env), seed)
+        settings = settings.changed(
+            env_kwargs=_drawing_options(source, trained) | settings.run.env.env_kwargs
+        )
+    acting, seed = trained.exploring if stochastic else trained.policy, trained.seed_for("evaluation", seed)
+
+    with trained.task(source, settings, episodes, seed) as task, contextlib.ExitStack() as stack:
+        playing = task.env
+        if file:
+            rate = _frame_rate(task.env) / settings.run.env.action_repeat
+            playing = _Filming(stack.enter_context(file.writing(rate)))(task.env)
+        played = task.evaluate(acting, episodes, playing, seed)
+    result = result_file.read(trained.config.path.parent)
+    return Evaluation.of(played, has_success=env is None and result.get(SUCCESS) is not None)
 
 
 class _Filming(Transform):

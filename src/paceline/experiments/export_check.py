@@ -38,12 +38,6 @@ def trial_inputs(policy: Any) -> dict[str, Any]:
     return inputs | ({"state": policy.initial_state(_ROWS)} if hasattr(policy, "initial_state") else {})
 
 
-def outputs_of_program(path: Path, inputs: dict[str, Any]) -> list[np.ndarray]:
-    output = torch.export.load(path).module()(*inputs.values())
-    names = [name for name in ("action", "state") if not isinstance(output, Tensor) and name in output]
-    return [tensor.detach().numpy() for tensor in [output[name] for name in names] or [output]]
-
-
 def outputs_of_onnx(path: Path, inputs: dict[str, Any]) -> list[np.ndarray]:
     """By ONNX's own reference implementation, which needs no runtime."""
     from onnx.reference import ReferenceEvaluator

@@ -20,10 +20,11 @@ from paceline.experiments.opening import TrainedRun
 from paceline.files import StrPath, replacing
 from paceline.nn import ObservationEncoder
 from paceline.nn.heads import BoxHead
+from paceline.nn.predictor import action_in
 from paceline.store import policy_file
 
 _EXAMPLE_ROWS = 2  # torch takes a size of 1 for fixed
-_SETTINGS_TO_IMITATE = ("frame_stack", "action_repeat")
+_COUNTS = ("frame_stack", "action_repeat")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +34,9 @@ class ExportResult:
     path: Path
     inputs: dict[str, str]
     outputs: dict[str, str]
-    env_settings: dict[str, int]
-    """What was done to the env in training, and so is the caller's to do: `frame_stack`, `action_repeat`."""
+    env_settings: dict[str, Any]
+    """What was done to the env in training, and so is the caller's to do: `frame_stack`, `action_repeat`,
+    `wrappers` and `transforms`."""
 
 
 def export(
@@ -65,8 +67,10 @@ def export(
     if isinstance(run, nn.Module):
         return _export(_copy_to_export(run), path, {})
     trained = TrainedRun.read(run, checkpoint, encoder, policy)
-    settings = {name: getattr(trained.settings.run.env, name) for name in _SETTINGS_TO_IMITATE}
-    return _export(trained.policy, path, {name: value for name, value in settings.items() if value > 1})
+    env, stored = trained.settings.run.env, trained.config.values
+    settings: dict[str, Any] = {name: getattr(env, name) for name in _COUNTS if getattr(env, name) > 1}
+    settings |= {name: stored[name] for name in ("wrappers", "transforms") if getattr(env, name)}
+    return _export(trained.policy, path, settings)
 
 
 def _copy_to_export(policy: Any) -> nn.Module:
@@ -79,20 +83,26 @@ def _copy_to_export(policy: Any) -> nn.Module:
     return copied.eval()
 
 
-def _export(policy: Any, path: Path, settings: dict[str, int]) -> ExportResult:
+def _export(policy: Any, path: Path, settings: dict[str, Any]) -> ExportResult:
+    if spaces.has_text(policy.observation_space):
+        raise UsageError("This policy reads text, which an exported file cannot take. Use load_policy.")
     inputs = {"obs": tree.map_leaves(torch.from_numpy, spaces.zeros(policy.observation_space, _EXAMPLE_ROWS))}
     if hasattr(policy, "initial_state"):
         inputs["state"] = policy.initial_state(_EXAMPLE_ROWS)
-    outputs = _named_outputs(policy(*inputs.values()), path.suffix)
+    outputs = _named_outputs(policy, inputs, path.suffix)
     result = ExportResult(path, _described(inputs), _described(outputs), settings)
     about = {name: spaces.to_json(getattr(policy, name)) for name in ("observation_space", "action_space")}
     with replacing(path) as partial, _quietly():
         write = _write_onnx if path.suffix == ".onnx" else _write_program
         trial = export_check.trial_inputs(policy)
-        expected = _named_outputs(policy(*trial.values()), path.suffix)
+        expected = _named_outputs(policy, trial, path.suffix)
         write(policy, inputs, result, json.dumps(about | settings), partial)
-        run = export_check.outputs_of_onnx if path.suffix == ".onnx" else export_check.outputs_of_program
-        export_check.require_agreement(expected, run(partial, trial), path.suffix)
+        if path.suffix == ".onnx":
+            found = export_check.outputs_of_onnx(partial, trial)
+        else:
+            output = torch.export.load(partial).module()(*trial.values())
+            found = [x.detach().numpy() for x in _named(output, policy, path.suffix).values()]
+        export_check.require_agreement(expected, found, path.suffix)
     return result
 
 
@@ -146,17 +156,22 @@ class _Flat(nn.Module):
         self.policy, self._nesting = policy, tree.map_leaves(lambda _: None, inputs)
 
     def forward(self, leaves: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        output = self.policy(*tree.unflatten(self._nesting, list(leaves)).values())
-        return tuple(_named_outputs(output, ".onnx").values())
+        return tuple(
+            _named_outputs(self.policy, tree.unflatten(self._nesting, list(leaves)), ".onnx").values()
+        )
 
 
-def _named_outputs(output: Any, suffix: str) -> dict[str, Tensor]:
-    if isinstance(output, Tensor):
-        return {"action": output}
-    if "state" not in output:
-        return {"action": output["action"]}
-    # In ONNX, an output cannot have the name of an input.
-    return {"action": output["action"], "next_state" if suffix == ".onnx" else "state": output["state"]}
+def _named_outputs(policy: Any, inputs: dict[str, Any], suffix: str) -> dict[str, Tensor]:
+    return _named(policy(*inputs.values()), policy, suffix)
+
+
+def _named(output: Any, policy: Any, suffix: str) -> dict[str, Tensor]:
+    action = action_in(output, policy.action_space)
+    named = {tree.name(path): part for path, part in tree.items(action, ("action",))}
+    if action is not output and "state" in output:
+        # In ONNX, an output cannot have the name of an input.
+        named["next_state" if suffix == ".onnx" else "state"] = output["state"]
+    return named
 
 
 def _described(tensors: dict[str, Any]) -> dict[str, str]:

@@ -2,29 +2,37 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from gymnasium import Space
 
-from paceline import reading, spaces
 from paceline.algorithms.catalogue import ALGORITHMS
-from paceline.envs import BatchedEnv, references, suspects
+from paceline.collect import Episodes
+from paceline.envs import references, sources
+from paceline.envs.calls import given_again
 from paceline.errors import UsageError
-from paceline.experiments.lookup import Found, with_code_loaded, with_code_named
+from paceline.experiments import preflight
+from paceline.experiments.evaluation import Evaluation
+from paceline.experiments.lookup import Found, with_code_loaded, with_code_named, with_whole_paths
+from paceline.experiments.warm_start import WarmStart, inherited_settings
 from paceline.files import StrPath
 from paceline.nn import DeterministicPolicy
 from paceline.settings import BufferSettings, Settings
+from paceline.store import checkpoints, result_file
 from paceline.store.run_folder import RunConfig, RunFolder, require_free
 from paceline.training import backends
-from paceline.training.algorithm import Algorithm
+from paceline.training.algorithm import Algorithm, parts_of
 from paceline.training.callback import Callback
 from paceline.training.changes import allowed_changes
+from paceline.training.env_plan import settings_to_play
 from paceline.training.evaluations import evaluations_for
 from paceline.training.job import Job
+from paceline.training.ranking import Ranking
 from paceline.training.reporting.dashboards import require_dashboards
 from paceline.training.reporting.progress import EvaluationProgress
 from paceline.training.runtime import pick_device, with_envs
@@ -33,6 +41,9 @@ from paceline.training.trainer import Trainer
 from paceline.update.update import NATIVE
 
 log = logging.getLogger("paceline")
+
+Plan = Callable[[str | None], Settings]
+"""A run's settings, given the family of its simulator if that is known."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +58,8 @@ class TrainResult:
     """The steps taken: those asked for, which on-policy algorithms round up to whole rollouts."""
     returns: list[float]
     """Of the evaluation episodes."""
+    success_rate: float | None = None
+    """Of those, if the env reports success."""
 
     @property
     def mean_return(self) -> float:
@@ -60,7 +73,7 @@ def train(
     *,
     out: StrPath | None = None,
     config: StrPath | None = None,
-    callback: Callback | None = None,
+    callback: Callback | Sequence[Callback] | None = None,
     quiet: bool = False,
     **settings: Any,
 ) -> TrainResult:
@@ -74,7 +87,8 @@ def train(
         config: a YAML or JSON file of settings. If it names the algorithm and the env, as a run's
             `config.yaml` does, they may be left out. Any code that it names is imported.
         callback: called with a `LiveRun` after each line of metrics, which is every `log_every` steps and
-            after each evaluation. If it raises, so does this, once a checkpoint is written.
+            after each evaluation. If it raises, so does this, once a checkpoint is written. It may be a
+            list. Unlike the setting `callbacks`, it is not kept in `config.yaml`.
         quiet: show no progress.
         settings: such as `steps` and `seed`; they beat the file. `paceline train ppo --help` lists them.
     """
@@ -91,10 +105,10 @@ def train(
         kind = found.algorithm.settings
         if file:
             _before_importing_code(kind, file, settings)
-        chosen = kind.for_new_run(given, env, pick_device(kind.read(given).run.device))
         if folder:
             require_free(folder)
-        return _run(found, env, chosen, "num_envs" in given, claim, quiet, callback)
+        plan = functools.partial(settings_for, kind, inherited_settings(kind, given), env)
+        return _run(found, env, plan, "num_envs" in given, claim, quiet, callback, is_new=True)
 
 
 def resume(
@@ -106,7 +120,7 @@ def resume(
     env: Any = None,
     encoder: Any = None,
     algorithm: str | Algorithm | None = None,
-    callback: Callback | None = None,
+    callback: Callback | Sequence[Callback] | None = None,
     quiet: bool = False,
     **settings: Any,
 ) -> TrainResult:
@@ -131,7 +145,47 @@ def resume(
     with found.blamed():
         chosen = _settings_to_resume(found.algorithm.settings, config, changes)
         with contextlib.closing(RunFolder(path, found.name, env_name, exists=True)) as folder:
-            return _run(found, source, chosen, True, lambda: folder, quiet, callback)
+            is_new = not any(map(checkpoints.was_whole, checkpoints.saved(path)))
+            return _run(found, source, lambda _: chosen, True, lambda: folder, quiet, callback, is_new)
+
+
+def settings_to_show(found: Found, env: str | None, config: str | None, given: dict[str, Any]) -> Settings:
+    """Those that `train` would start from. If its name does not tell the preset, the env is built."""
+    kind = found.algorithm.settings
+    if config:
+        file = RunConfig.read(Path(config))
+        given = _over_file(file, found.name, given)
+        env = env or (None if file.env == references.UNNAMED else file.source(None))
+    plan = functools.partial(settings_for, kind, inherited_settings(kind, given), env)
+    if env is None or plan(None).run.preset != "classic":
+        return plan(None)
+    settings = settings_to_play(plan(None).flat())
+    with with_envs(0), Task(env, settings) as task:
+        return plan(sources.family_inside(task.env))
+
+
+def settings_for(kind: type[Settings], given: dict[str, Any], env: Any, family: str | None) -> Settings:
+    """Of a new run. `family` is that of the simulator inside the env, once that has been built."""
+    device = pick_device(kind.read(given).run.device)
+    is_unknown = kind.read(given).run.preset is None and kind.preset_for(env, device) == "classic"
+    return kind.for_new_run(given | {"preset": family} if is_unknown and family else given, env, device)
+
+
+@contextlib.contextmanager
+def planned_task(env: Any, plan: Plan, insist: bool) -> Iterator[Task]:
+    """What a function builds is known only afterwards. If it calls for another preset, it is built again."""
+    settings = plan(None)
+    with contextlib.ExitStack() as stack:
+        home = Path.cwd()
+        stack.enter_context(with_envs(settings.run.seed))
+        task = stack.enter_context(Task(env, with_whole_paths(settings), insist))
+        family = sources.family_inside(task.env)
+        with contextlib.chdir(home):
+            fitting = settings if family == "classic" else plan(family)
+            if fitting.run.preset != settings.run.preset:
+                task.close()
+                task = stack.enter_context(Task(env, with_whole_paths(fitting), insist))
+        yield task
 
 
 def algorithm_of(config: RunConfig | None) -> str:
@@ -158,63 +212,74 @@ def stored_settings(kind: type[Settings], config: RunConfig) -> Settings:
 def _run(
     found: Found,
     env: Any,
-    settings: Settings,
+    plan: Plan,
     insist: bool,
     claim: Callable[[], RunFolder],
     quiet: bool,
-    callback: Callback | None,
+    callback: Callback | Sequence[Callback] | None,
+    is_new: bool,
 ) -> TrainResult:
-    if not (callback is None or callable(callback)):
-        raise UsageError(f"callback must be a function that takes a LiveRun, not {callback!r:.60}.")
-    require_dashboards(settings.run.report)
-    home = Path.cwd()
-    with with_envs(settings.run.seed), Task(env, settings, insist) as task, contextlib.ExitStack() as stack:
-        _look_over(found, task.env)
+    home, first_plan = Path.cwd(), plan(None)
+    require_dashboards(first_plan.run.report)
+    callbacks = _callbacks(first_plan, callback)
+    with planned_task(env, plan, insist) as task, contextlib.ExitStack() as stack:
+        preflight.look_over(found, task)
         with contextlib.chdir(home):  # the paths in the settings are from there, wherever the env has gone
             settings = resolved(task.settings, task.env.observation_space)
             config = with_code_named(settings)
             task.settings = settings = with_code_loaded(settings)
+        if best_by := settings.run.report.best_by:
+            Ranking.by(best_by).require_logged(settings, bool(callbacks))
         torch.set_num_threads(config["threads"])
+        preflight.require_reported(task)
 
-        job = Job(task)
+        job = Job.of(task)
         learner = found.algorithm.build_learner(settings, job)
         loop = found.algorithm.build_loop(settings, job, learner)
-        if evaluations := evaluations_for(task, learner.policy):
+        start = None
+        if is_new and settings.run.start.init_from:
+            start = WarmStart.of(job, found.name).load_into(parts_of(job, learner, loop), learner.policy)
+        if evaluations := evaluations_for(task, job, learner.policy):
             stack.callback(evaluations.close)
         with contextlib.chdir(home):
             folder = stack.enter_context(contextlib.closing(claim()))
         try:
-            trainer = Trainer(folder, config, job, learner, loop, evaluations, callback)
+            trainer = Trainer(folder, config, job, learner, loop, evaluations, callbacks)
         except BaseException:
             folder.discard()
             raise
-        trainer.train(quiet)
-        stack.close()
-        return TrainResult(
-            folder.named, trainer.live.policy, trainer.step, _last_returns(task, trainer, quiet)
-        )
+        trainer.train(quiet, start)
+        if evaluations:
+            evaluations.close()
+        return _finish(task, trainer, folder, quiet)
 
 
-def _look_over(found: Found, env: BatchedEnv) -> None:
-    """`check_env` reports the same."""
-    found.require_fit(env.action_space)
-    reading.require_numbers(env.observation_space)
-    overlooked_mask = spaces.overlooked_mask(env.observation_space, env.action_space)
-    for warning in filter(None, [overlooked_mask, *suspects.warnings_about(env.layer_names())]):
-        log.warning(warning)
+def _callbacks(settings: Settings, given: Callback | Sequence[Callback] | None) -> list[Callback]:
+    listed = (
+        given if isinstance(given, Sequence) and not isinstance(given, str) else [given] * (given is not None)
+    )
+    callbacks = [call.loaded("callbacks").bound("callbacks") for call in settings.run.report.callbacks]
+    for callback in (callbacks := callbacks + list(listed)):
+        if not callable(callback):
+            raise UsageError(f"callback must be a function that takes a LiveRun, not {callback!r:.60}.")
+    return callbacks
 
 
-def _last_returns(task: Task, trainer: Trainer, quiet: bool) -> list[float]:
+def _finish(task: Task, trainer: Trainer, folder: RunFolder, quiet: bool) -> TrainResult:
+    """Evaluate, and write `result.json`."""
     if not trainer.updates:
         log.warning(
             "The run ended before its first update, so the policy is untrained. The first steps only "
             "fill replay, or measure the observations' scale for one rollout. Raise --steps."
         )
-    policy = trainer.live.policy.requires_grad_(False).eval()
-    if not (episodes := task.settings.run.report.eval_episodes):
-        return []
-    env = task.env_for_last_evaluation(is_changed=bool(trainer.live.env_attributes))
-    return task.evaluate(policy, episodes, env, watch=None if quiet else EvaluationProgress(episodes))
+    policy, played = trainer.live.policy.requires_grad_(False).eval(), Episodes.join([])
+    if episodes := task.settings.run.report.eval_episodes:
+        env = task.env_for_last_evaluation(is_changed=bool(trainer.live.env_attributes))
+        played = task.evaluate(policy, episodes, env, watch=None if quiet else EvaluationProgress(episodes))
+    returns = Evaluation.of(played, trainer.has_success)
+    spent = {"steps": trainer.step, "seconds": round(trainer.seconds, 3)}
+    result_file.write(folder.path, {"success_rate": None} | returns.summary() | spent)
+    return TrainResult(folder.named, policy, trainer.step, returns, returns.success_rate)
 
 
 def _env_of(config: RunConfig | None) -> str:
@@ -259,6 +324,10 @@ def _settings_to_resume(kind: type[Settings], config: RunConfig, changes: dict[s
     _before_importing_code(kind, config, changes)
     stored = stored_settings(kind, config)
     settings = kind.read(_with_changes(config.values, changes))
+    lists = [name for name in changes if kind.described()[name].code and kind.described()[name].takes_names]
+    settings = settings.changed(
+        **{name: given_again(settings.flat()[name], stored.flat()[name]) for name in lists}
+    )
     allowed_changes(stored.flat(), settings.flat(), stored.changeable())
     settings = settings.changed(device=pick_device(settings.run.device))
     if settings.run.compute.compile_backend == NATIVE and settings.run.device != "cpu":

@@ -15,10 +15,12 @@ from gymnasium import Space
 from paceline import spaces
 from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.envs import references, sources
+from paceline.envs.calls import Call
 from paceline.errors import ContractError, UsageError, nearest
 from paceline.settings import Settings
 from paceline.training.algorithm import Algorithm
 
+_EVAL_ENV = "eval_env"
 _PASSED_ON = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -68,7 +70,13 @@ def with_code_loaded(settings: Settings) -> Settings:
     """Each `file.py:name` among the settings is replaced by what it names."""
     values, loaded = settings.flat(), {}
     for name, described in settings.described().items():
-        if not described.code or values[name] is described.default:
+        # Envs and lists of code are loaded by whatever uses them.
+        if (
+            not described.code
+            or values[name] is described.default
+            or described.takes_names
+            or name == _EVAL_ENV
+        ):
             continue
         if values[name] == references.UNNAMED:
             flag = f"--{name.replace('_', '-')}"
@@ -81,11 +89,27 @@ def with_code_loaded(settings: Settings) -> Settings:
     return settings.changed(**loaded)
 
 
+def with_whole_paths(settings: Settings) -> Settings:
+    """In the names of code that envs are built from, since an env may change the working directory."""
+    changes: dict[str, Any] = {}
+    for name, value in settings.flat().items():
+        if name == _EVAL_ENV and value == references.UNNAMED:
+            raise UsageError("That config's eval_env had no importable name. Give it again, with --eval-env.")
+        if name == _EVAL_ENV and isinstance(value, str):
+            changes[name] = references.name_of(value)
+        elif isinstance(value, tuple) and all(isinstance(entry, Call) for entry in value):
+            named = (dataclasses.replace(x, code=x.name) if isinstance(x.code, str) else x for x in value)
+            changes[name] = tuple(named)
+    return settings.changed(**changes)
+
+
 def with_code_named(settings: Settings) -> dict[str, Any]:
     """The settings as `config.yaml` holds them."""
     values = settings.flat()
     for name, described in settings.described().items():
-        if described.code:
+        if described.code and described.takes_names:
+            values[name] = [call.stored() for call in values[name]]
+        elif described.code:
             values[name] = None if values[name] is described.default else references.name_of(values[name])
     return values
 

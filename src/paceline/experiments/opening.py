@@ -10,19 +10,32 @@ from typing import Any, Self
 from torch import nn
 
 from paceline import seeding, spaces
-from paceline.envs import sources
-from paceline.errors import require_count
+from paceline.envs import references, sources
+from paceline.envs.calls import given_again
+from paceline.errors import UsageError, require_count
 from paceline.files import StrPath
 from paceline.nn import DeterministicPolicy
 from paceline.settings import Settings
 from paceline.store import policy_file
 from paceline.store.run_folder import RunConfig
+from paceline.training.env_plan import settings_to_play, to_evaluate
 from paceline.training.runtime import with_envs
-from paceline.training.task import Task, settings_to_play
+from paceline.training.task import Task
 
 log = logging.getLogger("paceline")
 
 Kwargs = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class GivenEnv:
+    """The arguments of `evaluate_run` that have these names. None leaves it to the run."""
+
+    env: Any
+    env_kwargs: Kwargs | None
+    extra_env_kwargs: Kwargs | None
+    wrappers: Any
+    transforms: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,23 +66,55 @@ class TrainedRun:
             return seeding.derive(self.settings.run.seed, purpose)
         return require_count("seed", given, 0)
 
-    def env_kwargs(self, instead: Kwargs | None, extra: Kwargs | None) -> Kwargs:
-        own = self.settings.run.env.env_kwargs
-        if instead and (dropped := own.keys() - instead.keys()):
-            log.warning(
-                "The run's env_kwargs %s are left out. --extra-env-kwargs changes some and keeps the rest.",
-                ", ".join(sorted(dropped)),
-            )
-        return (own if instead is None else instead) | (extra or {})
+    def env_to_play(self, given: GivenEnv, held_out: bool) -> tuple[Any, Settings]:
+        """Its source and settings. Given an env, this imports nothing that the folder names."""
+        config, settings = self.config, self.settings
+        if held_out and given.env is None:
+            if settings.run.report.eval_env == references.UNNAMED:
+                raise UsageError(
+                    f"{config.path} has an eval_env with no importable name. Give it with --env."
+                )
+            is_other = settings.run.report.eval_env is not None
+            config.before_importing("eval_env", None)
+            source, settings = to_evaluate(config.env if is_other else config.source(None), settings)
+        else:
+            source, settings = config.source(given.env), settings.changed(eval_env=None, eval_env_kwargs={})
+
+        changes: dict[str, Any] = {"env_kwargs": _env_kwargs(settings.run.env.env_kwargs, given)}
+        for name, again in (("wrappers", given.wrappers), ("transforms", given.transforms)):
+            if again is not None:
+                changes[name] = given_again(settings.described()[name].read(again), settings.flat()[name])
+            elif given.env is not None and (code := self._code_among(name)):
+                raise UsageError(
+                    f"{config.path.parent} was trained with {name}, which are code. With --env, give them "
+                    f"again: --{name} {' '.join(code)}; or for none, --{name} alone."
+                )
+            else:
+                config.before_importing(name, None)
+        return source, settings.changed(**changes)
 
     @contextlib.contextmanager
-    def task(self, source: Any, env_kwargs: Kwargs, most_envs: int, seed: int) -> Iterator[Task]:
-        """Envs in this process, with the run's transforms."""
-        settings = settings_to_play(self.config.values, most_envs).changed(env_kwargs=env_kwargs)
-        with with_envs(seed), Task(source, settings) as task:
+    def task(self, source: Any, settings: Settings, most_envs: int, seed: int) -> Iterator[Task]:
+        """Envs in this process."""
+        count = settings_to_play(self.config.values, most_envs).run.num_envs
+        with with_envs(seed), Task(source, settings.changed(num_envs=count)) as task:
             ours, theirs = ((x.observation_space, x.action_space) for x in (self.policy, task.env))
             spaces.require_same(ours, theirs)
             yield task
+
+    def _code_among(self, name: str) -> list[str]:
+        """All of a list's names, if any is not one of Paceline's own transforms."""
+        names = [str(call.code) for call in self.settings.flat()[name]]
+        return names if name == "wrappers" or self.config.code_named_by(name) else []
+
+
+def _env_kwargs(own: Kwargs, given: GivenEnv) -> Kwargs:
+    if given.env_kwargs and (dropped := own.keys() - given.env_kwargs.keys()):
+        log.warning(
+            "The run's env_kwargs %s are left out. --extra-env-kwargs changes some and keeps the rest.",
+            ", ".join(sorted(dropped)),
+        )
+    return (own if given.env_kwargs is None else given.env_kwargs) | (given.extra_env_kwargs or {})
 
 
 def _loaded(code: Any) -> Any:

@@ -18,7 +18,8 @@ from paceline.store.run_folder import CONFIG, RunConfig
 
 # Settings that do not change what is learned.
 _INCIDENTAL = re.compile(
-    r"seed|log_every|(eval|checkpoint|profile|stop|step_timeout|ray_|keep_).*|tensorboard|wandb"
+    r"seed|log_every|eval_e(very|pisodes)|(checkpoint|profile|stop|step_timeout|ray_|keep_).*"
+    r"|tensorboard|wandb|info_keys|best_by"
 )
 _X_AXES = {"step": "steps", "time": "seconds"}
 _PANELS_IN_A_ROW, _MOST_NAMED_SETTINGS = 3, 4
@@ -125,7 +126,7 @@ def _run_folders(given: Iterable[StrPath]) -> list[Path]:
 def _curve(folder: Path, x: str, metric: str) -> tuple[str, np.ndarray]:
     lines = read_lines(folder / METRICS)
     # An evaluation in the background is logged later than the step whose weights it had.
-    at = "eval_step" if (x, metric) == ("step", "eval_return") else x
+    at = "eval_step" if x == "step" and metric.startswith("eval_") else x
     rows = [(line.get(at, line[x]), line[metric]) for line in lines if line.get(metric) is not None]
     if not rows:
         known = sorted({name for line in lines for name in line})

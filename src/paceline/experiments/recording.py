@@ -1,18 +1,18 @@
 """`paceline.record`: a trained policy's steps as a dataset."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from paceline import datasets, tree
+from paceline import datasets, spaces, tree
 from paceline.collect import Collector
 from paceline.envs import BatchedEnv
 from paceline.errors import UsageError, require_count
-from paceline.experiments.opening import TrainedRun
+from paceline.experiments.opening import GivenEnv, TrainedRun
 from paceline.files import StrPath
 
 _RECORDED_AT_ONCE = 1000
@@ -42,6 +42,8 @@ def record(
     encoder: Any = None,
     policy: Any = None,
     extra_env_kwargs: dict[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
+    transforms: Sequence[Any] | None = None,
 ) -> RecordResult:
     """Write exactly `steps` steps of a run's policy as a Minari dataset.
 
@@ -50,7 +52,8 @@ def record(
         sample: explore as in training, instead of taking the likeliest actions.
         random: the share of the steps to take, in episodes of their own, with random actions.
         seed: by default one that follows from the run's.
-        checkpoint, env, env_kwargs, encoder, policy, extra_env_kwargs: as for `evaluate_run`.
+        checkpoint, env, env_kwargs, encoder, policy, extra_env_kwargs, wrappers, transforms: as for
+            `evaluate_run`, but the default env is the one that it was trained on.
     """
     require_count("steps", steps)
     if not 0 <= random <= 1:
@@ -59,8 +62,13 @@ def record(
     returns: list[float] = []
     trained = TrainedRun.read(run, checkpoint, encoder, policy)
     seed = trained.seed_for("recording", seed)
-    env_kwargs, target = trained.env_kwargs(env_kwargs, extra_env_kwargs), folder.absolute()
-    with trained.task(trained.config.source(env), env_kwargs, 1, seed) as task:
+    if spaces.has_text(trained.policy.observation_space):
+        raise UsageError("This policy reads text, and text cannot be recorded.")
+    given, target = GivenEnv(env, env_kwargs, extra_env_kwargs, wrappers, transforms), folder.absolute()
+    source, settings = trained.env_to_play(given, held_out=False)
+    if settings.run.env.actor_keys:
+        settings = settings.changed(critic_keys=None)  # so that the dataset has all the numbers
+    with trained.task(source, settings, 1, seed) as task:
         task.env.seed(seed)
         shares = [
             (trained.exploring if sample else trained.policy, steps - round(random * steps)),

@@ -13,14 +13,17 @@ from torch import nn
 
 from paceline import spaces, tree
 from paceline.nn import kernels
-from paceline.nn.heads import CategoricalHead, EpsilonGreedyHead, GaussianHead, SquashedHead
+from paceline.nn.cpu_sampling import NONE, CompositeSampler, Sampler, view
+from paceline.nn.heads import CategoricalHead, CompositeHead, EpsilonGreedyHead, GaussianHead, SquashedHead
+from paceline.nn.networks import ACTIVATIONS
 from paceline.nn.policy import DeterministicPolicy, StochasticPolicy
 from paceline.tree import Tree
 
 # Multiply-adds per step above which torch's matrix products make up for its overhead.
 _MAX_WORK = 1_500_000
-_NONE = np.zeros(0, np.float32)
-_HEADS = (CategoricalHead, EpsilonGreedyHead, GaussianHead, SquashedHead)
+_HEADS = (CategoricalHead, EpsilonGreedyHead, GaussianHead, SquashedHead, CompositeHead)
+# By how a layer prints, which shows any constant that is not the default.
+_ACTIVATIONS = {(kind, repr(kind())): getattr(kernels, name.upper()) for name, kind in ACTIVATIONS.items()}
 
 
 def cpu_actor(policy: Any, obs: Tree, random: np.random.Generator) -> "CpuActor | None":
@@ -45,7 +48,8 @@ def cpu_actor(policy: Any, obs: Tree, random: np.random.Generator) -> "CpuActor 
     if any(p not in leaves or leaves[p].shape[1:] != leaf.shape for p, leaf in core.encoder.leaves.items()):
         return None  # torch's path says what is wrong
     rows = len(next(iter(leaves.values())))
-    if rows * sum(tensor.numel() for tensor in tensors) > _MAX_WORK or core.action_space.dtype == np.float16:
+    has_halves = any(part.dtype == np.float16 for part in tree.leaves(spaces.unpack(core.action_space)))
+    if rows * sum(tensor.numel() for tensor in tensors) > _MAX_WORK or has_halves:
         return None
     return CpuActor(core, obs, rows, random if core is policy else None, list(policy.modules()))
 
@@ -71,68 +75,51 @@ class CpuActor:
         self._one_hots: list[tuple[np.ndarray, ...]] = []
         features = self._plan_features(encoder, obs, rows)
         outputs = np.empty((rows, head.size), np.float32)
-        statistics: tuple[Any, ...] = (_NONE, _NONE, 0.0)
+        statistics: tuple[Any, ...] = (NONE, NONE, 0.0)
         if normalizer := encoder.normalizer:
-            statistics = (_view(normalizer.mean), _view(normalizer.var), float(normalizer.clip))
-        weights, biases = (tuple(_view(getattr(x, name)) for x in linear) for name in ("weight", "bias"))
-        is_tanh = any(type(layer) is nn.Tanh for layer in activations)
-        scales = tuple(_view(x) for norm in norms for x in (norm.weight, norm.bias)) or None
-        self.network = (features, *statistics, weights, biases, scales, is_tanh, outputs)
+            statistics = (view(normalizer.mean), view(normalizer.var), float(normalizer.clip))
+        weights, biases = (tuple(view(getattr(x, name)) for x in linear) for name in ("weight", "bias"))
+        activation = _number_of(activations[0]) if activations else kernels.RELU
+        scales = tuple(view(x) for norm in norms for x in (norm.weight, norm.bias)) or None
+        self.network = (features, *statistics, weights, biases, scales, activation, outputs)
 
-        self._shape, self._dtype = (rows, *head.shape), policy.action_space.dtype
-        self._width, self._one_choice = math.prod(head.shape), getattr(head, "single", False)
-        self._raw_dtype: Any
-        self._draw: Any
-        if isinstance(head, CategoricalHead):
-            mask = np.ones((rows, head.size), bool)
-            if policy.masked:
-                self._plan_copies(mask, tree.leaves(obs[spaces.ACTION_MASK]))
-            self._sample, self._raw_dtype, self._draw = (
-                kernels.categorical,
-                np.int64,
-                random and random.random,
-            )
-            epsilon = _view(head.epsilon) if isinstance(head, EpsilonGreedyHead) else _NONE
-            self._head: tuple = (outputs, mask, np.array(head.sizes), _view(head.starts), epsilon)
-        else:
-            self._sample, self._raw_dtype = kernels.gaussian, np.float32
-            self._draw = random and random.standard_normal
-            log_std = _view(head.log_std) if isinstance(head, GaussianHead) else _NONE
-            self._head = (outputs, log_std, getattr(head, "bounded_mean", False), _view(head.mapping))
+        self._is_nested = isinstance(head, CompositeHead)
+        kind = CompositeSampler if self._is_nested else Sampler
+        self.sampler: Any = kind(head, policy.action_space, outputs, random)
+        if policy.masked:
+            for target, sources in self.sampler.mask_targets(obs[spaces.ACTION_MASK]):
+                self._plan_copies(target, sources)
 
     def is_current(self) -> bool:
         """False once a layer, a hook or a tensor's memory has been added or replaced."""
         return self._structure() == self._built_for
 
     def reads_in_place_for(self, action_space: Any) -> bool:
-        """Whether `act` is no more than its kernels on `network` and `sampling`, and acts in this space."""
-        fits = (self._shape[1:], self._dtype) == (action_space.shape, action_space.dtype)
-        return fits and not (self._copies or self._one_hots)
+        """Whether `act` is no more than its two kernels, and acts in this space."""
+        if self._is_nested or self._copies or self._one_hots:
+            return False
+        return (self.sampler.shape[1:], self.sampler.dtype) == (action_space.shape, action_space.dtype)
 
     def begin(self, steps: int) -> None:
-        shape = (steps, self._shape[0], self._width)
-        action, raw = np.empty(shape, self._dtype), np.empty(shape, self._raw_dtype)
-        log_prob = np.empty(shape[:2], np.float32)
-        self._noise = self._draw and self._draw(shape)
-        self.sampling = (*self._head, self._noise, action, raw, log_prob)
-        self._action = action.reshape(steps, *self._shape)
-        self.columns = {"action": self._action}
-        if self._draw:
-            self.columns |= {"raw_action": raw[..., 0] if self._one_choice else raw, "log_prob": log_prob}
+        self.columns = self.sampler.begin(steps)
+        self._action, self._sample, self.sampling = (
+            self.columns["action"],
+            self.sampler.kernel,
+            self.sampler.arguments,
+        )
 
     def begin_again(self) -> None:
         """Into the same `columns`."""
-        if self._draw:
-            self._draw(out=self._noise)
+        self.sampler.begin_again()
 
-    def act(self, t: int) -> np.ndarray:
+    def act(self, t: int) -> Tree:
         for target, source in self._copies:
             target[...] = source
         for target, source, entry, value in self._one_hots:
             target[...] = source[:, entry] == value
         kernels.mlp(*self.network)
         self._sample(t, *self.sampling)
-        return self._action[t]
+        return tree.map_leaves(lambda part: part[t], self._action) if self._is_nested else self._action[t]
 
     def _structure(self) -> list[Any]:
         addresses = [x.data_ptr() for x in itertools.chain(*self._tensors) if x is not None]
@@ -150,7 +137,7 @@ class CpuActor:
         features = np.empty((rows, encoder.size), np.float32)
         start = self._plan_copies(features, dense)
         for path, one_hot in zip(encoder.discrete, encoder.one_hots, strict=True):
-            entry, value = _view(one_hot.entry), _view(one_hot.value)
+            entry, value = view(one_hot.entry), view(one_hot.value)
             source = tree.get(obs, path).reshape(rows, -1, copy=False)
             self._one_hots.append((features[:, start : start + len(entry)], source, entry, value))
             start += len(entry)
@@ -173,10 +160,15 @@ def _layers_of(network: Any) -> tuple[list[Any], list[Any], list[Any]]:
     return layers[::2], [], layers[1::2]
 
 
+def _number_of(activation: nn.Module) -> int | None:
+    return _ACTIVATIONS.get((type(activation), repr(activation).replace("inplace=True", "")))
+
+
 def _is_mlp(linear: list[Any], norms: list[Any], activations: list[Any]) -> bool:
     return (
         {type(layer) for layer in linear} == {nn.Linear}
-        and {type(layer) for layer in activations} in (set(), {nn.Tanh}, {nn.ReLU})
+        and len(numbers := set(map(_number_of, activations))) <= 1
+        and None not in numbers
         and len(activations) == len(linear) - 1
         and len(norms) in (0, len(activations))
         and all(type(x) is nn.LayerNorm and x.eps == kernels.LAYER_NORM_EPSILON for x in norms)
@@ -184,7 +176,3 @@ def _is_mlp(linear: list[Any], norms: list[Any], activations: list[Any]) -> bool
             x.normalized_shape == (before.out_features,) for x, before in zip(norms, linear, strict=False)
         )
     )
-
-
-def _view(tensor: Any) -> np.ndarray:
-    return tensor.detach().numpy()

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +14,10 @@ class Critics(nn.Module):
     """`count` MLPs with stacked weights, so that a layer of all of them is one batched product.
 
     `inputs` counts the features and, for continuous actions, the action's entries. `layer_norm` is as an
-    `MLP`'s.
+    `MLP`'s. With an `encoder`, they are called on observations, which that turns into their features.
     """
 
-    layer_norm = False  # for those that 0.1.0 pickled
+    layer_norm = has_encoder = False  # for those that 0.1.0 pickled
 
     def __init__(
         self,
@@ -26,8 +27,11 @@ class Critics(nn.Module):
         activation: str = "relu",
         count: int = 2,
         layer_norm: bool = False,
+        encoder: nn.Module | None = None,
     ) -> None:
         super().__init__()
+        self.encoder: Any = encoder
+        self.has_encoder = encoder is not None
         self.count, self.activation = count, activation_named(activation)()
         sizes = itertools.pairwise([inputs, *hidden, outputs])
         self.layers = nn.ModuleList(_StackedLinear(count, *pair) for pair in sizes)
@@ -38,6 +42,7 @@ class Critics(nn.Module):
         self, features: Tensor, action: Tensor | None = None, members: Tensor | None = None
     ) -> Tensor:
         """`members` picks the critics to run. By default, all."""
+        features = self.encoder(features) if self.has_encoder else features
         joined = features if action is None else torch.cat([features, action], -1)
         x = joined.reshape(1, -1, joined.shape[-1]).expand(
             self.count if members is None else len(members), -1, -1

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline import reading, spaces, tree
+from paceline import reading, spaces, text, tree
 from paceline.errors import UsageError
 from paceline.nn.networks import CNN
 from paceline.nn.normalizer import Normalizer
@@ -40,12 +40,14 @@ class ObservationEncoder(nn.Module):
     `read_as` says of a Box, by its key, whether it is a `"vector"`, a `"grid"` or an `"image"`. By default,
     `uint8` pictures are images, and all others are vectors.
 
-    `network` builds, from the space, a module that does this instead. It is given observations as they are
-    nested, with one leading axis and with their Boxes normalised, and returns `[B, size]`.
+    `network` builds, from the space and any `network_kwargs`, a module that does this instead. It is given
+    observations as they are nested, with one leading axis, with their Boxes normalised and their text as
+    lists of `str`, and returns `[B, size]`.
     It is put in eval mode, so that acting and learning see the same function.
     """
 
     anchor: Tensor
+    texts: Sequence[Path] = ()  # for one that 0.1.0 pickled
 
     def __init__(
         self,
@@ -53,14 +55,21 @@ class ObservationEncoder(nn.Module):
         normalize: bool = True,
         network: Callable[[Space], nn.Module] | None = None,
         read_as: reading.ReadAs | None = None,
+        network_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        reading.require_numbers(space)
+        if network_kwargs and not network:
+            raise UsageError(
+                "encoder_kwargs are the arguments of an encoder of your own. Give --encoder too."
+            )
+        reading.require_numbers(space, or_text=network is not None)
+        if spaces.has_text(space):
+            space = spaces.pack(tree.map_leaves(text.original, spaces.unpack(space)))
         self.leaves: dict[Path, Any] = dict(tree.items(spaces.unpack(space)))
         kinds = reading.kinds(space, read_as)
-        self.boxes, self.bits, self.discrete = (
+        self.boxes, self.bits, self.discrete, self.texts = (
             [path for path in kinds if kinds[path] == kind]
-            for kind in (reading.VECTOR, reading.BITS, reading.ONE_HOT)
+            for kind in (reading.VECTOR, reading.BITS, reading.ONE_HOT, reading.TEXT)
         )
         self.images = reading.pictures(space, read_as)
         box_size, bit_size = (
@@ -81,7 +90,7 @@ class ObservationEncoder(nn.Module):
         # Follows the module to its device and dtype, which it may have no parameter to tell by.
         self.register_buffer("anchor", torch.zeros(0), persistent=False)
         self.nesting = tree.map_leaves(lambda _: None, spaces.unpack(space))
-        self.network = network and _built(network, space)
+        self.network = network and _built(network, space, network_kwargs or {})
         if network:
             self.size = self._measure_network(space)
 
@@ -117,23 +126,23 @@ class ObservationEncoder(nn.Module):
 
     def _leaf(self, obs: Tree, path: Path) -> Tensor:
         """One part of `obs`, as a tensor on this module's device."""
-        name, shape = tree.name(("obs", *path)), self.leaves[path].shape
-        try:
-            value = tree.get(obs, path)
-        except (KeyError, IndexError, TypeError):
-            raise UsageError(f"The observation has no {name}, which the policy needs.") from None
+        value, shape = _part(obs, path), self.leaves[path].shape
         if not isinstance(value, Tensor):
             value = torch.from_numpy(np.array(value))
         if value.ndim < len(shape) or value.shape[value.ndim - len(shape) :] != shape:
             raise UsageError(
-                f"{name} has shape {tuple(value.shape)}, but the policy takes a batch of {shape}."
+                f"{reading.key_of(path)} has shape {tuple(value.shape)}, "
+                f"but the policy takes a batch of {shape}."
             )
         return value.to(self.anchor.device)
 
     def _measure_network(self, space: Space) -> int:
         assert self.network is not None
+        obs = spaces.zeros(space, 2)
+        for path in self.texts:
+            tree.get(obs, path)[:] = text.example(self.leaves[path])
         with torch.no_grad():
-            features = self.network(self._network_inputs(spaces.zeros(space, 2))[0])
+            features = self.network(self._network_inputs(obs)[0])
         if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
             found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
             raise UsageError(f"For 2 observations, the encoder must return [2, features], not {found}.")
@@ -144,15 +153,20 @@ class ObservationEncoder(nn.Module):
         return network(inputs).reshape(*leading, self.size)
 
     def _network_inputs(self, obs: Tree) -> tuple[Tree, tuple[int, ...]]:
-        parts = {path: self._flat(obs, path) for path in self.leaves}
+        texts = {path: text.decoded(_part(obs, path)) for path in self.texts}
+        parts = {path: self._flat(obs, path) for path in self.leaves if path not in texts}
         if self.boxes:
             boxes = self._joined(obs, self.boxes)
             boxes = boxes if self.normalizer is None else self.normalizer(boxes)
             parts.update(
                 zip(self.boxes, boxes.split([parts[p].shape[-1] for p in self.boxes], -1), strict=True)
             )
-        rows = [parts[path].reshape(-1, *leaf.shape) for path, leaf in self.leaves.items()]
-        return tree.unflatten(self.nesting, rows), next(iter(parts.values())).shape[:-1]
+        rows = [
+            texts[path].ravel().tolist() if path in texts else parts[path].reshape(-1, *leaf.shape)
+            for path, leaf in self.leaves.items()
+        ]
+        leading = next(iter(parts.values())).shape[:-1] if parts else texts[self.texts[0]].shape
+        return tree.unflatten(self.nesting, rows), leading
 
     def _flat(self, obs: Tree, path: Path) -> Tensor:
         value, axes = self._leaf(obs, path), len(self.leaves[path].shape)
@@ -163,12 +177,22 @@ class ObservationEncoder(nn.Module):
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
-def _built(factory: Callable[[Space], nn.Module], space: Space) -> nn.Module:
-    wanted = "The encoder must be a class or function that takes the observation space and gives a module"
+def _part(obs: Tree, path: Path) -> Any:
     try:
-        inspect.signature(factory).bind(space)
+        return tree.get(obs, path)
+    except (KeyError, IndexError, TypeError):
+        raise UsageError(f"The observation has no {reading.key_of(path)}, which the policy needs.") from None
+
+
+def _built(factory: Callable[..., nn.Module], space: Space, kwargs: Mapping[str, Any]) -> nn.Module:
+    takes = (
+        f"the observation space and the encoder_kwargs {list(kwargs)}" if kwargs else "the observation space"
+    )
+    wanted = f"The encoder must be a class or function that takes {takes} and gives a module"
+    try:
+        inspect.signature(factory).bind(space, **kwargs)
     except TypeError as error:
         raise UsageError(f"{wanted}: {error}.") from None
-    if isinstance(factory, nn.Module) or not isinstance(network := factory(space), nn.Module):
+    if isinstance(factory, nn.Module) or not isinstance(network := factory(space, **kwargs), nn.Module):
         raise UsageError(f"{wanted}, not {factory!r:.60}.")
     return network.eval()

@@ -5,18 +5,21 @@ scaled so that the space's bounds are -1 and 1. `to_action` takes a raw action i
 and `to_raw` brings it back.
 """
 
+from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from torch import Tensor, nn
 
 from paceline import spaces
 from paceline.errors import UsageError
+from paceline.nn.composite import Layout, Mixed
 from paceline.nn.distributions import Categorical, EpsilonGreedy, Gaussian, MultiCategorical, SquashedGaussian
 from paceline.nn.networks import widened
+from paceline.tree import Tree
 
 HeadKind = Literal["default", "bounded_mean", "squashed", "epsilon_greedy"]
 
@@ -132,12 +135,53 @@ class SquashedHead(BoxHead):
         return SquashedGaussian(mean, log_std.clamp(*LOG_STD_RANGE))
 
 
-def action_map(space: Any) -> CategoricalHead | BoxHead:
+class CompositeHead(nn.Module):
+    """For Dict and Tuple actions: one head for all the choices, and one for all the numbers.
+
+    Without choices, its distribution and its raw actions are those of the latter.
+    """
+
+    def __init__(self, space: Space, box_head: Callable[[Box], BoxHead]) -> None:
+        super().__init__()
+        self.layout = layout = Layout(space)
+        self.choices: Any = None if layout.choice_space is None else action_map(layout.choice_space)
+        self.box: Any = None if layout.box_space is None else box_head(layout.box_space)
+        self.size = sum(getattr(head, "size", 0) for head in self.children())
+
+    @property
+    def bounded(self) -> np.ndarray:
+        return self.box.bounded
+
+    def forward(self, outputs: Tensor) -> Any:
+        if self.choices is None:
+            return self.box(outputs)
+        logits, rest = outputs[..., : self.choices.size], outputs[..., self.choices.size :]
+        return Mixed(self.choices(logits), self.box and self.box(rest), self.layout)
+
+    def to_action(self, raw: Tensor) -> Tree:
+        count = len(self.choices.sizes) if self.choices else 0
+        return self.layout.nested(
+            self.choices and self.choices.to_action(raw[..., :count].long()),
+            self.box and self.box.to_action(raw[..., count:]),
+        )
+
+    def to_raw(self, action: Tree) -> Tensor:
+        layout, parts = self.layout, []
+        if self.choices:
+            parts.append(self.choices.to_raw(layout.joined(action, layout.discrete, torch.int64)).float())
+        if self.box:
+            parts.append(self.box.to_raw(layout.joined(action, layout.boxes, self.box.float_dtype)))
+        return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+
+def action_map(space: Any) -> CategoricalHead | BoxHead | CompositeHead:
     """A head with no weights, for its `to_action` and `to_raw`."""
+    if isinstance(space, Dict | Tuple):
+        return CompositeHead(space, BoxHead)
     return CategoricalHead(space, *choices) if (choices := spaces.choices(space)) else BoxHead(space)
 
 
-def head_for(space: Space, kind: HeadKind = "default", log_std: float = 0.0) -> Head:
+def head_for(space: Space, kind: HeadKind = "default", log_std: float = 0.0) -> Head | CompositeHead:
     """A module from a network's outputs to a distribution over raw actions, as a `StochasticPolicy` has."""
     spaces.require_actable(space)
     actions, choices = spaces.action_kind(space), spaces.choices(space)
@@ -148,5 +192,8 @@ def head_for(space: Space, kind: HeadKind = "default", log_std: float = 0.0) -> 
         raise UsageError(f"The {kind} head needs {needed} actions, but the action space is {space}.")
     if choices:
         return (EpsilonGreedyHead if kind == "epsilon_greedy" else CategoricalHead)(space, *choices)
-    assert isinstance(space, Box)
-    return SquashedHead(space) if kind == "squashed" else GaussianHead(space, log_std, kind == "bounded_mean")
+
+    def box_head(box: Box) -> BoxHead:
+        return SquashedHead(box) if kind == "squashed" else GaussianHead(box, log_std, kind == "bounded_mean")
+
+    return box_head(space) if isinstance(space, Box) else CompositeHead(space, box_head)

@@ -16,6 +16,7 @@ from paceline.nn.normalizer import EPSILON
 Array = np.ndarray
 f32 = np.float32
 LAYER_NORM_EPSILON = 1e-5  # torch's default
+TANH, RELU, ELU, SELU, SILU, GELU, MISH, LEAKY_RELU = range(8)
 
 
 def rational_tanh(x: Any) -> Any:
@@ -70,6 +71,35 @@ def _layer_norm(x: Array, weight: Array, bias: Array) -> None:
             x[row, i] = (x[row, i] - mean) * scale * weight[i] + bias[i]
 
 
+@in_place_kernel
+def _activate(x: Array, activation: int) -> None:
+    if activation == TANH:
+        for i in range(len(x)):
+            x[i] = _tanh(f32(9) if x[i] > 9 else f32(-9) if x[i] < -9 else x[i])
+    elif activation == RELU:
+        for i in range(len(x)):
+            x[i] = f32(0) if x[i] < 0 else x[i]
+    else:
+        for i in range(len(x)):
+            x[i] = _activated(x[i], activation)
+
+
+@in_place_kernel
+def _activated(x: float, activation: int) -> float:
+    """With torch's default constants."""
+    if activation == ELU:
+        return x if x > 0 else math.expm1(x)
+    if activation == SELU:
+        return 1.0507009873554805 * (x if x > 0 else 1.6732632423543772 * math.expm1(x))
+    if activation == SILU:
+        return x / (1 + math.exp(-x))
+    if activation == GELU:
+        return 0.5 * x * (1 + math.erf(x * math.sqrt(0.5)))
+    if activation == MISH:
+        return x * math.tanh(math.log1p(math.exp(x)))
+    return x if x > 0 else 0.01 * x
+
+
 @kernel
 def mlp(
     features: Array,
@@ -79,7 +109,7 @@ def mlp(
     weights: tuple,
     biases: tuple,
     norms: tuple | None,
-    tanh: bool,
+    activation: int,
     out: Array,
 ) -> None:
     """Normalise the first `len(mean)` features, and run the layers. `norms`: each one's weight and bias."""
@@ -92,13 +122,7 @@ def mlp(
         x = _linear(x, weights[layer], biases[layer])
         if norms is not None:
             _layer_norm(x, norms[2 * layer], norms[2 * layer + 1])
-        flat = x.reshape(-1)
-        if tanh:
-            for i in range(len(flat)):
-                flat[i] = _tanh(f32(9) if flat[i] > 9 else f32(-9) if flat[i] < -9 else flat[i])
-        else:
-            for i in range(len(flat)):
-                flat[i] = f32(0) if flat[i] < 0 else flat[i]
+        _activate(x.reshape(-1), activation)
     x = _linear(x, weights[-1], biases[-1])
     for row, j in np.ndindex(x.shape):
         out[row, j] = x[row, j]

@@ -12,7 +12,16 @@ from paceline import reading, spaces
 from paceline.errors import UsageError, require_shape
 from paceline.nn.normalizer import Ranges
 
-ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "elu": nn.ELU,
+    "selu": nn.SELU,
+    "silu": nn.SiLU,
+    "gelu": nn.GELU,
+    "mish": nn.Mish,
+    "leaky_relu": nn.LeakyReLU,
+}
 
 
 class MLP(nn.Sequential):

@@ -104,11 +104,15 @@ class RewardNormalizer(nn.Module):
         self.returns = Normalizer(1, clip)
         self.register_buffer("running", torch.zeros(num_envs, dtype=torch.float64))
 
-    def forward(self, reward: Tensor) -> Tensor:
+    @property
+    def scale(self) -> float:
+        """What rewards are divided by."""
         mean, var = self.returns.mean.item(), self.returns.var.item()
         # Returns that barely vary would otherwise blow every reward up to the clip.
-        scale = max(var**0.5, 0.01 * abs(mean)) or 1.0
-        return (reward / scale).clamp(-self.returns.clip, self.returns.clip)
+        return max(var**0.5, 0.01 * abs(mean)) or 1.0
+
+    def forward(self, reward: Tensor) -> Tensor:
+        return (reward / self.scale).clamp(-self.returns.clip, self.returns.clip)
 
     def update(self, rollout: Mapping[str, Tensor]) -> None:
         """Count a rollout's valid rows. Each env's return carries over from one rollout to the next."""

@@ -1,5 +1,6 @@
 """The built-in policies."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 
 from paceline import spaces, tree
 from paceline.errors import UsageError
-from paceline.nn.critics import Critics
+from paceline.nn.composite import Mixed
 from paceline.nn.distributions import Categorical
 from paceline.nn.encoder import ObservationEncoder
 from paceline.nn.heads import HeadKind, head_for
 from paceline.nn.networks import MLP
+from paceline.nn.predictor import Predictor
 from paceline.nn.recurrent import Recurrent
 from paceline.tree import Tree
 
@@ -36,7 +38,8 @@ class StochasticPolicy(nn.Module):
             that Gaussian's mean through tanh, and `"squashed"` its samples. `"epsilon_greedy"` takes the
             highest output, or with probability `head.epsilon` any.
         log_std: a clipped Gaussian's initial log deviation, where the space's bounds are -1 and 1.
-        encoder: builds, from the observation space, a module from observations to features.
+        encoder: builds, from the observation space and any `encoder_kwargs`, a module from observations to
+            features.
         layer_norm: put a LayerNorm before each of the MLP's activations.
         read_as: as for `ObservationEncoder`.
     """
@@ -54,6 +57,7 @@ class StochasticPolicy(nn.Module):
         encoder: EncoderFactory | None = None,
         layer_norm: bool = False,
         read_as: Mapping[str, str] | None = None,
+        encoder_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
@@ -65,9 +69,11 @@ class StochasticPolicy(nn.Module):
             "layer_norm": layer_norm,
             "read_as": dict(read_as or {}),
         }
+        if encoder_kwargs:
+            self.options["encoder_kwargs"] = dict(encoder_kwargs)
         last = head_for(action_space, head, log_std)
         self.masked = spaces.uses_action_mask(observation_space, action_space)
-        self.encoder = ObservationEncoder(observation_space, normalize, encoder, read_as)
+        self.encoder = ObservationEncoder(observation_space, normalize, encoder, read_as, encoder_kwargs)
         """From raw observations to features. Its `update(obs)` gathers the normaliser's statistics."""
         network = MLP(self._add_memory(), last.size, hidden, activation, 0.01, layer_norm)
         self.actor = nn.Sequential(network, last)
@@ -88,19 +94,6 @@ class StochasticPolicy(nn.Module):
     def deterministic(self) -> "DeterministicPolicy":
         """A policy that shares these weights and always takes the likeliest action."""
         return DeterministicPolicy(self)
-
-    def new_mlp(self, outputs: int, output_gain: float = 1.0) -> MLP:
-        """A new MLP like the actor's, on the same features: for a value, say."""
-        hidden, activation, layer_norm = (self.options[key] for key in ("hidden", "activation", "layer_norm"))
-        inputs = self.recurrent.size if isinstance(self, RecurrentPolicy) else self.encoder.size
-        return MLP(inputs, outputs, hidden, activation, output_gain, layer_norm)
-
-    def new_critics(self, count: int) -> Critics:
-        """New action values with layers like the actor's, on the encoder's features, for a `QLoss`."""
-        hidden, activation, layer_norm = (self.options[key] for key in ("hidden", "activation", "layer_norm"))
-        if spaces.choices(self.action_space):
-            return Critics(self.encoder.size, self.head.size, hidden, activation, count, layer_norm)
-        return Critics(self.encoder.size + len(self.head.bounded), 1, hidden, activation, count, layer_norm)
 
     def _add_memory(self) -> int:
         """Put whatever remembers after the encoder, and return the number of features."""
@@ -166,7 +159,23 @@ class DeterministicPolicy(nn.Module):
         self.observation_space, self.action_space = policy.observation_space, policy.action_space
 
     def forward(self, obs: Tree) -> Any:
-        return self.policy.head.to_action(self.policy.distribution(obs).mode).detach()
+        return self.policy.head.to_action(self.policy.distribution(obs).mode.detach())
+
+    def predict(self, obs: Tree) -> Any:
+        """From one NumPy observation, the action that `env.step` takes; from a batch, a batch of actions.
+
+        Keys that the policy does not read may be left out. NaN is an error. A recurrent policy remembers
+        from call to call, until `reset` or a batch of another size.
+        """
+        return self._predictor.predict(obs)
+
+    def reset(self, mask: Any = None) -> None:
+        """Start an episode for `predict`: in all rows, or in those where `mask` is true."""
+        self._predictor.reset(mask)
+
+    @functools.cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(self)
 
 
 class DeterministicRecurrentPolicy(DeterministicPolicy):
@@ -177,7 +186,7 @@ class DeterministicRecurrentPolicy(DeterministicPolicy):
 
     def forward(self, obs: Tree, state: Tensor | None = None) -> dict[str, Any]:
         distribution, after = self.policy.distribution(obs, state)
-        return {"action": self.policy.head.to_action(distribution.mode).detach(), "state": after.detach()}
+        return {"action": self.policy.head.to_action(distribution.mode.detach()), "state": after.detach()}
 
 
 def obeying_mask(distribution: Any, obs: Tree) -> Any:
@@ -188,6 +197,8 @@ def obeying_mask(distribution: Any, obs: Tree) -> Any:
         distribution = Categorical(distribution.logits)
     if not hasattr(distribution, "masked"):  # the actions are not choices
         return distribution
+    if isinstance(distribution, Mixed):
+        obs = {spaces.ACTION_MASK: distribution.in_order(obs[spaces.ACTION_MASK])}
     return distribution.masked(legal_actions(obs, distribution.logits))
 
 

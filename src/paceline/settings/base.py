@@ -9,6 +9,7 @@ from gymnasium import Space
 from paceline import datasets, reading, sizes, spaces
 from paceline.envs import sources
 from paceline.errors import UsageError
+from paceline.observation_keys import Keys
 from paceline.settings.fields import Group, group
 from paceline.settings.learning import (
     ActorCriticSettings,
@@ -36,6 +37,8 @@ class Settings(Group):
     """For each preset, what it changes."""
     UPDATES_TO_REPAY_COMPILING: ClassVar[int] = 10_000
     """From so many on, a run that the native backend does not suit waits for Inductor."""
+    READS_CRITIC_KEYS: ClassVar[bool] = False
+    """Whether the learner's critic reads `job.critic_space`, as those of `ActorCritic` and `QNetworks` do."""
 
     run: RunSettings = group()
 
@@ -52,10 +55,18 @@ class Settings(Group):
         buffer = self.find(BufferSettings)
         return int(max(self.run.steps - (buffer.warmup_steps if buffer else 0), 0) * self.update_ratio)
 
+    @property
+    def observation_keys(self) -> tuple[Keys, Keys]:
+        # The actor's and the critic's.
+        actor, critic = self.run.env.actor_keys, self.run.env.critic_keys
+        if not self.READS_CRITIC_KEYS and critic and set(critic) != set(actor or ()):
+            raise UsageError("This algorithm has no critic that could read other keys. Give only actor_keys.")
+        return actor, critic if self.READS_CRITIC_KEYS else actor
+
     def is_small(self, observation_space: Space) -> bool:
         """Whether the networks are so small that a second thread costs more than it computes."""
         net = self.find(NetSettings)
-        width = max(net.hidden, default=0) if net else 0
+        width = max(net.hidden + (net.critic_hidden or ()), default=0) if net else 0
         return width <= _SMALL_WIDTH and not reading.pictures(observation_space, self.run.env.read_as)
 
     @classmethod

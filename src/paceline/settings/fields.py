@@ -47,6 +47,8 @@ class Group:
     RANK: ClassVar[int] = 1
     CHANGEABLE: ClassVar[tuple[str, ...]] = ()
     """Those of its own settings that may be given another value when a run is resumed."""
+    INHERITED: ClassVar[tuple[str, ...]] = ()
+    """Those that shape the networks, which `init_from` takes from the other run."""
 
     def find(self, kind: type[G]) -> G | None:
         """The group of this class within it, if there is one."""
@@ -66,9 +68,19 @@ class Group:
         return found
 
     def changeable(self) -> set[str]:
-        names = {name for kind in type(self).__mro__ for name in vars(kind).get("CHANGEABLE", ())}
-        names |= {name for name, described in self.described().items() if described.code}  # it may have moved
-        return names.union(*(value.changeable() for value in vars(self).values() if isinstance(value, Group)))
+        code = {name for name, described in self.described().items() if described.code}  # it may have moved
+        return self._listed("CHANGEABLE") | code
+
+    def inherited(self) -> set[str]:
+        return self._listed("INHERITED")
+
+    def _listed(self, attribute: str) -> set[str]:
+        groups = [self]
+        for one in groups:
+            groups += [value for value in vars(one).values() if isinstance(value, Group)]
+        return {
+            name for one in groups for kind in type(one).__mro__ for name in vars(kind).get(attribute, ())
+        }
 
     def flat(self) -> dict[str, Any]:
         values: dict[str, Any] = {}

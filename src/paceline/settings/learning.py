@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from gymnasium import Space
 from torch import nn
 
+from paceline.nn.networks import ACTIVATIONS
 from paceline.settings.fields import Group, group, setting
 
 
@@ -15,19 +16,38 @@ class NetSettings(Group):
     """The networks and their training."""
 
     CHANGEABLE = ("lr", "anneal_lr", "max_grad_norm")
+    INHERITED = (
+        *("hidden", "critic_hidden", "activation", "layer_norm"),
+        *("encoder", "encoder_kwargs", "normalize_obs", "normalize_reward"),
+    )
 
     lr: float = setting(1e-3, "the learning rate", least=0)
     gamma: float = setting(0.99, "the discount", least=0, most=1)
     hidden: tuple[int, ...] = setting((64, 64), "the layer widths of the MLPs", least=1)
-    activation: Literal["tanh", "relu"] = setting("tanh", "their activation: tanh or relu")
+    critic_hidden: tuple[int, ...] | None = setting(
+        None, "other widths for the critics; auto is hidden", least=1
+    )
+    activation: str = setting("tanh", f"one of {', '.join(ACTIVATIONS)}", choices=tuple(ACTIVATIONS))
     layer_norm: bool = setting(False, "put a LayerNorm before each activation")
     encoder: Callable[[Space], nn.Module] | None = setting(
         None, "file.py:name, which builds your own module before the MLPs, given the space", code=True
     )
+    encoder_kwargs: dict[str, Any] = setting({}, "its further arguments, as name=value ...")
     normalize_obs: bool = setting(True, "standardise observations by running statistics")
     normalize_reward: bool = setting(True, "scale rewards by running statistics")
-    anneal_lr: bool = setting(False, "lower the learning rate linearly to 0")
+    optimizer: Literal["adam", "adamw", "rmsprop"] = setting("adam", "adam, adamw or rmsprop")
+    weight_decay: float | None = setting(None, "auto is 0.01 for adamw, and otherwise 0", least=0)
+    lr_schedule: Literal["constant", "linear", "cosine", "adaptive"] | None = setting(
+        None,
+        "constant; linear or cosine, to 0; or for PPO adaptive, by the KL divergence. auto goes by anneal_lr",
+    )
+    anneal_lr: bool = setting(False, "lower the learning rate linearly to 0, unless lr_schedule is given")
     max_grad_norm: float | None = setting(None, "the norm that gradients are clipped to", above=0)
+
+    @property
+    def schedule(self) -> str:
+        """The `lr_schedule`, with `auto` decided."""
+        return self.lr_schedule or ("linear" if self.anneal_lr else "constant")
 
 
 @dataclass(frozen=True)
@@ -35,6 +55,7 @@ class ActorCriticSettings(Group):
     """The actor and the critic."""
 
     CHANGEABLE = ("entropy_coef", "value_coef")
+    INHERITED = ("share", "log_std")
 
     entropy_coef: float = setting(0.0, "the weight of the entropy bonus", least=0)
     value_coef: float = setting(0.5, "the weight of the value loss", least=0)
@@ -49,6 +70,7 @@ class AdvantageSettings(Group):
     """Advantages and memory."""
 
     CHANGEABLE = ("lam",)
+    INHERITED = ("recurrent", "memory_size")
 
     lam: float = setting(0.95, "GAE's lambda", least=0, most=1)
     recurrent: Literal["gru", "lstm"] | None = setting(None, "give the policy a memory: gru or lstm")

@@ -11,6 +11,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from paceline.envs.calls import Call
 from paceline.errors import ContractError, UsageError
 
 _TRUE = ("true", "yes", "on", "1")
@@ -36,6 +37,10 @@ OTHERS_NAMES = {
     "learning_starts": "warmup_steps",
     "train_freq": "rollout_steps",
     "gradient_steps": "updates_per_step",
+    "clip_range_vf": "value_clip",
+    "activation_fn": "activation",
+    "env_wrapper": "wrappers",
+    "info_keywords": "info_keys",
 }
 """What to suggest for a name that is another library's."""
 
@@ -62,9 +67,19 @@ class Setting:
         origin = _parts_of(inner[0])[0] if origin is types.UnionType else origin
         return origin if origin in (tuple, dict) else None
 
+    @property
+    def takes_names(self) -> bool:
+        """Whether it is a list of text or code, whose entries may have spaces and commas in them."""
+        origin, inner = _parts_of(self.kind)
+        inner = _parts_of(inner[0])[1] if origin is types.UnionType else inner
+        return self.container is tuple and inner in ([str], [Call])
+
     def read(self, value: object) -> Any:
         if self.code and _is_none(value):
             return self.default
+        if self.code and self.container is tuple:
+            entries = value if isinstance(value, list | tuple) else [value]
+            return tuple(Call.read(entry, self.name) for entry in entries)
         if self.code and callable(value):
             return value
         kind = str if self.code else self.kind
@@ -83,6 +98,8 @@ class Setting:
         if origin is types.UnionType:
             return None if _is_none(value) else self._converted(value, inner[0])
         if origin is tuple:
+            if inner == [str] and isinstance(value, list | tuple):  # YAML takes a key such as 0 for a number
+                value = tuple(str(part) if type(part) is int else part for part in value)
             if _has_thousands(value):
                 raise UsageError(
                     f"{self.name} is ambiguous: {value}. Write 1024 for one number, or 1, 24 for two."

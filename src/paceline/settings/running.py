@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from paceline.envs.calls import Call
 from paceline.settings.fields import Group, group, setting
 
 
@@ -11,9 +12,20 @@ class EnvSettings(Group):
     """The env."""
 
     CHANGEABLE = ("env_kwargs", "step_timeout")
+    INHERITED = ("actor_keys", "critic_keys", "frame_stack", "read_as", "pixels")
     RANK = 2
 
     env_kwargs: dict[str, Any] = setting({}, "arguments of the env's constructor, as name=value ...")
+    wrappers: tuple[Call, ...] = setting(
+        (), "Gymnasium wrappers for each env, as module:Name ..., the innermost first", code=True
+    )
+    transforms: tuple[Call, ...] = setting(
+        (), "those of paceline.transforms by name, or your own as file.py:Name, after the wrappers", code=True
+    )
+    actor_keys: tuple[str, ...] | None = setting(
+        None, "the observation's keys that the actor reads; auto is all"
+    )
+    critic_keys: tuple[str, ...] | None = setting(None, "those that the critic reads; auto is all")
     frame_stack: int = setting(1, "how many of the latest observations the policy sees", least=1, most=1000)
     action_repeat: int = setting(1, "simulator steps that each action is held for", least=1)
     step_limit: int | None = setting(None, "truncate episodes after this many steps", least=1)
@@ -29,6 +41,7 @@ class EnvSettings(Group):
 class ImageSettings(Group):
     """Images."""
 
+    INHERITED = ("image_size", "fast_render")
     RANK = 2
 
     image_size: int | None = setting(
@@ -45,6 +58,20 @@ class ReportSettings(Group):
 
     eval_episodes: int = setting(10, "episodes of the evaluation after training", least=0, most=10**6)
     eval_every: int | None = setting(None, "steps between evaluations during training", least=1)
+    eval_env: Any = setting(None, "another env to evaluate in, such as held-out levels", code=True)
+    eval_env_kwargs: dict[str, Any] = setting(
+        {}, "its arguments, as name=value ...; without an eval_env, changes to env_kwargs"
+    )
+    info_keys: tuple[str, ...] = setting(
+        (), "entries of the env's info to log at episodes' ends, as info/KEY"
+    )
+    callbacks: tuple[Call, ...] = setting(
+        (), "functions to call after each line of metrics, as file.py:name ...", code=True
+    )
+    best_by: str | None = setting(
+        None,
+        "the metric whose highest value marks the best checkpoint, or min:NAME; auto is the return",
+    )
     log_every: int | None = setting(None, "steps between lines of metrics.jsonl; auto is 1% of all", least=1)
     tensorboard: bool = setting(False, "log for TensorBoard too, into the run folder")
     wandb: str | None = setting(None, "log to this Weights & Biases project too")
@@ -52,6 +79,20 @@ class ReportSettings(Group):
     checkpoint_minutes: float = setting(15.0, "and at most this long between them", above=0)
     keep_checkpoints: int = setting(3, "how many of the latest to keep, besides the best", least=1)
     stop_timeout: float = setting(20.0, "seconds that Ctrl-C or SIGTERM waits for one to begin", above=0)
+
+
+@dataclass(frozen=True)
+class StartSettings(Group):
+    """Starting from another run."""
+
+    CHANGEABLE = ("init_from",)
+    RANK = 2
+
+    init_from: str | None = setting(
+        None, "a run folder whose actor, critics, normalisers and network settings to start from"
+    )
+    init_checkpoint: str = setting("latest", "which of its checkpoints: latest, best or a step")
+    init_critics: bool = setting(True, "take its critics too")
 
 
 @dataclass(frozen=True)
@@ -105,6 +146,7 @@ class RunSettings(Group):
     )
     env: EnvSettings = group()
     report: ReportSettings = group()
+    start: StartSettings = group()
     compute: ComputeSettings = group()
     profiling: ProfileSettings = group()
 

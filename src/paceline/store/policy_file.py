@@ -1,24 +1,26 @@
 """A policy on disk: safetensors, with what it takes to rebuild the module as JSON in the header."""
 
 import contextlib
+import dataclasses
 import inspect
 import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors
 import safetensors.torch
 import torch
 from gymnasium import Space
-from torch import nn
+from torch import Tensor, nn
 
 from paceline import sizes, spaces
 from paceline.errors import ContractError, UsageError
 from paceline.nn import DeterministicPolicy, RecurrentPolicy, StochasticPolicy
 from paceline.nn.latent.policy import LatentPolicy
 from paceline.nn.policy import EncoderFactory
+from paceline.nn.predictor import Predictor
 from paceline.store import checkpoints
 from paceline.store.checkpoints import FORMAT_VERSION, require_known_format
 
@@ -34,7 +36,32 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 PolicyFactory = Callable[..., nn.Module]
 
 
-def to_bytes(policy: nn.Module, observation_space: Space, action_space: Space) -> bytes:
+@dataclasses.dataclass(frozen=True)
+class StoredPolicy:
+    """A file's contents, with no module built. `env_space` has the actor's keys and the critic's."""
+
+    description: dict[str, Any]
+    options: dict[str, Any]
+    weights: dict[str, Tensor]
+    observation_space: Space
+    action_space: Space
+    critic_space: Space
+    env_space: Space
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        with _explaining(f"{path} is damaged, or is not a Paceline policy"):
+            with safetensors.safe_open(path, "pt") as file:
+                description = json.loads(file.metadata()["paceline"])
+            require_known_format(description["format_version"], path)
+            names = ("observation_space", "action_space", "critic_space", "env_space")
+            found = (spaces.from_json(description.get(name) or description[names[0]]) for name in names)
+            return cls(description, description["options"], safetensors.torch.load_file(path), *found)
+
+
+def to_bytes(
+    policy: nn.Module, observation_space: Space, action_space: Space, **other_spaces: Space
+) -> bytes:
     description = {
         "format_version": FORMAT_VERSION,
         "kind": {kind: name for name, kind in _KINDS.items()}.get(type(policy), _OWN),
@@ -42,6 +69,7 @@ def to_bytes(policy: nn.Module, observation_space: Space, action_space: Space) -
         "own_encoder": isinstance(policy, StochasticPolicy) and policy.encoder.network is not None,
         "observation_space": spaces.to_json(observation_space),
         "action_space": spaces.to_json(action_space),
+        **{name: spaces.to_json(space) for name, space in other_spaces.items()},
         "options": getattr(policy, "options", {}),
         "layers": _layers_of(policy),
     }
@@ -62,6 +90,7 @@ def load_policy(
 ) -> DeterministicPolicy:
     """A run's policy: a module from a batch of raw observations to its likeliest actions.
 
+    Its `predict(obs)` does the same with NumPy, for one observation or a batch.
     `checkpoint` is `"latest"`, `"best"` or a step. This neither builds the env nor runs any code from the
     folder. So a run that was given an `encoder` needs it again here, and one whose policy is a class of your
     own needs that as `policy`. It is called with both spaces, and with any `options` that the policy had.
@@ -76,11 +105,11 @@ def read(
     factory: PolicyFactory | None,
 ) -> tuple[nn.Module, DeterministicPolicy]:
     """The policy that explores, and the one that does not."""
-    path = _chosen(run, str(checkpoint)) / checkpoints.POLICY
-    with _explaining(f"{path} is damaged, or is not a Paceline policy"):
-        description, both_spaces = _described(path), list(spaces_of(path))
-        weights = safetensors.torch.load_file(path)
-        kind, options, own_encoder = (description[key] for key in ("kind", "options", "own_encoder"))
+    path = chosen(run, str(checkpoint)) / checkpoints.POLICY
+    stored = StoredPolicy.read(path)
+    description, options, weights = stored.description, stored.options, stored.weights
+    both_spaces = [stored.observation_space, stored.action_space]
+    kind, own_encoder = description.get("kind", ""), description.get("own_encoder")
 
     if kind == _OWN and factory is None:
         raise UsageError(f"The policy of {run} is your own class. {_AGAIN.format(description.get('class'))}")
@@ -107,23 +136,14 @@ def read(
     return policy.requires_grad_(False).eval(), deterministic(policy, *both_spaces).eval()
 
 
-def spaces_of(path: Path) -> tuple[Space, Space]:
-    description = _described(path)
-    return spaces.from_json(description["observation_space"]), spaces.from_json(description["action_space"])
-
-
 def deterministic(policy: Any, observation_space: Space, action_space: Space) -> DeterministicPolicy:
-    """With the spaces, which a user's own class need not keep."""
+    """With the spaces and `predict`, which a user's own class need not have."""
     greedy = policy.deterministic()
     greedy.observation_space, greedy.action_space = observation_space, action_space
+    if not (hasattr(greedy, "predict") or hasattr(greedy, "reset")):
+        predictor = Predictor(greedy)
+        greedy.predict, greedy.reset = predictor.predict, predictor.reset
     return greedy
-
-
-def _described(path: Path) -> dict[str, Any]:
-    with safetensors.safe_open(path, "pt") as file:
-        description = json.loads(file.metadata()["paceline"])
-    require_known_format(description["format_version"], path)
-    return description
 
 
 @contextlib.contextmanager
@@ -152,7 +172,7 @@ def _layers_of(policy: nn.Module) -> list[str]:
     return [kind.__name__ for kind in kinds if kind.__module__.startswith("torch.")]
 
 
-def _chosen(run: Path, name: str) -> Path:
+def chosen(run: Path, name: str) -> Path:
     if not run.is_dir():
         raise UsageError(f"There is no run folder at {run}.")
     if not (saved := checkpoints.saved(run)):

@@ -74,14 +74,21 @@ class RunConfig:
 
     def before_importing(self, name: str, given: Any) -> None:
         """Unless another is `given`: if this setting names code, see that it is still there, and say so."""
-        stored = getattr(self, name) if name in ("algorithm", "env") else self.values.get(name)
-        if given is None and (file := references.file_of(stored)) and not file.expanduser().is_file():
-            raise UsageError(
-                f"The {name} of {self.path} came from {file}, which is not there. Correct that line, "
-                f"or say where it is now, as in: --{name} {file.name}:{str(stored).rpartition(':')[2]}"
-            )
-        if given is None and ":" in str(stored):
+        for stored in self.code_named_by(name) if given is None else ():
+            if (file := references.file_of(stored)) and not file.expanduser().is_file():
+                flag = f"--{name.replace('_', '-')} {file.name}:{stored.rpartition(':')[2]}"
+                raise UsageError(
+                    f"The {name} of {self.path} came from {file}, which is not there. Correct that line, "
+                    f"or say where it is now, as in: {flag}"
+                )
             _say_once(f"Importing {stored}, the {name} that {self.path.absolute()} names.")
+
+    def code_named_by(self, name: str) -> list[str]:
+        """Each `module:name` or `file.py:name` in this setting."""
+        stored = getattr(self, name) if name in ("algorithm", "env") else self.values.get(name)
+        entries = stored if isinstance(stored, list) else [stored]
+        names = [str(key) for entry in entries for key in (entry if isinstance(entry, dict) else [entry])]
+        return [one for one in names if ":" in one]
 
 
 class RunFolder:

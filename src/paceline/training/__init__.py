@@ -6,24 +6,25 @@ from paceline.training.loops.offline import OfflineLoop
 from paceline.training.loops.on_policy import OnPolicyLoop
 from paceline.training.loops.replay import ReplayLoop
 from paceline.training.protocols import Kept, Learner, Loop, RolloutLearner, Round, Stateful
-from paceline.update.optimizers import Adam, LeanOptimizer, LinearRates, RMSprop
+from paceline.update.optimizers import Adam, LeanOptimizer
+from paceline.update.rates import AdaptiveRate, LearningRates
 from paceline.update.scan import scan
 from paceline.update.step import Batch, Metrics
 
 __all__ = [
     "Adam",
+    "AdaptiveRate",
     "Batch",
     "Batches",
     "Job",
     "Kept",
     "LeanOptimizer",
     "Learner",
-    "LinearRates",
+    "LearningRates",
     "Loop",
     "Metrics",
     "OfflineLoop",
     "OnPolicyLoop",
-    "RMSprop",
     "ReplayLoop",
     "RolloutLearner",
     "Round",

@@ -22,7 +22,7 @@ _MOST_NAMED = 4
 
 S = TypeVar("S", bound=Settings)
 
-_ACTIONS = ("Discrete", "MultiDiscrete", "bounded Box", "unbounded Box")
+_ACTIONS = ("Discrete", "MultiDiscrete", "bounded Box", "unbounded Box", "mixed")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Algorithm(Generic[S]):
         settings: a subclass of `Settings`.
         learner: builds a `Learner` from `(settings, job)`.
         loop: builds a `Loop` from `(settings, job, learner)`: `OnPolicyLoop`, `ReplayLoop` or `OfflineLoop`.
-        actions: the kinds of action space that it takes.
+        actions: the kinds of action space that it takes. A Dict or Tuple of Boxes counts as a Box, and any
+            other as `"mixed"`.
     """
 
     settings: type[S]

@@ -4,7 +4,7 @@ import logging
 
 from gymnasium import Space
 
-from paceline import reading
+from paceline import reading, spaces
 from paceline.errors import UsageError
 from paceline.settings import Settings
 from paceline.update.torch_backend import missing_compiler
@@ -16,7 +16,7 @@ log = logging.getLogger("paceline")
 def chosen(settings: Settings, observation_space: Space) -> str | None:
     """None is the eager one. `threads` must be settled."""
     compute, named = settings.run.compute, settings.run.compute.compile_backend
-    if compute.compile is False:
+    if compute.compile is False or spaces.has_text(observation_space):  # which is read in Python
         return None
     if named == NATIVE and settings.run.device != "cpu":
         raise UsageError(

@@ -1,9 +1,11 @@
 """What a callback of `paceline.train` is given."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from paceline.envs.outcomes import number_of
 from paceline.errors import UsageError
 from paceline.nn import DeterministicPolicy
 from paceline.store import state_file
@@ -25,6 +27,7 @@ class LiveRun:
         self.path, self.policy, self.metrics = path, policy, {}
         self._collector = collector
         self.env_attributes: dict[str, Any] = {}
+        self.logged: dict[str, float | None] = {}
         self.stopping = False
 
     @property
@@ -35,6 +38,14 @@ class LiveRun:
     def stop(self) -> None:
         """End the run here, with a checkpoint and the usual evaluation. `resume` can take it further."""
         self.stopping = True
+
+    def log(self, name: str, value: float) -> None:
+        """Add a number of your own to this line. Later callbacks see it, and `best_by` can name it."""
+        if not isinstance(name, str) or (number := number_of(value)) is None:
+            raise UsageError(f"log takes a name and one number, not {name!r:.60} and {value!r:.60}.")
+        if name in self.metrics and name not in self.logged:
+            raise UsageError(f"The metric {name!r} is one that the run logs itself. Rename yours.")
+        self.metrics[name] = self.logged[name] = number if math.isfinite(number) else None
 
     def set_attr(self, name: str, value: Any) -> None:
         """Set an attribute of every training env, but not of those that evaluate. Checkpoints keep it."""

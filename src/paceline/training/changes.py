@@ -11,6 +11,8 @@ from paceline.errors import UsageError
 Changes = dict[str, tuple[Any, Any]]
 """For each setting, its value before and after."""
 
+_WHAT_IS_SCORED = ("env", "env_kwargs", "wrappers", "transforms", "eval_env", "eval_env_kwargs", "best_by")
+
 
 def allowed_changes(
     before: Mapping[str, Any], after: Mapping[str, Any], may_change: Collection[str]
@@ -28,9 +30,16 @@ def allowed_changes(
 
 
 def scores_differ(changes: Changes) -> bool:
-    """Whether scores from now on measure something else. An env's file that has only moved does not count."""
-    old, new = changes.get("env", ("", ""))
+    """Whether scores from now on measure something else. A file that has only moved does not count."""
+    if None in changes.get("eval_every", ()):
+        return True
+    return any(not _is_same(old, new) for name, (old, new) in changes.items() if name in _WHAT_IS_SCORED)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return _is_same([*map(list, old.items())], [*map(list, new.items())])
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_is_same, old, new))
     file = references.file_of(old)
-    has_moved = file and not file.exists() and Path(old).name == Path(new).name
-    starts_or_stops_evaluating = None in changes.get("eval_every", ())
-    return (old != new and not has_moved) or starts_or_stops_evaluating or "env_kwargs" in changes
+    return old == new or bool(file and not file.exists() and Path(old).name == Path(str(new)).name)

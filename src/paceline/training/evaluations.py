@@ -3,17 +3,17 @@
 import dataclasses
 import functools
 import logging
-import statistics
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
-from paceline.collect import policies
+from paceline.collect import Episodes, policies
 from paceline.errors import WorkerError
 from paceline.settings import BufferSettings, CollectSettings, Settings
-from paceline.store import policy_file
-from paceline.training.task import Task, settings_to_play
+from paceline.training.env_plan import settings_to_play
+from paceline.training.job import Job
+from paceline.training.task import Task
 from paceline.workers import WorkerGroup
 
 log = logging.getLogger("paceline")
@@ -21,49 +21,49 @@ log = logging.getLogger("paceline")
 
 @dataclasses.dataclass(frozen=True)
 class Evaluated:
-    """A score, with the very weights that earned it."""
+    """Episodes, with the very weights that played them."""
 
     step: int
-    score: float
+    episodes: Episodes
     policy_file: bytes
 
 
-def evaluations_for(task: Task, policy: nn.Module) -> "Evaluations | None":
+def evaluations_for(task: Task, job: Job, policy: nn.Module) -> "Evaluations | None":
     report, filling = task.settings.run.report, task.settings.find(BufferSettings)
     if not (report.eval_every and report.eval_episodes):
         return None
     if filling and filling.background:
-        return Evaluations(task, policy, functools.partial(_InAWorker, task))
+        return Evaluations(job, policy, functools.partial(_InAWorker, task))
     if task.evaluation_env is None:
         log.warning(
             "Training needs the only simulator that there is, so it is evaluated at the end alone. "
             "For eval_every, give a function that builds a new env each time."
         )
         return None
-    return Evaluations(task, policy, functools.partial(_InTurn, task))
+    return Evaluations(job, policy, functools.partial(_InTurn, task))
 
 
 class Evaluations:
     """One that falls due while the last is still running is left out."""
 
-    def __init__(self, task: Task, policy: Any, start: "Callable[[nn.Module], _InTurn | _InAWorker]") -> None:
-        self._spaces, self._policy = (task.env.observation_space, task.env.action_space), policy
+    def __init__(self, job: Job, policy: Any, start: "Callable[[nn.Module], _InTurn | _InAWorker]") -> None:
+        self._job, self._policy = job, policy
         self._start = functools.partial(start, policy.deterministic())
         self._evaluator = self._start()
         self._under_way: tuple[int, bytes] | None = None
-        collect = task.settings.find(CollectSettings)
+        collect = job.settings.find(CollectSettings)
         self._restarts_left = collect.max_restarts if collect else 0
         self.is_delayed = isinstance(self._evaluator, _InAWorker)
 
     def request(self, step: int) -> None:
         if not self._under_way:
-            self._under_way = step, policy_file.to_bytes(self._policy, *self._spaces)
+            self._under_way = step, self._job.policy_bytes(self._policy)
             self._evaluator.begin()
 
     def take(self, wait: bool) -> Evaluated | None:
         """What has become ready, if anything."""
         try:
-            if not self._under_way or (score := self._evaluator.score(wait)) is None:
+            if not self._under_way or (episodes := self._evaluator.episodes(wait)) is None:
                 return None
         except WorkerError as error:
             if not self._restarts_left:
@@ -74,7 +74,7 @@ class Evaluations:
             self._restarts_left -= 1
             return None
         (step, file), self._under_way = self._under_way, None
-        return Evaluated(step, score, file)
+        return Evaluated(step, episodes, file)
 
     def close(self) -> None:
         self._evaluator.close()
@@ -87,13 +87,13 @@ class _InTurn:
     def begin(self) -> None:
         pass
 
-    def score(self, wait: bool) -> float | None:
+    def episodes(self, wait: bool) -> Episodes | None:
         task = self._task
         episodes = task.settings.run.report.eval_episodes
         self._has_failed = True
-        returns = task.evaluate(self._policy, episodes, task.evaluation_env)
+        played = task.evaluate(self._policy, episodes, task.evaluation_env)
         self._has_failed = False
-        return statistics.fmean(returns)
+        return played
 
     def close(self) -> None:
         """The envs are the task's, which builds others if these have failed."""
@@ -104,16 +104,17 @@ class _InTurn:
 class _InAWorker:
     def __init__(self, task: Task, policy: nn.Module) -> None:
         run, self._policy = task.settings.run, policy
-        settings = settings_to_play(task.settings.flat(), run.report.eval_episodes)
+        source, settings = task.to_evaluate
+        settings = settings_to_play(settings.flat(), run.report.eval_episodes)
         if run.env.step_timeout:  # which takes a worker of the worker's own
             settings = settings.changed(workers=1, step_timeout=run.env.step_timeout)
-        factory = functools.partial(_Evaluator, task.source, settings, policies.copier(policy))
+        factory = functools.partial(_Evaluator, source, settings, policies.copier(policy))
         self._worker = WorkerGroup([factory], ["The evaluation worker"])
 
     def begin(self) -> None:
         self._worker.send(0, "evaluate", {name: x.cpu() for name, x in self._policy.state_dict().items()})
 
-    def score(self, wait: bool) -> float | None:
+    def episodes(self, wait: bool) -> Episodes | None:
         reply = self._worker.receive(patience=None if wait else 0.0)
         return reply[1] if reply else None
 
@@ -126,9 +127,9 @@ class _Evaluator:
         self._episodes = settings.run.report.eval_episodes
         self._task, self._policy = Task(source, settings), build_policy().cpu()
 
-    def evaluate(self, weights: dict[str, Tensor]) -> float:
+    def evaluate(self, weights: dict[str, Tensor]) -> Episodes:
         self._policy.load_state_dict(weights)
-        return statistics.fmean(self._task.evaluate(self._policy, self._episodes))
+        return self._task.evaluate(self._policy, self._episodes)
 
     def close(self) -> None:
         self._task.close()

@@ -3,22 +3,25 @@
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
+from gymnasium import Space
 from torch import nn
 from torch.optim import Optimizer
 
-from paceline import seeding, spaces
-from paceline.nn import RecurrentPolicy, StochasticPolicy
+from paceline import observation_keys, reading, seeding, spaces
+from paceline.nn import ObservationEncoder, RecurrentPolicy, StochasticPolicy
 from paceline.replay import ReplayBuffer, SharedStorage
 from paceline.replay.samplers import Sampler
-from paceline.settings import BufferSettings, NetSettings
+from paceline.settings import BufferSettings, NetSettings, Settings
+from paceline.store import policy_file
 from paceline.training import backends
 from paceline.training.protocols import AnyCollector
 from paceline.training.reporting.profiling import Phases
 from paceline.training.task import Task
+from paceline.update.optimizers import Weights, named_optimizer
 from paceline.update.update import Update
 from paceline.video import VideoFile
 
@@ -26,27 +29,64 @@ from paceline.video import VideoFile
 class Job:
     """A run's spaces, and its choices of device, backend and collector. What it builds follows those."""
 
-    def __init__(self, task: Task) -> None:
-        self._task, self.settings = task, task.settings
-        self.observation_space = task.env.observation_space
-        """Of a single env."""
-        self.action_space = task.env.action_space
+    def __init__(
+        self,
+        settings: Settings,
+        env_space: Space,
+        action_space: Space,
+        new_collector: Callable[..., AnyCollector] | None = None,
+    ) -> None:
+        self.settings, self._new_collector = settings, new_collector
+        actor_space, critic_space = observation_keys.spaces_read_by(env_space, *settings.observation_keys)
+        self.observation_space = actor_space
+        """Of a single env: the keys that the actor reads."""
+        self.critic_space = critic_space
+        """Those that the critic reads."""
+        # Both together, which is what rollouts hold.
+        self.env_space = env_space
+        self.action_space = action_space
         """Of a single env."""
         self.discrete = spaces.choices(self.action_space) is not None
         """Whether the actions are choices."""
         # The first is the one that its updates take.
-        self.backends = backends.with_fallbacks(self.settings, self.observation_space)
+        self.backends = backends.with_fallbacks(settings, env_space)
         self.phases = Phases()
         self.updates: list[Update] = []
         self._films: dict[str, tuple[Callable[[], Iterable[np.ndarray]], float]] = {}
 
+    @classmethod
+    def of(cls, task: Task) -> Self:
+        return cls(task.settings, task.env.observation_space, task.env.action_space, task.collector)
+
+    @property
+    def has_privileged_critic(self) -> bool:
+        """Whether the critic's keys differ from the actor's."""
+        return spaces.outline(self.critic_space).keys() != spaces.outline(self.observation_space).keys()
+
     def policy(self, net: NetSettings, **options: Any) -> StochasticPolicy:
         """A `StochasticPolicy`, with these `options` too; or given a `cell`, a `RecurrentPolicy`."""
         kind = RecurrentPolicy if "cell" in options else StochasticPolicy
-        shape = {"hidden": net.hidden, "activation": net.activation, "layer_norm": net.layer_norm}
-        options = shape | {"normalize": net.normalize_obs, "encoder": net.encoder} | options
-        options.setdefault("read_as", self.settings.run.env.read_as)
+        shape: dict[str, Any] = {
+            "hidden": net.hidden,
+            "activation": net.activation,
+            "layer_norm": net.layer_norm,
+        }
+        shape |= {"normalize": net.normalize_obs, "encoder": net.encoder}
+        options = shape | options
+        options.setdefault("encoder_kwargs", net.encoder_kwargs)
+        options.setdefault("read_as", reading.within(self.observation_space, self.settings.run.env.read_as))
         return kind(self.observation_space, self.action_space, **options)
+
+    def critic_encoder(self, net: NetSettings) -> ObservationEncoder:
+        """A new encoder of the critic's keys. If those are its own, only text takes the user's `encoder`."""
+        space, read_as = self.critic_space, reading.within(self.critic_space, self.settings.run.env.read_as)
+        if self.has_privileged_critic and not spaces.has_text(space):
+            return ObservationEncoder(space, net.normalize_obs, None, read_as)
+        return ObservationEncoder(space, net.normalize_obs, net.encoder, read_as, net.encoder_kwargs)
+
+    def optimizer(self, net: NetSettings, *groups: Weights, eps: float = 1e-8) -> Optimizer:
+        """The one that `net` names, for these `(modules or parameters, learning rate)` pairs."""
+        return named_optimizer(net.optimizer, groups, net.weight_decay, eps)
 
     def update(
         self,
@@ -69,7 +109,8 @@ class Job:
 
     def collector(self, policy: nn.Module, **options: Any) -> AnyCollector:
         """For a loop: the collector that the settings ask for, with these `options` too."""
-        return self._task.collector(policy, **options)
+        assert self._new_collector
+        return self._new_collector(policy, **options)
 
     def buffer(self, sampler: Sampler, capacity: int | None = None, **options: Any) -> ReplayBuffer:
         """For a loop: a `ReplayBuffer`, by default of `buffer_size`, that the run's workers can fill."""
@@ -91,6 +132,11 @@ class Job:
         """At each checkpoint, write `frames()`, if it has any, as this `.gif` or `.mp4` in the run folder."""
         VideoFile(Path(name))  # which raises now if it could not be written then
         self._films[name] = frames, rate
+
+    def policy_bytes(self, policy: nn.Module) -> bytes:
+        others = {"critic_space": self.critic_space, "env_space": self.env_space}
+        others = others if self.has_privileged_critic else {}
+        return policy_file.to_bytes(policy, self.observation_space, self.action_space, **others)
 
     def save_films(self, folder: Path) -> None:
         for name, (frames, rate) in self._films.items():

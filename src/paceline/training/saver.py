@@ -14,7 +14,6 @@ from paceline.settings import BufferSettings
 from paceline.store import checkpoints, policy_file, state_file
 from paceline.store.checkpoints import POLICY, REPLAY, STATE
 from paceline.training.algorithm import parts_of
-from paceline.training.evaluations import Evaluated
 from paceline.training.job import Job
 from paceline.training.protocols import Learner, Loop
 
@@ -52,10 +51,9 @@ class Saver:
         """Of what `read` gave, all but the random streams, and perhaps the rates. This writes nothing."""
         assert self._latest
         job = self._job
+        saved = policy_file.StoredPolicy.read(self._latest / POLICY)
         try:
-            spaces.require_same(
-                policy_file.spaces_of(self._latest / POLICY), (job.observation_space, job.action_space)
-            )
+            spaces.require_same((saved.env_space, saved.action_space), (job.env_space, job.action_space))
         except UsageError as error:
             raise UsageError(f"{error} Nothing was changed.") from None
         optimizers = [optimizer for update in job.updates for optimizer in update.optimizers]
@@ -90,7 +88,7 @@ class Saver:
     def write(self, step: int, score: float | None, progress: Mapping[str, Any] | None) -> None:
         """`progress` is the trainer's own state. Without it, the checkpoint has only the policy."""
         job = self._job
-        policy = policy_file.to_bytes(self._policy, job.observation_space, job.action_space)
+        policy = job.policy_bytes(self._policy)
         if _holds(earlier := checkpoints.folder_of(self._run, step), policy) and score is None:
             score = checkpoints.score_of(earlier)  # these very weights have just been evaluated
         with checkpoints.writing(self._run, step, score, self._latest) as folder:
@@ -103,15 +101,17 @@ class Saver:
         checkpoints.prune(self._run, job.settings.run.report.keep_checkpoints)
         job.save_films(self._run)
 
-    def keep_if_best(self, evaluated: Evaluated) -> None:
-        best, folder = checkpoints.best(self._run), checkpoints.folder_of(self._run, evaluated.step)
-        if best and (checkpoints.score_of(best) or 0.0) > evaluated.score:
+    def keep_if_best(self, step: int, score: float, policy: bytes | None = None) -> None:
+        """`policy` is the file of the weights that earned the score; by default, of the present ones."""
+        best, folder = checkpoints.best(self._run), checkpoints.folder_of(self._run, step)
+        if best and (checkpoints.score_of(best) or 0.0) > score:
             return
-        if _holds(folder, evaluated.policy_file):
-            checkpoints.set_score(folder, evaluated.score)
+        policy = policy or self._job.policy_bytes(self._policy)
+        if _holds(folder, policy):
+            checkpoints.set_score(folder, score)
         elif not folder.exists():
-            with checkpoints.writing(self._run, evaluated.step, evaluated.score, None) as partial:
-                checkpoints.write_synced(partial / POLICY, evaluated.policy_file)
+            with checkpoints.writing(self._run, step, score, None) as partial:
+                checkpoints.write_synced(partial / POLICY, policy)
         checkpoints.prune(self._run, self._job.settings.run.report.keep_checkpoints)
 
     def _write_state(self, folder: Path, progress: Mapping[str, Any]) -> None:

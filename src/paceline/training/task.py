@@ -5,32 +5,31 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 from torch import nn
 
-from paceline import reading, seeding, tree
+from paceline import seeding
 from paceline.collect import (
     Collector,
+    Episodes,
     MultiAsyncCollector,
     MultiSyncCollector,
     RayCollector,
     policies,
     share_gpus,
 )
-from paceline.collect.evaluation import Watch, watched_returns
-from paceline.envs import BatchedEnv, make_env, references, sources, transforms
+from paceline.collect.evaluation import Watch, played_episodes
+from paceline.envs import BatchedEnv, make_env, references, sources
 from paceline.errors import UsageError
-from paceline.settings import CollectSettings, ImageSettings, Settings, group
+from paceline.settings import CollectSettings, Settings
+from paceline.training.env_plan import EnvPlan, to_evaluate
 from paceline.training.protocols import AnyCollector
 from paceline.training.runtime import isolated
 from paceline.workers.ray_cluster import connected
 
 _DEFAULT_WORKERS = 2
-# Atari envs' arguments with which a score would be that of one life.
-_TRAINING_AIDS = ("episodic_life", "terminal_on_life_loss")
 
 
 class Task:
@@ -41,14 +40,12 @@ class Task:
     """
 
     def __init__(self, source: Any, settings: Settings, insist: bool = False) -> None:
-        self._stack, self._env_kwargs = contextlib.ExitStack(), settings.run.env.env_kwargs
-        if references.file_of(source):  # an env may change the working directory
-            source = references.name_of(source)
-        if settings.run.env.standard_atari:
-            source, self._env_kwargs = sources.with_standard_atari(source, self._env_kwargs)
-        elif str(source).startswith("envpool/") and sources.family_of(source) == "atari":
-            self._env_kwargs = {"repeat_action_probability": 0.0, "reward_clipping": False} | self._env_kwargs
-        self.source, self._collects = source, settings.find(CollectSettings) is not None
+        given = references.name_of(source) if references.file_of(source) else source
+        self._stack, self._plan = contextlib.ExitStack(), EnvPlan.of(source, settings)
+        self.source = source = self._plan.source
+        self._collects = settings.find(CollectSettings) is not None
+        report = settings.run.report
+        self.is_evaluated_elsewhere = report.eval_env is not None or bool(report.eval_env_kwargs)
         collect = settings.find(CollectSettings)
         self._remote = collect is not None and collect.collector != "local"
         workers = settings.run.workers or _DEFAULT_WORKERS * self._remote
@@ -59,11 +56,15 @@ class Task:
             count = -(-count // workers) * workers if self._remote else max(count, workers)
         self.settings = settings.changed(num_envs=count, workers=workers)
         self._check(collect)
+        self.to_evaluate = to_evaluate(given, self.settings)
+        self._evaluation_plan = EnvPlan.of(*self.to_evaluate)
 
         if self._remote:
-            self.env = self._build(None if isinstance(source, list | tuple) else 1, 0)
+            self.env = self._build(self._plan, None if isinstance(source, list | tuple) else 1, 0)
         else:
-            self.env = self._build(None if sources.is_ready(source) and not insist else count, workers)
+            self.env = self._build(
+                self._plan, None if sources.is_ready(source) and not insist else count, workers
+            )
             self.settings = self.settings.changed(num_envs=self.env.num_envs)
         self.env.seed(settings.run.seed)
 
@@ -76,7 +77,7 @@ class Task:
         if not self._remote:
             return Collector(self.env, policy, collect.rollout_steps, **options)
 
-        options |= self._env_options()
+        options |= self._plan.options
         options |= {"step_timeout": run.env.step_timeout, "max_restarts": collect.max_restarts}
         options |= {"max_lag": collect.max_lag} if collect.lags else {}
         if run.device == "cuda" and not to_host:
@@ -90,18 +91,23 @@ class Task:
     @functools.cached_property
     def evaluation_env(self) -> BatchedEnv | None:
         """Simulators that training does not use, or None if no more can be had. Workers guard both alike."""
-        run, is_list = self.settings.run, isinstance(self.source, list | tuple)
-        if not (self._collects or run.num_envs > run.report.eval_episodes):
+        run, plan = self.settings.run, self._evaluation_plan
+        if not (self._collects or self.is_evaluated_elsewhere or run.num_envs > run.report.eval_episodes):
             return self.env
-        if sources.is_ready(self.source) or (self.env.device is not None and not self._remote):
-            return None if self._collects else self.env
-        count = len(self.source) if is_list else max(1, min(run.report.eval_episodes, run.num_envs))
+        if self._has_one_simulator and run.report.eval_env is None:
+            return None if self._collects or self.is_evaluated_elsewhere else self.env
+        count = max(1, min(run.report.eval_episodes, run.num_envs))
+        count = len(plan.source) if isinstance(plan.source, list | tuple) else count
         workers = min(run.workers, 1 if self._remote else count) if self.env.device is None else 0
-        count = count if sources.takes_any_count(self.source, self.env) else run.num_envs
-        with isolated(run.seed):
-            env = self._build(count, workers, to_evaluate=True)
-        is_shared = not {*map(id, env.layers())}.isdisjoint(map(id, self.env.layers()))
-        return None if is_shared and self._collects and not self._remote else env
+        count = count if sources.takes_any_count(plan.source, self.env) else run.num_envs
+        return self._another_env(plan, count, workers)
+
+    def spare_env(self) -> BatchedEnv | None:
+        """One more like training's, in this process, if that can be had."""
+        source = self.source[:1] if isinstance(self.source, list | tuple) else self.source
+        if self._has_one_simulator or not sources.takes_any_count(source, self.env):
+            return None
+        return self._another_env(dataclasses.replace(self._plan, source=source), 1, 0)
 
     def drop_evaluation_env(self) -> None:
         if (env := vars(self).pop("evaluation_env", None)) not in (None, self.env):
@@ -114,17 +120,17 @@ class Task:
         env: BatchedEnv | None = None,
         seed: int | None = None,
         watch: Watch | None = None,
-    ) -> list[float]:
+    ) -> Episodes:
         """By default on `self.env`. The global random streams stay as they are."""
         seed = seeding.derive(self.settings.run.seed, "evaluation") if seed is None else seed
         with isolated(seed):
-            return watched_returns(env or self.env, policy, episodes, seed, watch=watch)
+            return played_episodes(env or self.env, policy, episodes, seed, watch=watch)
 
     def env_for_last_evaluation(self, is_changed: bool) -> BatchedEnv:
         """Training's own, if they serve as well. `is_changed`: a callback has set something in them."""
         run = self.settings.run
-        has_aids = not self._env_kwargs.keys().isdisjoint(_TRAINING_AIDS)
-        is_unfit = self._remote or is_changed or has_aids or run.num_envs > run.report.eval_episodes
+        is_unfit = is_changed or self._remote or self._plan.has_training_aids or self.is_evaluated_elsewhere
+        is_unfit = is_unfit or run.num_envs > run.report.eval_episodes
         return (self.evaluation_env if is_unfit or "evaluation_env" in vars(self) else None) or self.env
 
     def close(self) -> None:
@@ -136,12 +142,12 @@ class Task:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def _has_one_simulator(self) -> bool:
+        return sources.is_ready(self.source) or (self.env.device is not None and not self._remote)
+
     def _check(self, collect: CollectSettings | None) -> None:
         run = self.settings.run
-        if run.env.pixels and not str(self.source).startswith("dmc/"):
-            raise UsageError(
-                "pixels applies to dmc/ tasks only. For others, have the env return its picture."
-            )
         if self._remote and sources.is_ready(self.source):
             raise UsageError(
                 "Workers build their own envs: give an id or a function, or use collector local."
@@ -168,53 +174,15 @@ class Task:
             options["policy_factory"] = policies.copier(copy.deepcopy(policy).cpu())
         return options
 
-    def _build(self, count: int | None, workers: int, to_evaluate: bool = False) -> BatchedEnv:
-        run, options = self.settings.run, self._env_options()
-        if to_evaluate:
-            options["env_kwargs"] = _without_training_aids(options["env_kwargs"])
+    def _another_env(self, plan: EnvPlan, count: int, workers: int) -> BatchedEnv | None:
+        """None if that would be training's own simulator."""
+        with isolated(self.settings.run.seed):
+            env = self._build(plan, count, workers)
+        is_shared = not {*map(id, env.layers())}.isdisjoint(map(id, self.env.layers()))
+        return None if is_shared and self._collects and not self._remote else env
+
+    def _build(self, plan: EnvPlan, count: int | None, workers: int) -> BatchedEnv:
+        run = self.settings.run
         timeout = None if run.workers and not workers else run.env.step_timeout
-        env = make_env(self.source, count, workers, step_timeout=timeout, **options)
-        return env if sources.is_ready(self.source) else self._stack.enter_context(env)  # else the caller's
-
-    def _env_options(self) -> dict[str, Any]:
-        """For `make_env`. Images are brought to size where the env steps, once, and stay `uint8`."""
-        env, images = self.settings.run.env, self.settings.find(ImageSettings)
-        steps: list[Any] = [transforms.ActionRepeat(env.action_repeat)] if env.action_repeat > 1 else []
-        steps += [transforms.StepLimit(env.step_limit)] if env.step_limit else []
-        steps += [transforms.FrameStack(env.frame_stack)] if env.frame_stack > 1 else []
-        arguments = self._env_kwargs | ({"pixels": True} if env.pixels else {})
-        if images and env.pixels:
-            arguments = {"size": images.image_size or 64, "fast_render": images.fast_render} | arguments
-        elif images and images.image_size:
-            steps.append(functools.partial(_resized, images.image_size, env.read_as, env.frame_stack))
-        return {"transforms": steps, "env_kwargs": arguments}
-
-
-@dataclasses.dataclass(frozen=True)
-class _WithImages(Settings):
-    images: ImageSettings = group()
-
-
-def settings_to_play(values: Mapping[str, object], most_envs: int = 1) -> Settings:
-    """Of any algorithm's flat settings, those that build its envs in this process."""
-    kind = _WithImages if ImageSettings.described().keys() <= values.keys() else Settings
-    settings = kind.read(
-        {name: values[name] for name in kind.described().keys() & values.keys() - {"preset"}}
-    )
-    count = min(most_envs, settings.run.num_envs)
-    env_kwargs = _without_training_aids(settings.run.env.env_kwargs)
-    return settings.changed(
-        num_envs=count, env_kwargs=env_kwargs, workers=0, step_timeout=None, profile_workers=()
-    )
-
-
-def _without_training_aids(env_kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {name: False if name in _TRAINING_AIDS else value for name, value in env_kwargs.items()}
-
-
-def _resized(size: int, read_as: reading.ReadAs, frames: int, env: BatchedEnv) -> BatchedEnv:
-    space = env.observation_space
-    paths = reading.pictures(space, reading.decided(space, read_as, frames, only_bytes=True))
-    if "*" in read_as and paths:  # as in the runs that lack that setting
-        return transforms.Resize(size)(env)
-    return transforms.Resize(size, keys=[tree.name(path) for path in paths])(env) if paths else env
+        env = make_env(plan.source, count, workers, step_timeout=timeout, **plan.options)
+        return env if sources.is_ready(plan.source) else self._stack.enter_context(env)  # else the caller's

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from paceline import reading
 from paceline.collect import streams
 from paceline.errors import ContractError, TrainingError, UsageError
 from paceline.nn import Normalizer
-from paceline.store import checkpoints, policy_file
+from paceline.store import checkpoints, policy_file, result_file
 from paceline.store.metrics_file import METRICS
 from paceline.store.run_folder import RunConfig, RunFolder
 from paceline.training.callback import Callback, LiveRun
@@ -22,6 +22,7 @@ from paceline.training.changes import allowed_changes, scores_differ
 from paceline.training.evaluations import Evaluations
 from paceline.training.job import Job
 from paceline.training.protocols import Learner, Loop, Round
+from paceline.training.ranking import Ranking
 from paceline.training.reporting.dashboards import open_dashboards
 from paceline.training.reporting.metrics_log import MetricsLog, numbers
 from paceline.training.reporting.profiling import Profiler
@@ -46,11 +47,19 @@ class Trainer:
         learner: Learner,
         loop: Loop,
         evaluations: Evaluations | None = None,
-        callback: Callback | None = None,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
-        self._folder, self._config, self._evaluations, self._callback = folder, config, evaluations, callback
+        self._folder, self._config, self._evaluations, self._callbacks = (
+            folder,
+            config,
+            evaluations,
+            callbacks,
+        )
         self._job, self._learner, self._loop = job, learner, loop
         self._run, self._report = job.settings.run, job.settings.run.report
+        # Without one, each checkpoint is scored by the return of the latest episodes.
+        best_by = self._report.best_by or (evaluations and "eval_return")
+        self._ranking = Ranking.by(best_by) if best_by else None
         self._saver = Saver(folder.path, job, learner, loop)
         policy = policy_file.deterministic(learner.policy, job.observation_space, job.action_space)
         self.live = LiveRun(folder.path, policy, loop.collector)
@@ -71,13 +80,26 @@ class Trainer:
         self._saved_step, self._saved_at = self.step, time.monotonic()
         self._stop = StopRequests(self._report.stop_timeout, lambda: self.step > self._saved_step)
 
-    def train(self, quiet: bool) -> None:
+    @property
+    def seconds(self) -> float:
+        return self._log.seconds
+
+    @property
+    def has_success(self) -> bool:
+        return self._log.has_success
+
+    def train(self, quiet: bool, start: str | None = None) -> None:
+        """`start` says what a new run was started from."""
+        self._notes += [start] if start else []
         try:
-            with self._reporting(quiet), self._stop:
+            with self._reporting(quiet, start), self._stop:
                 if not self.step:
                     self.save(whole=False)  # so that there is always a good policy
                 if self.step < self._run.steps:
+                    result_file.remove(self._folder.path)
                     self._take_rounds()
+            if self._report.best_by and not checkpoints.best(self._folder.path):
+                log.warning("best_by names %r, which was never logged.", self._report.best_by)
         except BaseException as error:
             if not (self.step or self.updates):
                 self._folder.discard()
@@ -103,7 +125,7 @@ class Trainer:
             self._log.add(done.episodes)
         evaluated = self._evaluate(passed(report.eval_every), last)
         if evaluated or passed(report.log_every) or last:
-            self._write_line({**self._metrics, **evaluated})
+            self._write_line(evaluated)
 
         overdue = time.monotonic() - self._saved_at > 60 * report.checkpoint_minutes
         if passed(report.checkpoint_every) or last or overdue or self._stop.received or self.live.stopping:
@@ -119,7 +141,7 @@ class Trainer:
         if self._profiler and self.updates:
             self._profiler.step()
         shown = self._log.recent_return
-        self._progress.show(self.step, self._score if shown is None else shown)
+        self._progress.show(self.step, self._score if shown is None else shown, self._log.success_rate)
 
     def save(self, whole: bool = True) -> None:
         """Write a checkpoint: of everything, or of the policy alone. Weights that are not finite raise."""
@@ -127,8 +149,7 @@ class Trainer:
         folder = checkpoints.folder_of(self._folder.path, self.step)
         if folder.exists() and (self.step == self._saved_step or not whole):
             return
-        # Where there are evaluations, only they give scores.
-        score = self._score if whole and not self._evaluations else None
+        score = self._score if whole and not self._ranking else None
         with self._writing():
             if whole:
                 self._note_backend()
@@ -170,7 +191,7 @@ class Trainer:
         self._metrics |= values
 
     @contextlib.contextmanager
-    def _reporting(self, quiet: bool) -> Iterator[None]:
+    def _reporting(self, quiet: bool, start: str | None) -> Iterator[None]:
         """Make the folder what it was at this step, and open all that is reported to."""
         run, path, job = self._run, self._folder.path, self._job
         with contextlib.ExitStack() as stack:
@@ -189,8 +210,9 @@ class Trainer:
                 self._profiler = Profiler(run.profiling, path / "profile", job.phases, self._loop.collector)
                 stack.push(self._profiler.close)
             notes = [
-                reading.summary(job.observation_space, run.env.read_as),
+                *_what_is_read(job),
                 f"Update backend: {job.backends[0] or 'eager'}",
+                *filter(None, [start]),
             ]
             self._progress = Progress(self._folder.title, run.steps, quiet, self.step, notes)
             stack.callback(self._progress.close)
@@ -229,26 +251,44 @@ class Trainer:
                 raise
         if not evaluated:
             return {}
-        self._score = evaluated.score
-        with self._writing():
-            self._saver.keep_if_best(evaluated)
-        delay = {"eval_step": evaluated.step} if self._evaluations.is_delayed else {}
-        return {"eval_return": evaluated.score, **delay}
+        self._score = float(evaluated.episodes.returns.mean())
+        means = {"return": self._score} | self._log.mean_outcomes(evaluated.episodes)
+        metrics = {f"eval_{name}": value for name, value in means.items()}
+        self._keep_if_best(numbers(metrics), evaluated.step, evaluated.policy_file)
+        return metrics | ({"eval_step": evaluated.step} if self._evaluations.is_delayed else {})
 
-    def _write_line(self, metrics: dict[str, Tensor | float]) -> None:
+    def _write_line(self, evaluated: dict[str, float]) -> None:
+        metrics = self._metrics | evaluated
         if collector := self._loop.collector:
             metrics |= {"policy_lag": collector.lag, "restarts": collector.restarts}
+        counts = {"steps": self.step, "updates": self.updates, "samples": self._samples}
         with self._writing():
-            counts = {"steps": self.step, "updates": self.updates, "samples": self._samples}
-            self.live.metrics = line = self._log.write(counts, self._job.phases.seconds(), metrics)
+            self.live.metrics = self._log.write(counts, self._job.phases.seconds(), metrics)
+        line, self.live.logged = dict(self.live.metrics), {}
+        try:
+            for callback in self._callbacks:
+                callback(self.live)
+        except Exception:  # as Optuna prunes. This is between rounds, so everything can be kept
+            self._finish_line(line, evaluated)
+            self.save()
+            raise
+        self._finish_line(line, evaluated)
+
+    def _finish_line(self, line: dict[str, Any], evaluated: dict[str, float]) -> None:
+        """With what the callbacks have logged."""
+        line |= self.live.logged
+        with self._writing():
+            if self.live.logged:
+                self._log.add_to_line(self.live.logged)
             for dashboard in self._dashboards:
                 dashboard.write(line)
-        if self._callback:
-            try:
-                self._callback(self.live)
-            except Exception:  # as Optuna prunes. This is between rounds, so everything can be kept
-                self.save()
-                raise
+        self._keep_if_best({name: x for name, x in line.items() if name not in evaluated}, self.step)
+
+    def _keep_if_best(self, metrics: Mapping[str, Any], step: int, policy: bytes | None = None) -> None:
+        if self._ranking and (score := self._ranking.score(metrics)) is not None:
+            self._require_finite_policy()
+            with self._writing():
+                self._saver.keep_if_best(step, score, policy)
 
     def _require_finite_loss(self) -> None:
         if not math.isfinite(loss := float(self._metrics.get("loss", 0.0))):
@@ -277,3 +317,11 @@ class Trainer:
                 f"Cannot write to {self._folder.path}: {error.strerror or error}. Its checkpoints are "
                 "intact; once that is mended, `paceline resume` goes on from the last."
             ) from None
+
+
+def _what_is_read(job: Job) -> list[str]:
+    readers = {"Reading": job.observation_space}
+    if job.has_privileged_critic:
+        readers = {"The actor reads": job.observation_space, "The critic reads": job.critic_space}
+    read_as = job.settings.run.env.read_as
+    return [reading.summary(space, reading.within(space, read_as), who) for who, space in readers.items()]

@@ -12,6 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+Weights = tuple[Sequence[nn.Module | Tensor], float]
+"""Modules or parameters, and their learning rate."""
+
+_ADAMW_DECAY = 0.01
+
 
 class LeanOptimizer(Optimizer):
     """A base for an optimiser that spares a run the seconds that importing torch's compiler takes."""
@@ -28,11 +33,15 @@ class RMSprop(LeanOptimizer, torch.optim.RMSprop):
 
 
 class Adam(LeanOptimizer, torch.optim.Adam):
-    """Fused, from `(modules or parameters, learning rate)` pairs, all on one device and of one dtype."""
+    """Fused, from `(modules or parameters, learning rate)` pairs, all on one device and of one dtype.
 
-    def __init__(self, *groups: tuple[Sequence[nn.Module | Tensor], float], eps: float = 1e-8) -> None:
-        listed = [{"params": _parameters(parts), "lr": rate} for parts, rate in groups]
-        super().__init__(listed, eps=eps, fused=True)
+    With `decoupled` weight decay, it is AdamW.
+    """
+
+    def __init__(
+        self, *groups: Weights, eps: float = 1e-8, weight_decay: float = 0.0, decoupled: bool = False
+    ) -> None:
+        super().__init__(_listed(groups, weight_decay), eps=eps, fused=True, decoupled_weight_decay=decoupled)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -42,7 +51,8 @@ class Adam(LeanOptimizer, torch.optim.Adam):
             states = [self.state[weight] or self._start(weight) for weight in weights]
             steps, first, second = ([x[name] for x in states] for name in ("step", "exp_avg", "exp_avg_sq"))
             torch._foreach_add_(steps, steps[0].new_ones(()), alpha=1)
-            torch._fused_adam_(
+            fused = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+            fused(
                 *(weights, [weight.grad for weight in weights], first, second, [], steps),
                 lr=group["lr"],
                 beta1=group["betas"][0],
@@ -59,21 +69,29 @@ class Adam(LeanOptimizer, torch.optim.Adam):
         return self.state[weight]
 
 
-class LinearRates:
-    """If `anneal`, lowers an optimiser's learning rates from what they are now to 0."""
+def named_optimizer(
+    name: str, groups: Sequence[Weights], weight_decay: float | None, eps: float
+) -> Optimizer:
+    """`adam`, `adamw` or `rmsprop`. Without a `weight_decay`, each has torch's."""
+    decay = _ADAMW_DECAY * (name == "adamw") if weight_decay is None else weight_decay
+    if name == "rmsprop":
+        return RMSprop(_listed(groups, decay), eps=eps, foreach=True)
+    return Adam(*groups, eps=eps, weight_decay=decay, decoupled=name == "adamw")
 
-    def __init__(self, optimizer: Optimizer, anneal: bool = True) -> None:
-        self._optimizer = optimizer
-        self._rates = [group["lr"] for group in optimizer.param_groups] if anneal else []
 
-    def set(self, remaining: float) -> dict[str, float]:
-        """To this share of each. Returns the first as `lr`, to be logged."""
-        if not self._rates:
-            return {}
-        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * remaining
-        return {"lr": self._rates[0] * remaining}
+def _listed(groups: Sequence[Weights], weight_decay: float) -> list[dict[str, Any]]:
+    """A single number, such as a temperature, is not decayed."""
+    listed = []
+    for parts, rate in groups:
+        weights = _parameters(parts)
+        decayed = [weight for weight in weights if weight.ndim or not weight_decay]
+        listed.append({"params": decayed, "lr": rate, "weight_decay": weight_decay})
+        if len(decayed) < len(weights):
+            listed.append({"params": [x for x in weights if not x.ndim], "lr": rate, "weight_decay": 0.0})
+    return listed
 
 
 def _parameters(parts: Sequence[nn.Module | Tensor]) -> list[Tensor]:
-    return [p for part in parts for p in (part.parameters() if isinstance(part, nn.Module) else [part])]
+    """Each once, though modules may share them."""
+    found = (p for part in parts for p in (part.parameters() if isinstance(part, nn.Module) else [part]))
+    return list(dict.fromkeys(found))

@@ -70,6 +70,7 @@ class Step:
     targets: list[Target]
     max_grad_norm: float | None
     autocast: torch.dtype | None
+    rate_metric: str | None = None
 
     def __post_init__(self) -> None:
         self.device = self.optimizers[0].param_groups[0]["params"][0].device
@@ -94,7 +95,7 @@ class Step:
             value.backward()
         if all(p.grad is None for own in self.parameters() for p in own):
             raise UsageError(TRAINS_NOTHING)
-        return metrics | self.finish_eagerly(tau)
+        return metrics | self.finish_eagerly(tau, metrics)
 
     def forward(self, batch: Batch, options: Options, scale: Tensor | None) -> tuple[Tensor, Metrics]:
         """The scalar to differentiate, and detached metrics that include `loss`."""
@@ -127,12 +128,18 @@ class Step:
         self.move_targets(tau)
         return {"grad_norm": _joint_norm(norms)} if norms else {}
 
-    def finish_eagerly(self, tau: float) -> Metrics:
+    def rate_factor(self, metrics: Metrics) -> Tensor | None:
+        if self.rate_metric and self.rate_metric not in metrics:
+            raise UsageError(f"The loss has no metric {self.rate_metric!r} to scale the learning rates by.")
+        return metrics[self.rate_metric] if self.rate_metric else None
+
+    def finish_eagerly(self, tau: float, metrics: Metrics) -> Metrics:
         """From each parameter's `grad`, with the optimisers' own `step`."""
+        factor = self.rate_factor(metrics)
 
         def apply(number: int, finite: Tensor | None) -> None:
             if finite is None or finite:
-                self.optimizers[number].step()
+                _step_scaled(self.optimizers[number], factor)
 
         gradients = [[p.grad for p in own if p.grad is not None] for own in self.parameters()]
         return self.finish(gradients, apply, tau, self.scale)
@@ -156,6 +163,21 @@ def batches_of(data: Batch, rows: Tensor) -> Iterator[Batch]:
 def rows_of(tensor: Tensor, line: Tensor) -> Tensor:
     # index_select is the faster, but does not take the wider unsigned dtypes.
     return tensor[line] if tensor.dtype in _WIDE_UNSIGNED else tensor.index_select(0, line)
+
+
+def _step_scaled(optimizer: Optimizer, factor: Tensor | None) -> None:
+    if factor is None:
+        optimizer.step()
+        return
+    rates = [(group, group["lr"]) for group in optimizer.param_groups]
+    for group, rate in rates:
+        # A fused step takes a tensor, and so need not wait for the device.
+        group["lr"] = rate * (factor if group.get("fused") and not factor.is_cpu else float(factor))
+    try:
+        optimizer.step()
+    finally:
+        for group, rate in rates:
+            group["lr"] = rate
 
 
 def _joint_norm(norms: Sequence[Tensor]) -> Tensor:

@@ -130,7 +130,7 @@ class TracedStep:
         self._step.forget_gradients()
         for place, gradient in zip(results.trained, values[len(metrics) :], strict=True):
             self._held.weights[place].grad = gradient
-        return metrics | self._step.finish_eagerly(tau)
+        return metrics | self._step.finish_eagerly(tau, metrics)
 
     def _traced(
         self,
@@ -149,6 +149,8 @@ class TracedStep:
         metrics, gradients = _differentiate(
             step, weights, trained, _with_leaves(data, leaves), options, scale
         )
+        if (factor := step.rate_factor(metrics)) is not None:
+            trained = _with_scaled_rates(trained, factor)
         used = [
             (item, gradient)
             for item, gradient in zip(trained, gradients, strict=True)
@@ -176,6 +178,13 @@ class TracedStep:
 
 def by_rule(item: Trained, weight: Tensor, gradient: Tensor) -> None:
     item.rule.apply(item.group, weight, gradient, item.state, item.numbers)
+
+
+def _with_scaled_rates(trained: list[Trained], factor: Tensor) -> list[Trained]:
+    """Every rule's first number is its learning rate."""
+    groups = {id(item.numbers): item.numbers for item in trained}
+    scaled = {key: torch.cat([numbers[:1] * factor, numbers[1:]]) for key, numbers in groups.items()}
+    return [item._replace(numbers=scaled[id(item.numbers)]) for item in trained]
 
 
 def _with_leaves(data: Batch, leaves: Sequence[Tensor]) -> Batch:

@@ -54,6 +54,7 @@ class Update:
         cuda_graph: capture the traced graph, compiled or not, and replay it at a single launch.
         autocast: `torch.bfloat16` or `torch.float16`, to run the loss in. With the latter, the loss is
             scaled, and a step whose gradients overflow is skipped.
+        scale_rates_by: the name of a metric of the loss, by which that step's learning rates are multiplied.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class Update:
         mode: str = "default",
         cuda_graph: bool = False,
         autocast: torch.dtype | None = None,
+        scale_rates_by: str | None = None,
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise UsageError(f"max_grad_norm must be positive, or None, not {max_grad_norm}.")
@@ -77,7 +79,7 @@ class Update:
         self.loss, self.tau = loss, _checked_tau(tau)
         self.optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
         moved = [one for module, target in targets for one in targets_of(module, target)]
-        self._step = Step(loss, self.optimizers, moved, max_grad_norm, autocast)
+        self._step = Step(loss, self.optimizers, moved, max_grad_norm, autocast, scale_rates_by)
         _check_wiring(self._step, bool(targets))
         device = self._step.device
         if cuda_graph and not is_cuda(device):

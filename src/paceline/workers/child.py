@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import os
 import pickle
 import select
@@ -41,6 +42,7 @@ def main(descriptor: int) -> None:
     poller = select.poll()
     poller.register(descriptor, select.POLLIN)
     server: Any = None
+    gc.disable()  # until all is imported. Searching torch for garbage, then and at exit, takes a second
     while True:
         wait(poller, None)
         try:
@@ -53,6 +55,8 @@ def main(descriptor: int) -> None:
             try:
                 if server is None:
                     server, result = request(), None
+                    gc.freeze()
+                    gc.enable()
                 else:
                     result = server.step() if request is None else getattr(server, request[0])(*request[1])
                 reply = None if result is None else pack(result)

@@ -48,7 +48,7 @@ def as_observations(slices: dict[str, Any]) -> dict[str, Any]:
 
     return {
         "obs": map_leaves(observed, slices["obs"], slices["next_obs"]),
-        "action": slices["action"][source],
+        "action": map_leaves(lambda part: part[source], slices["action"]),
         "reward": slices["reward"][source] * ~first,
         "terminal": slices["terminated"][source] & ~first,
         "first": first,

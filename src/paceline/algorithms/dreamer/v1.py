@@ -55,6 +55,7 @@ class DreamerSettings(WorldSettings):
     """Dreamer."""
 
     CHANGEABLE = ("lr", "actor_lr", "value_lr", "max_grad_norm")
+    INHERITED = ("initial_std",)
     PRESETS: ClassVar = {"paper": _PAPER}
 
     run: RunSettings = group(
@@ -131,6 +132,10 @@ class ActorLoss(nn.Module):
             )
         weight = running_product(torch.cat([~batch["terminal"].flatten()[None], discount[:-1].detach()]))
         return -(weight * returns).mean(), {"imagined": states[:-1], "returns": returns, "weight": weight}
+
+    def state_values(self, obs: Any, state: Tensor) -> Tensor:
+        """For `load_critic`."""
+        return self.value(self.world.state_of(obs, state))[..., 0]
 
 
 class ValueLoss(nn.Module):

@@ -61,6 +61,7 @@ class DreamerV3Settings(WorldSettings):
     """DreamerV3."""
 
     CHANGEABLE = ("lr", "entropy_coef")
+    INHERITED = ("classes", "blocks", "bins", "reach")
     PRESETS: ClassVar = {
         name: _PAPER
         | {
@@ -145,6 +146,10 @@ class DreamerV3Loss(nn.Module):
             "replay_value_loss": replay_loss,
             "returns": returns,
         }
+
+    def state_values(self, obs: Any, state: Tensor) -> Tensor:
+        """For `load_critic`."""
+        return self.two_hot.mean(self.value(self.world.state_of(obs, state)))
 
     def _world_terms(self, batch: Batch) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         world, rssm, settings = self.world, self.world.rssm, self.settings

@@ -63,6 +63,12 @@ class WorldModel(nn.Module):
         states = scan(step, rssm, evidence.new_zeros(first.shape[1], rssm.size), torch.cat(parts, -1))
         return states, rssm.posterior(states[..., : rssm.memory], evidence), targets
 
+    def state_of(self, obs: Any, before: Tensor) -> Tensor:
+        """The likeliest, given the policy's state before `obs`."""
+        rssm = self.rssm
+        evidence = rssm.from_embedding(self.encoder(self.encoder.prepare(obs, before.device)))
+        return rssm.observe(before[:, : rssm.size], before[:, rssm.size :], evidence, None)
+
     def errors(self, batch: Batch, states: Tensor, targets: dict[str, Tensor]) -> dict[str, Tensor]:
         """Means over rows: each reconstruction's summed squared error, and the flags' cross-entropies."""
         decoded = self.decoder(states)

@@ -7,6 +7,7 @@ import torch
 from paceline import tree
 from paceline.envs.arrays import put
 from paceline.envs.base import BatchedEnv, InfoKeys, log
+from paceline.envs.convert import Mismatch
 from paceline.errors import EnvDataError, UsageError
 from paceline.tree import Path, Tree
 
@@ -23,6 +24,7 @@ class DeviceAdapter(BatchedEnv):
     """
 
     partial_reset = partial_step = False
+    reads_info = True
 
     def __init__(self, simulator: Any, info_keys: InfoKeys = ()) -> None:
         self.simulator = simulator
@@ -53,6 +55,11 @@ class DeviceAdapter(BatchedEnv):
         _copy(out.obs, obs, ("obs",))
         going_on = ~(out.terminated | out.truncated)
         tree.map_leaves(lambda next_obs, obs: put(next_obs, obs, going_on), out.next_obs, out.obs)
+        if self.outcome_writer:
+            try:
+                self.outcome_writer.write_tensors(out.outcomes, info.get("final_info", info))
+            except Mismatch as mismatch:
+                raise EnvDataError(f"The simulator's {mismatch}.") from None
         for key, arrays in out.info.items():
             _copy(
                 arrays, info[key] if key in info else tree.map_leaves(torch.zeros_like, arrays), ("info", key)

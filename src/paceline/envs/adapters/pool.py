@@ -8,9 +8,9 @@ import numpy as np
 
 from paceline import tree
 from paceline.envs.base import BatchedEnv, InfoKeys
-from paceline.envs.convert import info_writer
+from paceline.envs.convert import Mismatch, info_writer
 from paceline.envs.transforms import ClipReward
-from paceline.errors import UsageError, import_extra, nearest
+from paceline.errors import EnvDataError, UsageError, import_extra, nearest
 from paceline.tree import Tree
 
 
@@ -19,6 +19,8 @@ class PoolAdapter(BatchedEnv):
 
     A pool takes seeds only when it is made, so seeding takes `remake`, which makes it again.
     """
+
+    reads_info = True
 
     def __init__(self, pool: Any, info_keys: InfoKeys = (), remake: Callable[..., Any] | None = None) -> None:
         size = pool.config["num_envs"]
@@ -49,6 +51,11 @@ class PoolAdapter(BatchedEnv):
         _scatter(own, rows, (obs, obs, reward, terminated, truncated))
         for row, index in enumerate(ids.tolist() if out.info else ()):
             self._write_info(index, {key: info[key][row] for key in out.info if key in info})
+        if self.outcome_writer:
+            try:
+                self.outcome_writer.write_batch(out.outcomes, info, rows)
+            except Mismatch as mismatch:
+                raise EnvDataError(f"The pool's {mismatch}.") from None
         ended = ids[terminated | truncated]
         if len(ended):
             _scatter(out.obs, ended, self.pool.reset(ended)[0])

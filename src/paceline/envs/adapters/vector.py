@@ -11,6 +11,7 @@ from paceline import tree
 from paceline.envs import arrays
 from paceline.envs.base import BatchedEnv, InfoKeys
 from paceline.envs.convert import Mismatch, fit, info_writer, writer
+from paceline.envs.outcomes import OutcomeWriter
 from paceline.errors import EnvDataError, UsageError
 from paceline.tree import Tree
 
@@ -23,6 +24,7 @@ class VectorAdapter(BatchedEnv):
     """
 
     partial_step = False
+    reads_info = True
 
     def __init__(self, env: Any, info_keys: InfoKeys = ()) -> None:
         self.env = env
@@ -79,6 +81,8 @@ class VectorAdapter(BatchedEnv):
             for index in range(self.num_envs) if out.info else ():
                 final = same_step and ended[index] and "final_info" in info
                 self._write_info(index, _row(info["final_info"] if final else info, index))
+            if self.outcome_writer:
+                self._write_outcomes(self.outcome_writer, info, ended if same_step else None)
         if same_step:
             return
         if self.partial_reset:
@@ -86,6 +90,12 @@ class VectorAdapter(BatchedEnv):
         else:
             out.valid[:] = ~self._pending
             self._pending = ended
+
+    def _write_outcomes(self, writer: OutcomeWriter, info: Any, have_reset: np.ndarray | None) -> None:
+        writer.write_batch(self.out.outcomes, info)
+        if have_reset is not None and "final_info" in info:
+            for index in np.flatnonzero(have_reset).tolist():
+                writer.write(self.out.outcomes, index, _row(info["final_info"], index))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         if not self._per_env:
@@ -144,8 +154,10 @@ def _final_obs(info: dict[str, Any], index: int) -> Any:
     return final[index] if isinstance(final, np.ndarray) else tree.map_leaves(lambda a: a[index], final)
 
 
-def _row(info: dict[str, Any], index: int) -> dict[str, Any]:
-    """One env's info, out of a vector env's dict of arrays and masks."""
+def _row(info: Any, index: int) -> dict[str, Any]:
+    """One env's info, out of a vector env's dict of arrays and masks, or its list of dicts."""
+    if not isinstance(info, dict):
+        return info[index]
     return {
         key: _row(values, index) if isinstance(values, dict) else values[index]
         for key, values in info.items()

@@ -3,13 +3,14 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from gymnasium import Space
 
 from paceline import spaces, tree
 from paceline.envs.arrays import Array
 from paceline.envs.base import BatchedEnv
+from paceline.envs.outcomes import Wanted
 from paceline.errors import UsageError, nearest
 from paceline.tree import Path, Tree
 
@@ -23,6 +24,12 @@ class Transform(BatchedEnv):
 
     owns: tuple[str, ...] = ()
     env: BatchedEnv
+    built_with: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        transform = super().__new__(cls)
+        transform.built_with = args, kwargs  # for config.yaml
+        return transform
 
     def __init__(self) -> None:
         pass
@@ -37,6 +44,7 @@ class Transform(BatchedEnv):
         wrapper._watch(*{"obs", "next_obs", "reward"}.intersection(self.owns))
         wrapper.partial_reset, wrapper.partial_step = env.partial_reset, env.partial_step
         wrapper.first_env_id, wrapper.seeds = env.first_env_id, env.seeds
+        wrapper.outcome_writer = env.outcome_writer
         wrapper._attach()
         return wrapper
 
@@ -70,6 +78,16 @@ class Transform(BatchedEnv):
 
     def layer_names(self) -> list[str]:
         return self.env.layer_names()
+
+    def simulator_classes(self) -> list[str]:
+        return self.env.simulator_classes()
+
+    def track_outcomes(self, wanted: Wanted) -> Self:
+        self.out.outcomes, self.outcome_writer = (
+            self.env.track_outcomes(wanted).out.outcomes,
+            self.env.outcome_writer,
+        )
+        return self
 
     def _look_for_outliers(self, squares: float) -> None:
         self._outliers.look((), squares, 0, self.resets_and_steps)  # the env inside has said it

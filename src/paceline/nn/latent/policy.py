@@ -49,7 +49,7 @@ class LatentPolicy(nn.Module):
         action = actor.act(latent, actor.noise(len(state), like=state) if explore else None, mask)
         if explore and self.noise:
             action = (action + self.noise * torch.randn_like(action)).clamp(-1, 1)
-        return {"action": actor.to_action(action).detach(), "state": torch.cat([latent, action], -1).detach()}
+        return {"action": actor.to_action(action.detach()), "state": torch.cat([latent, action], -1).detach()}
 
     def deterministic(self) -> "DeterministicLatentPolicy":
         return DeterministicLatentPolicy(self)

@@ -18,7 +18,7 @@ class OfflineLoop:
 
     def __init__(self, settings: Settings, job: Job, learner: Learner) -> None:
         name = settings.require(DatasetSettings).dataset or ""
-        dataset = datasets.Dataset(name, job.observation_space, job.action_space)
+        dataset = datasets.Dataset(name, job.env_space, job.action_space, any(settings.observation_keys))
         self.collector = None
         self.buffer = transition_buffer(settings, job, dataset.steps + dataset.episodes)
         for episode in dataset:

@@ -19,7 +19,7 @@ from paceline.training.protocols import RolloutLearner, Round, Stateful, require
 class OnPolicyLoop:
     """A round is one rollout, and the updates on the learner's `batches` of it. It needs `CollectSettings`.
 
-    If the policy has a `Normalizer`, the first rollout only calibrates it.
+    If the policy has a `Normalizer`, the first rollout only calibrates it, unless that came from `init_from`.
     """
 
     def __init__(self, settings: Settings, job: Job, learner: RolloutLearner) -> None:
@@ -35,6 +35,7 @@ class OnPolicyLoop:
     def rounds(self, step: int, updates: int) -> Iterator[Round]:
         learner = self._learner
         normalizes = any(isinstance(module, Normalizer | Ranges) for module in learner.policy.modules())
+        is_calibrated = not normalizes or self._run.start.init_from is not None
         while step < self._run.steps:
             with self._job.phase("collect"):
                 rollout, episodes = self._collect()
@@ -42,7 +43,7 @@ class OnPolicyLoop:
             done = Round(len(rows), episodes)
 
             with self._job.phase("update"):
-                if len(rows) and (step or not normalizes):
+                if len(rows) and (step or is_calibrated):
                     self._learn(rollout, done, updates)
                 # Only now, so that the loss saw the same features as the policy that acted.
                 learner.calibrate(_only_rows(flattened(rollout["obs"]), rows, rollout["valid"].numel()))

@@ -42,7 +42,9 @@ class ReplayLoop:
         self._replayer = Replayer(job, learner, buffer, normalize_reward, transitions)
         self._job, self._steps, self._ratio = job, settings.run.steps, settings.update_ratio
         self._filling = filling = settings.require(BufferSettings)
-        warm_up = {"warmup_steps": filling.warmup_steps, "warmup_hold": filling.warmup_hold}
+        # Learning from random steps alone would undo what a warm start has brought.
+        random_steps = 0 if settings.run.start.init_from else filling.warmup_steps
+        warm_up = {"warmup_steps": random_steps, "warmup_hold": filling.warmup_hold}
         self.collector = job.collector(learner.policy, total_steps=self._steps, **warm_up)
         # The step after which updates fall due, and how many had been made by then.
         self._learning_from = Kept((filling.warmup_steps, 0))
@@ -104,8 +106,8 @@ class ReplayLoop:
 
 def _stacked_frames(settings: Settings, job: Job) -> int:
     """The Atari envs stack frames themselves."""
-    env, space = settings.run.env, job.observation_space
+    env, space = settings.run.env, job.env_space
     is_atari = settings.run.preset == "atari" and spaces.is_image(space)
     if is_atari and (space.shape or ())[:3] == (4, 84, 84) and env.frame_stack == env.action_repeat == 1:
         return 4
-    return env.frame_stack
+    return 1 if spaces.has_text(space) else env.frame_stack  # text is not stacked

@@ -42,7 +42,7 @@ class Replayer:
         self._prioritized = isinstance(buffer.sampler, PrioritizedSampler)
         self._size = size = buffer.batch_size or 1
         # Priorities change with each update, and large batches would push each other out of the cache.
-        fitting = _BYTES_SAMPLED_AT_ONCE // (2 * size * max(spaces.bytes_in(job.observation_space), 16))
+        fitting = _BYTES_SAMPLED_AT_ONCE // (2 * size * max(spaces.bytes_in(job.env_space), 16))
         self._most_together = most = max(fitting, 1) if transitions and not self._prioritized else 1
         self._rows = torch.arange(most * size, device=job.settings.run.device).view(most, -1)
 

@@ -19,7 +19,7 @@ class ReplayStatistics(nn.Module):
         super().__init__()
         self._update_observations, self._scale_rewards = update_observations, scale_rewards
         self.rewards = Normalizer(1)
-        self._paid, self._factor = False, 1.0
+        self._paid, self.factor = False, 1.0
 
     def calibrate(self, sample: Callable[[], dict[str, Any]]) -> None:
         for _ in range(_CALIBRATION_BATCHES):
@@ -37,20 +37,20 @@ class ReplayStatistics(nn.Module):
         if update % _UPDATES_BETWEEN == 0 or (self._awaits_reward and batches["reward"].any()):
             counted = {key: batches[key] for key in ("obs", "reward")}
             self._count(counted if count == 1 else tree.map_leaves(lambda x: x[: len(x) // count], counted))
-        return batches["reward"] * self._factor if self._scale_rewards else batches["reward"]
+        return batches["reward"] * self.factor if self._scale_rewards else batches["reward"]
 
     @property
     def _awaits_reward(self) -> bool:
         return self._scale_rewards and not self._paid
 
     def get_extra_state(self) -> tuple[bool, float]:
-        return self._paid, self._factor
+        return self._paid, self.factor
 
     def set_extra_state(self, state: tuple[bool, float]) -> None:
-        self._paid, self._factor = state
+        self._paid, self.factor = state
 
     def _count(self, batch: dict[str, Any]) -> None:
         self._update_observations(batch["obs"])
         self.rewards.update(batch["reward"][batch["reward"] != 0])  # or a sparse reward would be blown up
         self._paid = bool(self.rewards.count)
-        self._factor = max(float(self.rewards.var + self.rewards.mean.square()), 1e-30) ** -0.5
+        self.factor = max(float(self.rewards.var + self.rewards.mean.square()), 1e-30) ** -0.5

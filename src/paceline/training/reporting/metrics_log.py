@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from paceline.collect import Episodes
+from paceline.envs.outcomes import SUCCESS
 from paceline.errors import ContractError
 from paceline.store.metrics_file import cut_after
 
@@ -29,10 +30,17 @@ class MetricsLog:
         self._file = path.open("ab", buffering=0)
         self._recent = collections.deque(state["recent"], maxlen=_RECENT_EPISODES)
         self.recent_return = statistics.fmean(self._recent) if self._recent else None
+        self.has_success: bool = state.get("has_success", False)
+        self.success_rate: float | None = None
         self._unlogged = [Episodes(*state["unlogged"])] if state["unlogged"] else []
         self._logged_at = time.monotonic()
         self._started, self._counts = self._logged_at - state["time"], collections.Counter(state["counts"])
         self._seconds: collections.Counter[str] = collections.Counter()
+
+    @property
+    def seconds(self) -> float:
+        """Of training, over all the times that the run was started."""
+        return time.monotonic() - self._started
 
     def add(self, episodes: Episodes) -> None:
         self._unlogged.append(episodes)
@@ -55,13 +63,14 @@ class MetricsLog:
         line |= {f"{name}_seconds": round(total - self._seconds[name], 4) for name, total in seconds.items()}
         line["episodes"] = len(episodes)
         if episodes:
-            line |= numbers(
-                {"episode_return": episodes.returns.mean(), "episode_length": episodes.lengths.mean()}
-            )
+            means = {"episode_return": episodes.returns.mean(), "episode_length": episodes.lengths.mean()}
+            line |= numbers(means | self.mean_outcomes(episodes))
+            self.success_rate = line.get(SUCCESS)
         if taken := line.keys() & (own := numbers(metrics)):
             raise ContractError(f"The metric {min(taken)!r} is one that the run logs itself. Rename yours.")
         line |= own
-        self._file.write(json.dumps(line).encode() + b"\n")
+        self._latest = dict(line)
+        self._latest_bytes = self._file.write(json.dumps(line).encode() + b"\n")
         self._unlogged, self._logged_at, self._counts, self._seconds = (
             [],
             now,
@@ -70,10 +79,21 @@ class MetricsLog:
         )
         return line
 
+    def add_to_line(self, metrics: Mapping[str, float | None]) -> None:
+        """To the one that was written last."""
+        self._file.truncate(self._file.tell() - self._latest_bytes)
+        self._file.write(json.dumps({**self._latest, **metrics}).encode() + b"\n")
+
+    def mean_outcomes(self, episodes: Episodes) -> dict[str, float]:
+        means = episodes.mean_outcomes(self.has_success)
+        self.has_success |= SUCCESS in means
+        return means
+
     def state(self) -> dict[str, Any]:
         os.fsync(self._file.fileno())
         return {
-            "time": time.monotonic() - self._started,
+            "time": self.seconds,
+            "has_success": self.has_success,
             "counts": dict(self._counts),
             "recent": list(self._recent),
             "unlogged": dataclasses.astuple(Episodes.join(self._unlogged)),

@@ -34,7 +34,7 @@ class Progress:
             self._task = self._bar.add_task(title, total=total, status="starting")
             self._bar.start()
 
-    def show(self, step: int, mean_return: float | None) -> None:
+    def show(self, step: int, mean_return: float | None, success_rate: float | None) -> None:
         now, tenth = time.monotonic(), 10 * step // self._total
         line_is_due = tenth > self._printed_tenth or now - self._printed_at > _SECONDS_BETWEEN_LINES
         if self._quiet or not (self._bar or line_is_due):
@@ -42,6 +42,7 @@ class Progress:
         speed = (step - self._start) / max(now - self._started, 1e-9)
         left = datetime.timedelta(seconds=round(max(self._total - step, 0) / speed)) if speed else "?"
         shown = "-" if mean_return is None else f"{mean_return:.5g}"
+        shown += "" if success_rate is None else f"  success {success_rate:.0%}"
         status = f"{step:,}/{self._total:,} steps  return {shown}  {speed:,.0f} steps/s  {left} left"
         if self._bar:
             self._bar.update(self._task, completed=step, status=status)

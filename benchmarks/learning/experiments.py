@@ -1,0 +1,131 @@
+"""Success rates, a privileged critic and a warm start, each through `train`'s own settings."""
+
+import dataclasses
+import json
+import shutil
+import statistics
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Dict
+
+import paceline
+from benchmarks.harness.figures import fill, table
+from benchmarks.learning import page, runs
+
+SEEDS = range(5)
+
+
+class NoisySensors(gymnasium.ObservationWrapper):
+    """The env's observation as `state`, and with Gaussian noise as `sensors`."""
+
+    def __init__(self, env, deviations):
+        super().__init__(env)
+        self.deviations = np.float32(deviations)
+        space = Box(-np.inf, np.inf, env.observation_space.shape)
+        self.observation_space = Dict(sensors=space, state=space)
+
+    def observation(self, state):
+        noise = self.deviations * self.np_random.standard_normal(state.shape, np.float32)
+        return {"sensors": state + noise, "state": state}
+
+
+@dataclasses.dataclass
+class Experiment:
+    """It is timed in steps: until the evaluations' `metric` first reaches the `mark`."""
+
+    name: str
+    algorithm: str
+    env: str
+    metric: str
+    mark: float
+    settings: dict
+    first: dict | None = None
+    """The settings of a run to start from."""
+
+
+NOISY = {
+    "steps": 15_000,
+    "eval_every": 500,
+    "wrappers": [{"benchmarks.learning.experiments:NoisySensors": [[0.2, 0.2, 4.0]]}],
+    "actor_keys": ["sensors"],
+}
+HEAVY = {"steps": 100_000, "eval_every": 2048, "env_kwargs": {"g": 13.0}}
+EXPERIMENTS = [
+    Experiment(
+        "`--actor-keys image direction`",
+        "ppo",
+        "minigrid:MiniGrid-DoorKey-5x5-v0",
+        "eval_success_rate",
+        0.95,
+        {"steps": 100_000, "eval_every": 10_240, "actor_keys": ["image", "direction"]},
+    ),
+    Experiment(
+        "noisy sensors, plain critic",
+        "sac",
+        "Pendulum-v1",
+        "eval_return",
+        -400,
+        NOISY | {"critic_keys": ["sensors"]},
+    ),
+    Experiment(
+        "noisy sensors, privileged critic",
+        "sac",
+        "Pendulum-v1",
+        "eval_return",
+        -400,
+        NOISY | {"critic_keys": ["state"]},
+    ),
+    Experiment("gravity 13, afresh", "ppo", "Pendulum-v1", "eval_return", -350, HEAVY),
+    Experiment("gravity 13, from a run at 10", "ppo", "Pendulum-v1", "eval_return", -350, HEAVY, {}),
+]
+
+
+def kept(experiment, seed):
+    return runs.KEPT / f"experiment-{EXPERIMENTS.index(experiment)}-{seed}"
+
+
+def missing():
+    jobs = [(one, seed) for one in EXPERIMENTS for seed in SEEDS]
+    return [job for job in jobs if not (kept(*job) / "result.json").exists()]
+
+
+def run(job):
+    experiment, seed = job
+    out, common = kept(*job), {"seed": seed, "quiet": True, "threads": 1, "eval_episodes": 20}
+    shutil.rmtree(out, ignore_errors=True)  # of a run that was interrupted
+    settings = experiment.settings
+    if experiment.first is not None:
+        first = paceline.train(
+            experiment.algorithm, experiment.env, out=out / "first", **common | experiment.first
+        )
+        settings = settings | {"init_from": first.path}
+    paceline.train(experiment.algorithm, experiment.env, out=out, **common | settings)
+    print(f"{experiment.name}, seed {seed}: {_steps_to_mark(*job)} steps", flush=True)
+
+
+def write_page():
+    head = ["algorithm", "env", "variant", "mark", "median steps to it", "each seed", "at the end"]
+    fill(page.PAGE, "experiments", table(head, [_row(one) for one in EXPERIMENTS]))
+
+
+def _row(experiment):
+    steps = [_steps_to_mark(experiment, seed) for seed in SEEDS]
+    results = [json.loads((kept(experiment, seed) / "result.json").read_text()) for seed in SEEDS]
+    is_rate = experiment.metric == "eval_success_rate"
+    final = statistics.fmean(result["success_rate" if is_rate else "mean_return"] for result in results)
+    shown = ["never" if count == np.inf else f"{count:,.0f}" for count in (statistics.median(steps), *steps)]
+    return [
+        experiment.algorithm,
+        experiment.env.rpartition(":")[2],
+        experiment.name,
+        f"success rate {experiment.mark}" if is_rate else f"return {experiment.mark}",
+        f"**{shown[0]}**",
+        "; ".join(shown[1:]),
+        f"{final:.2f}" if is_rate else f"{final:,.0f}",
+    ]
+
+
+def _steps_to_mark(experiment, seed):
+    lines = map(json.loads, (kept(experiment, seed) / "metrics.jsonl").read_text().splitlines())
+    return next((x["step"] for x in lines if x.get(experiment.metric, -np.inf) >= experiment.mark), np.inf)

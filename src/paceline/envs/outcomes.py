@@ -1,0 +1,101 @@
+"""Numbers that an env reports in `info`, and that count at an episode's end."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from paceline import tree
+from paceline.envs.arrays import Array, put
+from paceline.envs.convert import Mismatch
+
+SUCCESS = "success_rate"
+
+Wanted = Mapping[str, tuple[str, ...]]
+"""For each metric, the keys of `info` that it may be under."""
+
+
+def wanted(info_keys: Sequence[str]) -> Wanted:
+    return {SUCCESS: ("is_success", "success")} | {f"info/{key}": (key,) for key in info_keys}
+
+
+class OutcomeWriter:
+    """Fills an array for each metric from the latest `info`, with NaN where that has no such entry.
+
+    Any step may be an episode's last, since a transform can cut it short.
+    """
+
+    def __init__(self, keys: Wanted) -> None:
+        self._keys = keys
+        self._outermost = {part for own in keys.values() for key in own for part in (key, key.split(".")[0])}
+        self.has_written = False
+        self.latest: Any = {}
+
+    def write(self, arrays: dict[str, Array], index: int, info: Any) -> None:
+        if self._may_matter(info):
+            for metric, array in arrays.items():
+                array[index] = self._number(metric, self._entry(metric, info)[0])
+
+    def write_batch(self, arrays: dict[str, Array], info: Any, rows: Any = slice(None)) -> None:
+        """From an `info` of arrays, which have an entry for each of `rows`."""
+        if not self._may_matter(info):
+            return
+        for metric, array in arrays.items():
+            values, present = self._entry(metric, info)
+            if not (isinstance(values, np.ndarray) and values.dtype.kind in "biuf" and values.ndim == 1):
+                is_batch = isinstance(values, np.ndarray | list | tuple) and len(values) == len(array[rows])
+                values = [self._number(metric, value) for value in (values if is_batch else [values])]
+            array[rows] = values if present is None else np.where(present, values, np.nan)
+
+    def write_tensors(self, arrays: dict[str, Array], info: Any, mask: Array | None = None) -> None:
+        """From an `info` of tensors, into the rows of `mask`, without waiting for their device."""
+        if not self._may_matter(info):
+            return
+        for metric, array in arrays.items():
+            values = self._entry(metric, info)[0]
+            if hasattr(values, "detach") and values.numel() in (1, len(array)):
+                put(array, values.detach().reshape(-1).to(array), mask)
+            else:
+                put(array, array.new_full((), self._number(metric, values)), mask)
+
+    def _may_matter(self, info: Any) -> bool:
+        self.latest = info
+        if not self.has_written:
+            self.has_written = tree.is_mapping(info) and not self._outermost.isdisjoint(info)
+        return self.has_written
+
+    def _entry(self, metric: str, info: Any) -> tuple[Any, Any]:
+        """With a vector env's mask of the envs that have it. Dots lead into nested dicts."""
+        for key in self._keys[metric]:
+            inner = info
+            while tree.is_mapping(inner) and key not in inner and "." in key:
+                outer, _, key = key.partition(".")
+                inner = inner.get(outer)
+            if tree.is_mapping(inner) and key in inner:
+                return inner[key], inner.get(f"_{key}")
+        return None, None
+
+    def _number(self, metric: str, value: Any) -> float:
+        number = number_of(value)
+        # Nobody asked for success, so whatever an env keeps under that name is no error.
+        if number is None and metric != SUCCESS:
+            raise Mismatch(
+                f"info[{self._keys[metric][0]!r}] is {value!r:.60}, but info_keys logs single numbers"
+            )
+        return math.nan if number is None else number
+
+
+def number_of(value: Any) -> float | None:
+    """NaN for None, and None for whatever else is not one number."""
+    if value is None:
+        return math.nan
+    if math.prod(getattr(value, "shape", (0,))) == 1:
+        value = value.item()
+    return float(value) if isinstance(value, int | float) else None
+
+
+def names_in(info: Any) -> set[str]:
+    """The keys that `info_keys` could name."""
+    entries = tree.items(info) if tree.is_mapping(info) else []
+    return {tree.name(path) for path, _ in entries if not str(path[-1]).startswith("_")}

@@ -1,0 +1,52 @@
+"""The transforms by which a run keeps only what its networks read, in a form that replay can hold."""
+
+from collections.abc import Sequence
+
+from gymnasium import Space
+
+from paceline import observation_keys, reading, spaces, text, tree
+from paceline.envs.base import BatchedEnv
+from paceline.envs.transforms.base import Transform, replace_leaves
+from paceline.envs.transforms.observation import ObservationTransform
+from paceline.observation_keys import Keys
+from paceline.tree import Path, Tree
+
+
+def keeping(actor_keys: Keys, critic_keys: Keys, env: BatchedEnv) -> BatchedEnv:
+    actor, critic = observation_keys.read_by(env.observation_space, actor_keys, critic_keys)
+    paths = list(dict.fromkeys(actor + critic))
+    is_all = len(paths) == len(tree.leaves(env.out.obs))
+    return env if is_all else _Narrowed(paths)(env)
+
+
+def with_text_as_bytes(env: BatchedEnv) -> BatchedEnv:
+    return _TextAsBytes()(env) if spaces.has_text(env.observation_space) else env
+
+
+class _Narrowed(Transform):
+    """It shares the env's arrays, so it copies nothing."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = paths
+
+    def _spaces(self) -> tuple[Space, Space]:
+        return observation_keys.narrowed(self.env.observation_space, self._paths), self.env.action_space
+
+    def _attach(self) -> None:
+        self.env.check_only(self._paths)
+        self.out.obs = observation_keys.pruned(self.out.obs, self._paths)
+        self.out.next_obs = observation_keys.pruned(self.out.next_obs, self._paths)
+
+
+class _TextAsBytes(ObservationTransform):
+    def output_space(self, space: Space) -> Space:
+        parts = spaces.unpack(space)
+        self._texts = {path: text.TextBytes(leaf) for path, leaf in tree.items(parts) if text.is_text(leaf)}
+        return spaces.pack(replace_leaves(parts, list(self._texts), lambda path, _: self._texts[path]))
+
+    def apply(self, obs: Tree) -> Tree:
+        return replace_leaves(
+            obs,
+            list(self._texts),
+            lambda path, texts: text.encoded(texts, self._texts[path].shape[0], reading.key_of(path)),
+        )

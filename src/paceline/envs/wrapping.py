@@ -1,0 +1,52 @@
+"""Putting Gymnasium's wrappers on the envs of a batch."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+from paceline.envs import sources
+from paceline.envs.adapters.vector import VectorAdapter
+from paceline.envs.base import BatchedEnv
+from paceline.envs.calls import Call
+from paceline.envs.serial import SerialEnv
+from paceline.errors import UsageError
+
+
+def steps_for(wrappers: Sequence[Call]) -> list[Callable[[BatchedEnv], BatchedEnv]]:
+    """What to put first among `make_env`'s transforms. This imports the wrappers."""
+    loaded = [one.loaded("wrappers", gymnasium.wrappers) for one in wrappers]
+    calls = [one.bound("wrappers", builds_classes=False) for one in loaded]
+    return [functools.partial(_wrapped, calls)] if calls else []
+
+
+def _wrapped(wrappers: Sequence[Call], env: BatchedEnv) -> BatchedEnv:
+    """A batch of the same simulators, each inside the wrappers. The first is the innermost."""
+    are_for_vectors = all(isinstance(x.code, type) and issubclass(x.code, VectorWrapper) for x in wrappers)
+    result: BatchedEnv
+    if type(env) is SerialEnv:
+        result = SerialEnv([_inside(wrappers, one, gymnasium.Env) for one in env.envs])
+    elif type(env) is VectorAdapter and are_for_vectors:
+        result = sources.adapt(_inside(wrappers, env.env, VectorEnv), ())
+    else:
+        raise UsageError(
+            "Gymnasium's wrappers go on single envs, but this env comes as a batch. Use transforms, "
+            "or a function that builds one env."
+        )
+    result.first_env_id = env.first_env_id
+    return result
+
+
+def _inside(wrappers: Sequence[Call], env: Any, kind: type) -> Any:
+    for wrapper in wrappers:
+        name = getattr(wrapper.code, "__name__", wrapper.code)
+        try:
+            with sources.explaining_missing_packages():
+                env = wrapper(env)
+        except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UsageError(f"The wrapper {name} cannot be put on {env}: {error!r}") from error
+        if not isinstance(env, kind):
+            raise UsageError(f"The wrapper {name} must return an env, not {env!r:.60}.")
+    return env

@@ -1,0 +1,108 @@
+"""Calling a policy as a deployed program does: NumPy in, and what `env.step` takes out."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Discrete
+
+from paceline import spaces, text, tree
+from paceline.envs.convert import Mismatch, fit
+from paceline.errors import UsageError
+from paceline.tree import Path, Tree
+
+
+class Predictor:
+    """It keeps a recurrent policy's state from one call to the next."""
+
+    def __init__(self, policy: Any) -> None:
+        self._policy = policy
+        self._state: Tree = None
+
+    def predict(self, obs: Tree) -> Any:
+        policy = self._policy
+        batch, rows = as_batch(obs, policy.observation_space, "obs", _device_of(policy))
+        with torch.no_grad():
+            if hasattr(policy, "initial_state"):
+                if self._state is None or len(tree.leaves(self._state)[0]) != (rows or 1):
+                    self._state = policy.initial_state(rows or 1)
+                output = policy(batch, self._state)
+                self._state = output["state"]
+            else:
+                output = policy(batch)
+        actions = tree.map_leaves(lambda x: x.cpu().numpy(), action_in(output, policy.action_space))
+        return actions if rows else tree.map_leaves(_first, spaces.unpack(policy.action_space), actions)
+
+    def reset(self, mask: Any = None) -> None:
+        if mask is None or self._state is None:
+            self._state = None
+            return
+        rows, mask = len(tree.leaves(self._state)[0]), np.atleast_1d(mask)
+        if mask.shape != (rows,) or mask.dtype != bool:
+            raise UsageError(
+                f"mask must be {rows} bools, one for each row of the last batch, not {mask!r:.60}."
+            )
+        starts = torch.tensor(mask, device=_device_of(self._policy))
+        self._state = tree.map_leaves(
+            lambda own, first: torch.where(starts.view(-1, *[1] * (own.ndim - 1)), first, own),
+            self._state,
+            self._policy.initial_state(rows),
+        )
+
+
+def action_in(output: Any, action_space: Space) -> Tree:
+    """A policy returns actions, or a dict with them under `action`. A Dict action may have that key too."""
+    if not (tree.is_mapping(output) and "action" in output):
+        return output
+    is_bare = [path for path, _ in tree.items(output)] == [*spaces.outline(action_space)]
+    return output if is_bare else output["action"]
+
+
+def as_batch(value: Tree, space: Space, name: str, device: Any = None) -> tuple[Tree, int | None]:
+    """The parts that `space` has, checked, as tensors with a leading axis; and the rows, if it had one."""
+    parts, arrays = spaces.unpack(space), {}
+    for path, leaf in tree.items(parts):
+        key = tree.name((name, *path))
+        try:
+            part = tree.get(value, path)
+        except (KeyError, IndexError, TypeError):
+            raise UsageError(f"There is no {key}, which the policy needs.") from None
+        is_text = text.is_text(leaf)
+        array = text.decoded(part) if is_text else _checked(part, leaf, (name, *path))
+        arrays[key] = array, array.shape[: array.ndim - (0 if is_text else len(leaf.shape))]
+
+    leadings = {leading for _, leading in arrays.values()}
+    if len(leadings) > 1 or len(leading := leadings.pop()) > 1 or leading == (0,):
+        shapes = ", ".join(f"{key} is {list(array.shape)}" for key, (array, _) in arrays.items())
+        raise UsageError(f"Give one {name} of {space}, or a batch along one leading axis. But {shapes}.")
+    batch = [array if leading else array[None] for array, _ in arrays.values()]
+    tensors = [x if x.dtype == object else torch.tensor(x.copy(), device=device) for x in batch]
+    return tree.unflatten(parts, tensors), leading[0] if leading else None
+
+
+def _checked(part: Any, leaf: Any, path: Path) -> np.ndarray:
+    name = tree.name(path)
+    try:
+        shape = tuple(np.shape(part))
+    except ValueError:
+        shape = leaf.shape  # it is ragged, which `fit` will say
+    try:
+        array = fit(part, shape[: max(len(shape) - len(leaf.shape), 0)] + leaf.shape, leaf.dtype, path)
+    except Mismatch as mismatch:
+        raise UsageError(f"{mismatch}.") from None
+    if not (finite := np.isfinite(array)).all():
+        raise UsageError(f"{name} holds {array[~finite].flat[0]}; it must be finite.")
+    if (choices := spaces.choices(leaf)) and path[1:2] != (spaces.ACTION_MASK,):
+        sizes, starts = (x.reshape(leaf.shape) for x in choices)
+        if (outside := (array < starts) | (array >= starts + sizes)).any():
+            raise UsageError(f"{name} holds {array[outside].flat[0]}, which is not in {leaf}.")
+    return array
+
+
+def _first(leaf: Space, batch: np.ndarray) -> Any:
+    return int(batch[0]) if isinstance(leaf, Discrete) else batch[0, ...]
+
+
+def _device_of(policy: Any) -> torch.device | None:
+    return next((weight.device for weight in policy.parameters()), None)
