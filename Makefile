@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: train test lint interface bench bench-compare bench-peers learn soak pin gl
+.PHONY: train test lint interface bench bench-compare bench-peers learn soak simulators gpu pin gl
 
 train: .venv/ready
 	$(BIN)/paceline train ppo CartPole-v1
@@ -36,6 +36,24 @@ learn: .venv-peers/ready gl
 
 soak: .venv/ready-to-test
 	$(BIN)/python tests/soak.py $(ARGS)
+
+# The real robot simulators, on the CPU. They pin different MuJoCos, so each has a venv of its own.
+SIMULATORS ?= mjlab playground maniskill
+simulators: $(SIMULATORS:%=.venv-simulators/%/ready)
+	for name in $(SIMULATORS); do .venv-simulators/$$name/bin/python tests/real_simulators.py $$name || exit 1; done
+
+gpu: .venv/ready-to-test gl
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(BIN)/pytest -q -n 8 -m gpu $(ARGS)
+	$(BIN)/python -m benchmarks run robots --only CUDA
+
+# ManiSkill needs Vulkan even when it draws nothing. Mesa's runs on a CPU.
+.venv-simulators/maniskill/ready: GL_PACKAGES += libvulkan1 mesa-vulkan-drivers
+.venv-simulators/%/ready: .venv/ready
+	$(MAKE) gl GL_PACKAGES='$(GL_PACKAGES)'
+	$(BIN)/uv venv -q --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install -q --python $(@D)/bin/python $$(grep '^torch==' constraints.txt) -e '.[$*]'
+	touch $@
 
 # Most of what is installed is never imported, so compiling it all would only take time.
 .venv/ready: pyproject.toml constraints.txt

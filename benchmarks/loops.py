@@ -3,8 +3,8 @@
 import dataclasses
 
 from paceline.algorithms.catalogue import ALGORITHMS
-from paceline.experiments.launch import resolved
 from paceline.experiments.lookup import with_code_named
+from paceline.experiments.planning import resolved
 from paceline.store.run_folder import RunFolder
 from paceline.training import Job, Learner, Loop
 from paceline.training.task import Task
@@ -22,7 +22,7 @@ class Assembled:
 def assemble(bench, name, env, **given):
     algorithm = ALGORITHMS[name]
     task = bench.enter_context(Task(env, algorithm.settings.read({"device": "cpu", "threads": 1, **given})))
-    task.settings = settings = resolved(task.settings, task.env.observation_space)
+    task.settings = settings = resolved(task.settings, task.env.observation_space, task.env.device)
     job = Job.of(task)
     learner = algorithm.build_learner(settings, job)
     return Assembled(name, job, learner, algorithm.build_loop(settings, job, learner))
@@ -31,7 +31,8 @@ def assemble(bench, name, env, **given):
 def trainer(bench, run, callback=None):
     """Checkpoints and evaluation are left out, as they are for the peers."""
     folder = bench.closing(RunFolder(bench.folder(), run.name, "env"))
-    made = Trainer(folder, with_code_named(run.job.settings), run.job, run.learner, run.loop, None, callback)
+    callbacks = [callback] if callback else []
+    made = Trainer(folder, with_code_named(run.job.settings), run.job, run.learner, run.loop, None, callbacks)
     made.save = lambda whole=True: None
     return made
 

@@ -7,6 +7,8 @@ import hypothesis
 import pytest
 import torch
 
+import pretend_graphs
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )
@@ -27,7 +29,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded_and_elsewhere(request, tmp_path, monkeypatch):
     """Each test starts from one seed, in an empty folder. Scripts that it runs can import `toys`."""
-    if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
+    has_device = torch.cuda.is_available() or "PRETEND_DEVICE" in os.environ
+    if request.node.get_closest_marker("gpu") and not has_device:
         pytest.skip("no CUDA device")
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
@@ -37,15 +40,6 @@ def seeded_and_elsewhere(request, tmp_path, monkeypatch):
 
 @pytest.fixture
 def pretend_cuda_graphs(monkeypatch):
-    """Captures on the CPU. As on a GPU, a replay sees only the tensors that it was captured with."""
-    captures = []
-
-    def capture(step, inputs):
-        with torch.random.fork_rng():
-            outputs = step(*(tensor.clone() for tensor in inputs))
-        captures.append(inputs)
-        return lambda: [old.copy_(new) for old, new in zip(outputs, step(*inputs), strict=True)], outputs
-
-    monkeypatch.setattr("paceline.update.update.is_cuda", lambda device: True)
-    monkeypatch.setattr("paceline.update.capture.capture", capture)
-    return captures
+    """Captures on the CPU. It gives the list of graphs so far."""
+    monkeypatch.setattr("paceline.cuda_graphs.is_cuda", lambda device: True)
+    return pretend_graphs.install(monkeypatch)

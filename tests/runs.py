@@ -49,6 +49,7 @@ RUNS = {
     "sac": ("sac", "Pendulum-v1", OFF_POLICY | {"step_limit": 70}),
     "ddpg": ("ddpg", "Pendulum-v1", OFF_POLICY | {"layer_norm": True}),
     "redq": ("redq", "CartPole-v1", OFF_POLICY | {"critics": 3, "actor_every": 3}),
+    "distill": ("distill", "CartPole-v1", ON_POLICY | {"teacher": "teacher", "epochs": 1}),
     "cql": ("cql", "CartPole-v1", OFFLINE),
     "iql": ("iql", "CartPole-v1", OFFLINE | {"prioritized": True, "eval_every": 50}),
     "pqn": (PQN, "CartPole-v1", ON_POLICY),
@@ -63,6 +64,10 @@ def prepared(name):
     algorithm, env, settings = RUNS[name]
     if "dataset" in settings and not Path("data set").exists():
         paceline.record(paceline.train("a2c", env, steps=200, **COMMON).path, 200, "data set", random=1.0)
+    if "teacher" in settings and not Path("teacher").exists():
+        paceline.train(
+            "a2c", env, out="teacher", steps=200, recurrent="gru", memory_size=2, compile=False, **COMMON
+        )
     return algorithm, env, COMMON | settings
 
 

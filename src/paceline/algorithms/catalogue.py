@@ -3,6 +3,7 @@
 from paceline.algorithms.a2c import a2c
 from paceline.algorithms.cql import cql
 from paceline.algorithms.ddpg import ddpg
+from paceline.algorithms.distill import distill
 from paceline.algorithms.dqn import dqn
 from paceline.algorithms.dreamer import dreamer, dreamer_v3
 from paceline.algorithms.iql import iql
@@ -24,6 +25,7 @@ ALGORITHMS: dict[str, Algorithm] = {
     "redq": redq,
     "cql": cql,
     "iql": iql,
+    "distill": distill,
     "dreamer": dreamer,
     "dreamer-v3": dreamer_v3,
 }

@@ -189,6 +189,12 @@ class ActorCritic:
     def _values_from(self, features: Any, states: Any, rollout: Batch) -> list[Tensor]:
         """Of each row, and of its successor."""
         value = self.critic(features)[..., 0]
+        if not value.is_cpu:  # picking out the successors that matter would wait for the device
+            successors = self.trunk(tree.map_leaves(lambda leaf: leaf.flatten(0, 1), rollout["next_obs"]))
+            if self.memory is not None:
+                successors = self.memory(successors, states.flatten(0, 1))[0]
+            return [value, self.critic(successors).view_as(value)]
+
         # Elsewhere, the successor is the next row or is not bootstrapped from.
         cut = rollout["truncated"].clone()
         cut[-1] = True

@@ -1,7 +1,7 @@
 """Proximal policy optimisation (Schulman et al. 2017), for discrete and continuous actions."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -31,6 +31,7 @@ from paceline.training import (
 )
 
 _KL_MARGIN = 1.5  # as in Spinning Up and Stable-Baselines3
+_LOCOMOTION_MINIBATCHES = 4
 
 
 class PPOLoss(PolicyGradientLoss):
@@ -117,6 +118,19 @@ class PPOSettings(Settings):
     READS_CRITIC_KEYS = True
     PRESETS: ClassVar = {
         "mujoco": {"steps": 1_000_000, "rollout_steps": 256, "batch_size": 128, "lr": 4e-4, "log_std": -0.7},
+        "locomotion": {
+            "rollout_steps": 24,
+            "epochs": 5,
+            "hidden": (512, 256, 128),
+            "activation": "elu",
+            "lr": 1e-3,
+            "lr_schedule": "adaptive",
+            "value_clip": 0.2,
+            "value_coef": 1.0,
+            "entropy_coef": 0.01,
+            "max_grad_norm": 1.0,
+            "normalize_reward": False,
+        },
         "atari": {
             "steps": 10_000_000,
             "epochs": 4,
@@ -150,6 +164,13 @@ class PPOSettings(Settings):
     def update_ratio(self) -> float:
         rows = self.run.num_envs * self.collect.rollout_steps
         return self.epochs * math.ceil(rows / self.batch_size) / rows
+
+    def defaults(self, given: Collection[str], env: object) -> dict[str, Any]:
+        defaults = super().defaults(given, env)
+        if self.run.preset == "locomotion":
+            rows = defaults["num_envs"] * self.collect.rollout_steps
+            defaults["batch_size"] = max(math.ceil(rows / _LOCOMOTION_MINIBATCHES), 2)
+        return defaults
 
 
 class PPO:

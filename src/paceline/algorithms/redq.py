@@ -116,13 +116,7 @@ class REDQ:
         return self.rates.set(remaining)
 
     def learn(self, batches: Batches) -> Metrics:
-        metrics: Metrics = {}
-        for alike in batches.split(self.trains_actor):
-            metrics |= alike.feed(self.update, actor=self.trains_actor(alike.first))
-        return metrics
-
-    def trains_actor(self, update: int) -> bool:
-        return update % self.actor_every == 0
+        return batches.feed_each(self.update, lambda update: {"actor": update % self.actor_every == 0})
 
 
 redq = Algorithm(REDQSettings, REDQ, ReplayLoop, REDQLoss.ACTIONS)

@@ -92,14 +92,10 @@ class TD3:
         return self.rates.set(remaining)
 
     def learn(self, batches: Batches) -> Metrics:
-        metrics: Metrics = {}
-        for alike in batches.split(self.trains_actor):
-            options = {} if self.trains_actor(alike.first) else {"tau": 0.0, "actor": False}
-            metrics |= alike.feed(self.update, **options)
-        return metrics
+        return batches.feed_each(self.update, self.options_of)
 
-    def trains_actor(self, update: int) -> bool:
-        return update % self.actor_every == 0
+    def options_of(self, update: int) -> dict[str, Any]:
+        return {} if update % self.actor_every == 0 else {"tau": 0.0, "actor": False}
 
 
 td3 = Algorithm(TD3Settings, TD3, ReplayLoop, TD3Loss.ACTIONS)

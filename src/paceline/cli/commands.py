@@ -16,11 +16,12 @@ from paceline.cli.parser import Parser, whole_number
 from paceline.errors import UsageError, printable
 
 _HELP = {"-h", "--help"}
-ALGORITHM_NAMES = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, dreamer or dreamer-v3"
+ALGORITHM_NAMES = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, distill, dreamer or dreamer-v3"
 ENV_FORMS = """\
   CartPole-v1, ALE/Pong-v5    a Gymnasium id
   dmc/cheetah-run             the DeepMind Control Suite
   envpool/Pong-v5             EnvPool
+  mjlab/ID, maniskill/ID      those simulators' tasks; likewise playground/ID
   native/CartPole-v1          Paceline's compiled CartPole-v1 and Pendulum-v1
   file.py:name, module:name   your own env class, or a function that returns an env"""
 

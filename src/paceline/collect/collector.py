@@ -7,15 +7,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from paceline import seeding, tree
+from paceline import cuda_graphs, devices, seeding, tree
 from paceline.collect import native_rollout, policies
 from paceline.collect.base import WARM_UP_VERSION, BaseCollector
 from paceline.collect.columns import Rollout, as_tensor, blank_column, episodes_as_columns
-from paceline.collect.episodes import Episodes, EpisodeTracker
+from paceline.collect.episodes import NO_EPISODES, Episodes, EpisodeTracker
 from paceline.collect.journal import Journal
+from paceline.collect.ledger import Ledger
 from paceline.collect.placement import CPU, Device, Placement, device_of, same_device
 from paceline.collect.policy_actor import Memory, PolicyActor
 from paceline.collect.recorder import Copies, Recorder, Refill
+from paceline.collect.rollout_graph import RolloutGraph
 from paceline.collect.tracing import named
 from paceline.collect.weights import Publisher, check_fit, layout_of
 from paceline.envs import BatchedEnv, arrays, make_env, sources
@@ -99,6 +101,9 @@ class Collector(BaseCollector):
         self._recorder = Recorder(env.out)
         self._refill: Refill | None = None
         self._journal: Journal | None = None
+        self.ledger: Ledger | None = None
+        self._graph: RolloutGraph | None = None
+        self._staggers = False
 
     @property
     def policy(self) -> Policy | None:
@@ -108,7 +113,7 @@ class Collector(BaseCollector):
     @property
     def episodes(self) -> Episodes:
         """The episodes that ended in the last rollout."""
-        return self.episode_tracker.finished
+        return NO_EPISODES if self.ledger else self.episode_tracker.finished
 
     def reset(self) -> None:
         """Drop the episodes in progress: the next rollout starts new ones."""
@@ -191,6 +196,13 @@ class Collector(BaseCollector):
     def keep_journal(self) -> None:
         self._journal = Journal(self.env) if self.env.device is None else None
 
+    def stay_on_device(self, capture: bool, stagger: bool) -> None:
+        # For a run on a simulator of tensors: from now on nothing waits, and episodes go to the `ledger`.
+        self.ledger, self._staggers = Ledger(self.env), stagger
+        is_beside = isinstance(self._policy, nn.Module) and self._publisher is None
+        if capture and is_beside and self.env.cuda_graph_safe and cuda_graphs.is_cuda(self.env.device):
+            self._graph = RolloutGraph(self.env)
+
     def position(self) -> dict[str, Any]:
         # Between rollouts, all that the next ones depend on but the weights and the global streams.
         state = {"steps": self.steps_collected, "random": self._random.bit_generator.state}
@@ -237,7 +249,7 @@ class Collector(BaseCollector):
         if factory is not None:
             self._act_with(acting)
         elif policy is not None and (elsewhere or placement.policy_dtype is not None):
-            self._act_with(policies.copier(policy)())
+            self._act_with(policies.copier(policy, to_host=elsewhere)())
         else:
             self._policy = policy
 
@@ -285,12 +297,25 @@ class Collector(BaseCollector):
             if warm_up:
                 columns = self._warm_up(steps, stop_at_episode_end)
                 version = version if self._policy is None else WARM_UP_VERSION
+            elif self._graph and self._graph.capturing.is_on and steps == self.steps and not self.traced:
+                columns = self._through_graph(self._graph)
             else:
                 columns = self._fill(self._actor, steps, stop_at_episode_end, self._memory is not None)
         columns["first"] = self._account(columns)
         columns["env_id"] = arrays.cast(columns["valid"], np.int64)
         columns["env_id"][:] = self._env_ids
         columns["policy_version"] = arrays.namespace(columns["valid"]).full_like(columns["env_id"], version)
+        if self.ledger and self.env.device.type != "cpu" and self.env.has_only_valid_steps:
+            columns["valid"] = devices.all_true(columns["valid"])
+        return columns
+
+    def _through_graph(self, graph: RolloutGraph) -> Rollout:
+        def fill() -> Rollout:
+            return self._fill(self._actor, self.steps, False, self._memory is not None)
+
+        if (columns := graph(fill, self._policy, self._memory)) is None:
+            self._begin_rollout()  # which resets the envs, as after any error
+            return fill()
         return columns
 
     def _account(self, columns: Rollout) -> Array:
@@ -298,6 +323,8 @@ class Collector(BaseCollector):
         env, ended, valid = self.env, columns["terminated"] | columns["truncated"], columns["valid"]
         score, outcomes = columns.get("score", columns["reward"]), columns.get("outcomes", {})
         self.episode_tracker.update(score, ended, valid, outcomes)
+        if self.ledger:
+            self.ledger.add(columns, *self.episode_tracker.on_device)
         starts = arrays.namespace(ended).concatenate([self._starts[None], ended | ~valid])
         self._starts, self._left_env_at = starts[-1], env.resets_and_steps
         if self._journal:
@@ -317,6 +344,9 @@ class Collector(BaseCollector):
         self._actor.begin(1)
         self._actor.act(0)
         self._explorer = self._explorer or RandomActor(self.env, self._random, self._hold)
+        if self.ledger:
+            left = -(-(self.warmup_steps - self.steps_collected) // (steps * self.env.num_envs))
+            self._explorer.draw_ahead(left * steps)
         columns = self._fill(self._explorer, steps, stop_at_episode_end, False)
         length = len(columns["reward"])
         return tree.map_leaves(lambda column: blank_column(column[0], length), self._actor.columns) | columns
@@ -326,6 +356,8 @@ class Collector(BaseCollector):
             self._journal.begin()
         self.env.reset()
         self._forget_episodes()
+        if self.ledger and self._staggers and self.env.innermost_env.stagger_episodes():
+            self.ledger.skip_first_episodes()
 
     def _forget_episodes(self) -> None:
         env = self.env

@@ -54,7 +54,7 @@ class Episodes:
         return means
 
 
-_NO_EPISODES = Episodes.join([])
+NO_EPISODES = Episodes.join([])
 
 
 class EpisodeTracker:
@@ -64,7 +64,7 @@ class EpisodeTracker:
         self.returns = arrays.place(np.zeros(num_envs, np.float64 if device is None else np.float32), device)
         self.lengths = arrays.place(np.zeros(num_envs, np.int64), device)
         self._first_id = first_id
-        self._latest: tuple[Array, Array, Array] | Episodes = _NO_EPISODES
+        self._latest: tuple[Array, Array, Array] | Episodes = NO_EPISODES
         self._outcomes: dict[str, Array] = {}
 
     def update(self, score: Array, ended: Array, valid: Array, outcomes: dict[str, Array]) -> None:
@@ -74,7 +74,13 @@ class EpisodeTracker:
             return
         final = np.empty(score.shape), np.empty(score.shape, np.int64)
         any_ended = _add_up(score, ended, valid, self.returns, self.lengths, *final)
-        self._latest = (*final, ended) if any_ended else _NO_EPISODES
+        self._latest = (*final, ended) if any_ended else NO_EPISODES
+
+    @property
+    def on_device(self) -> tuple[Array, Array, Array]:
+        """For each row of the last `update`: the return and the length so far, and whether it ended there."""
+        assert isinstance(self._latest, tuple)
+        return self._latest
 
     def in_progress(self) -> tuple[np.ndarray, np.ndarray]:
         """Each env's return and length so far."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
-from torch import nn
+from torch import Tensor, nn
 
 from paceline.errors import UsageError
 
@@ -37,16 +37,26 @@ def module_in(policy: Any) -> nn.Module | None:
     return nn.ModuleList(modules) if len(modules) > 1 else next(iter(modules), None)
 
 
-def copier(policy: Any) -> Callable[[], Any]:
-    """A factory of copies of `policy` as it is now."""
+def copier(policy: Any, to_host: bool = False) -> Callable[[], Any]:
+    """A factory of copies of `policy` as it is now. `to_host`: it is to be read where there may be no GPU."""
     try:
-        pickled = cloudpickle.dumps(policy)
+        (_ToHost if to_host else cloudpickle.Pickler)(file := io.BytesIO()).dump(policy)
+        pickled = file.getvalue()
     except (pickle.PicklingError, TypeError, RuntimeError, AttributeError) as error:
         raise UsageError(
             f"The policy cannot be copied: {error}. "
             "Pass policy_factory, a function that builds it where it acts."
         ) from None
     return lambda: pickle.loads(pickled)
+
+
+class _ToHost(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.is_cpu or value.is_meta:
+            return super().reducer_override(value)
+        if isinstance(value, nn.Parameter):
+            return nn.Parameter, (value.detach().cpu(), value.requires_grad)
+        return Tensor.detach, (value.detach().cpu(),)
 
 
 def build(factory: Callable[[], Any]) -> Any:

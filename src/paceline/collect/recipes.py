@@ -40,9 +40,11 @@ def plan_workers(
         source = [one for one in source for _ in range(total // len(source))]
     if policy is not None and not callable(policy):
         raise UsageError(f"policy must be callable, or None for random actions, not {policy!r:.80}.")
-    if per_worker["policy_factory"] is None and policy is not None:
-        per_worker = per_worker | {"policy_factory": policies.copier(policy)}
     spread = {name: _for_each(name, value, workers) for name, value in per_worker.items()}
+    if per_worker["policy_factory"] is None and policy is not None:
+        is_placed = [device is not None for device in spread["policy_device"]]
+        copiers = {to_host: policies.copier(policy, to_host) for to_host in set(is_placed)}
+        spread["policy_factory"] = [copiers[to_host] for to_host in is_placed]
     seeds = seeding.env_seeds(None if seed is None else require_count("seed", seed, 0), total)
     transforms, info_keys, env_kwargs = env_options
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from paceline import tree
+from paceline import devices, tree
 from paceline.errors import UsageError
 from paceline.workers import ProcessLock, SharedMemory
 
@@ -153,27 +153,30 @@ class Publisher:
         for name, value in weights.items():
             if not isinstance(value, Tensor):
                 raise UsageError(f"The update has {name!r} as a {type(value).__name__}, not a tensor.")
-        check_fit(
-            {name: (x.shape, x.dtype) for name, x in weights.items()}, self.snapshot.layout, "The update"
-        )
+        self._write(weights)
         if given is None or given is self.source:
             self._seen = self.snapshot.tensors
         else:
             self._seen = {
                 name: x.detach().to("cpu", copy=True) for name, x in weights_of(self.source).items()
             }
-        self.version += 1
-        self.snapshot.write(self.version, weights)
         return self.version
 
     def publish_changes(self) -> None:
         """Publish the source unless it is just as it was. Values are compared, so no change goes unseen."""
         if self.source is None:
             return
-        weights, seen = weights_of(self.source), self._seen
-        same = (name in seen and torch.equal(x.cpu(), seen[name]) for name, x in weights.items())
+        weights, seen = devices.download(weights_of(self.source)), self._seen
+        same = (name in seen and torch.equal(x, seen[name]) for name, x in weights.items())
         if self.snapshot.version != self.version or not all(same):
-            self.publish()
+            self._write(weights)
+            self._seen = self.snapshot.tensors
+
+    def _write(self, weights: Weights) -> None:
+        offered = {name: (x.shape, x.dtype) for name, x in weights.items()}
+        check_fit(offered, self.snapshot.layout, "The update")
+        self.version += 1
+        self.snapshot.write(self.version, devices.download(weights))
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -58,6 +58,13 @@ class Step:
         return found
 
 
+@dataclasses.dataclass(frozen=True)
+class Robot:
+    """An env from one of the robot simulators. Its other groups of observations are privileged."""
+
+    actors_group: str | None
+
+
 class BatchedEnv:
     """`num_envs` copies of an env that step together and reset themselves when an episode ends.
 
@@ -69,6 +76,10 @@ class BatchedEnv:
     """Whether `reset` takes a mask."""
     partial_step = True
     """Whether `step` takes a mask."""
+    cuda_graph_safe = False
+    """Whether a run may replay its steps as a CUDA graph: they change its tensors in place, read no value
+    and keep no state in Python."""
+    as_robot: Robot | None = None
     # Whether `_step` takes its action from any array, and leaves that as it is.
     reads_any_action = False
     # The number of this env's first row, when it is one worker's share of a larger batch.
@@ -120,6 +131,7 @@ class BatchedEnv:
         self.device: Any = None if device is None else self.out.reward.device
         """Where its tensors are; None if it works on NumPy arrays."""
         self._receive_actions_in(spaces.zeros(action_space, num_envs))
+        self._untouched_valid = None if device is None else (self.out.valid, self.out.valid._version)
 
     def _reset(self, seeds: list[int] | None, mask: Array | None) -> None:
         """Start an episode in each env of `mask` (None: all), and write its `out.obs`.
@@ -168,6 +180,8 @@ class BatchedEnv:
             except Mismatch as mismatch:
                 raise UsageError(f"{mismatch} when batched over {self.num_envs} envs.") from None
             action = self._action
+        else:  # a simulator may change what it is given
+            action = tree.map_leaves(lambda part: part.clone() if hasattr(part, "clone") else part, action)
         return self.checked_step(action, mask)
 
     def checked_step(self, action: Tree, mask: Array | None = None) -> Step:
@@ -239,6 +253,25 @@ class BatchedEnv:
             )
         self.out.outcomes = found
         return self
+
+    @property
+    def innermost_env(self) -> "BatchedEnv":
+        # Without any transforms.
+        return self
+
+    @property
+    def has_only_valid_steps(self) -> bool:
+        # On a device, where looking would wait: whether `out.valid` has never been written.
+        tensor, version = self.innermost_env._untouched_valid or (None, None)  # noqa: SLF001
+        return tensor is self.out.valid and tensor._version == version
+
+    def take_logged(self) -> dict[str, float]:
+        # The means of the simulator's `info["log"]` since the last call.
+        return {}
+
+    def stagger_episodes(self) -> bool:
+        # After a reset, set each env's clock at random, if it has one, so that they do not all end together.
+        return False
 
     def check_only(self, leaves: Collection[Path]) -> None:
         # Other parts of an observation may then hold NaN.

@@ -63,6 +63,7 @@ def check_env(
         try:
             trace, seconds = _play(env, 0, steps, steps)
             again, other = (_play(env, seed, min(steps, 200), steps)[0] for seed in (0, 1))
+            _look_for_resets(env, trace)
         except EnvDataError as error:
             report.problems.append(str(error).removeprefix("Env 0: "))
             return report
@@ -116,6 +117,12 @@ def _look_for_mask(env: BatchedEnv, report: EnvReport) -> None:
             report.notes.append(
                 "action_masks() is never called. Put its result in a Dict observation, as action_mask."
             )
+
+
+def _look_for_resets(env: BatchedEnv, trace: list[Tree]) -> None:
+    if env.device is not None:
+        ends = np.flatnonzero([(step["terminated"] | step["truncated"])[0] for step in trace[1:]])
+        suspects.ResetWatch().see(np.zeros_like(ends), np.diff(ends, prepend=-1))
 
 
 def _play(env: BatchedEnv, seed: int, steps: int, drawn: int) -> tuple[list[Tree], float]:

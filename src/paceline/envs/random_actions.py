@@ -21,6 +21,7 @@ class RandomActor:
         self._hold, self.held = hold, list[np.ndarray]()
         self._env, self._random, self._spaces = env, random, spaces.unpack(env.action_space)
         self._nested = isinstance(self._spaces, dict | tuple)
+        self._ahead: list[Any] = []
         self._masks: list[Any] = []
         # For each choice: its part of the action, its entry there, its options in the masks, and the lowest.
         self._choices: list[tuple[tree.Path, int, slice, int]] = []
@@ -37,12 +38,19 @@ class RandomActor:
     def is_current(self) -> bool:
         return True
 
+    def draw_ahead(self, steps: int) -> None:
+        """So that the rollouts to come upload nothing."""
+        if not (self._ahead and len(self._ahead[0]) >= steps):
+            shape, random = (steps, self._env.num_envs), self._random
+            draws = [_draw(leaf, shape, random) for leaf in tree.leaves(self._spaces)]
+            if self._masks:
+                draws.append(random.random((*shape, self._options), np.float32))
+            draws = self._holding(draws) if self._hold > 1 else draws
+            self._ahead = [arrays.place(draw, self._env.device) for draw in draws]
+
     def begin(self, steps: int) -> None:
-        shape, device, random = (steps, self._env.num_envs), self._env.device, self._random
-        draws = [_draw(leaf, shape, random) for leaf in tree.leaves(self._spaces)]
-        if self._masks:
-            draws.append(random.random((*shape, self._options), np.float32))
-        placed = [arrays.place(draw, device) for draw in (self._holding(draws) if self._hold > 1 else draws)]
+        self.draw_ahead(steps)
+        placed, self._ahead = [draw[:steps] for draw in self._ahead], [draw[steps:] for draw in self._ahead]
         self._actions, self._scores = tree.unflatten(self._spaces, placed), placed[-1]
         self.columns = {"action": self._actions}
 

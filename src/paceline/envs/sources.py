@@ -15,6 +15,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from paceline import spaces
 from paceline.envs.adapters import atari, dmc, pool
+from paceline.envs.adapters.simulators import names as simulators
 from paceline.envs.adapters.vector import VectorAdapter
 from paceline.envs.base import BatchedEnv, InfoKeys
 from paceline.envs.references import file_of, import_code, name_of, require_outside_stdlib
@@ -40,6 +41,8 @@ def build(
             return atari.make_atari(source, len(ids), info_keys, **threads | options)
         if family == "envpool":
             return pool.make_pool(name, len(ids), info_keys, **threads | options)
+        if family in simulators.BUILDERS:
+            return adapt(simulators.BUILDERS[family](name, len(ids), **options), info_keys)
         if family == "native":
             from paceline.envs.native import NATIVE_ENVS
 
@@ -53,6 +56,10 @@ def build(
         raise UsageError(f"{len(ids):,} envs are too many to step one by one. Lower num_envs.")
     factory = _factory(source, options | ({"num_envs": len(ids)} if takes_count else {}))
     first = factory()
+    if simulators.is_playground(first):
+        from paceline.envs.adapters.simulators.playground import Playground
+
+        first = Playground(first, len(ids))
     if not is_batched(first):
         return SerialEnv([lambda: first] + [factory] * (len(ids) - 1), info_keys=info_keys)
     env = adapt(first, info_keys)
@@ -84,6 +91,8 @@ def resolve(source: Any) -> Any:
 
 def option(source: Any, name: str, value: Any) -> dict[str, Any]:
     """`{name: value}` if there is a value, and the env's constructor has an argument of that name."""
+    if value is not None and simulators.is_named(source):
+        return {name: value} if name == "device" or not source.startswith("playground/") else {}
     if value is not None and isinstance(source, str | Path):
         source, spec = str(source), spec_of(str(source))
         if spec and spec.namespace != "ALE":
@@ -128,6 +137,7 @@ def is_batched(env: Any) -> bool:
     return not isinstance(env, type) and (
         isinstance(env, BatchedEnv)
         or _is_pool(env)
+        or simulators.is_vec_env(env)
         or (_has(env, "num_envs") and _has(env, "single_action_space"))
     )
 
@@ -176,7 +186,9 @@ def by_value(source: Any) -> Any:
 
 
 def family_of(source: Any) -> str:
-    """`"atari"` or `"mujoco"` for an id from those suites, and otherwise `"classic"`."""
+    """`"atari"`, `"mujoco"` or `"locomotion"` for an id from those suites, and otherwise `"classic"`."""
+    if simulators.is_named(source):
+        return "locomotion"
     if not isinstance(source, str):
         return "classic"
     family, _, name = source.partition("/")
@@ -192,6 +204,8 @@ def family_of(source: Any) -> str:
 
 def family_inside(env: BatchedEnv) -> str:
     """As `family_of`, for the simulator that a function has built, and perhaps wrapped."""
+    if env.innermost_env.as_robot:
+        return "locomotion"
     classes = " ".join(env.simulator_classes())
     if re.search(r"gymnasium\.envs\.mujoco\.\w+_v\d|dmc\.DMControl", classes):
         return "mujoco"
@@ -228,7 +242,7 @@ def _resolve_name(source: str) -> Any:
         dmc.find_task(name)
     elif family == "envpool":
         pool.check_task(name)
-    elif source not in _NATIVE_IDS:
+    elif source not in _NATIVE_IDS and not simulators.is_named(source):
         spec_of(source)  # which registers Atari's
         factory = _registered(source)
         return source if family == "ALE" else factory

@@ -30,6 +30,8 @@ def _wrapped(wrappers: Sequence[Call], env: BatchedEnv) -> BatchedEnv:
         result = SerialEnv([_inside(wrappers, one, gymnasium.Env) for one in env.envs])
     elif type(env) is VectorAdapter and are_for_vectors:
         result = sources.adapt(_inside(wrappers, env.env, VectorEnv), ())
+    elif env.device is not None and isinstance(simulator := env.layers()[0], gymnasium.Env):
+        result = sources.adapt(_inside(wrappers, simulator, gymnasium.Env), ())
     else:
         raise UsageError(
             "Gymnasium's wrappers go on single envs, but this env comes as a batch. Use transforms, "

@@ -2,48 +2,42 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from gymnasium import Space
 
 from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.collect import Episodes
-from paceline.envs import references, sources
+from paceline.envs import references
 from paceline.envs.calls import given_again
 from paceline.errors import UsageError
 from paceline.experiments import preflight
 from paceline.experiments.evaluation import Evaluation
-from paceline.experiments.lookup import Found, with_code_loaded, with_code_named, with_whole_paths
+from paceline.experiments.lookup import Found, with_code_loaded, with_code_named
+from paceline.experiments.planning import Plan, planned_task, resolved, stored_task
 from paceline.experiments.warm_start import WarmStart, inherited_settings
 from paceline.files import StrPath
 from paceline.nn import DeterministicPolicy
-from paceline.settings import BufferSettings, Settings
+from paceline.settings import Settings
 from paceline.store import checkpoints, result_file
 from paceline.store.run_folder import RunConfig, RunFolder, require_free
-from paceline.training import backends
 from paceline.training.algorithm import Algorithm, parts_of
 from paceline.training.callback import Callback
 from paceline.training.changes import allowed_changes
-from paceline.training.env_plan import settings_to_play
 from paceline.training.evaluations import evaluations_for
 from paceline.training.job import Job
 from paceline.training.ranking import Ranking
 from paceline.training.reporting.dashboards import require_dashboards
 from paceline.training.reporting.progress import EvaluationProgress
-from paceline.training.runtime import pick_device, with_envs
+from paceline.training.runtime import explaining_memory, pick_device, precision
 from paceline.training.task import Task
 from paceline.training.trainer import Trainer
 from paceline.update.update import NATIVE
 
 log = logging.getLogger("paceline")
-
-Plan = Callable[[str | None], Settings]
-"""A run's settings, given the family of its simulator if that is known."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,8 +74,8 @@ def train(
     """Train an agent, evaluate it, and leave the run in a folder.
 
     Args:
-        algorithm: ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, dreamer or dreamer-v3; or your
-            own `Algorithm`, itself or as `"file.py:name"`.
+        algorithm: ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, distill, dreamer or dreamer-v3;
+            or your own `Algorithm`, itself or as `"file.py:name"`.
         env: anything that `make_env` takes.
         out: the run folder, which must not hold a run yet. By default, a new one under `runs/`.
         config: a YAML or JSON file of settings. If it names the algorithm and the env, as a run's
@@ -107,8 +101,8 @@ def train(
             _before_importing_code(kind, file, settings)
         if folder:
             require_free(folder)
-        plan = functools.partial(settings_for, kind, inherited_settings(kind, given), env)
-        return _run(found, env, plan, "num_envs" in given, claim, quiet, callback, is_new=True)
+        plan = Plan(kind, inherited_settings(kind, given), env)
+        return _run(found, plan.settings(), planned_task(plan), claim, quiet, callback, is_new=True)
 
 
 def resume(
@@ -146,7 +140,7 @@ def resume(
         chosen = _settings_to_resume(found.algorithm.settings, config, changes)
         with contextlib.closing(RunFolder(path, found.name, env_name, exists=True)) as folder:
             is_new = not any(map(checkpoints.was_whole, checkpoints.saved(path)))
-            return _run(found, source, lambda _: chosen, True, lambda: folder, quiet, callback, is_new)
+            return _run(found, chosen, stored_task(source, chosen), lambda: folder, quiet, callback, is_new)
 
 
 def settings_to_show(found: Found, env: str | None, config: str | None, given: dict[str, Any]) -> Settings:
@@ -156,36 +150,13 @@ def settings_to_show(found: Found, env: str | None, config: str | None, given: d
         file = RunConfig.read(Path(config))
         given = _over_file(file, found.name, given)
         env = env or (None if file.env == references.UNNAMED else file.source(None))
-    plan = functools.partial(settings_for, kind, inherited_settings(kind, given), env)
-    if env is None or plan(None).run.preset != "classic":
-        return plan(None)
-    settings = settings_to_play(plan(None).flat())
-    with with_envs(0), Task(env, settings) as task:
-        return plan(sources.family_inside(task.env))
-
-
-def settings_for(kind: type[Settings], given: dict[str, Any], env: Any, family: str | None) -> Settings:
-    """Of a new run. `family` is that of the simulator inside the env, once that has been built."""
-    device = pick_device(kind.read(given).run.device)
-    is_unknown = kind.read(given).run.preset is None and kind.preset_for(env, device) == "classic"
-    return kind.for_new_run(given | {"preset": family} if is_unknown and family else given, env, device)
-
-
-@contextlib.contextmanager
-def planned_task(env: Any, plan: Plan, insist: bool) -> Iterator[Task]:
-    """What a function builds is known only afterwards. If it calls for another preset, it is built again."""
-    settings = plan(None)
-    with contextlib.ExitStack() as stack:
-        home = Path.cwd()
-        stack.enter_context(with_envs(settings.run.seed))
-        task = stack.enter_context(Task(env, with_whole_paths(settings), insist))
-        family = sources.family_inside(task.env)
-        with contextlib.chdir(home):
-            fitting = settings if family == "classic" else plan(family)
-            if fitting.run.preset != settings.run.preset:
-                task.close()
-                task = stack.enter_context(Task(env, with_whole_paths(fitting), insist))
-        yield task
+    plan = Plan(kind, inherited_settings(kind, given), env)
+    if env is None or plan.settings().run.preset != "classic":
+        return plan.settings()
+    with planned_task(
+        dataclasses.replace(plan, given=plan.given | {"workers": 0, "step_timeout": None})
+    ) as task:
+        return plan.settings(task)
 
 
 def algorithm_of(config: RunConfig | None) -> str:
@@ -211,25 +182,27 @@ def stored_settings(kind: type[Settings], config: RunConfig) -> Settings:
 
 def _run(
     found: Found,
-    env: Any,
-    plan: Plan,
-    insist: bool,
+    first_plan: Settings,
+    building: contextlib.AbstractContextManager[Task],
     claim: Callable[[], RunFolder],
     quiet: bool,
     callback: Callback | Sequence[Callback] | None,
     is_new: bool,
 ) -> TrainResult:
-    home, first_plan = Path.cwd(), plan(None)
+    home = Path.cwd()
     require_dashboards(first_plan.run.report)
     callbacks = _callbacks(first_plan, callback)
-    with planned_task(env, plan, insist) as task, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(explaining_memory())
+        task = stack.enter_context(building)
+        stack.enter_context(precision(task.settings.run.device, task.settings.run.compute.tf32))
         preflight.look_over(found, task)
         with contextlib.chdir(home):  # the paths in the settings are from there, wherever the env has gone
-            settings = resolved(task.settings, task.env.observation_space)
+            settings = resolved(task.settings, task.env.observation_space, task.env.device)
             config = with_code_named(settings)
             task.settings = settings = with_code_loaded(settings)
         if best_by := settings.run.report.best_by:
-            Ranking.by(best_by).require_logged(settings, bool(callbacks))
+            Ranking.by(best_by).require_logged(settings, bool(callbacks) or task.env.device is not None)
         torch.set_num_threads(config["threads"])
         preflight.require_reported(task)
 
@@ -331,15 +304,7 @@ def _settings_to_resume(kind: type[Settings], config: RunConfig, changes: dict[s
     allowed_changes(stored.flat(), settings.flat(), stored.changeable())
     settings = settings.changed(device=pick_device(settings.run.device))
     if settings.run.compute.compile_backend == NATIVE and settings.run.device != "cpu":
-        return settings.changed(compile=None, compile_backend=None)  # it has moved, so choose again
+        return settings.changed(compile=None, compile_backend=None, cuda_graph=None)  # it has moved
+    if settings.run.device != stored.run.device and "cuda_graph" not in changes:
+        return settings.changed(cuda_graph=None)
     return settings
-
-
-def resolved(settings: Settings, observation_space: Space) -> Settings:
-    """Settings with nothing left to `auto`. Only the plan decides, never the clock, so runs repeat."""
-    settings, filling = settings.resolved(observation_space), settings.find(BufferSettings)
-    busy = settings.run.workers if filling and filling.background else 0
-    threads = 1 if settings.is_small(observation_space) else max(torch.get_num_threads() - busy, 1)
-    settings = settings.changed(threads=settings.run.compute.threads or threads)
-    backend = backends.chosen(settings, observation_space)
-    return settings.changed(compile=backend is not None, compile_backend=backend)

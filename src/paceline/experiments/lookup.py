@@ -60,8 +60,10 @@ class Found:
         kind, taken = spaces.action_kind(action_space), self.algorithm.actions
         if kind and kind not in taken:
             others = ", ".join(name for name, other in ALGORITHMS.items() if kind in other.actions)
+            can_be_bounded = kind == "unbounded Box" and "bounded Box" in taken
             raise UsageError(
                 f"{self.name} needs {' or '.join(taken)} actions, but the env's are {action_space}. "
+                f"{'Give them bounds, as in --action-bounds -3 3. ' * can_be_bounded}"
                 f"These take them: {others}."
             )
 

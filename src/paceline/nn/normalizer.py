@@ -1,11 +1,13 @@
 """Running statistics. They are buffers, so they travel with the weights, and only `update` changes them."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from paceline import devices
 from paceline.errors import TrainingError, require_shape
 from paceline.jit import kernel
 
@@ -112,14 +114,33 @@ class RewardNormalizer(nn.Module):
         return max(var**0.5, 0.01 * abs(mean)) or 1.0
 
     def forward(self, reward: Tensor) -> Tensor:
-        return (reward / self.scale).clamp(-self.returns.clip, self.returns.clip)
+        scale: Any = self.scale if self.running.is_cpu else self._scale_on_device()
+        return (reward / scale).clamp(-self.returns.clip, self.returns.clip)
 
     def update(self, rollout: Mapping[str, Tensor]) -> None:
         """Count a rollout's valid rows. Each env's return carries over from one rollout to the next."""
         for key in ("first", "valid", "env_id"):
             require_shape(key, rollout[key].shape, rollout["reward"].shape)
+        if devices.is_all_true(rollout["valid"]):
+            self._update_on_device(rollout["reward"], rollout["first"], rollout["env_id"][0])
+            return
+        if not self.running.is_cpu:
+            self.cpu()
         columns = (rollout[key].cpu().numpy() for key in ("reward", "first", "valid", "env_id"))
         self.returns.update(torch.from_numpy(_returns_so_far(*columns, self.running.numpy(), self.gamma)))
+
+    def _update_on_device(self, reward: Tensor, first: Tensor, envs: Tensor) -> None:
+        if self.running.device != reward.device:
+            self.to(reward.device, reward.dtype)
+        returns = [self.running[envs]]
+        for paid, kept in zip(reward, self.gamma * ~first, strict=True):
+            returns.append(torch.addcmul(paid, kept, returns[-1]))
+        self.running[envs] = returns[-1]
+        self.returns.update(torch.stack(returns[1:]))
+
+    def _scale_on_device(self) -> Tensor:
+        scale = self.returns.var.sqrt().maximum(0.01 * self.returns.mean.abs())
+        return torch.where(scale > 0, scale, 1)
 
 
 def _overflow(x: Tensor) -> TrainingError:

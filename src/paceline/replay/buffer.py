@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline import seeding, tree
+from paceline import devices, seeding, tree
 from paceline.errors import UsageError, require_count
 from paceline.files import StrPath
 from paceline.replay import blocks, intake, samplers, saving, walks
@@ -412,15 +412,8 @@ class ReplayBuffer:
             drawn = tree.map_leaves(blocks.copied, drawn)
         batch = tree.map_leaves(blocks.to_tensor, drawn)
         if (device := self._device or self._storage_device) is not None:
-            batch = tree.map_leaves(functools.partial(_moved, device), batch) | {"index": batch["index"]}
+            batch = devices.upload(batch | {"index": None}, device) | {"index": batch["index"]}
         return self._on_sample(batch, batch["index"].ndim) if self._on_sample else batch
-
-
-def _moved(device: torch.device, leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor):
-        return leaf
-    upload = leaf.is_cpu and device.type == "cuda"
-    return leaf.pin_memory().to(device, non_blocking=True) if upload else leaf.to(device)
 
 
 def _serials(index: Any) -> np.ndarray:

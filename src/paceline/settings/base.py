@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self
 
+import torch
 from gymnasium import Space
 
-from paceline import datasets, reading, sizes, spaces
+from paceline import cuda_graphs, datasets, reading, sizes, spaces
 from paceline.envs import sources
+from paceline.envs.adapters.simulators.names import is_named
 from paceline.errors import UsageError
 from paceline.observation_keys import Keys
 from paceline.settings.fields import Group, group
@@ -27,6 +29,9 @@ _SMALL_WIDTH = 128
 _BYTES_BESIDE_OBSERVATIONS = 32
 _LONGEST_AUTO_SEQUENCE = 16
 _AUTO_REPLAY_BYTES = 3 * 10**9
+_ROBOTS_ON_A_GPU, _ROBOTS_ON_A_CPU = 4096, 64
+_STEPS_OF_EACH_ROBOT = 1500 * 24  # as many iterations as rsl_rl's recipes take
+_UPDATES_FOR_ALL_ROBOTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,10 +81,31 @@ class Settings(Group):
 
     def defaults(self, given: Collection[str], env: object) -> dict[str, Any]:
         """Defaults for a new run that follow from the settings so far. The preset and those `given` win."""
+        found = self._for_many_robots(given, env) if self.run.preset == "locomotion" else {}
+        return found | self._for_collecting(given, env)
+
+    def _for_many_robots(self, given: Collection[str], env: object) -> dict[str, Any]:
+        """What has to grow with the number of envs."""
+        count = self.run.num_envs
+        if "num_envs" not in given and is_named(env):
+            on_cpu = 1 if str(env).startswith("maniskill/") else _ROBOTS_ON_A_CPU
+            count = on_cpu if self.run.device == "cpu" else _ROBOTS_ON_A_GPU
+        found: dict[str, Any] = {"num_envs": count}
+        if collect := self.find(CollectSettings):
+            found |= {"steps": max(self.run.steps, _STEPS_OF_EACH_ROBOT * count)}
+            found |= {"stagger_episodes": collect.collector == "local"}
+        if replay := self.find(ReplaySettings):
+            found["updates_per_step"] = min(replay.updates_per_step, _UPDATES_FOR_ALL_ROBOTS / count)
+            found["batch_size"] = max(replay.sample.batch_size, min(4 * count, 8192))
+            found["warmup_steps"] = max(replay.buffer.warmup_steps, 10 * count)
+        return found
+
+    def _for_collecting(self, given: Collection[str], env: object) -> dict[str, Any]:
         if (buffer := self.find(BufferSettings)) is None:
             return {}
+        has_one_simulator = sources.is_ready(env) or is_named(env)
         is_local = self.require(CollectSettings).collector == "local"
-        if "background" not in given and (sources.is_ready(env) or (is_local and "collector" in given)):
+        if "background" not in given and (has_one_simulator or (is_local and "collector" in given)):
             return {"background": False}
         return {"collector": "async"} if buffer.background and is_local else {}
 
@@ -90,6 +116,9 @@ class Settings(Group):
             "log_every": report.log_every or max(steps // 100, 1),
             "checkpoint_every": report.checkpoint_every or max(steps // 10, 1),
         }
+        if (compute := self.run.compute).cuda_graph is None:  # whoever turns compiling off wants to debug
+            is_traceable = compute.compile is not False and not spaces.has_text(observation_space)
+            changes["cuda_graph"] = is_traceable and cuda_graphs.is_cuda(_parsed(self.run.device))
         changes["read_as"] = self._read_as(observation_space)
         if buffer := self.find(BufferSettings):
             if buffer.background and self.require(CollectSettings).collector == "local":
@@ -149,6 +178,10 @@ class Settings(Group):
         if given and steps % given:
             raise UsageError(f"sequence_length, {given}, must divide rollout_steps, {steps}.")
         return given or max(n for n in range(1, _LONGEST_AUTO_SEQUENCE + 1) if steps % n == 0)
+
+
+def _parsed(device: str) -> torch.device:
+    return torch.device("cpu" if device == "auto" else device)
 
 
 def _require_room(settings: Settings, obs_bytes: int) -> None:

@@ -114,6 +114,9 @@ class ReplaySettings(Group):
     """Sampling."""
 
     updates_per_step: float = setting(1.0, "updates for each env step", above=0)
+    device_replay: bool | None = setting(
+        None, "keep replay on the device; auto does beside a simulator there, if it takes under a third of it"
+    )
     sample: SampleSettings = group()
     buffer: BufferSettings = group()
 

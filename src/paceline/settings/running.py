@@ -12,7 +12,7 @@ class EnvSettings(Group):
     """The env."""
 
     CHANGEABLE = ("env_kwargs", "step_timeout")
-    INHERITED = ("actor_keys", "critic_keys", "frame_stack", "read_as", "pixels")
+    INHERITED = ("actor_keys", "critic_keys", "frame_stack", "read_as", "pixels", "action_bounds")
     RANK = 2
 
     env_kwargs: dict[str, Any] = setting({}, "arguments of the env's constructor, as name=value ...")
@@ -28,6 +28,9 @@ class EnvSettings(Group):
     critic_keys: tuple[str, ...] | None = setting(None, "those that the critic reads; auto is all")
     frame_stack: int = setting(1, "how many of the latest observations the policy sees", least=1, most=1000)
     action_repeat: int = setting(1, "simulator steps that each action is held for", least=1)
+    action_bounds: tuple[float, ...] | None = setting(
+        None, "bounds for continuous actions that lack them, as SAC needs: LOW HIGH, or one number for both"
+    )
     step_limit: int | None = setting(None, "truncate episodes after this many steps", least=1)
     read_as: dict[str, str] = setting(
         {}, "how the networks read an observation's parts, as key=vector, key=grid or key=image ..."
@@ -106,7 +109,10 @@ class ComputeSettings(Group):
     compile_backend: str | None = setting(
         None, "native, inductor or another of torch.compile's; auto goes by the networks and the run's length"
     )
-    cuda_graph: bool = setting(False, "capture the update as a CUDA graph")
+    cuda_graph: bool | None = setting(
+        None, "capture updates, and rollouts of an env that allows it, as CUDA graphs; auto does on CUDA"
+    )
+    tf32: bool = setting(True, "on CUDA, let matrix products round their inputs to TensorFloat-32")
     autocast: Literal["bfloat16", "float16"] | None = setting(None, "compute the loss in bfloat16 or float16")
 
 
@@ -138,11 +144,14 @@ class RunSettings(Group):
     seed: int = setting(0, "the seed that all random streams come from", least=0)
     num_envs: int = setting(8, "envs that step side by side", least=1, most=2**20)
     workers: int = setting(0, "processes that step the envs; 0 steps them in this one", least=0, most=4096)
-    device: str = setting("auto", "where to train: cpu, cuda, cuda:1, or auto for the best one present")
+    device: str = setting(
+        "auto",
+        "cpu, cuda or cuda:1; auto is a GPU, but for small networks beside envs on the host",
+    )
     preset: str | None = setting(
         None,
-        "the defaults to start from: classic (those shown here), mujoco or atari; auto goes by the env",
-        choices=("classic", "mujoco", "atari"),
+        "the defaults to start from: classic, mujoco, atari or locomotion; auto goes by the env",
+        choices=("classic", "mujoco", "atari", "locomotion"),
     )
     env: EnvSettings = group()
     report: ReportSettings = group()
@@ -180,6 +189,7 @@ class CollectSettings(Group):
         None, "versions of the weights by which async rollouts may lag; auto is twice the workers", least=1
     )
     max_restarts: int = setting(0, "how many of the collector's workers to replace if they fail", least=0)
+    stagger_episodes: bool = setting(False, "start a robot simulator's episode clocks at random")
     ray: RaySettings = group()
 
     @property

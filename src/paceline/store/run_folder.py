@@ -46,6 +46,11 @@ class RunConfig:
         values = read_config(path)
         if "format_version" in values:  # a run wrote it, and a setting that it lacks means what was done then
             values.setdefault("compile_backend", "inductor" if values.get("compile") == "true" else None)
+            if "read_as" not in values and str(values.get("env")).startswith("dmc/quadruped-"):
+                values["env_kwargs"] = {"camera": 0} | (values.get("env_kwargs") or {})
+            if "updates_per_step" in values:
+                values.setdefault("device_replay", False)
+            values.setdefault("tf32", False)
             values.setdefault("read_as", dict(reading.BYTES_AS_IMAGES))
             values.setdefault("standard_atari", False)
         checkpoints.require_known_format(values.pop("format_version", FORMAT_VERSION), path)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline import tree
+from paceline import devices, tree
 from paceline.update.step import Batch, Metrics, batches_of
 from paceline.update.update import Update
 
@@ -38,6 +38,17 @@ class Batches:
         if self.rows is None:
             return update(self.data, **options)
         return update.over(self.data, self.rows, **options)
+
+    def feed_each(self, update: Update, options_of: Callable[[int], dict[str, Any]]) -> Metrics:
+        """As `feed`, with options that go by the update's number. Returns the latest of each metric."""
+        parts = [(part, options_of(part.first)) for part in self.split(options_of)]
+        turns = [(len(part), options) for part, options in parts]
+        if self.rows is not None and (whole := update.in_one_graph(self.data, self.rows, turns)) is not None:
+            return whole
+        metrics: Metrics = {}
+        for part, options in parts:
+            metrics |= part.feed(update, **options)
+        return metrics
 
     def split(self, key: Callable[[int], object]) -> Iterator["Batches"]:
         """In parts, within each of which `key(an update's number)` stays the same."""
@@ -84,6 +95,8 @@ def minibatches(
 
 def valid_rows(valid: Tensor) -> Tensor:
     """The indices of real transitions, once time and env are flattened into one axis."""
+    if devices.is_all_true(valid):
+        return torch.arange(valid.numel(), device=valid.device)
     return valid.flatten().nonzero().squeeze(1)
 
 

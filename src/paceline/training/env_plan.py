@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 from paceline import reading, tree
 from paceline.envs import BatchedEnv, outcomes, references, sources, transforms, wrapping
+from paceline.envs.adapters.simulators import names as simulators
 from paceline.envs.transforms import for_networks
 from paceline.errors import UsageError
 from paceline.settings import ImageSettings, NetSettings, Settings, group
@@ -39,6 +40,8 @@ class EnvPlan:
             source, arguments = sources.with_standard_atari(source, arguments)
         elif str(source).startswith("envpool/") and sources.family_of(source) == "atari":
             arguments = {"repeat_action_probability": 0.0, "reward_clipping": False} | arguments
+        if simulators.is_named(source) and settings.run.device != "auto":
+            arguments = {"device": settings.run.device} | arguments
         if images and env.pixels:
             arguments = {"size": images.image_size or 64, "fast_render": images.fast_render} | arguments
         return cls(source, arguments, _transforms_of(settings))
@@ -82,6 +85,7 @@ def settings_to_play(values: Mapping[str, object], most_envs: int = 1) -> Settin
         num_envs=min(most_envs, settings.run.num_envs),
         env_kwargs=_without_training_aids(env.env_kwargs),
         critic_keys=env.actor_keys or env.critic_keys,
+        device="auto",
         workers=0,
         step_timeout=None,
         profile_workers=(),
@@ -94,6 +98,8 @@ def _transforms_of(settings: Settings) -> list[Any]:
     steps.append(operator.methodcaller("track_outcomes", outcomes.wanted(settings.run.report.info_keys)))
     steps += [one.loaded("transforms", transforms).bound("transforms") for one in env.transforms]
     steps.append(functools.partial(for_networks.keeping, *settings.observation_keys))
+    if env.action_bounds:
+        steps.append(functools.partial(for_networks.with_action_bounds, env.action_bounds))
     if env.action_repeat > 1:
         steps.append(transforms.ActionRepeat(env.action_repeat))
     if env.step_limit:

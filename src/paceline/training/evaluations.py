@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from paceline import devices
 from paceline.collect import Episodes, policies
 from paceline.errors import WorkerError
 from paceline.settings import BufferSettings, CollectSettings, Settings
@@ -108,11 +109,11 @@ class _InAWorker:
         settings = settings_to_play(settings.flat(), run.report.eval_episodes)
         if run.env.step_timeout:  # which takes a worker of the worker's own
             settings = settings.changed(workers=1, step_timeout=run.env.step_timeout)
-        factory = functools.partial(_Evaluator, source, settings, policies.copier(policy))
+        factory = functools.partial(_Evaluator, source, settings, policies.copier(policy, to_host=True))
         self._worker = WorkerGroup([factory], ["The evaluation worker"])
 
     def begin(self) -> None:
-        self._worker.send(0, "evaluate", {name: x.cpu() for name, x in self._policy.state_dict().items()})
+        self._worker.send(0, "evaluate", devices.download(dict(self._policy.state_dict())))
 
     def episodes(self, wait: bool) -> Episodes | None:
         reply = self._worker.receive(patience=None if wait else 0.0)

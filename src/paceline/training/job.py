@@ -12,6 +12,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paceline import observation_keys, reading, seeding, spaces
+from paceline.cuda_graphs import Capturing
+from paceline.errors import UsageError
 from paceline.nn import ObservationEncoder, RecurrentPolicy, StochasticPolicy
 from paceline.replay import ReplayBuffer, SharedStorage
 from paceline.replay.samplers import Sampler
@@ -50,7 +52,9 @@ class Job:
         """Whether the actions are choices."""
         # The first is the one that its updates take.
         self.backends = backends.with_fallbacks(settings, env_space)
+        self._capturing = Capturing("The update", bool(settings.run.compute.cuda_graph))
         self.phases = Phases()
+        self._moved: dict[nn.Parameter, nn.Parameter] = {}
         self.updates: list[Update] = []
         self._films: dict[str, tuple[Callable[[], Iterable[np.ndarray]], float]] = {}
 
@@ -84,6 +88,19 @@ class Job:
             return ObservationEncoder(space, net.normalize_obs, None, read_as)
         return ObservationEncoder(space, net.normalize_obs, net.encoder, read_as, net.encoder_kwargs)
 
+    def trained_policy(self, run: str, checkpoint: str = "latest", encoder: Any = None) -> nn.Module:
+        """Another run's, as `load_policy` gives it, on this run's device. It must fit the env."""
+        policy = policy_file.load_policy(
+            run, self.settings.run.device, checkpoint=checkpoint, encoder=encoder
+        )
+        try:
+            spaces.require_same(
+                (policy.observation_space, policy.action_space), (self.env_space, self.action_space)
+            )
+        except UsageError as error:
+            raise UsageError(f"{run} does not fit this env. {error}") from None
+        return policy
+
     def optimizer(self, net: NetSettings, *groups: Weights, eps: float = 1e-8) -> Optimizer:
         """The one that `net` names, for these `(modules or parameters, learning rate)` pairs."""
         return named_optimizer(net.optimizer, groups, net.weight_decay, eps)
@@ -99,9 +116,11 @@ class Job:
         run, backend = self.settings.run, self.backends[0] if may_compile else None
         options |= {"compile": True, "backend": backend} if backend else {}
         autocast = getattr(torch, run.compute.autocast) if run.compute.autocast else None
-        update = Update(
-            loss.to(run.device), optimizer, cuda_graph=run.compute.cuda_graph, autocast=autocast, **options
-        )
+        captures = self._capturing.is_on
+        self._move(loss, [optimizer] if isinstance(optimizer, Optimizer) else optimizer)
+        update = Update(loss, optimizer, cuda_graph=captures, autocast=autocast, **options)
+        if captures:
+            update.share_capturing(self._capturing)
         if update.compiled:
             update.backends = self.backends
         self.updates.append(update)
@@ -132,6 +151,13 @@ class Job:
         """At each checkpoint, write `frames()`, if it has any, as this `.gif` or `.mp4` in the run folder."""
         VideoFile(Path(name))  # which raises now if it could not be written then
         self._films[name] = frames, rate
+
+    def _move(self, loss: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        """For some kinds of device, torch makes new parameters, which the optimisers must then have."""
+        before = list(loss.parameters())
+        self._moved.update(zip(before, loss.to(self.settings.run.device).parameters(), strict=True))
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            group["params"] = [self._moved.get(weight, weight) for weight in group["params"]]
 
     def policy_bytes(self, policy: nn.Module) -> bytes:
         others = {"critic_space": self.critic_space, "env_space": self.env_space}

@@ -24,8 +24,8 @@ class Ranking:
         """Higher is better."""
         return None if metrics.get(self.metric) is None else self.sign * float(metrics[self.metric])
 
-    def require_logged(self, settings: Settings, has_callbacks: bool) -> None:
-        """A callback may log any name but the run's own."""
+    def require_logged(self, settings: Settings, may_log_others: bool) -> None:
+        """A callback or a simulator may log any name but the run's own."""
         report, metric = settings.run.report, self.metric
         reported = list(outcomes.wanted(report.info_keys))
         evaluated = [f"eval_{name}" for name in ("return", *reported)]
@@ -40,7 +40,7 @@ class Ranking:
             mend = " That needs --eval-every."
         elif metric.removeprefix("eval_").startswith("info/"):
             mend = f" That needs --info-keys {metric.partition('/')[2]}."
-        elif has_callbacks and metric not in trained:
+        elif may_log_others and metric not in trained:
             return
         else:
             mend = nearest(metric, known)

@@ -9,6 +9,7 @@ from typing import Any
 from paceline import spaces
 from paceline.collect import Collector, streams
 from paceline.errors import UsageError
+from paceline.replay.device import DeviceReplay
 from paceline.replay.increments import Increments
 from paceline.settings import BufferSettings
 from paceline.store import checkpoints, policy_file, state_file
@@ -28,7 +29,11 @@ class Saver:
         self._parts = parts_of(job, learner, loop)
         self._filling = job.settings.find(BufferSettings)
         collects = loop.collector is not None
-        self._replay = None if loop.buffer is None else Increments(loop.buffer, rows=collects)
+        self._replay: Increments | DeviceReplay | None = None
+        if isinstance(buffer := loop.buffer, DeviceReplay):
+            self._replay = buffer
+        elif buffer is not None:
+            self._replay = Increments(buffer, rows=collects)
         self._latest: Path | None = None
         self._has_replay = True
         if loop.collector is not None:
@@ -75,12 +80,12 @@ class Saver:
         for group, rate in () if rates else zip(groups, fresh_rates, strict=True):
             group["lr"] = rate
 
-        if self._replay and not self._has_replay:
+        if self._replay is not None and not self._has_replay:
             log.warning(
                 "Replay is damaged in every checkpoint. The run goes on from %s, and refills it.",
                 self._latest,
             )
-        elif self._replay and (self._latest / REPLAY).exists():
+        elif self._replay is not None and (self._latest / REPLAY).exists():
             self._replay.load(self._latest / REPLAY)
         if envs and self._collector and (reason := self._collector.go_on_from(state["collector"])):
             log.warning("Resuming with fresh episodes, so not exactly as an unbroken run: %s.", reason)
@@ -123,7 +128,7 @@ class Saver:
             "streams": streams.random_streams(),
         }
         checkpoints.write_synced(folder / STATE, state_file.to_bytes(state))
-        if self._replay and (self._filling is None or self._filling.save_replay):
+        if self._replay is not None and (self._filling is None or self._filling.save_replay):
             self._replay.save(folder / REPLAY, self._latest and self._latest / REPLAY)
 
     def _paused(self) -> contextlib.AbstractContextManager[None]:

@@ -1,7 +1,6 @@
 """The envs of a run, built as its settings say: to collect from, and to evaluate on."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import math
@@ -17,11 +16,11 @@ from paceline.collect import (
     MultiAsyncCollector,
     MultiSyncCollector,
     RayCollector,
-    policies,
     share_gpus,
 )
 from paceline.collect.evaluation import Watch, played_episodes
 from paceline.envs import BatchedEnv, make_env, references, sources
+from paceline.envs.transforms import Transform
 from paceline.errors import UsageError
 from paceline.settings import CollectSettings, Settings
 from paceline.training.env_plan import EnvPlan, to_evaluate
@@ -40,7 +39,7 @@ class Task:
     """
 
     def __init__(self, source: Any, settings: Settings, insist: bool = False) -> None:
-        given = references.name_of(source) if references.file_of(source) else source
+        self._given = given = references.name_of(source) if references.file_of(source) else source
         self._stack, self._plan = contextlib.ExitStack(), EnvPlan.of(source, settings)
         self.source = source = self._plan.source
         self._collects = settings.find(CollectSettings) is not None
@@ -68,6 +67,19 @@ class Task:
             self.settings = self.settings.changed(num_envs=self.env.num_envs)
         self.env.seed(settings.run.seed)
 
+    def replan(self, settings: Settings) -> None:
+        """Put other transforms around the simulator that there is, which keeps its size and its wrappers."""
+        self.settings = settings.changed(
+            num_envs=self.settings.run.num_envs, workers=self.settings.run.workers
+        )
+        self._plan = EnvPlan.of(self._given, self.settings)
+        self.to_evaluate = to_evaluate(self._given, self.settings)
+        self._evaluation_plan = EnvPlan.of(*self.to_evaluate)
+        around = EnvPlan.of(self._given, self.settings.changed(wrappers=())).transforms
+        self.env = make_env(
+            self._without_the_runs_transforms(), seed=self.settings.run.seed, transforms=around
+        )
+
     def collector(self, policy: nn.Module, **options: Any) -> AnyCollector:
         run, collect = self.settings.run, self.settings.require(CollectSettings)
         # Beside an env on the host, a small policy acts faster there than a GPU can be reached.
@@ -75,16 +87,19 @@ class Task:
         to_host = torch.device(run.device).type != "cpu" and self.env.device is None and is_small
         options["policy_device"] = "cpu" if to_host else None
         if not self._remote:
-            return Collector(self.env, policy, collect.rollout_steps, **options)
+            collector = Collector(self.env, policy, collect.rollout_steps, **options)
+            if self.env.device is not None:
+                collector.stay_on_device(bool(run.compute.cuda_graph), collect.stagger_episodes)
+            return collector
 
         options |= self._plan.options
         options |= {"step_timeout": run.env.step_timeout, "max_restarts": collect.max_restarts}
         options |= {"max_lag": collect.max_lag} if collect.lags else {}
-        if run.device == "cuda" and not to_host:
-            options["policy_device"] = share_gpus(run.workers)[1]
+        if run.device != "cpu" and not to_host:
+            options["policy_device"] = share_gpus(run.workers)[1] if run.device == "cuda" else run.device
         kind: Any = MultiAsyncCollector if collect.lags else MultiSyncCollector
         if collect.collector == "ray":
-            kind, options = RayCollector, options | self._join_ray(collect, policy)
+            kind, options = RayCollector, options | self._join_ray(collect)
         shape = (run.workers, run.num_envs // run.workers, collect.rollout_steps)
         return self._stack.enter_context(kind(self.source, policy, *shape, run.seed, **options))
 
@@ -146,6 +161,13 @@ class Task:
     def _has_one_simulator(self) -> bool:
         return sources.is_ready(self.source) or (self.env.device is not None and not self._remote)
 
+    def _without_the_runs_transforms(self) -> BatchedEnv:
+        """Any that came with the source stay. The run's own begin where outcomes are tracked."""
+        env = self.env
+        while isinstance(env, Transform) and not env.is_tracked_from_here:
+            env = env.env
+        return env
+
     def _check(self, collect: CollectSettings | None) -> None:
         run = self.settings.run
         if self._remote and sources.is_ready(self.source):
@@ -163,15 +185,13 @@ class Task:
                 "profile_workers must be among the workers of a sync or async collector, from 0."
             )
 
-    def _join_ray(self, collect: CollectSettings, policy: nn.Module) -> dict[str, Any]:
+    def _join_ray(self, collect: CollectSettings) -> dict[str, Any]:
         """Returns the collector's options."""
         run, ray = self.settings.run, collect.ray
         self._stack.enter_context(connected(ray.ray_address, math.ceil(run.workers * ray.ray_cpus)))
         options: dict[str, Any] = {"sync": not collect.lags, "start_timeout": ray.ray_timeout}
         options |= {"cpus_per_worker": ray.ray_cpus, "gpus_per_worker": ray.ray_gpus}
         options["policy_device"] = "cuda" if ray.ray_gpus else "cpu"
-        if run.device != "cpu":  # a copy on the GPU could not be unpickled on a node that has none
-            options["policy_factory"] = policies.copier(copy.deepcopy(policy).cpu())
         return options
 
     def _another_env(self, plan: EnvPlan, count: int, workers: int) -> BatchedEnv | None:

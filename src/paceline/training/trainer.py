@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from paceline import reading
 from paceline.collect import streams
-from paceline.errors import ContractError, TrainingError, UsageError
+from paceline.errors import ContractError, EnvDataError, TrainingError, UsageError
 from paceline.nn import Normalizer
 from paceline.store import checkpoints, policy_file, result_file
 from paceline.store.metrics_file import METRICS
@@ -29,6 +28,7 @@ from paceline.training.reporting.profiling import Profiler
 from paceline.training.reporting.progress import Progress
 from paceline.training.saver import Saver
 from paceline.training.signals import StopRequests
+from paceline.training.watch import Watch
 
 log = logging.getLogger("paceline")
 
@@ -60,6 +60,7 @@ class Trainer:
         # Without one, each checkpoint is scored by the return of the latest episodes.
         best_by = self._report.best_by or (evaluations and "eval_return")
         self._ranking = Ranking.by(best_by) if best_by else None
+        self._watch = Watch(loop)
         self._saver = Saver(folder.path, job, learner, loop)
         policy = policy_file.deterministic(learner.policy, job.observation_space, job.action_space)
         self.live = LiveRun(folder.path, policy, loop.collector)
@@ -105,7 +106,10 @@ class Trainer:
                 self._folder.discard()
             elif not isinstance(error, TrainingError):
                 # In mid-round, only the policy is sure to be whole. If it has diverged, this says so.
-                self.save(whole=False)
+                # But a simulator's NaN, when it is found late, is the cause of that.
+                is_found_late = isinstance(error, EnvDataError) and self._watch.is_put_off
+                with contextlib.suppress(*[TrainingError] * is_found_late):
+                    self.save(whole=False)
             raise
 
     def advance(self, done: Round) -> None:
@@ -120,15 +124,22 @@ class Trainer:
         def passed(interval: int | None) -> bool:
             return interval is not None and self.step // interval > before // interval
 
-        self._require_finite_loss()
+        overdue = time.monotonic() - self._saved_at > 60 * report.checkpoint_minutes
+        must_save = passed(report.checkpoint_every) or last or overdue or self._stop.received
+        must_log = passed(report.log_every) or last
+        self._watch.note(done)
+        if must_save or must_log or passed(report.eval_every):
+            done.episodes = self._watch.take_episodes() or done.episodes
+            self._require_finite_loss()
+        elif not self._watch.is_put_off:
+            self._require_finite_loss()
         if done.episodes:
             self._log.add(done.episodes)
         evaluated = self._evaluate(passed(report.eval_every), last)
-        if evaluated or passed(report.log_every) or last:
+        if evaluated or must_log:
             self._write_line(evaluated)
 
-        overdue = time.monotonic() - self._saved_at > 60 * report.checkpoint_minutes
-        if passed(report.checkpoint_every) or last or overdue or self._stop.received or self.live.stopping:
+        if must_save or self._stop.received or self.live.stopping:
             with self._job.phase("checkpoint"):
                 self._stop.be_patient()
                 self.save()
@@ -258,7 +269,7 @@ class Trainer:
         return metrics | ({"eval_step": evaluated.step} if self._evaluations.is_delayed else {})
 
     def _write_line(self, evaluated: dict[str, float]) -> None:
-        metrics = self._metrics | evaluated
+        metrics = self._metrics | self._watch.take_logged() | evaluated
         if collector := self._loop.collector:
             metrics |= {"policy_lag": collector.lag, "restarts": collector.restarts}
         counts = {"steps": self.step, "updates": self.updates, "samples": self._samples}
@@ -291,7 +302,7 @@ class Trainer:
                 self._saver.keep_if_best(step, score, policy)
 
     def _require_finite_loss(self) -> None:
-        if not math.isfinite(loss := float(self._metrics.get("loss", 0.0))):
+        if (loss := self._watch.loss_if_not_finite()) is not None:
             terms = [name for name, x in numbers(self._metrics).items() if x is None and name != "loss"]
             raise self._diverged(f"The loss is {loss}" + (f" (see {', '.join(terms)})" if terms else ""))
 

@@ -3,6 +3,7 @@
 Each call checks that they are still in their places, so none that the user replaces can go stale.
 """
 
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -50,8 +51,11 @@ class _Group:
 
     def refresh_numbers(self) -> None:
         if (numbers := self.rule.numbers(self.group)) != self._numbers:
+            # In place, for a CUDA graph; and by filling, which uploads nothing.
+            for place, (old, new) in enumerate(itertools.zip_longest(self._numbers, numbers)):
+                if old != new:
+                    self.numbers[place].fill_(float(new))
             self._numbers = tuple(map(float, numbers))
-            self.numbers.copy_(torch.tensor(self._numbers), non_blocking=True)  # in place, for a CUDA graph
 
     def state_slots(self, counts_on_device: bool) -> list[Slot]:
         """Where each parameter's state is."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline.cuda_graphs import Capturing
 from paceline.update import compat
 from paceline.update.capture import CapturedStep
 from paceline.update.step import rows_of
@@ -27,8 +28,9 @@ def missing_compiler() -> str | None:
 
 
 @dataclasses.dataclass
-class _Graph:
+class TorchGraph:
     function: Callable[..., Sequence[Tensor]]
+    uncaptured: Callable[..., Sequence[Tensor]]
 
     def fits(self, held: Sequence[Tensor]) -> bool:
         return True
@@ -47,11 +49,11 @@ class _Graph:
 class TorchBackend:
     runs_for_real = False
 
-    def __init__(self, compiler: compat.Compiler | None, cuda_graph: bool) -> None:
-        self._compiler, self._cuda_graph = compiler, cuda_graph
+    def __init__(self, compiler: compat.Compiler | None, capturing: Capturing | None) -> None:
+        self._compiler, self._capturing = compiler, capturing
         self._loops: list[Any] = []
 
-    def build(self, function: Function, held: list[Tensor], batch: list[Tensor]) -> _Graph:
+    def build(self, function: Function, held: list[Tensor], batch: list[Tensor]) -> TorchGraph:
         from paceline.update.scan import traced_with
 
         def step(*tensors: Tensor) -> list[Tensor]:
@@ -59,7 +61,9 @@ class TorchBackend:
 
         with traced_with(self._compiled, self._loops):
             graph = self._compiled(step, held + batch)
-        return _Graph(CapturedStep(graph, len(held)) if self._cuda_graph else graph)
+        return TorchGraph(
+            CapturedStep(graph, len(held), self._capturing) if self._capturing else graph, graph
+        )
 
     def _compiled(self, function: Callable[..., Any], inputs: list[Tensor]) -> Any:
         from paceline.update.rewrites import REWRITES

@@ -45,7 +45,7 @@ class Backend(Protocol):
 
 
 @dataclasses.dataclass
-class _Results:
+class Results:
     """What a graph returns: metrics, and then gradients if it stops at those."""
 
     metrics: list[str] = dataclasses.field(default_factory=list)
@@ -60,24 +60,30 @@ class TracedStep:
         self._step, self._backend, self._held = step, backend, Held(step, counts_on_device)
         self.is_whole = self._held.has_rules
         """Whether the graph takes the step. If not, it ends at the gradients, and takes one batch a call."""
-        self.graphs: dict[tuple[Any, ...], tuple[Graph, _Results]] = {}
+        self.graphs: dict[tuple[Any, ...], tuple[Graph, Results]] = {}
 
     def prepare(
         self, data: Batch, rows: Tensor | None, tau: float, options: Options
     ) -> Callable[[], Metrics]:
         """A function that takes the steps. Until it is called, nothing has changed."""
-        step = self._step
+        return functools.partial(self._run, *self.graph_of_step(data, rows, tau, options), rows, tau)
 
-        def function(results: _Results, *arguments: Any) -> list[Tensor]:
+    def graph_of_step(
+        self, data: Batch, rows: Tensor | None, tau: float, options: Options
+    ) -> tuple[Graph, Results, list[Tensor], list[Tensor]]:
+        def function(results: Results, *arguments: Any) -> list[Tensor]:
             return self._traced(data, tau, options, results, *arguments)
 
-        purpose = (step.max_grad_norm, step.autocast, tau, *options.items())
-        return functools.partial(self._run, *self._graph_for(purpose, function, data, rows), rows, tau)
+        purpose = (self._step.max_grad_norm, self._step.autocast, tau, *options.items())
+        return self._graph_for(purpose, function, data, rows)
+
+    def note_step(self, results: Results) -> None:
+        self._held.note_step(results.trained)
 
     def infer(self, infer: Inference, data: Batch) -> Sequence[Tensor]:
         """`infer(data)`, as a graph of its own. Only for a backend that runs for real."""
 
-        def function(results: _Results, held: Any, leaves: Sequence[Tensor], optimise: Any) -> list[Tensor]:
+        def function(results: Results, held: Any, leaves: Sequence[Tensor], optimise: Any) -> list[Tensor]:
             with torch.no_grad():
                 return list(infer(_with_leaves(data, leaves)))
 
@@ -90,7 +96,7 @@ class TracedStep:
         function: Callable[..., list[Tensor]],
         data: Batch,
         rows: Tensor | None,
-    ) -> tuple[Graph, _Results, list[Tensor], list[Tensor]]:
+    ) -> tuple[Graph, Results, list[Tensor], list[Tensor]]:
         """With the held tensors and the batch's, to call it on."""
         leaves = [(path, leaf) for path, leaf in tree.items(data) if isinstance(leaf, Tensor)]
         batch = [leaf.contiguous() for _, leaf in leaves]
@@ -101,7 +107,7 @@ class TracedStep:
         tensors, found = held.tensors, self.graphs.get((assumed, key))
 
         if found is None or not found[0].fits(tensors):
-            results = _Results()
+            results = Results()
             examples = batch if rows is None else [rows_of(leaf, rows[0]) for leaf in batch]
             found = self._backend.build(functools.partial(function, results), tensors, examples), results
             if held.refresh() != assumed and self._backend.runs_for_real:
@@ -116,7 +122,7 @@ class TracedStep:
     def _run(
         self,
         graph: Graph,
-        results: _Results,
+        results: Results,
         tensors: list[Tensor],
         batch: list[Tensor],
         rows: Tensor | None,
@@ -137,7 +143,7 @@ class TracedStep:
         data: Batch,
         tau: float,
         options: Options,
-        results: _Results,
+        results: Results,
         tensors: Sequence[Tensor],
         leaves: Sequence[Tensor],
         optimise: Optimise,

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paceline import tree
+from paceline import cuda_graphs, tree
+from paceline.cuda_graphs import Capturing
 from paceline.errors import PacelineError, UsageError
 from paceline.threads import one_thread_at_a_time
 from paceline.update import compat
 from paceline.update.native.backend import NativeBackend
+from paceline.update.phases import CapturedPhases, Turn
 from paceline.update.step import (
     TRAINS_NOTHING,
     Batch,
@@ -30,6 +32,8 @@ from paceline.update.traced import Inference, TracedStep
 log = logging.getLogger("paceline")
 
 NATIVE, INDUCTOR = "native", "inductor"
+
+Run = Callable[[], Metrics]
 
 
 class Update:
@@ -51,7 +55,8 @@ class Update:
             small networks on a CPU, is ready at once, and needs no C++ compiler. Where Inductor has none
             that works, the update says so and runs eagerly.
         mode: Inductor's, less its own CUDA graphs.
-        cuda_graph: capture the traced graph, compiled or not, and replay it at a single launch.
+        cuda_graph: capture the traced graph, compiled or not, and replay it at a single launch; in `over`,
+            all of the steps together. If capturing fails, the update says so once and goes on without.
         autocast: `torch.bfloat16` or `torch.float16`, to run the loss in. With the latter, the loss is
             scaled, and a step whose gradients overflow is skipped.
         scale_rates_by: the name of a metric of the loss, by which that step's learning rates are multiplied.
@@ -82,11 +87,13 @@ class Update:
         self._step = Step(loss, self.optimizers, moved, max_grad_norm, autocast, scale_rates_by)
         _check_wiring(self._step, bool(targets))
         device = self._step.device
-        if cuda_graph and not is_cuda(device):
+        if cuda_graph and not cuda_graphs.is_cuda(device):
             raise UsageError(f"cuda_graph needs a CUDA device, but the parameters are on {device}.")
         if backend == NATIVE and (cuda_graph or device.type != "cpu"):
             raise UsageError(f"The native backend runs on the CPU, but the parameters are on {device}.")
-        self._mode, self._cuda_graph = mode, cuda_graph
+        self._mode = mode
+        # A run's updates share one, and then also give up if a step cannot be traced.
+        self.capturing, self._may_run_eagerly = Capturing("The update", cuda_graph), False
         if compile and backend == INDUCTOR and (name := missing_compiler()):
             log.warning(
                 "No C++ compiler was found (%s), so updates run eagerly. Install one to speed them up.", name
@@ -130,11 +137,31 @@ class Update:
         Natively, it is much quicker than that.
         """
         tau, rows = self.tau if tau is None else _checked_tau(tau), _checked_rows(data, rows)
+        if self._phases and (run := self._prepared_phase(data, rows, [Turn(len(rows), tau, options)])):
+            return run()
         if self._traced and self._traced.is_whole and (run := self._prepared(data, rows, tau, options)):
             return run()
         for batch in batches_of(data, rows):
             metrics = self(batch, tau=tau, **options)
         return metrics
+
+    @one_thread_at_a_time
+    def in_one_graph(self, data: Batch, rows: Tensor, turns: Sequence[tuple[int, Options]]) -> Metrics | None:
+        # As `over`, for so many steps with each of these keywords. None unless they can be one CUDA graph.
+        if not self._phases:
+            return None
+        planned = [
+            Turn(
+                steps, _checked_tau(own.get("tau", self.tau)), {key: own[key] for key in own.keys() - {"tau"}}
+            )
+            for steps, own in turns
+        ]
+        run = self._prepared_phase(data, _checked_rows(data, rows), planned)
+        return run() if run else None
+
+    def share_capturing(self, capturing: Capturing) -> None:
+        self.capturing, self._may_run_eagerly = capturing, True
+        self._follow_backends()
 
     def infer_natively(self, function: Inference, batch: Batch) -> Sequence[Tensor] | None:
         # `function(batch)`, which reads the loss's networks without gradients; or None on another backend.
@@ -180,22 +207,32 @@ class Update:
 
     def _follow_backends(self) -> None:
         self._backend = backend = self.backends[0]
-        self._traced = None
+        self._captures = self.capturing.is_on
+        self._traced = self._phases = None
         if backend == NATIVE:
             self._traced = TracedStep(self._step, NativeBackend(), False)
-        elif backend or self._cuda_graph:
+        elif backend or self._captures:
             compiler = compat.compiler(backend, self._mode) if backend else None
-            self._traced = TracedStep(self._step, TorchBackend(compiler, self._cuda_graph), self._cuda_graph)
+            torch_backend = TorchBackend(compiler, self.capturing if self._captures else None)
+            self._traced = TracedStep(self._step, torch_backend, self._captures)
+            if self._captures and self._traced.is_whole:
+                self._phases = CapturedPhases(self._traced, self.capturing)
 
-    def _prepared(
-        self, data: Batch, rows: Tensor | None, tau: float, options: Options
-    ) -> Callable[[], Metrics] | None:
+    def _prepared(self, data: Batch, rows: Tensor | None, tau: float, options: Options) -> Run | None:
         """None if the step is to be taken eagerly."""
+        return self._falling_back(lambda: self._traced and self._traced.prepare(data, rows, tau, options))
+
+    def _prepared_phase(self, data: Batch, rows: Tensor, turns: list[Turn]) -> Run | None:
+        return self._falling_back(lambda: self._phases and self._phases.prepare(data, rows, turns))
+
+    def _falling_back(self, prepare: Callable[[], Any]) -> Run | None:
         while True:
-            if self._backend != self.backends[0]:
+            if self._backend != self.backends[0] or (
+                self._captures and not self._backend and not self.capturing.is_on
+            ):
                 self._follow_backends()
             try:
-                return self._traced.prepare(data, rows, tau, options) if self._traced else None
+                return prepare()
             except Exception as error:
                 if not self._fall_back(error):
                     raise
@@ -204,17 +241,19 @@ class Update:
         if isinstance(error, CompileError) and len(self.backends) == 1:
             self.backends.append(None)
         is_bad_input = isinstance(error, PacelineError) and not isinstance(error, Untraceable)
-        if is_bad_input or len(self.backends) == 1:
+        if is_bad_input or isinstance(error, torch.OutOfMemoryError):
             return False
+        may_give_up = self._captures and self._may_run_eagerly and not isinstance(error, CompileError)
+        if len(self.backends) == 1:
+            if may_give_up:
+                self.capturing.give_up(error)
+            return may_give_up
+        self.capturing.is_on &= not may_give_up  # what cannot be traced cannot be captured either
         failed, cause = self.backends.pop(0), str(error).strip().partition("\n")[0]
         log.warning(
             "Updates are %s, since the %s backend failed: %s", self.backends[0] or "eager", failed, cause
         )
         return True
-
-
-def is_cuda(device: torch.device) -> bool:
-    return device.type == "cuda"
 
 
 def _checked_tau(tau: float) -> float:

@@ -1,75 +1,122 @@
-"""Batched simulators whose tensors stay on a device and that reset themselves."""
+"""Batched simulators whose tensors stay on a device."""
 
 from typing import Any
 
 import torch
+from gymnasium import Space
+from gymnasium.spaces import Dict, Discrete
 
 from paceline import tree
+from paceline.envs.adapters.simulators import names, shims
+from paceline.envs.adapters.simulators.logged import Logged
+from paceline.envs.adapters.simulators.playground import Playground
 from paceline.envs.arrays import put
-from paceline.envs.base import BatchedEnv, InfoKeys, log
+from paceline.envs.base import BatchedEnv, InfoKeys, Robot, log
 from paceline.envs.convert import Mismatch
 from paceline.errors import EnvDataError, UsageError
 from paceline.tree import Path, Tree
 
 _FINAL_OBS_KEYS = ("final_obs", "final_observation")
+_ACTORS_GROUPS = ("policy", "actor")
 
 
 class DeviceAdapter(BatchedEnv):
-    """A simulator in the manner of Isaac Lab or ManiSkill as a `BatchedEnv`. Nothing visits the host.
+    """A simulator of tensors as a `BatchedEnv`. This itself neither waits for the device nor uploads to it.
 
     It has `num_envs`, `device`, `single_observation_space` and `single_action_space`. Its `step` takes and
     returns tensors, and where an episode ends returns the first observation of the next. The last one is
-    taken from `info["final_obs"]` or `info["final_observation"]`. If it reports neither, as Isaac Lab does
-    not, the observation before stands in for it: close to the truth, and never from another episode.
+    taken from `info["final_obs"]` or `info["final_observation"]`. If it reports neither, the observation
+    before stands in for it: close to the truth, and never from another episode.
     """
 
     partial_reset = partial_step = False
     reads_info = True
 
     def __init__(self, simulator: Any, info_keys: InfoKeys = ()) -> None:
-        self.simulator = simulator
-        core = getattr(simulator, "unwrapped", simulator)
-        size, obs_space, action_space, device = (
-            getattr(simulator if hasattr(simulator, name) else core, name)
-            for name in ("num_envs", "single_observation_space", "single_action_space", "device")
-        )
-        super().__init__(size, obs_space, action_space, info_keys=info_keys, device=device)
+        self.simulator = simulator.inner if isinstance(simulator, Playground) else simulator
+        self._standard = shims.standard(simulator)
+        self._core = getattr(simulator, "unwrapped", simulator)
+        both_spaces = (self._member("single_observation_space"), self._member("single_action_space"))
+        size, device = self._member("num_envs"), self._member("device")
+        super().__init__(size, *map(shims.gymnasium_space, both_spaces), info_keys=info_keys, device=device)
         if not all(isinstance(array, torch.Tensor) for array in tree.leaves(self.out.info)):
             raise UsageError("For an env on a device, give each info key its space: info_keys={name: space}.")
         self._warned = self.device.type != "cpu"  # elsewhere, looking would wait for the device
+        self._logged = Logged()
+        self.cuda_graph_safe = self._member("cuda_graph_safe") is True
+
+        has_groups = _actors_group(self.observation_space, _ACTORS_GROUPS) is not None
+        is_known = (
+            self._standard is not simulator
+            or simulator is not self.simulator
+            or names.is_maniskill(simulator)
+        )
+        if has_groups or is_known:
+            groups = _ACTORS_GROUPS + ("state",) * (not names.is_maniskill(simulator))
+            self.as_robot = Robot(_actors_group(self.observation_space, groups))
+        self._takes_columns = has_groups and isinstance(self.action_space, Discrete)  # Isaac Lab
+
+    def take_logged(self) -> dict[str, float]:
+        return self._logged.take()
+
+    def stagger_episodes(self) -> bool:
+        clock, limit = self._member("episode_length_buf"), self._member("max_episode_length")
+        if not (isinstance(clock, torch.Tensor) and isinstance(limit, int | float) and limit >= 1):
+            return False
+        clock.copy_(torch.randint_like(clock, int(limit)))
+        return True
+
+    def _member(self, name: str) -> Any:
+        owners = (self._standard, self.simulator, self._core)
+        return next((getattr(owner, name) for owner in owners if hasattr(owner, name)), None)
 
     def _reset(self, seeds: list[int] | None, mask: None) -> None:
-        obs, _ = self.simulator.reset(seed=seeds[0] if seeds else None)
+        obs, _ = self._standard.reset(seed=seeds[0] if seeds else None)
         _copy(self.out.obs, obs, ("obs",))
 
     def _step(self, action: Tree, mask: None) -> None:
         out = self.out
-        obs, reward, terminated, truncated, info = self.simulator.step(action)
-        for name, value in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
+        obs, *results, info = self._standard.step(action[:, None] if self._takes_columns else action)
+        for name, value in zip(("reward", "terminated", "truncated"), results, strict=True):
             _copy(getattr(out, name), value, (name,))
-        final = next((info[key] for key in _FINAL_OBS_KEYS if key in info), None)
+        final = next((info[key] for key in _FINAL_OBS_KEYS if info.get(key) is not None), None)
         if final is None and not self._warned and out.truncated.any():
             self._warned = True
             log.warning("The simulator reports no info['final_obs']; the observation before stands in.")
         _copy(out.next_obs, out.obs if final is None else final, ("final_obs",))
         _copy(out.obs, obs, ("obs",))
-        going_on = ~(out.terminated | out.truncated)
+        ended = out.terminated | out.truncated
+        going_on = ~ended
         tree.map_leaves(lambda next_obs, obs: put(next_obs, obs, going_on), out.next_obs, out.obs)
-        if self.outcome_writer:
-            try:
-                self.outcome_writer.write_tensors(out.outcomes, info.get("final_info", info))
-            except Mismatch as mismatch:
-                raise EnvDataError(f"The simulator's {mismatch}.") from None
+        self._read_info(info, ended)
+
+    def _read_info(self, info: Any, ended: torch.Tensor) -> None:
+        """Where there is a `final_info`, the rest is about the episodes that have just begun."""
+        out, final = self.out, info.get("final_info")
         for key, arrays in out.info.items():
             _copy(
                 arrays, info[key] if key in info else tree.map_leaves(torch.zeros_like, arrays), ("info", key)
             )
+            if final is not None and key in final:
+                tree.map_leaves(lambda own, theirs: put(own, theirs, ended), arrays, final[key])
+        if not self.outcome_writer:
+            return
+        try:
+            self.outcome_writer.write_tensors(out.outcomes, info if final is None else final)
+        except Mismatch as mismatch:
+            raise EnvDataError(f"The simulator's {mismatch}.") from None
+        if tree.is_mapping(logged := info.get("log")) and len(logged):
+            self._logged.add(logged, ended)
 
     def _simulators(self) -> list[Any]:
         return [self.simulator]
 
     def _close(self) -> None:
         getattr(self.simulator, "close", lambda: None)()
+
+
+def _actors_group(space: Space, candidates: tuple[str, ...]) -> str | None:
+    return next((key for key in candidates if isinstance(space, Dict) and key in space.spaces), None)
 
 
 def _copy(targets: Tree, values: Tree, root: Path) -> None:
@@ -80,6 +127,11 @@ def _copy(targets: Tree, values: Tree, root: Path) -> None:
             raise EnvDataError(f"The simulator returned no {tree.name(root + path)}.") from None
         if not isinstance(value, torch.Tensor):
             problem = f"is a {type(value).__name__}, not a tensor"
+        elif value.device != target.device:
+            problem = (
+                f"is on {value.device}, but its device is {target.device}. "
+                "Make all of its tensors there, or correct its `device`"
+            )
         elif value.shape != target.shape:
             problem = f"has shape {tuple(value.shape)}, but should have {tuple(target.shape)}"
         elif value.is_floating_point() and not target.is_floating_point():

@@ -25,7 +25,7 @@ class DMControl(gymnasium.Env):
         pixels: observe a `[size, size, 3]` picture instead of the state.
         state: whether to observe the state. By default, only without `pixels`.
         size: the picture's height and width.
-        camera: the camera's number or name.
+        camera: the camera's number or name. By default 0, or for the quadruped 2, which follows it closely.
         fast_render: leave out shadows, reflections and anti-aliasing, which are most of the cost of
             a picture that is drawn in software.
     """
@@ -37,7 +37,7 @@ class DMControl(gymnasium.Env):
         pixels: bool = False,
         state: bool | None = None,
         size: int = 64,
-        camera: int | str = 0,
+        camera: int | str | None = None,
         fast_render: bool = False,
     ) -> None:
         self.env = _suite().load(*find_task(name))
@@ -45,6 +45,7 @@ class DMControl(gymnasium.Env):
         # Left to the garbage collector, a GL context waits for ever on its own, already collected, thread.
         self._free = weakref.finalize(self, self.physics.free)
         self._free.atexit = False
+        camera = 2 * name.startswith("quadruped-") if camera is None else camera
         self._size, self._camera_id, self._fast = require_count("size", size), camera, fast_render
         self._camera: Any = None
         self._pixels, self._state = pixels, not pixels if state is None else state

@@ -24,6 +24,7 @@ class Transform(BatchedEnv):
 
     owns: tuple[str, ...] = ()
     env: BatchedEnv
+    is_tracked_from_here = False
     built_with: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -45,6 +46,7 @@ class Transform(BatchedEnv):
         wrapper.partial_reset, wrapper.partial_step = env.partial_reset, env.partial_step
         wrapper.first_env_id, wrapper.seeds = env.first_env_id, env.seeds
         wrapper.outcome_writer = env.outcome_writer
+        wrapper.cuda_graph_safe = env.cuda_graph_safe and (self.cuda_graph_safe or _is_built_in(self))
         wrapper._attach()
         return wrapper
 
@@ -79,10 +81,15 @@ class Transform(BatchedEnv):
     def layer_names(self) -> list[str]:
         return self.env.layer_names()
 
+    @property
+    def innermost_env(self) -> BatchedEnv:
+        return self.env.innermost_env
+
     def simulator_classes(self) -> list[str]:
         return self.env.simulator_classes()
 
     def track_outcomes(self, wanted: Wanted) -> Self:
+        self.is_tracked_from_here = True
         self.out.outcomes, self.outcome_writer = (
             self.env.track_outcomes(wanted).out.outcomes,
             self.env.outcome_writer,
@@ -97,6 +104,10 @@ class Transform(BatchedEnv):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.env if hasattr(self, 'env') else ''})"
+
+
+def _is_built_in(transform: Transform) -> bool:
+    return type(transform).__module__.startswith(__package__ or __name__)
 
 
 def chosen_leaves(

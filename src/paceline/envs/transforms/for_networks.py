@@ -1,13 +1,17 @@
-"""The transforms by which a run keeps only what its networks read, in a form that replay can hold."""
+"""The transforms by which a run fits an env to its networks, and keeps only what they read."""
 
 from collections.abc import Sequence
 
+import numpy as np
 from gymnasium import Space
+from gymnasium.spaces import Box
 
 from paceline import observation_keys, reading, spaces, text, tree
 from paceline.envs.base import BatchedEnv
 from paceline.envs.transforms.base import Transform, replace_leaves
+from paceline.envs.transforms.control import MapAction
 from paceline.envs.transforms.observation import ObservationTransform
+from paceline.errors import UsageError
 from paceline.observation_keys import Keys
 from paceline.tree import Path, Tree
 
@@ -17,6 +21,22 @@ def keeping(actor_keys: Keys, critic_keys: Keys, env: BatchedEnv) -> BatchedEnv:
     paths = list(dict.fromkeys(actor + critic))
     is_all = len(paths) == len(tree.leaves(env.out.obs))
     return env if is_all else _Narrowed(paths)(env)
+
+
+def with_action_bounds(bounds: Sequence[float], env: BatchedEnv) -> BatchedEnv:
+    """`bounds` are the lowest and the highest, or one number for both sides. The env's own still hold."""
+    space = env.action_space
+    if not (isinstance(space, Box) and space.dtype.kind == "f"):
+        raise UsageError(f"action_bounds needs continuous actions in one Box, but the env's are {space}.")
+    low, high = (
+        np.maximum(space.low, -bounds[0] if len(bounds) == 1 else bounds[0]),
+        np.minimum(space.high, bounds[-1]),
+    )
+    if len(bounds) > 2 or not (low < high).all():
+        raise UsageError(
+            f"action_bounds must be one number above 0, or the lowest and then the highest, within {space}."
+        )
+    return MapAction(lambda action: action, Box(low, high, dtype=space.dtype.type))(env)
 
 
 def with_text_as_bytes(env: BatchedEnv) -> BatchedEnv:

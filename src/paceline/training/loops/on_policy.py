@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from paceline import tree
+from paceline import devices, tree
 from paceline.collect import Episodes
 from paceline.collect.columns import Rollout
 from paceline.errors import ContractError
@@ -27,7 +27,7 @@ class OnPolicyLoop:
         self._run, self._job, self._learner = settings.run, job, learner
         # So that async workers give batches of the same size as sync ones.
         self._rollouts_in_a_round = settings.run.workers if settings.require(CollectSettings).lags else 1
-        self._device = torch.device(settings.run.device)
+        self._device = torch.empty(0, device=settings.run.device).device  # with its index
         self.collector = job.collector(learner.policy)
         self.buffer = None
         self.parts: dict[str, Stateful] = {}
@@ -60,7 +60,12 @@ class OnPolicyLoop:
             pairs = [(collector.collect(), collector.episodes) for _ in range(self._rollouts_in_a_round)]
             rollout = tree.map_leaves(lambda *parts: torch.cat(parts, 1), *(one for one, _ in pairs))
             episodes = Episodes.join([ended for _, ended in pairs])
-        rollout = tree.map_leaves(lambda x: x.to(self._device) if isinstance(x, Tensor) else x, rollout)
+        valid = rollout["valid"]
+        if valid.device != self._device:
+            # With an env in several columns, its returns could not be carried on as they are on a device.
+            is_whole = valid.is_cpu and self._rollouts_in_a_round == 1 and bool(valid.all())
+            rollout = devices.upload(rollout, self._device)
+            rollout["valid"] = devices.all_true(rollout["valid"]) if is_whole else rollout["valid"]
         return rollout, episodes
 
     def _learn(self, rollout: Rollout, done: Round, updates_before: int) -> None:

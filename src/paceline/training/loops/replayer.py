@@ -1,11 +1,14 @@
 """Updates on batches from a buffer: what the replay loop and the offline loop share."""
 
+import typing
+
 import torch
 
 from paceline import spaces
 from paceline.errors import UsageError
 from paceline.replay import PrioritizedSampler, ReplayBuffer, UniformSampler
-from paceline.settings import NetSettings, Settings
+from paceline.replay.device import DeviceReplay
+from paceline.settings import NetSettings, ReplaySettings, Settings
 from paceline.settings.learning import SampleSettings
 from paceline.training.batches import Batches
 from paceline.training.job import Job
@@ -14,12 +17,24 @@ from paceline.training.protocols import Learner, Round
 
 _KEYS = ("obs", "action", "reward", "next_obs", "discount", "weight")
 _BYTES_SAMPLED_AT_ONCE = 2**18
+_BYTES_SAMPLED_FOR_A_DEVICE, _MOST_TOGETHER = 2**28, 1024
 
 
 def transition_buffer(
     settings: Settings, job: Job, capacity: int | None = None, frame_stack: int = 1
 ) -> ReplayBuffer:
     sample, updates = settings.require(SampleSettings), max(settings.planned_updates, 1)
+    if (replay := settings.find(ReplaySettings)) and replay.device_replay:
+        run, gamma, both_spaces = (
+            settings.run,
+            settings.require(NetSettings).gamma,
+            (job.env_space, job.action_space),
+        )
+        rows = replay.buffer.buffer_size or 0
+        ring = DeviceReplay(
+            rows, run.num_envs, both_spaces, run.device, sample.n_step, gamma, sample.batch_size
+        )
+        return typing.cast(ReplayBuffer, ring)  # it has all that the loops use of one
     by_priority = PrioritizedSampler(sample.priority_alpha, sample.priority_beta, anneal_over=updates)
     return job.buffer(
         by_priority if sample.prioritized else UniformSampler(),
@@ -42,8 +57,11 @@ class Replayer:
         self._prioritized = isinstance(buffer.sampler, PrioritizedSampler)
         self._size = size = buffer.batch_size or 1
         # Priorities change with each update, and large batches would push each other out of the cache.
-        fitting = _BYTES_SAMPLED_AT_ONCE // (2 * size * max(spaces.bytes_in(job.env_space), 16))
-        self._most_together = most = max(fitting, 1) if transitions and not self._prioritized else 1
+        room = _BYTES_SAMPLED_AT_ONCE if job.settings.run.device == "cpu" else _BYTES_SAMPLED_FOR_A_DEVICE
+        fitting = room // (2 * size * max(spaces.bytes_in(job.env_space), 16))
+        self._most_together = most = (
+            min(max(fitting, 1), _MOST_TOGETHER) if transitions and not self._prioritized else 1
+        )
         self._rows = torch.arange(most * size, device=job.settings.run.device).view(most, -1)
 
     def learn(self, done: Round, updates_before: int, count: int) -> None:

@@ -1,8 +1,10 @@
 """The scales of observations and rewards, for a learner that learns from replay."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from paceline import tree
@@ -19,7 +21,9 @@ class ReplayStatistics(nn.Module):
         super().__init__()
         self._update_observations, self._scale_rewards = update_observations, scale_rewards
         self.rewards = Normalizer(1)
-        self._paid, self.factor = False, 1.0
+        self._paid = False
+        self.factor: Any = 1.0
+        """What rewards are multiplied by. On a device it is a tensor there, and counts every batch."""
 
     def calibrate(self, sample: Callable[[], dict[str, Any]]) -> None:
         for _ in range(_CALIBRATION_BATCHES):
@@ -27,6 +31,8 @@ class ReplayStatistics(nn.Module):
 
     def updates_at_one_scale(self, update: int) -> int:
         """From this one on."""
+        if self._is_on_device:
+            return sys.maxsize
         return 1 if self._awaits_reward else _UPDATES_BETWEEN - update % _UPDATES_BETWEEN
 
     def scaled_reward(self, batches: dict[str, Any], update: int, count: int = 1) -> Tensor:
@@ -34,7 +40,13 @@ class ReplayStatistics(nn.Module):
 
         Now and then, this also counts the first batch.
         """
-        if update % _UPDATES_BETWEEN == 0 or (self._awaits_reward and batches["reward"].any()):
+        if not batches["reward"].is_cpu:
+            is_due = -update % _UPDATES_BETWEEN < count
+            if not is_due and self._scale_rewards:
+                self._count_on_device(batches["reward"])
+        else:
+            is_due = update % _UPDATES_BETWEEN == 0 or (self._awaits_reward and batches["reward"].any())
+        if is_due:
             counted = {key: batches[key] for key in ("obs", "reward")}
             self._count(counted if count == 1 else tree.map_leaves(lambda x: x[: len(x) // count], counted))
         return batches["reward"] * self.factor if self._scale_rewards else batches["reward"]
@@ -43,14 +55,32 @@ class ReplayStatistics(nn.Module):
     def _awaits_reward(self) -> bool:
         return self._scale_rewards and not self._paid
 
+    @property
+    def _is_on_device(self) -> bool:
+        return not self.rewards.mean.is_cpu
+
     def get_extra_state(self) -> tuple[bool, float]:
-        return self._paid, self.factor
+        return bool(self.rewards.count), float(self.factor)
 
     def set_extra_state(self, state: tuple[bool, float]) -> None:
         self._paid, self.factor = state
 
     def _count(self, batch: dict[str, Any]) -> None:
         self._update_observations(batch["obs"])
+        if not batch["reward"].is_cpu:
+            self._count_on_device(batch["reward"])
+            return
         self.rewards.update(batch["reward"][batch["reward"] != 0])  # or a sparse reward would be blown up
         self._paid = bool(self.rewards.count)
         self.factor = max(float(self.rewards.var + self.rewards.mean.square()), 1e-30) ** -0.5
+
+    def _count_on_device(self, reward: Tensor) -> None:
+        """The same moments, with no shape that depends on the data."""
+        rewards = self.rewards if self._is_on_device else self.rewards.to(reward.device)
+        before = rewards.count.float()
+        square = (rewards.var + rewards.mean.square()) * before + reward.square().sum()
+        total = rewards.count.add_(reward.count_nonzero()).clamp(min=1)
+        rewards.mean.copy_((rewards.mean * before + reward.sum()) / total)
+        square = torch.where(rewards.count > 0, square / total, 1)
+        rewards.var.copy_(square - rewards.mean.square())
+        self.factor = square.clamp(min=1e-30).rsqrt()

@@ -1,0 +1,153 @@
+"""Distillation by DAgger (Ross et al. 2011): a student acts, and learns what a trained teacher would do."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from paceline import Algorithm, UsageError, map_leaves
+from paceline.nn import StochasticPolicy, obeying_mask
+from paceline.settings import CollectSettings, NetSettings, RunSettings, Settings, group, setting
+from paceline.training import (
+    Batch,
+    Batches,
+    Job,
+    Kept,
+    LearningRates,
+    Metrics,
+    OnPolicyLoop,
+    Stateful,
+    minibatches,
+)
+
+
+class DistillLoss(nn.Module):
+    """The squared error of the student's mean from the batch's `label`; for choices, the cross-entropy.
+
+    A recurrent student's batch is `[T, B, ...]`, and has `state`, `first` and `valid` too.
+    """
+
+    def __init__(self, student: StochasticPolicy, discrete: bool) -> None:
+        super().__init__()
+        self.student: Any = student
+        self.discrete = discrete
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        features = self.student.encoder(batch["obs"])
+        if "state" in batch:
+            features, _ = self.student.recurrent(features, batch["state"][0], batch["first"])
+        distribution = obeying_mask(self.student.actor(features), batch["obs"])
+        if self.discrete:
+            errors = -distribution.log_prob(batch["label"])
+        else:
+            errors = (distribution.mode - batch["label"]).square().mean(-1)
+        return (errors * batch["valid"]).sum() / batch["valid"].sum().clamp(min=1), {}
+
+
+@dataclass(frozen=True)
+class DistillSettings(Settings):
+    """Distillation."""
+
+    CHANGEABLE = ("teacher", "epochs", "batch_size")
+    INHERITED = ("recurrent", "memory_size")
+    READS_CRITIC_KEYS = True  # the teacher reads those
+    PRESETS: ClassVar = {
+        "locomotion": {"hidden": (512, 256, 128), "activation": "elu", "rollout_steps": 120, "epochs": 2}
+        | {"sequence_length": 15, "anneal_lr": False, "max_grad_norm": None},
+    }
+
+    run: RunSettings = group(steps=50_000)
+    net: NetSettings = group(lr=1e-3, anneal_lr=True, max_grad_norm=1.0)
+    collect: CollectSettings = group(rollout_steps=64)
+    teacher: str | None = setting(None, "the run whose policy to imitate")
+    teacher_checkpoint: str = setting("latest", "which of its checkpoints: latest, best or a step")
+    noise: float = setting(0.1, "the deviation of the student's exploration", above=0)
+    epochs: int = setting(4, "passes over each rollout", least=1, most=10_000)
+    batch_size: int | None = setting(
+        None, "rows per update; auto is sequence_length steps of every env", least=1
+    )
+    recurrent: Literal["gru", "lstm"] | None = setting(None, "give the student a memory: gru or lstm")
+    memory_size: int = setting(64, "that memory's units", least=1, most=2**15)
+    sequence_length: int = setting(
+        16, "steps that its gradient flows through; it divides rollout_steps", least=1
+    )
+
+    @property
+    def update_ratio(self) -> float:
+        return self.epochs / (self.batch_size or self.sequence_length * self.run.num_envs)
+
+    def resolved(self, observation_space: Space) -> Self:
+        if not self.teacher:
+            raise UsageError("Name the run to learn from: --teacher RUN.")
+        if self.recurrent and self.collect.rollout_steps % self.sequence_length:
+            raise UsageError(
+                f"sequence_length, {self.sequence_length}, "
+                f"must divide rollout_steps, {self.collect.rollout_steps}."
+            )
+        return (
+            super()
+            .resolved(observation_space)
+            .changed(
+                teacher=str(Path(self.teacher).expanduser().absolute()),
+                batch_size=self.batch_size or self.sequence_length * self.run.num_envs,
+            )
+        )
+
+
+class Distill:
+    def __init__(self, settings: DistillSettings, job: Job) -> None:
+        self.settings, net = settings, settings.net
+        self.teacher = job.trained_policy(settings.teacher or "", settings.teacher_checkpoint, net.encoder)
+        cell = {"cell": settings.recurrent, "memory_size": settings.memory_size} if settings.recurrent else {}
+        self.policy = job.policy(net, log_std=math.log(settings.noise), **cell)
+        self.policy.head.requires_grad_(False)  # the noise is not learned
+        loss = DistillLoss(self.policy, job.discrete)
+        optimizer = job.optimizer(net, ([x for x in loss.parameters() if x.requires_grad], net.lr))
+        self.update = job.update(loss, optimizer, max_grad_norm=net.max_grad_norm)
+        self.rates = LearningRates(optimizer, net.schedule)
+        self.memories = Kept(None)  # a recurrent teacher's, for each env
+        self.parts: dict[str, Stateful] = {"update": self.update, "teacher_memories": self.memories}
+
+    def calibrate(self, obs: Any) -> None:
+        self.policy.encoder.update(obs)
+
+    def schedule(self, remaining: float) -> dict[str, float]:
+        return self.rates.set(remaining)
+
+    def batches(self, rollout: Batch) -> Iterator[Batches]:
+        settings = self.settings
+        keys = ("obs", "valid", "state", "first") if settings.recurrent else ("obs", "valid")
+        data = {key: rollout[key] for key in keys} | {"label": self._labels(rollout)}
+        length = settings.sequence_length if settings.recurrent else None
+        return minibatches(data, rollout["valid"], settings.batch_size, settings.epochs, length)
+
+    def learn(self, batches: Batches) -> Metrics:
+        return batches.feed(self.update)
+
+    @torch.no_grad()
+    def _labels(self, rollout: Batch) -> Tensor:
+        teacher: Any = self.teacher
+        if not hasattr(teacher, "initial_state"):
+            actions = teacher(map_leaves(lambda leaf: leaf.flatten(0, 1), rollout["obs"]))
+            return self.policy.head.to_raw(actions).unflatten(0, rollout["valid"].shape)
+
+        initial, envs = teacher.initial_state(self.settings.run.num_envs), rollout["env_id"][0]
+        memories = initial.clone() if self.memories.value is None else self.memories.value.to(initial)
+        state, labels = memories[envs], []
+        for t, first in enumerate(rollout["first"]):
+            obs = map_leaves(lambda leaf: leaf[t], rollout["obs"])  # noqa: B023
+            output = teacher(obs, torch.where(first[:, None], initial[envs], state))
+            state = output["state"]
+            labels.append(self.policy.head.to_raw(output["action"]))
+        self.memories.value = memories.index_copy(0, envs, state)
+        return torch.stack(labels)
+
+
+distill = Algorithm(
+    DistillSettings, Distill, OnPolicyLoop, ("Discrete", "MultiDiscrete", "bounded Box", "unbounded Box")
+)

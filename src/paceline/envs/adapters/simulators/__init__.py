@@ -1,0 +1,1 @@
+"""Robot simulators, each brought to the form that `DeviceAdapter` takes. Only `names` is free of torch."""

@@ -1,0 +1,116 @@
+"""Simulators that differ from what `DeviceAdapter` takes in their spaces, or in how they reset."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict
+from gymnasium.vector import VectorEnv
+from torch import Tensor
+
+from paceline import tree
+from paceline.envs.adapters.simulators import names
+from paceline.errors import UsageError
+from paceline.tree import Tree
+
+
+def standard(simulator: Any) -> Any:
+    """One that resets ended envs within `step`. If it is a shim, it has the simulator as `inner`."""
+    core = getattr(simulator, "unwrapped", simulator)
+    config = getattr(core, "cfg", None)
+    if hasattr(config, "compute_final_obs"):  # Isaac Lab's, which is off by default
+        config.compute_final_obs = True  # type: ignore[union-attr]
+    if names.is_vec_env(simulator):
+        return VecEnv(simulator)
+    if getattr(config, "auto_reset", True) is False:  # mjlab
+        return ResetByUs(simulator, lambda ids: simulator.reset(env_ids=ids))
+    if names.is_maniskill(simulator) and not _resets_itself(simulator):
+        return ResetByUs(simulator, lambda ids: simulator.reset(options={"env_idx": ids}))
+    return simulator
+
+
+def gymnasium_space(space: Any) -> Space:
+    """mjlab has classes of its own."""
+    if isinstance(space, Space):
+        return space
+    if isinstance(getattr(space, "spaces", None), dict):
+        return Dict([(key, gymnasium_space(part)) for key, part in space.spaces.items()])
+    if not all(hasattr(space, name) for name in ("low", "high", "shape")):
+        raise UsageError(f"The simulator's space {space!r:.80} must be one of gymnasium.spaces.")
+    dtype = np.dtype(getattr(space, "dtype", "float32"))
+    return Box(
+        np.full(space.shape, space.low, dtype), np.full(space.shape, space.high, dtype), dtype=dtype.type
+    )
+
+
+def space_of(obs: Tree) -> Space:
+    """From a batch."""
+    if tree.is_mapping(obs):
+        return Dict([(key, space_of(part)) for key, part in obs.items()])
+    dtype = torch.empty(0, dtype=obs.dtype).numpy().dtype
+    low, high = {"u": (0, 255), "b": (0, 1)}.get(dtype.kind, (-np.inf, np.inf))
+    return Box(low, high, tuple(obs.shape[1:]), dtype.type)
+
+
+class ResetByUs:
+    """Finding the envs to reset waits for the device, as these simulators' own wrappers do."""
+
+    def __init__(self, inner: Any, reset_some: Callable[[Tensor], Any]) -> None:
+        self.inner, self._reset_some = inner, reset_some
+
+    def reset(self, *, seed: int | None) -> Any:
+        return self.inner.reset(seed=seed)
+
+    def step(self, action: Tree) -> tuple[Any, ...]:
+        obs, *results, info = self.inner.step(action)
+        reward, terminated, truncated = (torch.as_tensor(x).reshape(-1).clone() for x in results)
+        if not len(ids := (terminated | truncated).nonzero()[:, 0]):
+            return obs, reward, terminated, truncated, info
+        final_obs, info = _copied(obs), _copied(info)
+        fresh, after = self._reset_some(ids)
+        # Only the ended rows, since a reset draws the sensors' noise anew for all.
+        obs = tree.map_leaves(lambda old, new: old.index_copy(0, ids, new[ids]), final_obs, fresh)
+        logged = {"log": {**info.get("log", {}), **after["log"]}} if "log" in after else {}
+        return obs, reward, terminated, truncated, info | logged | {"final_obs": final_obs}
+
+
+class VecEnv:
+    """rsl_rl's, which has no spaces, no seed and no reset. Its actions are unbounded."""
+
+    def __init__(self, inner: Any) -> None:
+        self.inner, self._has_stepped = inner, False
+        if isinstance(obs := inner.get_observations(), tuple):
+            raise UsageError("get_observations() must return the groups alone, as from rsl_rl 3 on.")
+        self._obs = obs
+        self.single_observation_space = space_of(obs)
+        self.single_action_space = Box(-np.inf, np.inf, (inner.num_actions,))
+
+    def reset(self, *, seed: int | None) -> tuple[Tree, dict[str, Any]]:
+        env = self.inner
+        if self._has_stepped:  # with every episode out of time, one step ends them all
+            env.episode_length_buf = torch.zeros_like(env.episode_length_buf) + env.max_episode_length
+            self._obs, _, dones, _ = env.step(torch.zeros(env.num_envs, env.num_actions, device=env.device))
+            if not dones.all():  # it keeps its own clock, as Playground's wrapper does
+                self._obs = env.reset() if hasattr(env, "reset") else env.get_observations()
+                self._obs = self._obs[0] if isinstance(self._obs, tuple) else self._obs
+        self._has_stepped = False
+        return self._obs, {}
+
+    def step(self, action: Tensor) -> tuple[Any, ...]:
+        obs, reward, dones, extras = self.inner.step(action)
+        self._has_stepped, ended = True, dones.bool()
+        truncated = ended & extras["time_outs"].bool() if "time_outs" in extras else torch.zeros_like(ended)
+        return obs, reward, ended & ~truncated, truncated, extras
+
+
+def _resets_itself(env: Any) -> bool:
+    """ManiSkill's vector wrapper does, unless told not to."""
+    while not (isinstance(env, VectorEnv) or "auto_reset" in vars(env)) and "env" in vars(env):
+        env = env.env
+    return vars(env).get("auto_reset", isinstance(env, VectorEnv))
+
+
+def _copied(values: Tree) -> Tree:
+    return tree.map_leaves(lambda value: value.clone() if isinstance(value, Tensor) else value, values)

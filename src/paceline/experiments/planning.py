@@ -1,0 +1,135 @@
+"""A new run's settings, some of which follow from what its env turns out to be."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from gymnasium import Space
+
+from paceline import sizes, spaces
+from paceline.envs import sources
+from paceline.errors import UsageError
+from paceline.experiments.lookup import with_whole_paths
+from paceline.settings import BufferSettings, CollectSettings, ReplaySettings, Settings
+from paceline.training import backends
+from paceline.training.runtime import pick_device, with_envs
+from paceline.training.task import Task
+
+log = logging.getLogger("paceline")
+
+_FEW_ENVS_FOR_A_GPU = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What the user has `given` for a new run on `env`. It beats whatever is found."""
+
+    kind: type[Settings]
+    given: dict[str, Any]
+    env: Any
+
+    def settings(self, task: Task | None = None) -> Settings:
+        """`task` has been built from the settings that this gave without one."""
+        asked = self.kind.read(self.given).run
+        found = {} if task is None else self._found_in(task)
+        found = {name: x for name, x in found.items() if name not in self.given or self._is_auto(name)}
+        device = found.pop("device", None) or pick_device(asked.device)
+        settings = self.kind.for_new_run(self.given | found, self.env, device)
+        if task and asked.device.lower() == "auto" and _is_faster_on_the_cpu(settings, task):
+            return settings.changed(device="cpu")
+        return settings
+
+    def _is_auto(self, name: str) -> bool:
+        return self.kind.read(self.given).flat()[name] in (None, "auto")
+
+    def _found_in(self, task: Task) -> dict[str, Any]:
+        env, found = task.env, dict[str, Any]()
+        if self.kind.preset_for(self.env, task.settings.run.device) == "classic":
+            found["preset"] = sources.family_inside(env)
+        if env.device is not None:
+            found["num_envs"] = task.settings.run.num_envs
+        if env.device is not None and env.device.type != "cpu":
+            found["device"] = str(env.device)
+        robot = env.innermost_env.as_robot
+        if robot and robot.actors_group and (robot.actors_group,) in _outer_keys(env.observation_space):
+            found["actor_keys"] = [robot.actors_group]
+        return found
+
+
+@contextlib.contextmanager
+def planned_task(plan: Plan) -> Iterator[Task]:
+    """If the env calls for another preset, it is built again. A simulator on a device never is."""
+    first, insist = plan.settings(), "num_envs" in plan.given
+    with contextlib.ExitStack() as stack:
+        home = Path.cwd()
+        stack.enter_context(with_envs(first.run.seed))
+        task = stack.enter_context(Task(plan.env, with_whole_paths(first), insist))
+        with contextlib.chdir(home):
+            fitting = with_whole_paths(plan.settings(task))
+        if task.env.device is not None:
+            task.replan(fitting)
+            _warn_of_few_envs(task, insist)
+        elif fitting.run.preset != first.run.preset:
+            task.close()
+            with contextlib.chdir(home):
+                task = stack.enter_context(Task(plan.env, fitting, insist))
+        else:
+            task.settings = task.settings.changed(device=fitting.run.device)
+        yield task
+
+
+@contextlib.contextmanager
+def stored_task(env: Any, settings: Settings) -> Iterator[Task]:
+    with with_envs(settings.run.seed), Task(env, with_whole_paths(settings), insist=True) as task:
+        yield task
+
+
+def resolved(settings: Settings, observation_space: Space, env_device: Any = None) -> Settings:
+    """Settings with nothing left to `auto`. Only the plan decides, never the clock, so runs repeat."""
+    settings, filling = settings.resolved(observation_space), settings.find(BufferSettings)
+    busy = settings.run.workers if filling and filling.background else 0
+    threads = 1 if settings.is_small(observation_space) else max(torch.get_num_threads() - busy, 1)
+    settings = settings.changed(threads=settings.run.compute.threads or threads)
+    if settings.find(ReplaySettings):
+        settings = settings.changed(
+            device_replay=_keeps_replay_on_device(settings, observation_space, env_device)
+        )
+    backend = backends.chosen(settings, observation_space)
+    return settings.changed(compile=backend is not None, compile_backend=backend)
+
+
+def _is_faster_on_the_cpu(settings: Settings, task: Task) -> bool:
+    """Small networks beside an env on the host spend less time computing than reaching a GPU."""
+    is_on_host = task.env.device is None or task.env.device.type == "cpu"
+    compute = settings.run.compute
+    wants_gpu = compute.cuda_graph or compute.autocast
+    return is_on_host and not wants_gpu and settings.is_small(task.env.observation_space)
+
+
+def _keeps_replay_on_device(settings: Settings, observation_space: Space, env_device: Any) -> bool:
+    replay, device = settings.require(ReplaySettings), torch.device(settings.run.device)
+    is_possible = not replay.sample.prioritized and settings.require(CollectSettings).collector == "local"
+    if replay.device_replay and not is_possible:
+        raise UsageError("device_replay takes neither priorities nor workers that collect. Leave it out.")
+    if replay.device_replay is not None:
+        return replay.device_replay
+    if not is_possible or env_device is None or device.type == "cpu" or env_device.type != device.type:
+        return False
+    memory = (
+        torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else sizes.memory()
+    )
+    return 2 * spaces.bytes_in(observation_space) * (replay.buffer.buffer_size or 0) <= memory / 3
+
+
+def _outer_keys(space: Space) -> set[tuple[Any, ...]]:
+    return {path[:1] for path in spaces.outline(space)}
+
+
+def _warn_of_few_envs(task: Task, insist: bool) -> None:
+    env = task.env
+    if env.device.type == "cuda" and env.num_envs < _FEW_ENVS_FOR_A_GPU and not insist:
+        log.warning("The simulator has only %d envs, which leave a GPU idle. Give --num-envs.", env.num_envs)

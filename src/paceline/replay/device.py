@@ -1,0 +1,108 @@
+"""Replay for a simulator on a device: a `[time, env]` ring that is written and drawn from without a wait."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from paceline import devices, spaces, tree
+from paceline.errors import UsageError
+from paceline.replay.samplers import UniformSampler
+
+Batch = dict[str, Any]
+
+_FILE = "ring.safetensors"
+
+
+class DeviceReplay:
+    """It draws transitions uniformly, as a `ReplayBuffer` does. Unlike that, it keeps `next_obs` too."""
+
+    def __init__(
+        self,
+        capacity: int,
+        num_envs: int,
+        both_spaces: tuple[Space, Space],
+        device: str,
+        n_step: int,
+        gamma: float,
+        batch_size: int,
+    ) -> None:
+        self.sampler, self.batch_size = UniformSampler(), batch_size
+        self._num_envs, self._n_step, self._gamma = num_envs, n_step, gamma
+        self._length, self._written = max(capacity // num_envs, 1), 0  # in steps of time
+        self._device = torch.device(device)
+        obs, action = (spaces.zeros(space) for space in both_spaces)
+        row = {"obs": obs, "next_obs": obs, "action": action, "reward": np.zeros((), np.float32)}
+        row |= dict.fromkeys(("terminated", "truncated", "first"), np.zeros((), bool))
+        self._columns = tree.map_leaves(self._column_for, row)
+
+    def __len__(self) -> int:
+        return min(self._written, self._length) * self._num_envs
+
+    def add_rollout(self, rollout: Mapping[str, Any]) -> None:
+        if not (devices.is_all_true(rollout["valid"]) or rollout["valid"].all()):
+            raise UsageError(
+                "Replay on the device cannot hold steps that are not valid. Use --no-device-replay."
+            )
+        rows = devices.upload({key: rollout[key] for key in self._columns}, self._device)
+        steps, done = len(rollout["valid"]), 0
+        while done < steps:
+            place = self._written % self._length
+            count = min(steps - done, self._length - place)
+            for path, column in tree.items(self._columns):
+                by_time = column.unflatten(0, (self._length, self._num_envs))
+                by_time[place : place + count] = tree.get(rows, path)[done : done + count]
+            done, self._written = done + count, self._written + count
+
+    def sample(self, batch_size: int | None = None) -> Batch:
+        if not len(self):
+            raise UsageError("The buffer is empty. Add rows with add_rollout before sampling.")
+        columns, capacity = self._columns, self._length * self._num_envs
+        written = self._written * self._num_envs
+        # Counted from the oldest row, so that a step's successor is `num_envs` further on.
+        age = torch.randint(len(self), (batch_size or self.batch_size,), device=self._device)
+        first = last = (age + (written - len(self))) % capacity
+        reward = columns["reward"][first]
+        discount = torch.full_like(reward, self._gamma)
+
+        goes_on = torch.ones_like(reward, dtype=torch.bool)
+        for step in range(1, self._n_step):
+            following = (last + self._num_envs) % capacity
+            has_ended = columns["terminated"][last] | columns["truncated"][last] | columns["first"][following]
+            goes_on = goes_on & ~has_ended & (age < len(self) - step * self._num_envs)
+            reward = torch.where(goes_on, reward + discount * columns["reward"][following], reward)
+            discount = torch.where(goes_on, discount * self._gamma, discount)
+            last = torch.where(goes_on, following, last)
+
+        batch = {
+            key: tree.map_leaves(lambda column: column[first], columns[key]) for key in ("obs", "action")
+        }
+        batch["next_obs"] = tree.map_leaves(lambda column: column[last], columns["next_obs"])
+        return batch | {"reward": reward, "discount": discount * ~columns["terminated"][last]}
+
+    def sample_over_last(self, size: int, others: tuple[str, ...]) -> Batch:
+        return self.sample(size)
+
+    def rewriter(self, rollout: Mapping[str, Any]) -> None:
+        return None
+
+    def save(self, folder: Path, previous: Path | None) -> None:
+        """All of it, each time."""
+        folder.mkdir()
+        tensors = {tree.name(path): column[: len(self)].cpu() for path, column in tree.items(self._columns)}
+        safetensors.torch.save_file(tensors | {"written": torch.tensor(self._written)}, folder / _FILE)
+
+    def load(self, folder: Path) -> None:
+        tensors = safetensors.torch.load_file(folder / _FILE)
+        self._written = int(tensors["written"])
+        for path, column in tree.items(self._columns):
+            column[: len(self)] = tensors[tree.name(path)]
+
+    def _column_for(self, row: np.ndarray) -> Tensor:
+        shape = (self._length * self._num_envs, *row.shape)
+        return torch.zeros(shape, dtype=torch.from_numpy(row).dtype, device=self._device)

@@ -1,0 +1,43 @@
+"""What a run looks at between rounds: its episodes, and whether it has diverged.
+
+Beside a simulator on a device, looking waits for that, so it is put off until there is something to write.
+"""
+
+import math
+
+from torch import Tensor
+
+from paceline.collect import Collector, Episodes
+from paceline.training.protocols import Loop, Round
+
+
+class Watch:
+    def __init__(self, loop: Loop) -> None:
+        self._collector = collector = loop.collector if isinstance(loop.collector, Collector) else None
+        self._ledger = collector and collector.ledger
+        # With envs on the host, weights that have diverged would reach them at once.
+        self._may_wait = loop.collector is not None and not self._ledger
+        self._losses: Tensor | float = 0.0
+
+    @property
+    def is_put_off(self) -> bool:
+        return isinstance(self._losses, Tensor)
+
+    def note(self, done: Round) -> None:
+        loss = done.metrics.get("loss", 0.0)
+        if isinstance(loss, Tensor) and not (loss.is_cpu or self._may_wait):
+            self._losses = loss.where(~loss.isfinite(), self._losses)
+        elif not math.isfinite(number := float(loss)):
+            self._losses = number
+
+    def loss_if_not_finite(self) -> float | None:
+        """Of any round so far."""
+        self._losses = float(self._losses)
+        return None if math.isfinite(self._losses) else self._losses
+
+    def take_episodes(self) -> Episodes | None:
+        """Those that the rounds have left on the device. It raises if the simulator's data was bad."""
+        return self._ledger.take() if self._ledger else None
+
+    def take_logged(self) -> dict[str, float]:
+        return self._collector.env.innermost_env.take_logged() if self._collector else {}

@@ -1,0 +1,39 @@
+"""These run on a GPU if there is one. Otherwise `test_without_a_gpu.py` runs them on the pretend device."""
+
+import os
+
+import pytest
+import torch
+
+import pretend_graphs
+
+IS_PRETEND = "PRETEND_DEVICE" in os.environ
+collect_ignore_glob = [] if IS_PRETEND or torch.cuda.is_available() else ["test_*.py"]
+
+
+@pytest.fixture
+def device():
+    if not IS_PRETEND:
+        yield "cuda:0"
+        return
+    from device.pretend import Pretend
+
+    with Pretend():
+        yield "pretend:0"
+
+
+@pytest.fixture
+def counts(device):
+    """Of waits and of uploads, by line."""
+    if not IS_PRETEND:
+        pytest.skip("only the pretend device counts")
+    from device.pretend import Pretend
+
+    return Pretend.waits, Pretend.uploads
+
+
+@pytest.fixture
+def graphs(counts, monkeypatch):
+    monkeypatch.setattr("paceline.cuda_graphs.is_cuda", lambda device: device.type == "pretend")
+    monkeypatch.setattr("paceline.update.torch_backend.missing_compiler", lambda: "Triton")
+    return pretend_graphs.install(monkeypatch)
