@@ -39,6 +39,7 @@ soak: .venv/ready-to-test
 
 # The real robot simulators, on the CPU. They pin different MuJoCos, so each has a venv of its own.
 SIMULATORS ?= mjlab playground maniskill
+simulators: export VK_ICD_FILENAMES ?= $(CURDIR)/.venv-simulators/vulkan/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
 simulators: $(SIMULATORS:%=.venv-simulators/%/ready)
 	for name in $(SIMULATORS); do .venv-simulators/$$name/bin/python tests/real_simulators.py $$name || exit 1; done
 
@@ -47,10 +48,12 @@ gpu: .venv/ready-to-test gl
 	$(BIN)/pytest -q -n 8 -m gpu $(ARGS)
 	$(BIN)/python -m benchmarks run robots --only CUDA
 
-# ManiSkill needs Vulkan even when it draws nothing. Mesa's runs on a CPU.
-.venv-simulators/maniskill/ready: GL_PACKAGES += libvulkan1 mesa-vulkan-drivers
+# ManiSkill needs Vulkan even when it draws nothing. Mesa's runs on a CPU, but Debian 12's build is too old.
+.venv-simulators/maniskill/ready: $(if $(VK_ICD_FILENAMES),,| .venv-simulators/vulkan)
+.venv-simulators/vulkan:
+	micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge mesa-lavapipe
+
 .venv-simulators/%/ready: .venv/ready
-	$(MAKE) gl GL_PACKAGES='$(GL_PACKAGES)'
 	$(BIN)/uv venv -q --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install -q --python $(@D)/bin/python $$(grep '^torch==' constraints.txt) -e '.[$*]'
 	touch $@

@@ -15,19 +15,18 @@ def train(env, algorithm="ppo", **settings):
     lines = [json.loads(line) for line in (result.path / "metrics.jsonl").read_text().splitlines()]
     returns = [line["episode_return"] for line in lines if "episode_return" in line]
     assert lines[-1]["updates"] and returns
-    print(
-        f"{getattr(env, '__name__', env)}, {algorithm}: {returns[0]:.4g} at first, {result.mean_return:.4g} at last"
-    )
+    name = getattr(env, "__name__", env)
+    print(f"{name}, {algorithm}: {returns[0]:.4g} at first, {result.mean_return:.4g} at last", flush=True)
     return result, returns, {name for line in lines for name in line}
 
 
 def mjlab():
     task = "mjlab/Mjlab-Cartpole-Balance"
     five_seconds = {"env_kwargs": {"episode_length_s": 5.0}, "stagger_episodes": False}
-    result, returns, logged = train(task, steps=60_000, eval_episodes=8, **five_seconds)
+    result, returns, logged = train(task, steps=150_000, eval_episodes=8, **five_seconds)
     assert list(result.policy.observation_space) == ["actor"]
     assert any(name.startswith("Episode_Reward/") for name in logged)
-    assert result.mean_return > max(4.5, returns[0]), "of at most 5"
+    assert result.mean_return > 4.5 > 2 * returns[0], "of at most 5"
 
     def for_rsl_rl(num_envs):
         from mjlab.envs import ManagerBasedRlEnv
@@ -44,8 +43,8 @@ def mjlab():
 
 
 def playground():
-    result, returns, _ = train("playground/CartpoleBalance", steps=200_000, env_kwargs={"impl": "jax"})
-    assert result.mean_return > returns[0]
+    result, returns, _ = train("playground/CartpoleBalance", steps=400_000, env_kwargs={"impl": "jax"})
+    assert result.mean_return > 2 * returns[0]
     assert len(paceline.evaluate_run(result.path, 2)) == 2
 
 
@@ -53,7 +52,7 @@ def maniskill():
     def with_its_vector_wrapper():
         from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
 
-        return ManiSkillVectorEnv("PushCube-v1", 1, obs_mode="state")
+        return ManiSkillVectorEnv("PushCube-v1", 1, obs_mode="state", render_backend="none")
 
     for env in ("maniskill/PushCube-v1", with_its_vector_wrapper):
         result, _, logged = train(env, steps=600, num_envs=1, eval_episodes=2)

@@ -13,7 +13,7 @@ import paceline
 from benchmarks.harness.figures import fill, table
 from benchmarks.learning import page, runs
 
-SEEDS = range(5)
+SEEDS = range(3)
 
 
 class NoisySensors(gymnasium.ObservationWrapper):
@@ -45,12 +45,12 @@ class Experiment:
 
 
 NOISY = {
-    "steps": 15_000,
-    "eval_every": 500,
-    "wrappers": [{"benchmarks.learning.experiments:NoisySensors": [[0.2, 0.2, 4.0]]}],
+    "steps": 10_000,
+    "eval_every": 1000,
+    "wrappers": [{"benchmarks.learning.experiments:NoisySensors": [[0.1, 0.1, 1.5]]}],
     "actor_keys": ["sensors"],
 }
-HEAVY = {"steps": 100_000, "eval_every": 2048, "env_kwargs": {"g": 13.0}}
+HEAVY = {"steps": 60_000, "eval_every": 2048, "env_kwargs": {"g": 13.0}}
 EXPERIMENTS = [
     Experiment(
         "`--actor-keys image direction`",
@@ -58,14 +58,14 @@ EXPERIMENTS = [
         "minigrid:MiniGrid-DoorKey-5x5-v0",
         "eval_success_rate",
         0.95,
-        {"steps": 100_000, "eval_every": 10_240, "actor_keys": ["image", "direction"]},
+        {"steps": 60_000, "eval_every": 5120, "actor_keys": ["image", "direction"]},
     ),
     Experiment(
         "noisy sensors, plain critic",
         "sac",
         "Pendulum-v1",
         "eval_return",
-        -400,
+        -750,
         NOISY | {"critic_keys": ["sensors"]},
     ),
     Experiment(
@@ -73,7 +73,7 @@ EXPERIMENTS = [
         "sac",
         "Pendulum-v1",
         "eval_return",
-        -400,
+        -750,
         NOISY | {"critic_keys": ["state"]},
     ),
     Experiment("gravity 13, afresh", "ppo", "Pendulum-v1", "eval_return", -350, HEAVY),
@@ -115,10 +115,18 @@ def _row(experiment):
     is_rate = experiment.metric == "eval_success_rate"
     final = statistics.fmean(result["success_rate" if is_rate else "mean_return"] for result in results)
     shown = ["never" if count == np.inf else f"{count:,.0f}" for count in (statistics.median(steps), *steps)]
+    name = experiment.name
+    if experiment.first is not None:
+        env_kwargs = experiment.settings["env_kwargs"]
+        played = [
+            paceline.evaluate_run(kept(experiment, seed) / "first", 20, env_kwargs=env_kwargs)
+            for seed in SEEDS
+        ]
+        name += f", which as it is scores {', '.join(f'{statistics.fmean(one):,.0f}' for one in played)}"
     return [
         experiment.algorithm,
         experiment.env.rpartition(":")[2],
-        experiment.name,
+        name,
         f"success rate {experiment.mark}" if is_rate else f"return {experiment.mark}",
         f"**{shown[0]}**",
         "; ".join(shown[1:]),

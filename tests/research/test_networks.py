@@ -56,6 +56,7 @@ def test_other_constants_than_the_defaults_are_left_to_torch():
         {"optimizer": "adamw", "weight_decay": 5.0},
         {"weight_decay": 5.0},
         {"optimizer": "rmsprop"},
+        {"critic_init": "uniform"},
         {"value_clip": 1e-3},
         {"normalize_advantage": False},
         {"lr_schedule": "adaptive"},

@@ -112,7 +112,7 @@ class ActorCritic:
         self.actor: nn.Module = policy.actor
         self.trunk: nn.Module = policy.encoder
         self._encoders = [policy.encoder]
-        self.critic = self._new_critic(net, own.share, job)
+        self.critic = self._new_critic(net, own, job)
 
     def calibrate(self, obs: Any) -> None:
         """Add a batch of observations to the normalisers' statistics."""
@@ -154,20 +154,25 @@ class ActorCritic:
         data |= {key: rollout[key] for key in ("state", "first", "valid") if self.memory is not None}
         return data | {"advantage": advantage, "target": target}
 
-    def _new_critic(self, net: NetSettings, share: str, job: Job) -> nn.Module:
+    def _new_critic(self, net: NetSettings, own: ActorCriticSettings, job: Job) -> nn.Module:
         """If it has an encoder of its own, this rearranges the trunk and the actor too."""
         policy, memory_size = self.policy, getattr(self.memory, "memory_size", 0)
-        if share == "all":
-            if job.has_privileged_critic or net.critic_hidden not in (None, net.hidden):
+        critic_hidden = net.hidden if net.critic_hidden is None else net.critic_hidden
+
+        def values_of(features: int, hidden: tuple[int, ...] = critic_hidden) -> MLP:
+            network = MLP(features, 1, hidden, net.activation, layer_norm=net.layer_norm)
+            for layer in network if own.critic_init == "uniform" else ():
+                if isinstance(layer, nn.Linear):
+                    layer.reset_parameters()
+            return network
+
+        if own.share == "all":
+            if job.has_privileged_critic or critic_hidden != net.hidden:
                 raise UsageError(
                     "With share all, the critic has the actor's layers and keys. Use share encoder."
                 )
             *shared, last = policy.actor[0].children()
-            return nn.Sequential(*shared, *MLP(last.weight.shape[1], 1, ()))  # type: ignore[index, arg-type]
-
-        def values_of(features: int) -> MLP:
-            hidden = net.hidden if net.critic_hidden is None else net.critic_hidden
-            return MLP(features, 1, hidden, net.activation, layer_norm=net.layer_norm)
+            return nn.Sequential(*shared, *values_of(last.weight.shape[1], ()))  # type: ignore[index, arg-type]
 
         if job.has_privileged_critic:
             self._encoders.append(encoder := job.critic_encoder(net))
@@ -176,7 +181,7 @@ class ActorCritic:
             return nn.Sequential(_Pick(1), values_of(encoder.size + memory_size))
 
         critic = values_of(policy.encoder.size + memory_size)
-        if share == "encoder":
+        if own.share == "encoder":
             return critic
         encoder = job.critic_encoder(net)
         encoder.share_statistics_of(policy.encoder)

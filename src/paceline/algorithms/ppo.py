@@ -127,6 +127,7 @@ class PPOSettings(Settings):
             "lr_schedule": "adaptive",
             "value_clip": 0.2,
             "value_coef": 1.0,
+            "critic_init": "uniform",  # with larger weights, its noise drowns rewards that are not scaled
             "entropy_coef": 0.01,
             "max_grad_norm": 1.0,
             "normalize_reward": False,

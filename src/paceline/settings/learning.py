@@ -60,6 +60,9 @@ class ActorCriticSettings(Group):
     entropy_coef: float = setting(0.0, "the weight of the entropy bonus", least=0)
     value_coef: float = setting(0.5, "the weight of the value loss", least=0)
     log_std: float = setting(0.0, "continuous actions' initial log deviation; their bounds are -1 and 1")
+    critic_init: Literal["orthogonal", "uniform"] = setting(
+        "orthogonal", "the critic's first weights: orthogonal, or uniform as in torch, which are smaller"
+    )
     share: Literal["encoder", "all", "nothing"] = setting(
         "encoder", "what actor and critic share: the encoder, all but their last layers, or nothing"
     )

@@ -38,6 +38,8 @@ def make_maniskill(task: str, num_envs: int, device: str | None = None, **option
         "obs_mode": "state",
         "sim_backend": "physx_cpu" if is_on_cpu else "physx_cuda",
     }
+    if is_on_cpu and options.get("obs_mode", "state").startswith("state") and not options.get("render_mode"):
+        defaults["render_backend"] = "none"  # which would look for a GPU
     return gymnasium.make(task, num_envs=num_envs, **defaults | options)
 
 

@@ -23,7 +23,7 @@ class Playground:
         self._jax = jax = importlib.import_module("jax")
         self.inner, self.num_envs = inner, num_envs
         if not hasattr(inner, "episode_length"):
-            wrap = importlib.import_module("mujoco_playground.wrapper").wrap_for_brax_training
+            wrap = importlib.import_module("mujoco_playground").wrapper.wrap_for_brax_training
             config = inner._config  # noqa: SLF001
             inner = wrap(_KeepingFinalObs(inner), config.episode_length, config.action_repeat)
         self._reset, self._step = jax.jit(inner.reset), jax.jit(inner.step)
