@@ -57,7 +57,7 @@ class Plain(Core):
     def __init__(self, num_envs=2, device="cpu", discrete=False, safe=False, fault=None):
         super().__init__(num_envs, device)
         self.single_action_space = Discrete(3) if discrete else Box(-1, 1, (1,))
-        self.cuda_graph_safe, self.fault = safe, fault
+        self.cuda_graph_safe, self.fault, self.bonus = safe, fault, 0
 
     def reset(self, *, seed=None):
         self.restart_all()
@@ -78,7 +78,7 @@ class Plain(Core):
             "success": self.terminated,
             "log": {"Reward/twice": 2 * reward.mean(), "one": 1},
         }
-        return self.observe(), reward, self.terminated, self.truncated, info
+        return self.observe(), reward + self.bonus, self.terminated, self.truncated, info
 
 
 class IsaacLab(Core, gymnasium.Env):
@@ -161,7 +161,9 @@ class Mjlab(Core):
 class ManiSkill(Core, gymnasium.Env):
     """As `gymnasium.make` gives it: it never resets by itself, and success terminates."""
 
-    obs_mode, single_observation_space, single_action_space = "state", UNBOUNDED, Box(-1, 1, (1,))
+    obs_mode, control_mode = "state", "pd_joint_delta_pos"
+    single_observation_space, single_action_space = UNBOUNDED, Box(-1, 1, (1,))
+    elapsed_steps = property(lambda self: self.episode_length_buf)
 
     def reset(self, seed=None, options=None):
         self.restart(self.mask_of(options["env_idx"])) if options else self.restart_all()

@@ -132,6 +132,16 @@ def test_a_phase_is_one_graph_and_so_is_a_safe_rollout(algorithm, device, graphs
     )
 
 
+def test_an_attribute_that_is_set_reaches_a_captured_rollout(device, graphs):
+    def pay_more(run):
+        if run.metrics["step"] == 64:
+            run.set_attr("bonus", 100)
+
+    given = {"cuda_graph": True, "steps": 128, "log_every": 32, "callback": pay_more}
+    returns = logged(train("ppo", device, {"safe": True}, **given).path, "episode_return")
+    assert max(returns[:2]) <= 5 and returns[-1] > 290
+
+
 @pytest.mark.parametrize(("fault", "said"), [("replaces", "replaces its tensor episode"), ("waits", "")])
 def test_a_rollout_that_is_not_safe_after_all_is_one_warning(fault, said, device, request, caplog):
     request.getfixturevalue("graphs") if is_pretend(device) else None

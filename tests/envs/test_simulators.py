@@ -1,11 +1,12 @@
 import functools
 import sys
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 import yaml
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 import paceline
 import robots
@@ -68,6 +69,51 @@ def test_each_trains_with_the_locomotion_preset_on_one_simulator(name, caplog):
     else:
         assert first["success_rate"] == pytest.approx(16 / 24) and result.success_rate == 0.5
     assert paceline.resume(result.path, 480, env=source, quiet=True).steps == 480
+
+
+class WithManiSkillsClock(robots.Plain, gymnasium.Env):
+    elapsed_steps = property(lambda self: self.episode_length_buf)
+
+    def step(self, action):
+        return *super().step(action)[:4], {}
+
+
+class WithAnActionSize(robots.Plain):
+    action_size = 1
+
+
+class WithAnActorKey:
+    single_observation_space = Dict(actor=robots.UNBOUNDED, goal=robots.UNBOUNDED)
+    single_action_space, num_envs, device = Discrete(3), 2, "cpu"
+
+    def __init__(self):
+        self.plain = robots.Plain(discrete=True)
+
+    def reset(self, *, seed=None):
+        return dict.fromkeys(["actor", "goal"], self.plain.reset()[0]), {}
+
+    def step(self, action):
+        assert action.shape == (2,)
+        obs, *results, _ = self.plain.step(action)
+        return dict.fromkeys(["actor", "goal"], obs), *results, {}
+
+
+@pytest.mark.parametrize("source", [WithManiSkillsClock, WithAnActionSize, WithAnActorKey])
+def test_a_users_simulator_is_not_taken_for_one_that_it_resembles(source):
+    with paceline.make_env(source, 2) as env:
+        rollout = paceline.Collector(env, None, 7).collect()
+        assert env.innermost_env.as_robot is None
+    assert rollout["truncated"].nonzero().tolist() == [[4, 0]]
+    assert rollout["terminated"].nonzero().tolist() == [[2, 1], [5, 1]]
+
+
+def test_only_a_robot_simulator_is_not_built_again_to_evaluate(caplog):
+    given = SHORT | {"eval_every": 192, "best_by": "eval_return", "rollout_steps": 48, "batch_size": 48}
+    run = paceline.train("ppo", robots.Plain, info_keys=["nope"], **given).path
+    assert len(logged(run, "eval_return")) == 2
+    assert "'nope', which no episode ended with" in caplog.text
+    with pytest.raises(paceline.UsageError, match=r"needs a second env.*--eval-env"):
+        paceline.train("ppo", robots.IsaacLab, **given)
 
 
 def test_evaluation_starts_fresh_episodes_where_there_is_no_reset():

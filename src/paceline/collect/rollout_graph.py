@@ -26,7 +26,10 @@ class RolloutGraph:
 
     def __call__(self, fill: Callable[[], Rollout], policy: Any, memory: Memory | None) -> Rollout | None:
         """What `fill()` would give. None if the attempt has failed part-way, so the envs need a reset."""
-        if (made_for := (memory, [x.data_ptr() for x in weights_of(policy).values()])) != self._made_for:
+        # A graph holds the simulator's Python values as they were, so setting one calls for another graph.
+        changes = self._env.innermost_env.calls_and_sets
+        made_for = (memory, changes, [x.data_ptr() for x in weights_of(policy).values()])
+        if made_for != self._made_for:
             self._made_for, self._replay, self._rehearsals = made_for, None, 0
         try:
             if self._rehearsals < _REHEARSALS:

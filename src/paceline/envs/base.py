@@ -108,6 +108,7 @@ class BatchedEnv:
         self._outliers = Outliers()
         # The number of resets and steps so far. A collector can tell from it who else has been here.
         self.resets_and_steps = 0
+        self.calls_and_sets = 0
         self.seed(None)
         if isinstance(info_keys, str):
             raise UsageError(f"info_keys must be a list of names, such as [{info_keys!r}].")
@@ -202,6 +203,7 @@ class BatchedEnv:
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, through its wrappers, and return the results."""
+        self.calls_and_sets += 1
         return [method(*args, **kwargs) for method in self.get_attr(name)]
 
     def get_attr(self, name: str) -> list[Any]:
@@ -210,6 +212,7 @@ class BatchedEnv:
 
     def set_attr(self, name: str, value: Any) -> None:
         """Set an attribute in every env, on the wrapper or env that has it. An unknown name raises."""
+        self.calls_and_sets += 1
         for owner in self._owners(name):
             setattr(owner, name, value)
 

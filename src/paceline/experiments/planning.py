@@ -22,6 +22,8 @@ from paceline.training.task import Task
 log = logging.getLogger("paceline")
 
 _FEW_ENVS_FOR_A_GPU = 64
+_SMALL_MEMORY = 256
+_SMALL_OBSERVATION_BYTES = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +109,17 @@ def _is_faster_on_the_cpu(settings: Settings, task: Task) -> bool:
     is_on_host = task.env.device is None or task.env.device.type == "cpu"
     compute = settings.run.compute
     wants_gpu = compute.cuda_graph or compute.autocast
-    return is_on_host and not wants_gpu and settings.is_small(task.env.observation_space)
+    return is_on_host and not wants_gpu and _is_small_throughout(settings, task.env.observation_space)
+
+
+def _is_small_throughout(settings: Settings, observation_space: Space) -> bool:
+    """A user's encoder may be of any size."""
+    values = settings.flat()
+    has_large_memory = values.get("recurrent") and values.get("memory_size", 0) > _SMALL_MEMORY
+    has_wide_input = spaces.bytes_in(observation_space) > _SMALL_OBSERVATION_BYTES
+    return settings.is_small(observation_space) and not (
+        values.get("encoder") or has_large_memory or has_wide_input
+    )
 
 
 def _keeps_replay_on_device(settings: Settings, observation_space: Space, env_device: Any) -> bool:
@@ -119,10 +131,8 @@ def _keeps_replay_on_device(settings: Settings, observation_space: Space, env_de
         return replay.device_replay
     if not is_possible or env_device is None or device.type == "cpu" or env_device.type != device.type:
         return False
-    memory = (
-        torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else sizes.memory()
-    )
-    return 2 * spaces.bytes_in(observation_space) * (replay.buffer.buffer_size or 0) <= memory / 3
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else sizes.memory()
+    return 2 * spaces.bytes_in(observation_space) * (replay.buffer.buffer_size or 0) <= free / 2
 
 
 def _outer_keys(space: Space) -> set[tuple[Any, ...]]:

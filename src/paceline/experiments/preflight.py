@@ -37,7 +37,13 @@ def require_reported(task: Task) -> None:
     """Play at random in a spare env, until it has reported all that the run is to log and rank by."""
     report = task.settings.run.report
     missing = {f"info/{key}": f"info_keys names {key!r}" for key in report.info_keys}
-    if report.best_by and Ranking.by(report.best_by).metric == outcomes.SUCCESS:
+    ranked = Ranking.by(report.best_by).metric if report.best_by else ""
+    if ranked.startswith("eval_") and report.eval_every and task.has_one_simulator and not report.eval_env:
+        raise UsageError(
+            f"best_by {ranked} needs a second env, but training has the only one: "
+            f"{task.mend_for_one_simulator}."
+        )
+    if ranked == outcomes.SUCCESS:
         missing[outcomes.SUCCESS] = "best_by needs is_success or success"
     if not missing or (env := task.spare_env()) is None:
         return
@@ -76,8 +82,8 @@ def _play_until_reported(env: BatchedEnv, missing: dict[str, str]) -> tuple[set[
 def _require_fit_to_evaluate(task: Task) -> None:
     if (other := task.evaluation_env) is None:
         raise UsageError(
-            "eval_env_kwargs need a second env, but training has the only one. Give a function that builds "
-            "a new env each time."
+            "eval_env_kwargs need a second env, but training has the only one: "
+            f"{task.mend_for_one_simulator}."
         )
     env = task.env
     actor_space, _ = observation_keys.spaces_read_by(env.observation_space, *task.settings.observation_keys)

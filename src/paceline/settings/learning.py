@@ -118,7 +118,8 @@ class ReplaySettings(Group):
 
     updates_per_step: float = setting(1.0, "updates for each env step", above=0)
     device_replay: bool | None = setting(
-        None, "keep replay on the device; auto does beside a simulator there, if it takes under a third of it"
+        None,
+        "keep replay on the device; auto does beside a simulator there, in half its free memory",
     )
     sample: SampleSettings = group()
     buffer: BufferSettings = group()

@@ -38,7 +38,8 @@ def evaluations_for(task: Task, job: Job, policy: nn.Module) -> "Evaluations | N
     if task.evaluation_env is None:
         log.warning(
             "Training needs the only simulator that there is, so it is evaluated at the end alone. "
-            "For eval_every, give a function that builds a new env each time."
+            "For eval_every, %s.",
+            task.mend_for_one_simulator,
         )
         return None
     return Evaluations(job, policy, functools.partial(_InTurn, task))

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Box
 from torch import nn
 from torch.optim import Optimizer
 
@@ -98,7 +99,9 @@ class Job:
                 (policy.observation_space, policy.action_space), (self.env_space, self.action_space)
             )
         except UsageError as error:
-            raise UsageError(f"{run} does not fit this env. {error}") from None
+            is_unbounded = isinstance(self.action_space, Box) and not self.action_space.is_bounded()
+            mend = " If it was trained with --action-bounds, give the same." * is_unbounded
+            raise UsageError(f"{run} does not fit this env. {error}{mend}") from None
         return policy
 
     def optimizer(self, net: NetSettings, *groups: Weights, eps: float = 1e-8) -> Optimizer:

@@ -67,6 +67,17 @@ class Task:
             self.settings = self.settings.changed(num_envs=self.env.num_envs)
         self.env.seed(settings.run.seed)
 
+    @property
+    def has_one_simulator(self) -> bool:
+        """Isaac Lab refuses a second, and the other robot simulators fill a GPU with the first."""
+        return sources.is_ready(self.source) or bool(self.env.innermost_env.as_robot and not self._remote)
+
+    @property
+    def mend_for_one_simulator(self) -> str:
+        if self.env.innermost_env.as_robot:
+            return "if this simulator allows a second, name it with --eval-env"
+        return "give a function that builds a new env each time"
+
     def replan(self, settings: Settings) -> None:
         """Put other transforms around the simulator that there is, which keeps its size and its wrappers."""
         self.settings = settings.changed(
@@ -109,7 +120,7 @@ class Task:
         run, plan = self.settings.run, self._evaluation_plan
         if not (self._collects or self.is_evaluated_elsewhere or run.num_envs > run.report.eval_episodes):
             return self.env
-        if self._has_one_simulator and run.report.eval_env is None:
+        if self.has_one_simulator and run.report.eval_env is None:
             return None if self._collects or self.is_evaluated_elsewhere else self.env
         count = max(1, min(run.report.eval_episodes, run.num_envs))
         count = len(plan.source) if isinstance(plan.source, list | tuple) else count
@@ -120,7 +131,11 @@ class Task:
     def spare_env(self) -> BatchedEnv | None:
         """One more like training's, in this process, if that can be had."""
         source = self.source[:1] if isinstance(self.source, list | tuple) else self.source
-        if self._has_one_simulator or not sources.takes_any_count(source, self.env):
+        if (
+            self.has_one_simulator
+            or self.env.device is not None
+            or not sources.takes_any_count(source, self.env)
+        ):
             return None
         return self._another_env(dataclasses.replace(self._plan, source=source), 1, 0)
 
@@ -145,7 +160,7 @@ class Task:
         """Training's own, if they serve as well. `is_changed`: a callback has set something in them."""
         run = self.settings.run
         is_unfit = is_changed or self._remote or self._plan.has_training_aids or self.is_evaluated_elsewhere
-        is_unfit = is_unfit or run.num_envs > run.report.eval_episodes
+        is_unfit = is_unfit or (run.num_envs > run.report.eval_episodes and self.env.device is None)
         return (self.evaluation_env if is_unfit or "evaluation_env" in vars(self) else None) or self.env
 
     def close(self) -> None:
@@ -156,10 +171,6 @@ class Task:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    @property
-    def _has_one_simulator(self) -> bool:
-        return sources.is_ready(self.source) or (self.env.device is not None and not self._remote)
 
     def _without_the_runs_transforms(self) -> BatchedEnv:
         """Any that came with the source stay. The run's own begin where outcomes are tracked."""

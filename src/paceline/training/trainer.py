@@ -74,6 +74,7 @@ class Trainer:
             )
         self._notes: list[str] = resumed.get("notes", [])
         self._scores_differ = False
+        self._names_logged: set[str] = set()
         if resumed:
             self._restore(resumed)
         for name, value in resumed.get("env_attributes", {}).items():
@@ -99,8 +100,7 @@ class Trainer:
                 if self.step < self._run.steps:
                     result_file.remove(self._folder.path)
                     self._take_rounds()
-            if self._report.best_by and not checkpoints.best(self._folder.path):
-                log.warning("best_by names %r, which was never logged.", self._report.best_by)
+            self._warn_of_unlogged()
         except BaseException as error:
             if not (self.step or self.updates):
                 self._folder.discard()
@@ -288,12 +288,21 @@ class Trainer:
     def _finish_line(self, line: dict[str, Any], evaluated: dict[str, float]) -> None:
         """With what the callbacks have logged."""
         line |= self.live.logged
+        self._names_logged.update(line)
         with self._writing():
             if self.live.logged:
                 self._log.add_to_line(self.live.logged)
             for dashboard in self._dashboards:
                 dashboard.write(line)
         self._keep_if_best({name: x for name, x in line.items() if name not in evaluated}, self.step)
+
+    def _warn_of_unlogged(self) -> None:
+        """What a callback or a simulator will report cannot be known before the run."""
+        if self._report.best_by and not checkpoints.best(self._folder.path):
+            log.warning("best_by names %r, which was never logged.", self._report.best_by)
+        for key in self._report.info_keys:
+            if "episode_return" in self._names_logged and f"info/{key}" not in self._names_logged:
+                log.warning("info_keys names %r, which no episode ended with.", key)
 
     def _keep_if_best(self, metrics: Mapping[str, Any], step: int, policy: bytes | None = None) -> None:
         if self._ranking and (score := self._ranking.score(metrics)) is not None:

@@ -16,9 +16,6 @@ from paceline.envs.convert import Mismatch
 from paceline.errors import EnvDataError, UsageError
 from paceline.tree import Path, Tree
 
-_FINAL_OBS_KEYS = ("final_obs", "final_observation")
-_ACTORS_GROUPS = ("policy", "actor")
-
 
 class DeviceAdapter(BatchedEnv):
     """A simulator of tensors as a `BatchedEnv`. This itself neither waits for the device nor uploads to it.
@@ -45,16 +42,9 @@ class DeviceAdapter(BatchedEnv):
         self._logged = Logged()
         self.cuda_graph_safe = self._member("cuda_graph_safe") is True
 
-        has_groups = _actors_group(self.observation_space, _ACTORS_GROUPS) is not None
-        is_known = (
-            self._standard is not simulator
-            or simulator is not self.simulator
-            or names.is_maniskill(simulator)
-        )
-        if has_groups or is_known:
-            groups = _ACTORS_GROUPS + ("state",) * (not names.is_maniskill(simulator))
-            self.as_robot = Robot(_actors_group(self.observation_space, groups))
-        self._takes_columns = has_groups and isinstance(self.action_space, Discrete)  # Isaac Lab
+        self.as_robot = _as_robot(simulator, self.observation_space)
+        is_isaac = names.is_isaac_or_mjlab(simulator) and self.as_robot == Robot("policy")
+        self._takes_columns = is_isaac and isinstance(self.action_space, Discrete)
 
     def take_logged(self) -> dict[str, float]:
         return self._logged.take()
@@ -79,7 +69,7 @@ class DeviceAdapter(BatchedEnv):
         obs, *results, info = self._standard.step(action[:, None] if self._takes_columns else action)
         for name, value in zip(("reward", "terminated", "truncated"), results, strict=True):
             _copy(getattr(out, name), value, (name,))
-        final = next((info[key] for key in _FINAL_OBS_KEYS if info.get(key) is not None), None)
+        final = next((info[key] for key in shims.FINAL_OBS_KEYS if info.get(key) is not None), None)
         if final is None and not self._warned and out.truncated.any():
             self._warned = True
             log.warning("The simulator reports no info['final_obs']; the observation before stands in.")
@@ -115,8 +105,17 @@ class DeviceAdapter(BatchedEnv):
         getattr(self.simulator, "close", lambda: None)()
 
 
-def _actors_group(space: Space, candidates: tuple[str, ...]) -> str | None:
-    return next((key for key in candidates if isinstance(space, Dict) and key in space.spaces), None)
+def _as_robot(simulator: Any, observation_space: Space) -> Robot | None:
+    """A user's own simulator counts only if it has both an actor's group and a critic's."""
+    groups = list(observation_space.spaces) if isinstance(observation_space, Dict) else []
+    actors = next((name for name in ("policy", "actor") if name in groups), None)
+    if names.is_maniskill(simulator):
+        return Robot(actors)
+    if isinstance(simulator, Playground) or names.is_vec_env(simulator):
+        return Robot(actors or ("state" if "state" in groups else None))
+    if actors and ("critic" in groups or names.is_isaac_or_mjlab(simulator)):
+        return Robot(actors)
+    return None
 
 
 def _copy(targets: Tree, values: Tree, root: Path) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -47,6 +48,8 @@ def make_playground(task: str, num_envs: int, device: str | None = None, **chang
     """JAX chooses the device."""
     from paceline.envs.adapters.simulators.playground import Playground
 
+    # Otherwise JAX takes three quarters of the card at once, and torch has to fit in the rest.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     registry = import_extra("mujoco_playground", "playground").registry
     _require_known("playground", task, registry.ALL_ENVS)
     try:
@@ -69,16 +72,19 @@ def is_vec_env(env: Any) -> bool:
 
 
 def is_playground(env: Any) -> bool:
-    return hasattr(env, "action_size") and hasattr(env, "step") and not hasattr(env, "action_space")
+    has_spaces = hasattr(env, "action_space") or hasattr(env, "single_action_space")
+    return hasattr(env, "action_size") and hasattr(env, "step") and not has_spaces
 
 
 def is_maniskill(env: Any) -> bool:
     core = getattr(env, "unwrapped", env)
     is_its_class = any(base.__module__.startswith("mani_skill") for base in type(core).__mro__)
-    has_its_members = isinstance(core, gymnasium.Env) and any(
-        hasattr(core, name) for name in ("obs_mode", "control_mode", "elapsed_steps")
-    )
-    return is_its_class or has_its_members
+    return is_its_class or all(hasattr(core, name) for name in ("obs_mode", "control_mode", "elapsed_steps"))
+
+
+def is_isaac_or_mjlab(env: Any) -> bool:
+    core = getattr(env, "unwrapped", env)
+    return hasattr(core, "cfg") or hasattr(core, "episode_length_buf")
 
 
 def _require_known(family: str, task: str, known: Collection[str]) -> None:

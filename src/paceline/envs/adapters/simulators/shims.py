@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space
+from gymnasium import Env, Space
 from gymnasium.spaces import Box, Dict
 from gymnasium.vector import VectorEnv
 from torch import Tensor
@@ -14,6 +14,8 @@ from paceline import tree
 from paceline.envs.adapters.simulators import names
 from paceline.errors import UsageError
 from paceline.tree import Tree
+
+FINAL_OBS_KEYS = ("final_obs", "final_observation")
 
 
 def standard(simulator: Any) -> Any:
@@ -26,7 +28,8 @@ def standard(simulator: Any) -> Any:
         return VecEnv(simulator)
     if getattr(config, "auto_reset", True) is False:  # mjlab
         return ResetByUs(simulator, lambda ids: simulator.reset(env_ids=ids))
-    if names.is_maniskill(simulator) and not _resets_itself(simulator):
+    has_maniskills_clock = isinstance(core, Env) and hasattr(core, "elapsed_steps")
+    if (names.is_maniskill(simulator) or has_maniskills_clock) and not _resets_itself(simulator):
         return ResetByUs(simulator, lambda ids: simulator.reset(options={"env_idx": ids}))
     return simulator
 
@@ -59,14 +62,20 @@ class ResetByUs:
 
     def __init__(self, inner: Any, reset_some: Callable[[Tensor], Any]) -> None:
         self.inner, self._reset_some = inner, reset_some
+        self._is_needed: bool | None = None  # the first episode to end shows it
 
     def reset(self, *, seed: int | None) -> Any:
         return self.inner.reset(seed=seed)
 
     def step(self, action: Tree) -> tuple[Any, ...]:
+        if self._is_needed is False:
+            return self.inner.step(action)
         obs, *results, info = self.inner.step(action)
         reward, terminated, truncated = (torch.as_tensor(x).reshape(-1).clone() for x in results)
         if not len(ids := (terminated | truncated).nonzero()[:, 0]):
+            return obs, reward, terminated, truncated, info
+        self._is_needed = self._is_needed or not self._has_reset(ids, info)
+        if not self._is_needed:
             return obs, reward, terminated, truncated, info
         final_obs, info = _copied(obs), _copied(info)
         fresh, after = self._reset_some(ids)
@@ -74,6 +83,15 @@ class ResetByUs:
         obs = tree.map_leaves(lambda old, new: old.index_copy(0, ids, new[ids]), final_obs, fresh)
         logged = {"log": {**info.get("log", {}), **after["log"]}} if "log" in after else {}
         return obs, reward, terminated, truncated, info | logged | {"final_obs": final_obs}
+
+    def _has_reset(self, ids: Tensor, info: Any) -> bool:
+        """A user's own simulator may only look like one of these."""
+        if any(key in info for key in FINAL_OBS_KEYS):
+            return True
+        clock = getattr(getattr(self.inner, "unwrapped", self.inner), "elapsed_steps", None)
+        if clock is None:
+            return False
+        return not (isinstance(clock, Tensor) and clock.ndim and clock[ids].any())
 
 
 class VecEnv:
