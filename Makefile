@@ -10,8 +10,9 @@ PEERS := .venv-peers/bin
 train: .venv/ready
 	$(BIN)/paceline train ppo CartPole-v1
 
+# Unless told not to, xdist runs files of few tests last, and the longest is one of those.
 test: lint gl
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not slow" $(ARGS)
 
 lint: .venv/ready-to-test
 	$(BIN)/ruff check .

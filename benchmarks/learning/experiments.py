@@ -30,6 +30,14 @@ class NoisySensors(gymnasium.ObservationWrapper):
         return {"sensors": state + noise, "state": state}
 
 
+class OtherPhysics(gymnasium.Wrapper):
+    """Sets constants of the simulation, such as CartPole's `length`."""
+
+    def __init__(self, env, **constants):
+        super().__init__(env)
+        vars(env.unwrapped).update(constants)
+
+
 @dataclasses.dataclass
 class Experiment:
     """It is timed in steps: until the evaluations' `metric` first reaches the `mark`."""
@@ -50,7 +58,12 @@ NOISY = {
     "wrappers": [{"benchmarks.learning.experiments:NoisySensors": [[0.1, 0.1, 1.5]]}],
     "actor_keys": ["sensors"],
 }
-HEAVY = {"steps": 60_000, "eval_every": 2048, "env_kwargs": {"g": 13.0}}
+LONG_POLE = {"length": 2.5, "polemass_length": 0.25}
+CHANGED = {
+    "steps": 40_000,
+    "eval_every": 1024,
+    "wrappers": [{"benchmarks.learning.experiments:OtherPhysics": LONG_POLE}],
+}
 EXPERIMENTS = [
     Experiment(
         "`--actor-keys image direction`",
@@ -76,8 +89,10 @@ EXPERIMENTS = [
         -750,
         NOISY | {"critic_keys": ["state"]},
     ),
-    Experiment("gravity 13, afresh", "ppo", "Pendulum-v1", "eval_return", -350, HEAVY),
-    Experiment("gravity 13, from a run at 10", "ppo", "Pendulum-v1", "eval_return", -350, HEAVY, {}),
+    Experiment("a pole five times as long, afresh", "ppo", "CartPole-v1", "eval_return", 475, CHANGED),
+    Experiment(
+        "that pole, from a run on the usual one", "ppo", "CartPole-v1", "eval_return", 475, CHANGED, {}
+    ),
 ]
 
 
@@ -117,11 +132,7 @@ def _row(experiment):
     shown = ["never" if count == np.inf else f"{count:,.0f}" for count in (statistics.median(steps), *steps)]
     name = experiment.name
     if experiment.first is not None:
-        env_kwargs = experiment.settings["env_kwargs"]
-        played = [
-            paceline.evaluate_run(kept(experiment, seed) / "first", 20, env_kwargs=env_kwargs)
-            for seed in SEEDS
-        ]
+        played = [_without_tuning(experiment, seed) for seed in SEEDS]
         name += f", which as it is scores {', '.join(f'{statistics.fmean(one):,.0f}' for one in played)}"
     return [
         experiment.algorithm,
@@ -132,6 +143,12 @@ def _row(experiment):
         "; ".join(shown[1:]),
         f"{final:.2f}" if is_rate else f"{final:,.0f}",
     ]
+
+
+def _without_tuning(experiment, seed):
+    policy = paceline.load_policy(kept(experiment, seed) / "first")
+    with paceline.make_env(lambda: OtherPhysics(gymnasium.make(experiment.env), **LONG_POLE), 20) as env:
+        return paceline.evaluate(env, policy, 20, seed=seed)
 
 
 def _steps_to_mark(experiment, seed):

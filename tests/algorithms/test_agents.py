@@ -121,13 +121,12 @@ def test_20_native_steps_equal_20_eager_ones(algorithm, settings, caplog):
 )
 def test_one_captured_graph_does_what_the_eager_update_does(algorithm, settings, pretend_cuda_graphs):
     captured = state_after_updates(algorithm, cuda_graph=True, **settings)
-    assert_close(captured, state_after_updates(algorithm, **settings), atol=2e-4, rtol=1e-3)
+    assert_close(captured, state_after_updates(algorithm, cuda_graph=False, **settings), atol=2e-4, rtol=1e-3)
     assert len(pretend_cuda_graphs) == (2 if algorithm in ("td3", "redq") else 1)
 
 
-@pytest.mark.parametrize(
-    "algorithm", ["ppo", *(pytest.param(x, marks=pytest.mark.slow) for x in ("dqn", "sac"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
 def test_inductors_graph_does_too(algorithm):
     compiled = state_after_updates(algorithm, compile=True, compile_backend="inductor")
     assert_close(compiled, state_after_updates(algorithm), atol=2e-4, rtol=1e-3)
