@@ -23,10 +23,10 @@ def train(env, algorithm="ppo", **settings):
 def mjlab():
     task = "mjlab/Mjlab-Cartpole-Balance"
     five_seconds = {"env_kwargs": {"episode_length_s": 5.0}, "stagger_episodes": False}
-    result, returns, logged = train(task, steps=150_000, eval_episodes=8, **five_seconds)
+    result, returns, logged = train(task, steps=240_000, eval_episodes=8, **five_seconds)
     assert list(result.policy.observation_space) == ["actor"]
     assert any(name.startswith("Episode_Reward/") for name in logged)
-    assert result.mean_return > 4.5 > 2 * returns[0], "of at most 5"
+    assert returns[-1] > 4.5 > 2 * returns[0], "of at most 5"
 
     def for_rsl_rl(num_envs):
         from mjlab.envs import ManagerBasedRlEnv
