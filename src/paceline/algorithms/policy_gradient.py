@@ -157,9 +157,8 @@ class ActorCritic:
     def _new_critic(self, net: NetSettings, own: ActorCriticSettings, job: Job) -> nn.Module:
         """If it has an encoder of its own, this rearranges the trunk and the actor too."""
         policy, memory_size = self.policy, getattr(self.memory, "memory_size", 0)
-        critic_hidden = net.hidden if net.critic_hidden is None else net.critic_hidden
 
-        def values_of(features: int, hidden: tuple[int, ...] = critic_hidden) -> MLP:
+        def values_of(features: int, hidden: tuple[int, ...] = net.critic_widths) -> MLP:
             network = MLP(features, 1, hidden, net.activation, layer_norm=net.layer_norm)
             for layer in network if own.critic_init == "uniform" else ():
                 if isinstance(layer, nn.Linear):
@@ -167,7 +166,7 @@ class ActorCritic:
             return network
 
         if own.share == "all":
-            if job.has_privileged_critic or critic_hidden != net.hidden:
+            if job.has_privileged_critic or net.critic_widths != net.hidden:
                 raise UsageError(
                     "With share all, the critic has the actor's layers and keys. Use share encoder."
                 )

@@ -129,7 +129,6 @@ class QNetworks:
         self.trunk: nn.Module = nn.Identity() if self._own_encoder else self.policy.encoder
         """The loss's."""
         self._features = (self._own_encoder or self.policy.encoder).size
-        self._hidden = self._net.hidden if self._net.critic_hidden is None else self._net.critic_hidden
 
     def after_trunk(self, actor: nn.Module) -> nn.Module:
         """From a module that takes the policy's features, one that takes what the `trunk` gives."""
@@ -141,12 +140,13 @@ class QNetworks:
         inputs = self._features + (0 if self._discrete else len(head.bounded))
         outputs = head.size if self._discrete else 1
         return Critics(
-            inputs, outputs, self._hidden, net.activation, count, net.layer_norm, self._own_encoder
+            inputs, outputs, net.critic_widths, net.activation, count, net.layer_norm, self._own_encoder
         )
 
     def new_value(self) -> nn.Module:
         """A state's value, which starts near 0."""
-        value = MLP(self._features, 1, self._hidden, self._net.activation, 0.01, self._net.layer_norm)
+        net = self._net
+        value = MLP(self._features, 1, net.critic_widths, net.activation, 0.01, net.layer_norm)
         return nn.Sequential(self._own_encoder, value) if self._own_encoder else value
 
     def calibrate(self, obs: Any) -> None:

@@ -108,6 +108,7 @@ class BatchedEnv:
         self._outliers = Outliers()
         # The number of resets and steps so far. A collector can tell from it who else has been here.
         self.resets_and_steps = 0
+        # Of `call` and `set_attr`, after which a captured rollout may be out of date.
         self.calls_and_sets = 0
         self.seed(None)
         if isinstance(info_keys, str):

@@ -113,8 +113,8 @@ def given_again(given: Sequence[Call], stored: Sequence[Call]) -> tuple[Call, ..
         twin = next((one for one in left if _bare_name(one) == _bare_name(call)), None)
         if twin:
             left.remove(twin)
-        keeps_own = not twin or call.args or call.kwargs
-        result.append(call if keeps_own or not twin else Call(call.code, twin.args, twin.kwargs))
+        is_only_named = not (call.args or call.kwargs)
+        result.append(Call(call.code, twin.args, twin.kwargs) if twin and is_only_named else call)
     return tuple(result)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from paceline import tree
-from paceline.envs.arrays import Array, put
+from paceline.envs.arrays import Array
 from paceline.envs.convert import Mismatch
 
 SUCCESS = "success_rate"
@@ -48,16 +48,16 @@ class OutcomeWriter:
                 values = [self._number(metric, value) for value in (values if is_batch else [values])]
             array[rows] = values if present is None else np.where(present, values, np.nan)
 
-    def write_tensors(self, arrays: dict[str, Array], info: Any, mask: Array | None = None) -> None:
-        """From an `info` of tensors, into the rows of `mask`, without waiting for their device."""
+    def write_tensors(self, arrays: dict[str, Array], info: Any) -> None:
+        """From an `info` of tensors, without waiting for their device."""
         if not self._may_matter(info):
             return
         for metric, array in arrays.items():
             values = self._entry(metric, info)[0]
             if hasattr(values, "detach") and values.numel() in (1, len(array)):
-                put(array, values.detach().reshape(-1).to(array), mask)
+                array[...] = values.detach().reshape(-1).to(array)
             else:
-                put(array, array.new_full((), self._number(metric, values)), mask)
+                array[...] = array.new_full((), self._number(metric, values))
 
     def _may_matter(self, info: Any) -> bool:
         self.latest = info

@@ -88,14 +88,13 @@ def load_critic(
         raise UsageError(f"{run} was trained with an algorithm of your own. Pass it again, as algorithm=.")
     found = Found.of(config.algorithm if algorithm is None else algorithm)
     folder = policy_file.chosen(path, str(checkpoint))
-    if not (
-        (folder / checkpoints.STATE).exists() and checkpoints.newest_intact([folder], [checkpoints.STATE])
-    ):
+    if not checkpoints.has_intact_state(folder):
         whole = [str(int(one.name)) for one in checkpoints.saved(path) if checkpoints.was_whole(one)]
         raise UsageError(
             f"{folder} has only the policy. These have the critic too: {', '.join(whole) or 'none'}."
         )
     stored = policy_file.StoredPolicy.read(folder / checkpoints.POLICY)
+    weights = stored.weights()
     parts = state_file.read(folder / checkpoints.STATE)["agent"]["parts"]
 
     settings = _settings_to_rebuild(stored_settings(found.algorithm.settings, config), encoder, path)
@@ -103,7 +102,7 @@ def load_critic(
     with isolated(0), found.blamed():
         learner = found.algorithm.build_learner(settings, job)
     try:
-        learner.policy.load_state_dict(stored.weights)
+        learner.policy.load_state_dict(weights)
         for name, update in learner.parts.items():
             if update in job.updates:
                 loss = update.loss

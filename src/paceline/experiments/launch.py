@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from paceline.algorithms.catalogue import ALGORITHMS
-from paceline.collect import Episodes
+from paceline.collect.episodes import NO_EPISODES
 from paceline.envs import references
 from paceline.envs.calls import given_again
 from paceline.errors import UsageError
@@ -29,7 +29,6 @@ from paceline.training.callback import Callback
 from paceline.training.changes import allowed_changes
 from paceline.training.evaluations import evaluations_for
 from paceline.training.job import Job
-from paceline.training.ranking import Ranking
 from paceline.training.reporting.dashboards import require_dashboards
 from paceline.training.reporting.progress import EvaluationProgress
 from paceline.training.runtime import explaining_memory, pick_device, precision
@@ -102,7 +101,7 @@ def train(
         if folder:
             require_free(folder)
         plan = Plan(kind, inherited_settings(kind, given), env)
-        return _run(found, plan.settings(), planned_task(plan), claim, quiet, callback, is_new=True)
+        return _run(found, plan.first, planned_task(plan), claim, quiet, callback, is_new=True)
 
 
 def resume(
@@ -151,12 +150,12 @@ def settings_to_show(found: Found, env: str | None, config: str | None, given: d
         given = _over_file(file, found.name, given)
         env = env or (None if file.env == references.UNNAMED else file.source(None))
     plan = Plan(kind, inherited_settings(kind, given), env)
-    if env is None or plan.settings().run.preset != "classic":
-        return plan.settings()
+    if env is None or plan.first.run.preset != "classic":
+        return plan.first
     with planned_task(
         dataclasses.replace(plan, given=plan.given | {"workers": 0, "step_timeout": None})
     ) as task:
-        return plan.settings(task)
+        return plan.fitted_to(task)
 
 
 def algorithm_of(config: RunConfig | None) -> str:
@@ -201,10 +200,8 @@ def _run(
             settings = resolved(task.settings, task.env.observation_space, task.env.device)
             config = with_code_named(settings)
             task.settings = settings = with_code_loaded(settings)
-        if best_by := settings.run.report.best_by:
-            Ranking.by(best_by).require_logged(settings, bool(callbacks) or task.env.device is not None)
         torch.set_num_threads(config["threads"])
-        preflight.require_reported(task)
+        preflight.require_reported(task, has_callbacks=bool(callbacks))
 
         job = Job.of(task)
         learner = found.algorithm.build_learner(settings, job)
@@ -245,7 +242,7 @@ def _finish(task: Task, trainer: Trainer, folder: RunFolder, quiet: bool) -> Tra
             "The run ended before its first update, so the policy is untrained. The first steps only "
             "fill replay, or measure the observations' scale for one rollout. Raise --steps."
         )
-    policy, played = trainer.live.policy.requires_grad_(False).eval(), Episodes.join([])
+    policy, played = trainer.live.policy.requires_grad_(False).eval(), NO_EPISODES
     if episodes := task.settings.run.report.eval_episodes:
         env = task.env_for_last_evaluation(is_changed=bool(trainer.live.env_attributes))
         played = task.evaluate(policy, episodes, env, watch=None if quiet else EvaluationProgress(episodes))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,19 +35,27 @@ class Plan:
     given: dict[str, Any]
     env: Any
 
-    def settings(self, task: Task | None = None) -> Settings:
-        """`task` has been built from the settings that this gave without one."""
-        asked = self.kind.read(self.given).run
-        found = {} if task is None else self._found_in(task)
-        found = {name: x for name, x in found.items() if name not in self.given or self._is_auto(name)}
-        device = found.pop("device", None) or pick_device(asked.device)
+    @functools.cached_property
+    def first(self) -> Settings:
+        """The settings before the env is built."""
+        return self.kind.for_new_run(self.given, self.env, pick_device(self._asked.run.device))
+
+    def fitted_to(self, task: Task) -> Settings:
+        """`task` has been built from the `first`."""
+        asked = self._asked
+        found = {name: x for name, x in self._found_in(task).items() if self._is_left_open(name)}
+        device = found.pop("device", None) or pick_device(asked.run.device)
         settings = self.kind.for_new_run(self.given | found, self.env, device)
-        if task and asked.device.lower() == "auto" and _is_faster_on_the_cpu(settings, task):
+        if asked.run.device.lower() == "auto" and _is_faster_on_the_cpu(settings, task):
             return settings.changed(device="cpu")
         return settings
 
-    def _is_auto(self, name: str) -> bool:
-        return self.kind.read(self.given).flat()[name] in (None, "auto")
+    @functools.cached_property
+    def _asked(self) -> Settings:
+        return self.kind.read(self.given)
+
+    def _is_left_open(self, name: str) -> bool:
+        return name not in self.given or self._asked.flat()[name] in (None, "auto")
 
     def _found_in(self, task: Task) -> dict[str, Any]:
         env, found = task.env, dict[str, Any]()
@@ -65,13 +74,13 @@ class Plan:
 @contextlib.contextmanager
 def planned_task(plan: Plan) -> Iterator[Task]:
     """If the env calls for another preset, it is built again. A simulator on a device never is."""
-    first, insist = plan.settings(), "num_envs" in plan.given
+    first, insist = plan.first, "num_envs" in plan.given
     with contextlib.ExitStack() as stack:
         home = Path.cwd()
         stack.enter_context(with_envs(first.run.seed))
         task = stack.enter_context(Task(plan.env, with_whole_paths(first), insist))
         with contextlib.chdir(home):
-            fitting = with_whole_paths(plan.settings(task))
+            fitting = with_whole_paths(plan.fitted_to(task))
         if task.env.device is not None:
             task.replan(fitting)
             _warn_of_few_envs(task, insist)

@@ -33,18 +33,15 @@ def look_over(found: Found, task: Task) -> None:
         _require_fit_to_evaluate(task)
 
 
-def require_reported(task: Task) -> None:
+def require_reported(task: Task, has_callbacks: bool) -> None:
     """Play at random in a spare env, until it has reported all that the run is to log and rank by."""
     report = task.settings.run.report
     missing = {f"info/{key}": f"info_keys names {key!r}" for key in report.info_keys}
-    ranked = Ranking.by(report.best_by).metric if report.best_by else ""
-    if ranked.startswith("eval_") and report.eval_every and task.has_one_simulator and not report.eval_env:
-        raise UsageError(
-            f"best_by {ranked} needs a second env, but training has the only one: "
-            f"{task.mend_for_one_simulator}."
-        )
-    if ranked == outcomes.SUCCESS:
-        missing[outcomes.SUCCESS] = "best_by needs is_success or success"
+    if report.best_by:
+        ranking = Ranking.by(report.best_by)
+        _require_rankable(task, ranking, has_callbacks)
+        if ranking.metric == outcomes.SUCCESS:
+            missing[outcomes.SUCCESS] = "best_by needs is_success or success"
     if not missing or (env := task.spare_env()) is None:
         return
     with isolated(task.settings.run.seed):
@@ -60,6 +57,17 @@ def require_reported(task: Task) -> None:
         f"{', '.join(sorted(names)) or 'nothing'}.{nearest(metric.removeprefix('info/'), names)} "
         "If it has the key only at times, have it report NaN at the others."
     )
+
+
+def _require_rankable(task: Task, ranking: Ranking, has_callbacks: bool) -> None:
+    ranking.require_logged(task.settings, may_log_others=has_callbacks or task.env.device is not None)
+    report = task.settings.run.report
+    is_evaluated = ranking.metric.startswith("eval_") and report.eval_every
+    if is_evaluated and task.has_one_simulator and not report.eval_env:
+        raise UsageError(
+            f"best_by {ranking.metric} needs a second env, but training has the only one: "
+            f"{task.mend_for_one_simulator}."
+        )
 
 
 def _play_until_reported(env: BatchedEnv, missing: dict[str, str]) -> tuple[set[str], int]:

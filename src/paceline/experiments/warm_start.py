@@ -51,12 +51,15 @@ class WarmStart:
     algorithm: str
     config: RunConfig
     checkpoint: Path
+    stored: policy_file.StoredPolicy
 
     @classmethod
     def of(cls, job: Job, algorithm: str) -> Self:
         start = job.settings.run.start
         run = Path(start.init_from or "")
-        return cls(job, algorithm, RunConfig.of_run(run), policy_file.chosen(run, start.init_checkpoint))
+        config, checkpoint = RunConfig.of_run(run), policy_file.chosen(run, start.init_checkpoint)
+        stored = policy_file.StoredPolicy.read(checkpoint / checkpoints.POLICY)
+        return cls(job, algorithm, config, checkpoint, stored)
 
     def load_into(self, parts: Mapping[str, Stateful], policy: nn.Module) -> str:
         """Returns what was taken, in words."""
@@ -71,7 +74,7 @@ class WarmStart:
         return f"From step {step:,} of {self.config.path.parent}, took the {listed}.{afresh}"
 
     def _take_policy(self, policy: nn.Module) -> list[str]:
-        stored = policy_file.StoredPolicy.read(self.checkpoint / checkpoints.POLICY)
+        stored = self.stored
         self._require_alike("observations", stored.observation_space, self.job.observation_space)
         self._require_alike("actions", stored.action_space, self.job.action_space)
         ours, theirs = json.loads(json.dumps(getattr(policy, "options", {}))), stored.options
@@ -81,7 +84,7 @@ class WarmStart:
                     "actor", f"its {name} is {theirs.get(name)}, and this run's {ours.get(name)}"
                 )
 
-        own, weights = policy.state_dict(keep_vars=True), dict(stored.weights)
+        own, weights = policy.state_dict(keep_vars=True), stored.weights()
         if not self.job.discrete and ours.get("head") != theirs.get("head"):
             weights |= self._output_layer_for(own, weights, theirs.get("head"), ours.get("head"))
         needed = [name for name in own | weights if not name.endswith(("log_std", "epsilon"))]
@@ -111,9 +114,7 @@ class WarmStart:
             return [], None
         if not self.job.settings.run.start.init_critics:
             return [], "init_critics is false"
-        if not checkpoints.newest_intact([self.checkpoint], [checkpoints.STATE]) or not (
-            (self.checkpoint / checkpoints.STATE).exists()
-        ):
+        if not checkpoints.has_intact_state(self.checkpoint):
             return [], "that checkpoint has only the policy"
         stored = state_file.read(self.checkpoint / checkpoints.STATE)["agent"]["parts"]
         losses = {name: stored.get(name, {}).get("loss", {}) for name in updates}
@@ -139,8 +140,7 @@ class WarmStart:
         return taken, None
 
     def _other_critic_space(self) -> str | None:
-        theirs = policy_file.StoredPolicy.read(self.checkpoint / checkpoints.POLICY).critic_space
-        ours = self.job.critic_space
+        theirs, ours = self.stored.critic_space, self.job.critic_space
         return None if _are_alike(theirs, ours) else f"it read {theirs}, and this run's reads {ours}"
 
     def _goes_on_learning(self, name: str, weight: Tensor) -> bool:

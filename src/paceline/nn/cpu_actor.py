@@ -102,11 +102,8 @@ class CpuActor:
 
     def begin(self, steps: int) -> None:
         self.columns = self.sampler.begin(steps)
-        self._action, self._sample, self.sampling = (
-            self.columns["action"],
-            self.sampler.kernel,
-            self.sampler.arguments,
-        )
+        self._action = self.columns["action"]
+        self._sample, self.sampling = self.sampler.kernel, self.sampler.arguments
 
     def begin_again(self) -> None:
         """Into the same `columns`."""

@@ -71,7 +71,7 @@ class Settings(Group):
     def is_small(self, observation_space: Space) -> bool:
         """Whether the networks are so small that a second thread costs more than it computes."""
         net = self.find(NetSettings)
-        width = max(net.hidden + (net.critic_hidden or ()), default=0) if net else 0
+        width = max(net.hidden + net.critic_widths, default=0) if net else 0
         return width <= _SMALL_WIDTH and not reading.pictures(observation_space, self.run.env.read_as)
 
     @classmethod

@@ -45,6 +45,11 @@ class NetSettings(Group):
     max_grad_norm: float | None = setting(None, "the norm that gradients are clipped to", above=0)
 
     @property
+    def critic_widths(self) -> tuple[int, ...]:
+        # `critic_hidden`, with `auto` decided.
+        return self.hidden if self.critic_hidden is None else self.critic_hidden
+
+    @property
     def schedule(self) -> str:
         """The `lr_schedule`, with `auto` decided."""
         return self.lr_schedule or ("linear" if self.anneal_lr else "constant")

@@ -98,6 +98,10 @@ def was_whole(path: Path) -> bool:
     )
 
 
+def has_intact_state(folder: Path) -> bool:
+    return bool(newest_intact([folder], [STATE])) and (folder / STATE).exists()
+
+
 def newest_intact(among: list[Path], wanted: Collection[str]) -> Path | None:
     """The last of `among` in which those `wanted` of `POLICY`, `STATE` and `REPLAY` are undamaged."""
     for path in reversed(among):

@@ -33,6 +33,8 @@ _OWN = "own"
 _AGAIN = "Give it again: --policy file.py:{}, or policy= in Python."
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
+_DAMAGED = "{} is damaged, or is not a Paceline policy"
+
 PolicyFactory = Callable[..., nn.Module]
 
 
@@ -40,9 +42,9 @@ PolicyFactory = Callable[..., nn.Module]
 class StoredPolicy:
     """A file's contents, with no module built. `env_space` has the actor's keys and the critic's."""
 
+    path: Path
     description: dict[str, Any]
     options: dict[str, Any]
-    weights: dict[str, Tensor]
     observation_space: Space
     action_space: Space
     critic_space: Space
@@ -50,13 +52,17 @@ class StoredPolicy:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        with _explaining(f"{path} is damaged, or is not a Paceline policy"):
+        with _explaining(_DAMAGED.format(path)):
             with safetensors.safe_open(path, "pt") as file:
                 description = json.loads(file.metadata()["paceline"])
             require_known_format(description["format_version"], path)
             names = ("observation_space", "action_space", "critic_space", "env_space")
             found = (spaces.from_json(description.get(name) or description[names[0]]) for name in names)
-            return cls(description, description["options"], safetensors.torch.load_file(path), *found)
+            return cls(path, description, description["options"], *found)
+
+    def weights(self) -> dict[str, Tensor]:
+        with _explaining(_DAMAGED.format(self.path)):
+            return safetensors.torch.load_file(self.path)
 
 
 def to_bytes(
@@ -107,7 +113,7 @@ def read(
     """The policy that explores, and the one that does not."""
     path = chosen(run, str(checkpoint)) / checkpoints.POLICY
     stored = StoredPolicy.read(path)
-    description, options, weights = stored.description, stored.options, stored.weights
+    description, options, weights = stored.description, stored.options, stored.weights()
     both_spaces = [stored.observation_space, stored.action_space]
     kind, own_encoder = description.get("kind", ""), description.get("own_encoder")
 

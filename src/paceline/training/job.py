@@ -71,16 +71,16 @@ class Job:
     def policy(self, net: NetSettings, **options: Any) -> StochasticPolicy:
         """A `StochasticPolicy`, with these `options` too; or given a `cell`, a `RecurrentPolicy`."""
         kind = RecurrentPolicy if "cell" in options else StochasticPolicy
-        shape: dict[str, Any] = {
+        defaults: dict[str, Any] = {
             "hidden": net.hidden,
             "activation": net.activation,
             "layer_norm": net.layer_norm,
+            "normalize": net.normalize_obs,
+            "encoder": net.encoder,
+            "encoder_kwargs": net.encoder_kwargs,
+            "read_as": reading.within(self.observation_space, self.settings.run.env.read_as),
         }
-        shape |= {"normalize": net.normalize_obs, "encoder": net.encoder}
-        options = shape | options
-        options.setdefault("encoder_kwargs", net.encoder_kwargs)
-        options.setdefault("read_as", reading.within(self.observation_space, self.settings.run.env.read_as))
-        return kind(self.observation_space, self.action_space, **options)
+        return kind(self.observation_space, self.action_space, **defaults | options)
 
     def critic_encoder(self, net: NetSettings) -> ObservationEncoder:
         """A new encoder of the critic's keys. If those are its own, only text takes the user's `encoder`."""

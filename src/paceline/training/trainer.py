@@ -49,12 +49,8 @@ class Trainer:
         evaluations: Evaluations | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        self._folder, self._config, self._evaluations, self._callbacks = (
-            folder,
-            config,
-            evaluations,
-            callbacks,
-        )
+        self._folder, self._config = folder, config
+        self._evaluations, self._callbacks = evaluations, callbacks
         self._job, self._learner, self._loop = job, learner, loop
         self._run, self._report = job.settings.run, job.settings.run.report
         # Without one, each checkpoint is scored by the return of the latest episodes.

@@ -13,7 +13,7 @@ from paceline.update.step import Batch, Metrics, Options, rows_of
 from paceline.update.traced import Results, TracedStep
 
 # A graph takes memory, and time to capture. Past these, each step is replayed by itself.
-_MOST_KINDS, _MOST_STEPS = 8, 1024
+_MOST_KINDS, MOST_STEPS = 8, 1024
 
 
 class Turn(NamedTuple):
@@ -27,11 +27,11 @@ class Turn(NamedTuple):
 class CapturedPhases:
     def __init__(self, traced: TracedStep, capturing: Capturing) -> None:
         self._traced, self._capturing = traced, capturing
-        self._known: dict[tuple[Any, ...], tuple[CapturedStep, list[Any]]] = {}
+        self._known: dict[tuple[Any, ...], CapturedStep] = {}
 
     def prepare(self, data: Batch, rows: Tensor, turns: Sequence[Turn]) -> Callable[[], Metrics] | None:
         """A function that takes the steps; or None if they are not to be one graph."""
-        if len(rows) > _MOST_STEPS:
+        if len(rows) > MOST_STEPS:
             return None
         found: dict[tuple[Any, ...], Any] = {}
         steps = []
@@ -45,12 +45,10 @@ class CapturedPhases:
         if key not in self._known:
             if len(self._known) == _MOST_KINDS:
                 return None
+            # This holds the graphs, so that their ids stay theirs.
             phase = functools.partial(_phase, steps, len(held))
-            self._known[key] = (
-                CapturedStep(phase, len(held), self._capturing),
-                steps,
-            )  # which keeps the ids theirs
-        return functools.partial(self._run, self._known[key][0], list(found.values()), [*held, *batch, rows])
+            self._known[key] = CapturedStep(phase, len(held), self._capturing)
+        return functools.partial(self._run, self._known[key], list(found.values()), [*held, *batch, rows])
 
     @torch.no_grad()
     def _run(self, phase: CapturedStep, kinds: list[Any], inputs: list[Tensor]) -> Metrics:

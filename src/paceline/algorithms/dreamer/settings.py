@@ -14,16 +14,18 @@ from paceline.settings import BufferSettings, CollectSettings, ImageSettings, Se
 class WorldSettings(Settings):
     CHANGEABLE = ("lam", "free_nats", "video", "compile_mode", "compile_losses")
     INHERITED = (
-        *(
-            "normalize_obs",
-            "normalize_reward",
-            "memory_size",
-            "latents",
-            "rssm_units",
-            "units",
-            "convolutions",
-        ),
-        *("depth", "encoder_layers", "reward_layers", "actor_layers", "value_layers"),
+        "normalize_obs",
+        "normalize_reward",
+        "memory_size",
+        "latents",
+        "rssm_units",
+        "units",
+        "convolutions",
+        "depth",
+        "encoder_layers",
+        "reward_layers",
+        "actor_layers",
+        "value_layers",
     )
     UPDATES_TO_REPAY_COMPILING = 2000
 

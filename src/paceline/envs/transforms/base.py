@@ -90,10 +90,8 @@ class Transform(BatchedEnv):
 
     def track_outcomes(self, wanted: Wanted) -> Self:
         self.is_tracked_from_here = True
-        self.out.outcomes, self.outcome_writer = (
-            self.env.track_outcomes(wanted).out.outcomes,
-            self.env.outcome_writer,
-        )
+        self.out.outcomes = self.env.track_outcomes(wanted).out.outcomes
+        self.outcome_writer = self.env.outcome_writer
         return self
 
     def _look_for_outliers(self, squares: float) -> None:

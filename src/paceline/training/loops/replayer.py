@@ -14,10 +14,11 @@ from paceline.training.batches import Batches
 from paceline.training.job import Job
 from paceline.training.loops.statistics import ReplayStatistics
 from paceline.training.protocols import Learner, Round
+from paceline.update import phases
 
 _KEYS = ("obs", "action", "reward", "next_obs", "discount", "weight")
 _BYTES_SAMPLED_AT_ONCE = 2**18
-_BYTES_SAMPLED_FOR_A_DEVICE, _MOST_TOGETHER = 2**28, 1024
+_BYTES_SAMPLED_FOR_A_DEVICE = 2**28
 
 
 def transition_buffer(
@@ -25,11 +26,8 @@ def transition_buffer(
 ) -> ReplayBuffer:
     sample, updates = settings.require(SampleSettings), max(settings.planned_updates, 1)
     if (replay := settings.find(ReplaySettings)) and replay.device_replay:
-        run, gamma, both_spaces = (
-            settings.run,
-            settings.require(NetSettings).gamma,
-            (job.env_space, job.action_space),
-        )
+        run, gamma = settings.run, settings.require(NetSettings).gamma
+        both_spaces = job.env_space, job.action_space
         rows = replay.buffer.buffer_size or 0
         ring = DeviceReplay(
             rows, run.num_envs, both_spaces, run.device, sample.n_step, gamma, sample.batch_size
@@ -60,7 +58,7 @@ class Replayer:
         room = _BYTES_SAMPLED_AT_ONCE if job.settings.run.device == "cpu" else _BYTES_SAMPLED_FOR_A_DEVICE
         fitting = room // (2 * size * max(spaces.bytes_in(job.env_space), 16))
         self._most_together = most = (
-            min(max(fitting, 1), _MOST_TOGETHER) if transitions and not self._prioritized else 1
+            min(max(fitting, 1), phases.MOST_STEPS) if transitions and not self._prioritized else 1
         )
         self._rows = torch.arange(most * size, device=job.settings.run.device).view(most, -1)
 
