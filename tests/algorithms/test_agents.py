@@ -125,8 +125,9 @@ def test_one_captured_graph_does_what_the_eager_update_does(algorithm, settings,
     assert len(pretend_cuda_graphs) == (2 if algorithm in ("td3", "redq") else 1)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
+@pytest.mark.parametrize(
+    "algorithm", ["ppo", *(pytest.param(x, marks=pytest.mark.slow) for x in ("dqn", "sac"))]
+)
 def test_inductors_graph_does_too(algorithm):
     compiled = state_after_updates(algorithm, compile=True, compile_backend="inductor")
     assert_close(compiled, state_after_updates(algorithm), atol=2e-4, rtol=1e-3)

@@ -63,8 +63,6 @@ def test_every_learner_resumes_as_if_unbroken_and_exports_its_policy(name, caplo
     assert outcome("b") == outcome("a") and "fresh" not in caplog.text
     assert "No optimiser" not in caplog.text
 
-    if name in ("global streams", "td3", "redq", "ddpg", "cql", "pqn", "dreamer", "reinforce", "distill"):
-        return  # whose kinds of policy the others export
     policy = unbroken.policy
     paceline.export("b", "p.pt2", policy=outsiders.Linear if "outsiders" in RUNS[name][0] else None)
     samples = [policy.observation_space.sample() for _ in range(9)]
