@@ -14,6 +14,7 @@ from .algorithms.policy_gradient import PolicyGradientLoss as PolicyGradientLoss
 from .algorithms.ppo import PPOLoss as PPOLoss
 from .algorithms.q_learning import QLoss as QLoss
 from .algorithms.q_learning import QNetworks as QNetworks
+from .algorithms.qmix import QMIXLoss as QMIXLoss
 from .algorithms.redq import REDQLoss as REDQLoss
 from .algorithms.reinforce import ReinforceLoss as ReinforceLoss
 from .algorithms.sac import SACLoss as SACLoss

@@ -7,7 +7,9 @@ from paceline.algorithms.distill import distill
 from paceline.algorithms.dqn import dqn
 from paceline.algorithms.dreamer import dreamer, dreamer_v3
 from paceline.algorithms.iql import iql
+from paceline.algorithms.mappo import mappo
 from paceline.algorithms.ppo import ppo
+from paceline.algorithms.qmix import qmix
 from paceline.algorithms.redq import redq
 from paceline.algorithms.reinforce import reinforce
 from paceline.algorithms.sac import sac
@@ -28,4 +30,6 @@ ALGORITHMS: dict[str, Algorithm] = {
     "distill": distill,
     "dreamer": dreamer,
     "dreamer-v3": dreamer_v3,
+    "mappo": mappo,
+    "qmix": qmix,
 }

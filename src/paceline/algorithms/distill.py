@@ -53,6 +53,7 @@ class DistillLoss(nn.Module):
 class DistillSettings(Settings):
     """Distillation."""
 
+    AGENTS = "one"
     CHANGEABLE = ("teacher", "epochs", "batch_size")
     INHERITED = ("recurrent", "memory_size")
     READS_CRITIC_KEYS = True  # the teacher reads those

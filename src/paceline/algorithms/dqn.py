@@ -8,7 +8,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline import Algorithm, QLoss, QNetworks, UsageError
+from paceline import Algorithm, QLoss, QNetworks, Update, UsageError
 from paceline.nn import Categorical, obeying_mask
 from paceline.settings import (
     CollectSettings,
@@ -149,19 +149,26 @@ class DQN:
         self.model.calibrate(obs)
 
     def schedule(self, remaining: float) -> dict[str, float]:
-        exploration = self.settings.exploration
-        fallen = min((1 - remaining) / exploration, 1) if exploration else 1
-        epsilon = 1 + fallen * (self.settings.epsilon - 1)
+        epsilon = falling_epsilon(remaining, self.settings.epsilon, self.settings.exploration)
         self.policy.head.epsilon.fill_(epsilon)
         return self.rates.set(remaining) | {"epsilon": epsilon}
 
     def learn(self, batches: Batches) -> Metrics:
-        every = self.settings.target_every
-        for on_one_target in batches.split(lambda update: (update - 1) // every):
-            metrics = on_one_target.feed(self.update)
-            if on_one_target.last % every == 0:
-                self.update.move_targets()
-        return metrics
+        return feed_and_copy_targets(batches, self.update, self.settings.target_every)
+
+
+def falling_epsilon(remaining: float, final: float, exploration: float) -> float:
+    """From 1 to `final`, over the part `exploration` of a run."""
+    fallen = min((1 - remaining) / exploration, 1) if exploration else 1
+    return 1 + fallen * (final - 1)
+
+
+def feed_and_copy_targets(batches: Batches, update: Update, every: int) -> Metrics:
+    for on_one_target in batches.split(lambda number: (number - 1) // every):
+        metrics = on_one_target.feed(update)
+        if on_one_target.last % every == 0:
+            update.move_targets()
+    return metrics
 
 
 dqn = Algorithm(DQNSettings, DQN, ReplayLoop, DQNLoss.ACTIONS)

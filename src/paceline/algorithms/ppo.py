@@ -175,9 +175,9 @@ class PPOSettings(Settings):
 
 
 class PPO:
-    def __init__(self, settings: PPOSettings, job: Job) -> None:
+    def __init__(self, settings: PPOSettings, job: Job, model: ActorCritic | None = None) -> None:
         self.settings, net = settings, settings.net
-        self.model = model = ActorCritic(settings, job)
+        self.model = model = model or ActorCritic(settings, job)
         self.policy = model.policy
         self.is_adaptive = net.schedule == "adaptive"
         self.loss = settings.loss(
@@ -209,12 +209,13 @@ class PPO:
         return self.rates.set(remaining)
 
     def batches(self, rollout: Batch) -> Iterator[Batches]:
-        settings, data = self.settings, self.model.advantages(rollout, self.update)
+        return self.epochs(self.model.advantages(rollout, self.update), rollout["valid"])
+
+    def epochs(self, data: dict[str, Any], valid: Tensor) -> Iterator[Batches]:
+        settings = self.settings
         if settings.value_clip is not None:
             data["value"] = data["target"] - data["advantage"]
-        phases = minibatches(
-            data, rollout["valid"], settings.batch_size, settings.epochs, self.model.sequence_length
-        )
+        phases = minibatches(data, valid, settings.batch_size, settings.epochs, self.model.sequence_length)
         if settings.target_kl is None:
             yield from phases
             return

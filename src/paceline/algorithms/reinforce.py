@@ -114,7 +114,9 @@ class Reinforce:
         return self.rates.set(remaining)
 
     def batches(self, rollout: Batch) -> Iterator[Batches]:
-        rows = self._in_order({**rollout, "reward": self.model.rewards(rollout)})
+        # In a turn-based game, an episode that padding has `paused` goes on in the next rollout.
+        truncated = rollout["truncated"] & ~rollout["paused"] if "paused" in rollout else rollout["truncated"]
+        rows = self._in_order({**rollout, "reward": self.model.rewards(rollout), "truncated": truncated})
         ended, count = rows["terminated"] | rows["truncated"], len(rows["reward"])
         last_of_env = rows["env_id"] != rows["env_id"].roll(-1)
         last_of_env[-1] = True

@@ -16,12 +16,15 @@ from paceline.cli.parser import Parser, whole_number
 from paceline.errors import UsageError, printable
 
 _HELP = {"-h", "--help"}
-ALGORITHM_NAMES = "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, distill, dreamer or dreamer-v3"
+ALGORITHM_NAMES = (
+    "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, distill, dreamer, dreamer-v3, mappo or qmix"
+)
 ENV_FORMS = """\
   CartPole-v1, ALE/Pong-v5    a Gymnasium id
   dmc/cheetah-run             the DeepMind Control Suite
   envpool/Pong-v5             EnvPool
   mjlab/ID, maniskill/ID      those simulators' tasks; likewise playground/ID
+  pettingzoo/ID, vmas/NAME    several agents: pettingzoo/classic/tictactoe-v3, vmas/navigation
   native/CartPole-v1          Paceline's compiled CartPole-v1 and Pendulum-v1
   file.py:name, module:name   your own env class, or a function that returns an env"""
 
@@ -158,6 +161,9 @@ def evaluate(arguments: list[str]) -> None:
     )
     _add_overrides(parser)
     parser.add_argument("--stochastic", action="store_true", help="sample actions as in training")
+    parser.add_argument(
+        "--against", metavar="OTHER", help="play both sides of a game against random, DIR or DIR@CHECKPOINT"
+    )
     parser.add_argument("--video", metavar="FILE", help="film the first episode, as .mp4 or .gif")
     parser.add_argument(
         "--json",
@@ -229,7 +235,12 @@ def export(arguments: list[str]) -> None:
     parser.add_argument("--out", metavar="FILE", required=True, help="an .onnx file, or torch.export's .pt2")
     _add_policy_flags(parser)
     result = paceline.export(**parser.read(arguments))
-    print(f"Policy saved in {result.path}")
+    for group, own in (result.by_group or {"": result}).items():
+        print(printable(f"Policy {f'of {group} ' * bool(group)}saved in {own.path}"))
+        _describe_export(own)
+
+
+def _describe_export(result: Any) -> None:
     for name, described in result.inputs.items():
         print(
             printable(f"  input  {name}: {described}") + ", zeros at an episode's start" * (name == "state")
@@ -348,6 +359,7 @@ def _evaluation_summary(returns: Any) -> str:
     lines = [_summary(returns, "Evaluation return")]
     lines += [] if returns.success_rate is None else [f"Success rate: {returns.success_rate:.3g}"]
     lines += [printable(f"info/{key}: {_number(mean)}") for key, mean in returns.info.items()]
+    lines += [printable(f"{name}: {_number(mean)}") for name, mean in returns.scores.items()]
     return "\n".join(lines)
 
 

@@ -18,11 +18,12 @@ from paceline.collect.placement import CPU, Device, Placement, device_of, same_d
 from paceline.collect.policy_actor import Memory, PolicyActor
 from paceline.collect.recorder import Copies, Recorder, Refill
 from paceline.collect.rollout_graph import RolloutGraph
+from paceline.collect.team_actor import team_actor
 from paceline.collect.tracing import named
 from paceline.collect.weights import Publisher, check_fit, layout_of
 from paceline.envs import BatchedEnv, arrays, make_env, sources
 from paceline.envs.arrays import Array
-from paceline.envs.random_actions import RandomActor
+from paceline.envs.teams.acting import random_actor
 from paceline.errors import EnvDataError, UsageError, require_count
 from paceline.nn.cpu_actor import CpuActor, cpu_actor
 from paceline.replay import ReplayBuffer
@@ -74,7 +75,7 @@ class Collector(BaseCollector):
     ) -> None:
         super().__init__(steps, warmup_steps, total_steps)
         self._hold = require_count("warmup_hold", warmup_hold)
-        self._explorer: RandomActor | None = None
+        self._explorer: Any = None
         if policy is not None and not callable(policy):
             raise UsageError(f"policy must be callable, or None for random actions, not {policy!r:.80}.")
         self._placement = Placement(policy_device, policy_dtype, env_device, storing_device, no_cuda_sync)
@@ -227,7 +228,7 @@ class Collector(BaseCollector):
         self._forget_episodes()
         self._left_env_at = self.env.resets_and_steps
         self._starts, self.episode_tracker.returns, self.episode_tracker.lengths = state["episodes"]
-        self._explorer = RandomActor(self.env, self._random, self._hold)
+        self._explorer = random_actor(self.env, self._random, self._hold)
         self._explorer.held = state["held"]
         if self._memory:
             device = device_of(self._policy)
@@ -343,7 +344,7 @@ class Collector(BaseCollector):
         """Random steps with the keys of the policy's, so that both fit one buffer. Its outputs are blank."""
         self._actor.begin(1)
         self._actor.act(0)
-        self._explorer = self._explorer or RandomActor(self.env, self._random, self._hold)
+        self._explorer = self._explorer or random_actor(self.env, self._random, self._hold)
         if self.ledger:
             left = -(-(self.warmup_steps - self.steps_collected) // (steps * self.env.num_envs))
             self._explorer.draw_ahead(left * steps)
@@ -369,8 +370,9 @@ class Collector(BaseCollector):
     def _new_actor(self) -> Any:
         policy, env, placement = self._policy, self.env, self._placement
         if policy is None:
-            return RandomActor(env, self._random)
-        fast = env.device is None and cpu_actor(policy, env.out.obs, self._random)
+            return random_actor(env, self._random)
+        arguments = (policy, env.out.obs, self._random)
+        fast = env.device is None and (cpu_actor(*arguments) or team_actor(*arguments))
         device = placement.policy_device and torch.device(placement.policy_device)
         return fast or PolicyActor(policy, env, self._memory, device, placement.policy_dtype)
 

@@ -49,6 +49,7 @@ class Episodes:
         # reports success, or the env is known to, the others count as failures.
         present = {metric: values[~np.isnan(values)] for metric, values in self.outcomes.items()}
         means = {metric: float(values.mean()) for metric, values in present.items() if len(values)}
+        means = {metric: mean for metric, mean in means.items() if not metric.startswith("_")}
         if len(self) and (has_success or SUCCESS in means):
             means[SUCCESS] = float(np.mean(self.outcome(SUCCESS) > 0))
         return means

@@ -4,6 +4,7 @@ While a run is short, that is every action since the envs were seeded, which sui
 After that, it is each env's actions since its last reset, from the random state that it had then.
 """
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ class Journal:
         if origin:
             seeding.set_global_streams(origin["streams"])
             env.reset(seed=origin["seeds"])
-        elif not (state["streams"] and env.partial_step):
+        elif not (state["streams"] and (env.partial_step or ages.min() == ages.max())):
             return "this kind of env cannot be taken back to the start of an episode"
         elif ages.max() > rows:
             return "an episode was too long to keep"
@@ -69,7 +70,8 @@ class Journal:
             env.episode_streams("set", state["streams"])
             env.reset()
         for t in range(0 if origin else rows - ages.max(), rows):
-            env.step(tree.map_leaves(lambda column: column[t], actions), None if origin else ages >= rows - t)  # noqa: B023
+            action, begun = tree.map_leaves(operator.itemgetter(t), actions), ages >= rows - t
+            env.step(action, None if origin or begun.all() else begun)
         if not all(tree.leaves(tree.map_leaves(np.array_equal, env.out.obs, state["obs"]))):
             return "the same actions led to other observations"
         self._origin, self._ages, self._joined, self._rows = origin, ages, rows, rows

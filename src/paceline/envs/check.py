@@ -8,17 +8,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.utils.env_checker import data_equivalence
 
-from paceline import reading, spaces, tree
+from paceline import observation_keys, reading, spaces, tree
 from paceline.envs import sources, suspects, wrapping
 from paceline.envs.base import BatchedEnv
 from paceline.envs.calls import Call
 from paceline.envs.exits import refusing_exit
 from paceline.envs.make import make_env
-from paceline.envs.random_actions import RandomActor
+from paceline.envs.teams import checking
+from paceline.envs.teams.acting import random_actor
+from paceline.envs.teams.env import TeamEnv, seated
+from paceline.envs.teams.roster import Group, roster_of
+from paceline.envs.teams.seating import Seating
 from paceline.envs.transforms.for_networks import keeping
 from paceline.errors import EnvDataError, UsageError, require_count
+from paceline.observation_keys import Keys
 from paceline.tree import Tree
 
 
@@ -55,23 +61,28 @@ def check_env(
     report = EnvReport()
     source, env_kwargs = sources.with_standard_atari(source, dict(env_kwargs or {}))
     transforms = wrapping.steps_for([Call.read(entry, "wrappers") for entry in wrappers])
-    transforms.append(functools.partial(keeping, actor_keys, critic_keys))
-    with refusing_exit(), make_env(source, env_kwargs=env_kwargs, transforms=transforms) as env:
-        report.summary += [f"observations: {env.observation_space}", f"actions: {env.action_space}"]
-        _look_as_train_does(env, sources.family_inside(env), report)
-        _look_for_mask(env, report)
+    transforms += [_with_any_state, functools.partial(keeping, actor_keys, critic_keys)]
+    with refusing_exit(), contextlib.ExitStack() as stack:
         try:
+            env = stack.enter_context(make_env(source, env_kwargs=env_kwargs, transforms=transforms))
+            _look_at_spaces(env, (actor_keys, critic_keys), report)
             trace, seconds = _play(env, 0, steps, steps)
             again, other = (_play(env, seed, min(steps, 200), steps)[0] for seed in (0, 1))
             _look_for_resets(env, trace)
         except EnvDataError as error:
             report.problems.append(str(error).removeprefix("Env 0: "))
             return report
-        report.problems += _violations(env, trace)
+        report.problems += _all_violations(env, trace)
+    roster = roster_of(env.observation_space)
     if (where := _first_difference(trace, again)) is not None:
+        mend = (
+            "Seed a generator in reset(), draw from it"
+            if roster
+            else "Call super().reset(seed=seed), draw from self.np_random"
+        )
         report.problems.append(
-            f"Seeding does not reproduce: with the same seed and actions, {where}. Call "
-            "super().reset(seed=seed), draw from self.np_random, and reset all state in reset()."
+            f"Seeding does not reproduce: with the same seed and actions, {where}. {mend}, and reset all "
+            "state in reset()."
         )
     elif _first_difference(trace, other) is None:
         report.notes.append(
@@ -82,7 +93,7 @@ def check_env(
         report.notes.append(
             f"No episode ended in {steps:,} steps. If none ever does, train with --step-limit."
         )
-    if not any(step["reward"].any() for step in trace[1:]):
+    if not any((step["next_obs"] if roster else step)["reward"].any() for step in trace[1:]):
         report.notes.append("Every reward was 0.")
     report.steps_per_second = speed = steps * env.num_envs / seconds
     report.summary += [
@@ -92,8 +103,24 @@ def check_env(
     return report
 
 
-def _look_as_train_does(env: BatchedEnv, family: str, report: EnvReport) -> None:
+def _with_any_state(env: BatchedEnv) -> BatchedEnv:
+    return seated(Seating(state=True), env) if isinstance(env, TeamEnv) else env
+
+
+def _look_at_spaces(env: BatchedEnv, keys: tuple[Keys, Keys], report: EnvReport) -> None:
     report.notes += suspects.warnings_about(env.layer_names())
+    if roster := roster_of(env.observation_space):
+        report.summary.append(checking.summary(roster))
+    for agents in roster.groups if roster else [env]:
+        if isinstance(agents, Group):
+            observation_keys.read_by(agents.observation_space, *keys)  # which raises for unknown ones
+            report.summary.append(f"group {agents.name}: {', '.join(agents.agents)}")
+        report.summary += [f"observations: {agents.observation_space}", f"actions: {agents.action_space}"]
+        _look_as_train_does(agents, sources.family_inside(env), report)
+        _look_for_mask(agents, report)
+
+
+def _look_as_train_does(env: BatchedEnv | Group, family: str, report: EnvReport) -> None:
     try:
         reading.require_numbers(env.observation_space)
         spaces.require_actable(env.action_space)
@@ -106,12 +133,12 @@ def _look_as_train_does(env: BatchedEnv, family: str, report: EnvReport) -> None
         )
 
 
-def _look_for_mask(env: BatchedEnv, report: EnvReport) -> None:
+def _look_for_mask(env: BatchedEnv | Group, report: EnvReport) -> None:
     if spaces.uses_action_mask(env.observation_space, env.action_space):
         report.summary.append("action mask: in use")
     elif hint := spaces.overlooked_mask(env.observation_space, env.action_space):
         report.notes.append(hint)
-    else:
+    elif isinstance(env, BatchedEnv):
         with contextlib.suppress(AttributeError, UsageError):
             env.get_attr("action_masks")
             report.notes.append(
@@ -130,7 +157,7 @@ def _play(env: BatchedEnv, seed: int, steps: int, drawn: int) -> tuple[list[Tree
 
     Actions are drawn for `drawn` steps at once, so they repeat only if that number does.
     """
-    actor = RandomActor(env, np.random.default_rng(0))
+    actor = random_actor(env, np.random.default_rng(0))
     actor.begin(drawn)
     trace, seconds = [{"obs": tree.map_leaves(_copy, env.reset(seed=seed))}], []
     for t in range(steps):
@@ -147,10 +174,21 @@ def _copy(array: Any) -> np.ndarray:
     return array.copy() if isinstance(array, np.ndarray) else array.cpu().numpy().copy()
 
 
-def _violations(env: BatchedEnv, trace: list[Tree]) -> list[str]:
+def _all_violations(env: BatchedEnv, trace: list[Tree]) -> list[str]:
+    if (roster := roster_of(env.observation_space)) is None:
+        return _violations(env.observation_space, trace)
+    return [
+        f"Agent {agent!r}: {problem}"
+        for group in roster.groups
+        for agent in group.agents
+        for problem in _violations(group.observation_space, checking.turns_of(roster, trace, agent))
+    ]
+
+
+def _violations(space: Space, trace: list[Tree]) -> list[str]:
     """The first value of each leaf that lies outside its space."""
     found = {}
-    leaves = dict(tree.items(spaces.unpack(env.observation_space)))
+    leaves = dict(tree.items(spaces.unpack(space)))
     for t, step in enumerate(trace):
         for obs in (step[key] for key in ("next_obs", "obs") if key in step):
             for path, leaf in leaves.items():

@@ -32,7 +32,7 @@ class OutcomeWriter:
         self.has_written = False
         self.latest: Any = {}
 
-    def write(self, arrays: dict[str, Array], index: int, info: Any) -> None:
+    def write(self, arrays: dict[str, Array], index: Any, info: Any) -> None:
         if self._may_matter(info):
             for metric, array in arrays.items():
                 array[index] = self._number(metric, self._entry(metric, info)[0])

@@ -75,7 +75,7 @@ class SerialEnv(BatchedEnv):
     def _step(self, action: Tree, mask: np.ndarray | None) -> None:
         out, envs, write_next_obs, write_info = self.out, self.envs, self._write_next_obs, self._write_info
         rewards, terminations, truncations = out.reward, out.terminated, out.truncated
-        actions = _per_env(action, self.action_space)
+        actions = per_env(action, self.action_space)
         outcomes, ended = self.outcome_writer, []
         index = 0
         try:
@@ -154,6 +154,11 @@ class SerialEnv(BatchedEnv):
                 log.warning("Closing an env failed: %r", error)
 
 
+def checked_results(reward: Any, terminated: Any, truncated: Any) -> Sequence[Any]:
+    is_plain = type(reward) in _NUMBERS and type(terminated) in _FLAGS and type(truncated) in _FLAGS
+    return (reward, terminated, truncated) if is_plain else _checked(reward, terminated, truncated)
+
+
 def _checked(*values: Any) -> list[Any]:
     """A reward and both flags. Each may be an array of one, but no other container: `(False,)` is true."""
     checked = []
@@ -167,16 +172,16 @@ def _checked(*values: Any) -> list[Any]:
     return checked
 
 
-def _per_env(action: Tree, space: Any) -> Sequence[Any]:
+def per_env(action: Tree, space: Any) -> Sequence[Any]:
     """Split a batch of actions into values that each env may keep or change."""
     if type(action) is np.ndarray:
         if action.ndim > 1:
             return action.copy()  # type: ignore[return-value]
         return [np.array(one) for one in action] if type(space) is gymnasium.spaces.Box else action.tolist()
     if isinstance(action, dict):
-        columns = [_per_env(part, space[key]) for key, part in action.items()]
+        columns = [per_env(part, space[key]) for key, part in action.items()]
         return [dict(zip(action, row, strict=True)) for row in zip(*columns, strict=True)]
-    return list(zip(*map(_per_env, action, space), strict=True))
+    return list(zip(*map(per_env, action, space), strict=True))
 
 
 def _check_alike(envs: list[Any]) -> None:

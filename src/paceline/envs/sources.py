@@ -20,6 +20,8 @@ from paceline.envs.adapters.vector import VectorAdapter
 from paceline.envs.base import BatchedEnv, InfoKeys
 from paceline.envs.references import file_of, import_code, name_of, require_outside_stdlib
 from paceline.envs.serial import SerialEnv
+from paceline.envs.teams import vmas, zoo
+from paceline.envs.teams.env import TeamEnv
 from paceline.envs.triton_first import load_triton_first
 from paceline.errors import UsageError, missing_extra, nearest
 
@@ -49,8 +51,10 @@ def build(
             return build(NATIVE_ENVS[name], ids, info_keys, options, in_worker)
         source = functools.partial(dmc.DMControl, name)
     if isinstance(source, list):
-        return SerialEnv([_factory(source[index], options) for index in ids], info_keys=info_keys)
+        factories = [_factory(source[index], options) for index in ids]
+        return _one_by_one(factories[0](), factories[1:], info_keys)
 
+    source = vmas.factory(source) if vmas.is_scenario(source) else source
     takes_count = "num_envs" in _parameters(source)
     if not takes_count and len(ids) > _MOST_SINGLE_ENVS:
         raise UsageError(f"{len(ids):,} envs are too many to step one by one. Lower num_envs.")
@@ -61,7 +65,7 @@ def build(
 
         first = Playground(first, len(ids))
     if not is_batched(first):
-        return SerialEnv([lambda: first] + [factory] * (len(ids) - 1), info_keys=info_keys)
+        return _one_by_one(first, [factory] * (len(ids) - 1), info_keys)
     env = adapt(first, info_keys)
     if env.num_envs != len(ids) and (in_worker or len(ids) > 1):
         env.close()
@@ -70,6 +74,12 @@ def build(
             "Give it a num_envs argument, and it will be told how many to build."
         )
     return env
+
+
+def _one_by_one(first: Any, others: list[Callable[[], Any]], info_keys: InfoKeys) -> BatchedEnv:
+    if zoo.is_pettingzoo(first):
+        return TeamEnv(zoo.Zoo([first, *(factory() for factory in others)]), info_keys=info_keys)
+    return SerialEnv([lambda: first, *others], info_keys=info_keys)
 
 
 def resolve(source: Any) -> Any:
@@ -81,7 +91,7 @@ def resolve(source: Any) -> Any:
         return _resolve_name(source)
     if isinstance(source, Sequence):
         return [load(one) if isinstance(one, str) and _names_code(one) else resolve(one) for one in source]
-    if callable(source) or isinstance(source, gymnasium.Env):
+    if callable(source) or isinstance(source, gymnasium.Env) or zoo.is_pettingzoo(source):
         return source
     raise UsageError(
         f"Cannot make an env from {source!r:.80}. Give an id such as 'CartPole-v1', 'file.py:name', "
@@ -101,6 +111,8 @@ def option(source: Any, name: str, value: Any) -> dict[str, Any]:
                 source = load_env_creator(source) if isinstance(source, str) else source
         elif _names_code(source):
             source = load(source)
+        elif source.startswith("pettingzoo/"):
+            source = _resolve_name(source)
     parameters = _parameters(source) if value is not None and callable(source) else {}
     if isinstance(source, type):
         passes_on = value in getattr(source, "metadata", {}).get(f"{name}s", ())
@@ -137,6 +149,7 @@ def is_batched(env: Any) -> bool:
     return not isinstance(env, type) and (
         isinstance(env, BatchedEnv)
         or _is_pool(env)
+        or vmas.is_vmas(env)
         or simulators.is_vec_env(env)
         or (_has(env, "num_envs") and _has(env, "single_action_space"))
     )
@@ -150,6 +163,8 @@ def adapt(env: Any, info_keys: InfoKeys) -> BatchedEnv:
         return env
     if _is_pool(env):
         return pool.PoolAdapter(env, info_keys)
+    if vmas.is_vmas(env):
+        return TeamEnv(vmas.Vmas(env), info_keys=info_keys)
     if isinstance(env, gymnasium.vector.VectorEnv) and not _has_torch_device(env):
         return VectorAdapter(env, info_keys)
     if not _has(env, "device"):
@@ -223,7 +238,7 @@ def with_standard_atari(source: Any, options: dict[str, Any]) -> tuple[Any, dict
 def takes_any_count(source: Any, built: BatchedEnv) -> bool:
     """False for a function that returns a whole batch, such as `built`, and cannot be told its size."""
     source = load(source) if isinstance(source, str) and _names_code(source) else source
-    is_fixed = callable(source) and "num_envs" not in _parameters(source)
+    is_fixed = callable(source) and "num_envs" not in _parameters(source) and not vmas.is_scenario(source)
     return not (is_fixed and any(map(is_batched, built.layers())))
 
 
@@ -238,6 +253,10 @@ def _resolve_name(source: str) -> Any:
         return name_of(source)
     if source.endswith(".py"):
         raise UsageError(f"Name the env class or function too: {source}:name")
+    if family == "pettingzoo":
+        return zoo.registered(name)
+    if family == "vmas":
+        return vmas.factory(name)
     if family == "dmc":
         dmc.find_task(name)
     elif family == "envpool":

@@ -12,6 +12,8 @@ from paceline.envs.adapters.vector import VectorAdapter
 from paceline.envs.base import BatchedEnv
 from paceline.envs.calls import Call
 from paceline.envs.serial import SerialEnv
+from paceline.envs.teams import zoo
+from paceline.envs.teams.env import TeamEnv
 from paceline.errors import UsageError
 
 
@@ -28,6 +30,8 @@ def _wrapped(wrappers: Sequence[Call], env: BatchedEnv) -> BatchedEnv:
     result: BatchedEnv
     if type(env) is SerialEnv:
         result = SerialEnv([_inside(wrappers, one, gymnasium.Env) for one in env.envs])
+    elif isinstance(env, TeamEnv) and isinstance(env.games, zoo.Zoo):
+        result = TeamEnv(zoo.Zoo([_inside(wrappers, one, None) for one in env.games.envs]))
     elif type(env) is VectorAdapter and are_for_vectors:
         result = sources.adapt(_inside(wrappers, env.env, VectorEnv), ())
     elif env.device is not None and isinstance(simulator := env.layers()[0], gymnasium.Env):
@@ -41,7 +45,8 @@ def _wrapped(wrappers: Sequence[Call], env: BatchedEnv) -> BatchedEnv:
     return result
 
 
-def _inside(wrappers: Sequence[Call], env: Any, kind: type) -> Any:
+def _inside(wrappers: Sequence[Call], env: Any, kind: type | None) -> Any:
+    """No `kind` stands for PettingZoo's."""
     for wrapper in wrappers:
         name = getattr(wrapper.code, "__name__", wrapper.code)
         try:
@@ -49,6 +54,6 @@ def _inside(wrappers: Sequence[Call], env: Any, kind: type) -> Any:
                 env = wrapper(env)
         except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise UsageError(f"The wrapper {name} cannot be put on {env}: {error!r}") from error
-        if not isinstance(env, kind):
+        if not (isinstance(env, kind) if kind else zoo.is_pettingzoo(env)):
             raise UsageError(f"The wrapper {name} must return an env, not {env!r:.60}.")
     return env

@@ -94,6 +94,8 @@ def load_critic(
             f"{folder} has only the policy. These have the critic too: {', '.join(whole) or 'none'}."
         )
     stored = policy_file.StoredPolicy.read(folder / checkpoints.POLICY)
+    if "roster" in stored.description:
+        raise UsageError(f"{run} is a run of several agents, and load_critic is for runs of one.")
     weights = stored.weights()
     parts = state_file.read(folder / checkpoints.STATE)["agent"]["parts"]
 

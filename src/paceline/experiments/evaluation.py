@@ -14,8 +14,10 @@ from paceline.collect import Episodes
 from paceline.envs import BatchedEnv, sources
 from paceline.envs.arrays import Array
 from paceline.envs.outcomes import SUCCESS
+from paceline.envs.teams.roster import roster_of
 from paceline.envs.transforms import Transform
 from paceline.errors import UsageError, require_count
+from paceline.experiments import rivals
 from paceline.experiments.opening import GivenEnv, TrainedRun
 from paceline.files import StrPath
 from paceline.store import result_file
@@ -32,18 +34,25 @@ class Evaluation(list[float]):
     """None if it reports neither `is_success` nor `success`."""
     info: dict[str, float]
     """The mean of each of the run's `info_keys`."""
+    scores: dict[str, float]
+    """With several agents, `return/GROUP`; and against another, `win_rate`, `draw_rate`, `loss_rate` and
+    `win_rate/SIDE`."""
 
     @classmethod
     def of(cls, episodes: Episodes, has_success: bool) -> Self:
         evaluation, means = cls(episodes.returns.tolist()), episodes.mean_outcomes(has_success)
         evaluation.success_rate = means.pop(SUCCESS, None)
-        evaluation.info = {name.removeprefix("info/"): mean for name, mean in means.items()}
+        evaluation.info = {
+            name.removeprefix("info/"): mean for name, mean in means.items() if name.startswith("info/")
+        }
+        evaluation.scores = {name: mean for name, mean in means.items() if not name.startswith("info/")}
         return evaluation
 
     def summary(self) -> dict[str, Any]:
         # As `eval --json` prints it, and `result.json` holds it.
         summary = {"mean_return": statistics.fmean(self) if self else None, "returns": list(self)}
         reported = {SUCCESS: self.success_rate} | {f"info/{key}": mean for key, mean in self.info.items()}
+        reported |= self.scores
         return summary | {name: x for name, x in reported.items() if x is not None and math.isfinite(x)}
 
 
@@ -62,6 +71,7 @@ def evaluate_run(
     transforms: Sequence[Any] | None = None,
     stochastic: bool = False,
     video: StrPath | None = None,
+    against: StrPath | None = None,
 ) -> Evaluation:
     """Evaluate a run's policy on the CPU, and return each episode's return.
 
@@ -77,6 +87,8 @@ def evaluate_run(
         extra_env_kwargs: added to the others, so that one can be changed and the rest kept.
         video: an `.mp4` or `.gif` file to film the first episode into, for up to 10,000 steps. It shows
             what the env's `render` returns, or else the image that the policy sees.
+        against: in a game of two sides, another run, as `DIR` or `DIR@CHECKPOINT`; or `"random"`, which is
+            the default after self-play. The sides alternate, and the returns are those of this run's.
     """
     require_count("episodes", episodes)
     file = None if video is None else VideoFile(Path(video).expanduser().absolute())
@@ -88,9 +100,13 @@ def evaluate_run(
             env_kwargs=_drawing_options(source, trained) | settings.run.env.env_kwargs
         )
     acting, seed = trained.exploring if stochastic else trained.policy, trained.seed_for("evaluation", seed)
+    if is_match := against is not None:
+        rival, settings = rivals.read_rival(against, encoder, policy), settings.changed(**rivals.SEATING)
 
-    with trained.task(source, settings, episodes, seed) as task, contextlib.ExitStack() as stack:
+    with trained.task(source, settings, episodes, seed, is_match) as task, contextlib.ExitStack() as stack:
         playing = task.env
+        if is_match and (roster := roster_of(task.env.observation_space)):
+            acting = rivals.match_of(trained, rival, roster, stochastic)
         if file:
             rate = _frame_rate(task.env) / settings.run.env.action_repeat
             playing = _Filming(stack.enter_context(file.writing(rate)))(task.env)

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import json
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ from paceline.errors import UsageError, import_extra
 from paceline.experiments import export_check
 from paceline.experiments.opening import TrainedRun
 from paceline.files import StrPath, replacing
-from paceline.nn import ObservationEncoder
+from paceline.nn import ObservationEncoder, TeamPolicy
 from paceline.nn.heads import BoxHead
 from paceline.nn.predictor import action_in
 from paceline.store import policy_file
@@ -37,6 +38,8 @@ class ExportResult:
     env_settings: dict[str, Any]
     """What was done to the env in training, and so is the caller's to do: `frame_stack`, `action_repeat`,
     `wrappers` and `transforms`."""
+    by_group: dict[str, "ExportResult"] = dataclasses.field(default_factory=dict)
+    """With several agents, each group's file. The other fields are then the first's."""
 
 
 def export(
@@ -53,6 +56,8 @@ def export(
     a `state`, which is zeros at an episode's start, and returns the next. The file is kept only if it
     gives the policy's actions on some trial observations.
 
+    Several groups of agents get a file each, with the group's name added: `policy-speaker.onnx`.
+
     Args:
         run: a run folder. Or a policy in memory: a `TrainResult`'s, a `LiveRun`'s, one of `paceline.nn`, or
             any module that has `observation_space` and `action_space`. It is left as it is.
@@ -65,12 +70,12 @@ def export(
     if path.suffix == ".onnx":
         import_extra("onnxscript", "onnx")
     if isinstance(run, nn.Module):
-        return _export(_copy_to_export(run), path, {})
+        return _export_each(_copy_to_export(run), path, {})
     trained = TrainedRun.read(run, checkpoint, encoder, policy)
     env, stored = trained.settings.run.env, trained.config.values
     settings: dict[str, Any] = {name: getattr(env, name) for name in _COUNTS if getattr(env, name) > 1}
     settings |= {name: stored[name] for name in ("wrappers", "transforms") if getattr(env, name)}
-    return _export(trained.policy, path, settings)
+    return _export_each(trained.policy, path, settings)
 
 
 def _copy_to_export(policy: Any) -> nn.Module:
@@ -78,12 +83,29 @@ def _copy_to_export(policy: Any) -> nn.Module:
     if not all(hasattr(policy, name) for name in names):
         raise UsageError(f"To export a {type(policy).__name__}, set its observation_space and action_space.")
     copied = copy.deepcopy(policy).cpu().requires_grad_(False)
-    if hasattr(copied, "deterministic"):
+    first = copied.policies[0] if isinstance(copied, TeamPolicy) else copied
+    if hasattr(first, "deterministic"):
         copied = policy_file.deterministic(copied, policy.observation_space, policy.action_space)
     return copied.eval()
 
 
-def _export(policy: Any, path: Path, settings: dict[str, Any]) -> ExportResult:
+def _export_each(policy: Any, path: Path, settings: dict[str, Any]) -> ExportResult:
+    if not isinstance(policy, TeamPolicy):
+        return _export(policy, path, settings)
+    results: dict[str, ExportResult] = {}
+    for group, own in zip(policy.roster.groups, policy.policies, strict=True):
+        name = re.sub(r"[^\w+-]", "_", group.name)
+        if any(result.path.stem.lower() == f"{path.stem}-{name}".lower() for result in results.values()):
+            name += f"-{len(results)}"
+        file = path.with_stem(f"{path.stem}-{name}") if len(policy.policies) > 1 else path
+        agents = {"agents": {agent: policy.roster.agents.index(agent) for agent in group.agents}}
+        results[group.name] = _export(own, file, settings, agents)
+    return dataclasses.replace(next(iter(results.values())), by_group=results)
+
+
+def _export(
+    policy: Any, path: Path, settings: dict[str, Any], more: dict[str, Any] | None = None
+) -> ExportResult:
     if spaces.has_text(policy.observation_space):
         raise UsageError("This policy reads text, which an exported file cannot take. Use load_policy.")
     inputs = {"obs": tree.map_leaves(torch.from_numpy, spaces.zeros(policy.observation_space, _EXAMPLE_ROWS))}
@@ -96,7 +118,7 @@ def _export(policy: Any, path: Path, settings: dict[str, Any]) -> ExportResult:
         write = _write_onnx if path.suffix == ".onnx" else _write_program
         trial = export_check.trial_inputs(policy)
         expected = _named_outputs(policy, trial, path.suffix)
-        write(policy, inputs, result, json.dumps(about | settings), partial)
+        write(policy, inputs, result, json.dumps(about | settings | (more or {})), partial)
         if path.suffix == ".onnx":
             found = export_check.outputs_of_onnx(partial, trial)
         else:

@@ -33,6 +33,7 @@ from paceline.training.reporting.dashboards import require_dashboards
 from paceline.training.reporting.progress import EvaluationProgress
 from paceline.training.runtime import explaining_memory, pick_device, precision
 from paceline.training.task import Task
+from paceline.training.teams.independent import learner_and_loop
 from paceline.training.trainer import Trainer
 from paceline.update.update import NATIVE
 
@@ -73,8 +74,8 @@ def train(
     """Train an agent, evaluate it, and leave the run in a folder.
 
     Args:
-        algorithm: ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, distill, dreamer or dreamer-v3;
-            or your own `Algorithm`, itself or as `"file.py:name"`.
+        algorithm: ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, distill, dreamer, dreamer-v3,
+            mappo or qmix; or your own `Algorithm`, itself or as `"file.py:name"`.
         env: anything that `make_env` takes.
         out: the run folder, which must not hold a run yet. By default, a new one under `runs/`.
         config: a YAML or JSON file of settings. If it names the algorithm and the env, as a run's
@@ -197,15 +198,14 @@ def _run(
         stack.enter_context(precision(task.settings.run.device, task.settings.run.compute.tf32))
         preflight.look_over(found, task)
         with contextlib.chdir(home):  # the paths in the settings are from there, wherever the env has gone
-            settings = resolved(task.settings, task.env.observation_space, task.env.device)
+            settings = resolved(task.settings, task.agents_space, task.env.device)
             config = with_code_named(settings)
             task.settings = settings = with_code_loaded(settings)
         torch.set_num_threads(config["threads"])
         preflight.require_reported(task, has_callbacks=bool(callbacks))
 
         job = Job.of(task)
-        learner = found.algorithm.build_learner(settings, job)
-        loop = found.algorithm.build_loop(settings, job, learner)
+        learner, loop = learner_and_loop(found.algorithm, job)
         start = None
         if is_new and settings.run.start.init_from:
             start = WarmStart.of(job, found.name).load_into(parts_of(job, learner, loop), learner.policy)

@@ -10,9 +10,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
-from gymnasium import Space
-
-from paceline import spaces
 from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.envs import references, sources
 from paceline.envs.calls import Call
@@ -54,18 +51,6 @@ class Found:
             yield
         except ContractError as error:
             raise UsageError(error if self.name == references.UNNAMED else f"{self.name}: {error}") from None
-
-    def require_fit(self, action_space: Space) -> None:
-        """A space that no algorithm takes is left for the policy to explain."""
-        kind, taken = spaces.action_kind(action_space), self.algorithm.actions
-        if kind and kind not in taken:
-            others = ", ".join(name for name, other in ALGORITHMS.items() if kind in other.actions)
-            can_be_bounded = kind == "unbounded Box" and "bounded Box" in taken
-            raise UsageError(
-                f"{self.name} needs {' or '.join(taken)} actions, but the env's are {action_space}. "
-                f"{'Give them bounds, as in --action-bounds -3 3. ' * can_be_bounded}"
-                f"These take them: {others}."
-            )
 
 
 def with_code_loaded(settings: Settings) -> Settings:

@@ -94,12 +94,15 @@ class TrainedRun:
         return source, settings.changed(**changes)
 
     @contextlib.contextmanager
-    def task(self, source: Any, settings: Settings, most_envs: int, seed: int) -> Iterator[Task]:
-        """Envs in this process."""
+    def task(
+        self, source: Any, settings: Settings, most_envs: int, seed: int, is_match: bool = False
+    ) -> Iterator[Task]:
+        """Envs in this process. For a match, the agents are seated anew, and checked then."""
         count = settings_to_play(self.config.values, most_envs).run.num_envs
         with with_envs(seed), Task(source, settings.changed(num_envs=count)) as task:
             ours, theirs = ((x.observation_space, x.action_space) for x in (self.policy, task.env))
-            spaces.require_same(ours, theirs)
+            if not is_match:
+                spaces.require_same(ours, theirs)
             yield task
 
     def _code_among(self, name: str) -> list[str]:

@@ -118,7 +118,7 @@ def _is_faster_on_the_cpu(settings: Settings, task: Task) -> bool:
     is_on_host = task.env.device is None or task.env.device.type == "cpu"
     compute = settings.run.compute
     wants_gpu = compute.cuda_graph or compute.autocast
-    return is_on_host and not wants_gpu and _is_small_throughout(settings, task.env.observation_space)
+    return is_on_host and not wants_gpu and _is_small_throughout(settings, task.agents_space)
 
 
 def _is_small_throughout(settings: Settings, observation_space: Space) -> bool:

@@ -7,7 +7,9 @@ import numpy as np
 from paceline import observation_keys, reading, spaces
 from paceline.collect import Collector
 from paceline.envs import BatchedEnv, outcomes, suspects
+from paceline.envs.teams.roster import roster_of
 from paceline.errors import UsageError, nearest
+from paceline.experiments.fitting import require_fit
 from paceline.experiments.lookup import Found
 from paceline.settings import DatasetSettings, NetSettings
 from paceline.training.ranking import Ranking
@@ -21,13 +23,15 @@ _TRIAL_EPISODES, _TRIAL_STEPS = 20, 5000
 
 def look_over(found: Found, task: Task) -> None:
     env, net = task.env, task.settings.find(NetSettings)
-    found.require_fit(env.action_space)
+    require_fit(found, task.settings, env)
+    roster = roster_of(env.observation_space)
+    both_spaces = [(one.observation_space, one.action_space) for one in (roster.groups if roster else [env])]
     is_offline = task.settings.find(DatasetSettings) is not None
     if is_offline and spaces.has_text(env.observation_space) and net and net.encoder:
         raise UsageError("Text cannot be read from a dataset. Leave it out, with --actor-keys.")
     reading.require_numbers(env.observation_space, or_text=bool(net and net.encoder))
-    overlooked_mask = spaces.overlooked_mask(env.observation_space, env.action_space)
-    for warning in filter(None, [overlooked_mask, *suspects.warnings_about(env.layer_names())]):
+    overlooked_masks = [spaces.overlooked_mask(*pair) for pair in both_spaces]
+    for warning in filter(None, [*overlooked_masks, *suspects.warnings_about(env.layer_names())]):
         log.warning(warning)
     if task.is_evaluated_elsewhere:
         _require_fit_to_evaluate(task)
@@ -60,7 +64,8 @@ def require_reported(task: Task, has_callbacks: bool) -> None:
 
 
 def _require_rankable(task: Task, ranking: Ranking, has_callbacks: bool) -> None:
-    ranking.require_logged(task.settings, may_log_others=has_callbacks or task.env.device is not None)
+    has_own_metrics = task.env.device is not None or roster_of(task.env.observation_space) is not None
+    ranking.require_logged(task.settings, may_log_others=has_callbacks or has_own_metrics)
     report = task.settings.run.report
     is_evaluated = ranking.metric.startswith("eval_") and report.eval_every
     if is_evaluated and task.has_one_simulator and not report.eval_env:
@@ -94,7 +99,8 @@ def _require_fit_to_evaluate(task: Task) -> None:
             f"{task.mend_for_one_simulator}."
         )
     env = task.env
-    actor_space, _ = observation_keys.spaces_read_by(env.observation_space, *task.settings.observation_keys)
+    keys = (None, None) if roster_of(env.observation_space) else task.settings.observation_keys
+    actor_space, _ = observation_keys.spaces_read_by(env.observation_space, *keys)
     try:
         spaces.require_same((actor_space, env.action_space), (other.observation_space, other.action_space))
     except UsageError as error:

@@ -14,6 +14,7 @@ from paceline.envs import BatchedEnv
 from paceline.errors import UsageError, require_count
 from paceline.experiments.opening import GivenEnv, TrainedRun
 from paceline.files import StrPath
+from paceline.nn import TeamPolicy
 
 _RECORDED_AT_ONCE = 1000
 
@@ -61,6 +62,8 @@ def record(
     folder, dataset_id = datasets.destination(out)
     returns: list[float] = []
     trained = TrainedRun.read(run, checkpoint, encoder, policy)
+    if isinstance(trained.policy, TeamPolicy):
+        raise UsageError(f"{run} is a run of several agents, and a Minari dataset holds the steps of one.")
     seed = trained.seed_for("recording", seed)
     if spaces.has_text(trained.policy.observation_space):
         raise UsageError("This policy reads text, and text cannot be recorded.")

@@ -15,6 +15,7 @@ from paceline.nn.policy import (
 )
 from paceline.nn.recurrent import Recurrent
 from paceline.nn.stand_ins import frozen
+from paceline.nn.team import TeamPolicy
 
 __all__ = [
     "CNN",
@@ -32,6 +33,7 @@ __all__ = [
     "RewardNormalizer",
     "SquashedGaussian",
     "StochasticPolicy",
+    "TeamPolicy",
     "frozen",
     "head_for",
     "legal_actions",

@@ -26,8 +26,11 @@ _HEADS = (CategoricalHead, EpsilonGreedyHead, GaussianHead, SquashedHead, Compos
 _ACTIVATIONS = {(kind, repr(kind())): getattr(kernels, name.upper()) for name, kind in ACTIVATIONS.items()}
 
 
-def cpu_actor(policy: Any, obs: Tree, random: np.random.Generator) -> "CpuActor | None":
-    """An actor that reads the NumPy arrays `obs` at each step, or None if only torch can run `policy`."""
+def cpu_actor(policy: Any, obs: Tree, random: np.random.Generator, busy: float = 1.0) -> "CpuActor | None":
+    """An actor that reads the NumPy arrays `obs` at each step, or None if only torch can run `policy`.
+
+    `busy` is the share of the rows that will act at a step.
+    """
     core = policy.policy if type(policy) is DeterministicPolicy else policy
     if type(core) is not StochasticPolicy or core.encoder.images or core.encoder.network is not None:
         return None
@@ -49,7 +52,7 @@ def cpu_actor(policy: Any, obs: Tree, random: np.random.Generator) -> "CpuActor 
         return None  # torch's path says what is wrong
     rows = len(next(iter(leaves.values())))
     has_halves = any(part.dtype == np.float16 for part in tree.leaves(spaces.unpack(core.action_space)))
-    if rows * sum(tensor.numel() for tensor in tensors) > _MAX_WORK or has_halves:
+    if busy * rows * sum(tensor.numel() for tensor in tensors) > _MAX_WORK or has_halves:
         return None
     return CpuActor(core, obs, rows, random if core is policy else None, list(policy.modules()))
 
@@ -74,14 +77,14 @@ class CpuActor:
         self._copies: list[tuple[np.ndarray, np.ndarray]] = []
         self._one_hots: list[tuple[np.ndarray, ...]] = []
         features = self._plan_features(encoder, obs, rows)
-        outputs = np.empty((rows, head.size), np.float32)
+        outputs = np.zeros((rows, head.size), np.float32)
         statistics: tuple[Any, ...] = (NONE, NONE, 0.0)
         if normalizer := encoder.normalizer:
             statistics = (view(normalizer.mean), view(normalizer.var), float(normalizer.clip))
         weights, biases = (tuple(view(getattr(x, name)) for x in linear) for name in ("weight", "bias"))
         activation = _number_of(activations[0]) if activations else kernels.RELU
         scales = tuple(view(x) for norm in norms for x in (norm.weight, norm.bias)) or None
-        self.network = (features, *statistics, weights, biases, scales, activation, outputs)
+        self.network: tuple[Any, ...] = (features, *statistics, weights, biases, scales, activation, outputs)
 
         self._is_nested = isinstance(head, CompositeHead)
         kind = CompositeSampler if self._is_nested else Sampler
@@ -109,12 +112,18 @@ class CpuActor:
         """Into the same `columns`."""
         self.sampler.begin_again()
 
-    def act(self, t: int) -> Tree:
+    def act(self, t: int, rows: np.ndarray | None = None) -> Tree:
+        """Given a mask of `rows`, the others get legal actions that mean nothing."""
         for target, source in self._copies:
             target[...] = source
         for target, source, entry, value in self._one_hots:
             target[...] = source[:, entry] == value
-        kernels.mlp(*self.network)
+        if rows is None:
+            kernels.mlp(*self.network)
+        else:
+            features, *layers, outputs = self.network
+            kernels.mlp(features[rows], *layers, some := outputs[rows])
+            outputs[rows] = some
         self._sample(t, *self.sampling)
         return tree.map_leaves(lambda part: part[t], self._action) if self._is_nested else self._action[t]
 

@@ -8,10 +8,12 @@ import os
 import re
 import shutil
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from paceline.files import sync_folder
 from paceline.replay import ring as rings
 from paceline.replay import saving
 from paceline.replay.buffer import ReplayBuffer
@@ -81,6 +83,23 @@ class Increments:
         tails = ring.tails[ring.tails > rings.oldest(ring)] - 1
         waiting = tails[ring.kinds[tails % len(ring.kinds)] == rings.OPEN]
         self._saved_until = int(np.min(waiting, initial=ring.counters[rings.WRITTEN]))
+
+
+class SeveralIncrements:
+    """Each buffer in a folder of its own."""
+
+    def __init__(self, buffers: Sequence[ReplayBuffer]) -> None:
+        self._each = {str(number): Increments(buffer) for number, buffer in enumerate(buffers)}
+
+    def save(self, folder: Path, previous: Path | None) -> None:
+        folder.mkdir()
+        for name, increments in self._each.items():
+            increments.save(folder / name, previous and previous / name)
+            sync_folder(folder / name)
+
+    def load(self, folder: Path) -> None:
+        for name, increments in self._each.items():
+            increments.load(folder / name)
 
 
 def _parts(folder: Path | None) -> list[tuple[tuple[int, ...], Path]]:

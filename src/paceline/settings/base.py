@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from gymnasium import Space
@@ -44,6 +44,9 @@ class Settings(Group):
     """From so many on, a run that the native backend does not suit waits for Inductor."""
     READS_CRITIC_KEYS: ClassVar[bool] = False
     """Whether the learner's critic reads `job.critic_space`, as those of `ActorCritic` and `QNetworks` do."""
+    AGENTS: ClassVar[Literal["independent", "one", "central", "joint"]] = "independent"
+    """With several agents, each group has a learner of its own; if `"central"`, its rollouts have the game's
+    state too. A `"joint"` learner gets whole games. Those two need several agents; `"one"` refuses them."""
 
     run: RunSettings = group()
 
@@ -120,6 +123,8 @@ class Settings(Group):
             is_traceable = compute.compile is not False and not spaces.has_text(observation_space)
             changes["cuda_graph"] = is_traceable and cuda_graphs.is_cuda(_parsed(self.run.device))
         changes["read_as"] = self._read_as(observation_space)
+        if self.run.team.self_play:
+            changes["self_play_every"] = self.run.team.self_play_every or max(steps // 25, 1)
         if buffer := self.find(BufferSettings):
             if buffer.background and self.require(CollectSettings).collector == "local":
                 raise UsageError("background needs workers to collect: use --collector sync, async or ray.")

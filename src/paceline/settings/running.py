@@ -41,6 +41,28 @@ class EnvSettings(Group):
 
 
 @dataclass(frozen=True)
+class TeamSettings(Group):
+    """Several agents."""
+
+    CHANGEABLE = ("self_play_every",)
+    INHERITED = ("agent_groups", "share_policy", "agent_ids")
+    RANK = 2
+
+    agent_groups: dict[str, Any] = setting(
+        {},
+        "agents that share a policy, as group=agent,agent or group=pattern* ...; the rest go by their spaces",
+    )
+    share_policy: bool = setting(True, "without it, each agent has a policy of its own")
+    agent_ids: bool = setting(False, "add each agent's number to its observation, so that they can differ")
+    self_play: bool = setting(False, "in a game of two sides, train against the policy's own past")
+    self_play_pool: int = setting(
+        8, "snapshots to keep, of which one stays the first policy", least=2, most=100
+    )
+    self_play_every: int | None = setting(None, "steps between snapshots; auto is 4% of the run", least=1)
+    self_play_latest: float = setting(0.5, "the share of games against the present policy", least=0, most=1)
+
+
+@dataclass(frozen=True)
 class ImageSettings(Group):
     """Images."""
 
@@ -154,6 +176,7 @@ class RunSettings(Group):
         choices=("classic", "mujoco", "atari", "locomotion"),
     )
     env: EnvSettings = group()
+    team: TeamSettings = group()
     report: ReportSettings = group()
     start: StartSettings = group()
     compute: ComputeSettings = group()

@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import json
 import os
+import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -16,8 +17,9 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from paceline import sizes, spaces
+from paceline.envs.teams.roster import Roster
 from paceline.errors import ContractError, UsageError
-from paceline.nn import DeterministicPolicy, RecurrentPolicy, StochasticPolicy
+from paceline.nn import DeterministicPolicy, RecurrentPolicy, StochasticPolicy, TeamPolicy
 from paceline.nn.latent.policy import LatentPolicy
 from paceline.nn.policy import EncoderFactory
 from paceline.nn.predictor import Predictor
@@ -29,7 +31,7 @@ _KINDS: dict[str, Any] = {
     "recurrent": RecurrentPolicy,
     "latent": LatentPolicy,
 }
-_OWN = "own"
+_OWN, _TEAM = "own", "team"
 _AGAIN = "Give it again: --policy file.py:{}, or policy= in Python."
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
@@ -68,7 +70,21 @@ class StoredPolicy:
 def to_bytes(
     policy: nn.Module, observation_space: Space, action_space: Space, **other_spaces: Space
 ) -> bytes:
-    description = {
+    return _saved(policy, _described(policy, observation_space, action_space, **other_spaces))
+
+
+def team_to_bytes(team: TeamPolicy, observation_spaces: list[Space]) -> bytes:
+    """`observation_spaces` are the keys that each group's actor reads."""
+    each = zip(team.policies, observation_spaces, team.roster.groups, strict=True)
+    members = [_described(policy, space, group.action_space) for policy, space, group in each]
+    description = _described(team, team.observation_space, team.action_space)
+    return _saved(team, description | {"kind": _TEAM, "roster": team.roster.to_json(), "members": members})
+
+
+def _described(
+    policy: nn.Module, observation_space: Space, action_space: Space, **other_spaces: Space
+) -> dict[str, Any]:
+    return {
         "format_version": FORMAT_VERSION,
         "kind": {kind: name for name, kind in _KINDS.items()}.get(type(policy), _OWN),
         "class": type(policy).__name__,
@@ -79,6 +95,9 @@ def to_bytes(
         "options": getattr(policy, "options", {}),
         "layers": _layers_of(policy),
     }
+
+
+def _saved(policy: nn.Module, description: dict[str, Any]) -> bytes:
     weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in policy.state_dict().items()}
     try:
         return safetensors.torch.save(weights, {"paceline": json.dumps(description)})
@@ -96,7 +115,8 @@ def load_policy(
 ) -> DeterministicPolicy:
     """A run's policy: a module from a batch of raw observations to its likeliest actions.
 
-    Its `predict(obs)` does the same with NumPy, for one observation or a batch.
+    Its `predict(obs)` does the same with NumPy, for one observation or a batch. For a run of several agents
+    it is a `TeamPolicy`, whose `predict` takes and returns dicts by agent.
     `checkpoint` is `"latest"`, `"best"` or a step. This neither builds the env nor runs any code from the
     folder. So a run that was given an `encoder` needs it again here, and one whose policy is a class of your
     own needs that as `policy`. It is called with both spaces, and with any `options` that the policy had.
@@ -113,12 +133,14 @@ def read(
     """The policy that explores, and the one that does not."""
     path = chosen(run, str(checkpoint)) / checkpoints.POLICY
     stored = StoredPolicy.read(path)
-    description, options, weights = stored.description, stored.options, stored.weights()
-    both_spaces = [stored.observation_space, stored.action_space]
-    kind, own_encoder = description.get("kind", ""), description.get("own_encoder")
+    description, weights = stored.description, stored.weights()
+    is_team = description.get("kind") == _TEAM
+    with _explaining(_DAMAGED.format(path)):
+        members = description["members"] if is_team else [description]
+        kind, own_encoder = members[0].get("kind", ""), members[0].get("own_encoder")
 
     if kind == _OWN and factory is None:
-        raise UsageError(f"The policy of {run} is your own class. {_AGAIN.format(description.get('class'))}")
+        raise UsageError(f"The policy of {run} is your own class. {_AGAIN.format(members[0].get('class'))}")
     encoder = find_encoder() if own_encoder else None
     if own_encoder and encoder is None:
         raise UsageError(f"{run} was trained with an encoder of your own. Pass it again, as encoder=.")
@@ -131,20 +153,23 @@ def read(
         lambda shape: f"{path} is damaged: it describes more than it holds, such as a layer of {shape}.",
     )
     with _explaining(f"{path} is damaged, or {cause}"), budget:
-        policy = _built(
-            factory or _KINDS[kind], both_spaces, options | ({"encoder": encoder} if encoder else {})
-        )
+        built = [_built(factory or _KINDS[kind], member, encoder) for member in members]
+        policy = TeamPolicy(Roster.from_json(description["roster"]), built) if is_team else built[0]
         # Weights alone would fit a network that differs in its activations.
         if (theirs := description.get("layers")) not in (None, ours := _layers_of(policy)) and not encoder:
             mend = _AGAIN.format("function_that_builds_it")
             raise UsageError(f"The policy of {run} had the layers {theirs}, not {ours}. {mend}")
         policy.load_state_dict(weights)
-    return policy.requires_grad_(False).eval(), deterministic(policy, *both_spaces).eval()
+    return policy.requires_grad_(False).eval(), deterministic(
+        policy, stored.observation_space, stored.action_space
+    ).eval()
 
 
 def deterministic(policy: Any, observation_space: Space, action_space: Space) -> DeterministicPolicy:
     """With the spaces and `predict`, which a user's own class need not have."""
     greedy = policy.deterministic()
+    if isinstance(greedy, TeamPolicy):
+        return typing.cast(DeterministicPolicy, greedy)
     greedy.observation_space, greedy.action_space = observation_space, action_space
     if not (hasattr(greedy, "predict") or hasattr(greedy, "reset")):
         predictor = Predictor(greedy)
@@ -162,10 +187,12 @@ def _explaining(problem: str) -> Iterator[None]:
         raise UsageError(f"{problem}: {error}") from None
 
 
-def _built(factory: PolicyFactory, both_spaces: list[Space], options: dict[str, Any]) -> nn.Module:
+def _built(factory: PolicyFactory, description: dict[str, Any], encoder: EncoderFactory | None) -> nn.Module:
     """A subclass may choose some of its base's options itself, and so not take them."""
     if isinstance(factory, nn.Module) or not callable(factory):
         raise UsageError(f"policy must be a class or a function of both spaces, not {factory!r:.60}.")
+    both_spaces = [spaces.from_json(description[name]) for name in ("observation_space", "action_space")]
+    options = description["options"] | ({"encoder": encoder} if encoder else {})
     taken = inspect.signature(factory).parameters
     if not any(one.kind is one.VAR_KEYWORD for one in taken.values()):
         options = {name: value for name, value in options.items() if name in taken}

@@ -13,7 +13,7 @@ from paceline.errors import ContractError, UsageError
 from paceline.settings import Settings
 from paceline.store import state_file
 from paceline.training.job import Job
-from paceline.training.protocols import Learner, Loop, Stateful, require_members
+from paceline.training.protocols import Learner, Loop, Stateful, Trained, require_members
 from paceline.update.update import Update
 
 log = logging.getLogger("paceline")
@@ -93,7 +93,7 @@ def _too_large(shape: list[int]) -> str:
     )
 
 
-def parts_of(job: Job, learner: Learner, loop: Loop) -> dict[str, Stateful]:
+def parts_of(job: Job, learner: Trained, loop: Loop) -> dict[str, Stateful]:
     """All that a checkpoint keeps by name. What would make one incomplete is refused before the run."""
     parts: dict[str, Stateful] = {"policy": learner.policy}
     for declared in (learner.parts, loop.parts):

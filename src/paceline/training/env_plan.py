@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Self
 from paceline import reading, tree
 from paceline.envs import BatchedEnv, outcomes, references, sources, transforms, wrapping
 from paceline.envs.adapters.simulators import names as simulators
+from paceline.envs.teams.env import seated
+from paceline.envs.teams.seating import Seating
 from paceline.envs.transforms import for_networks
 from paceline.errors import UsageError
 from paceline.settings import ImageSettings, NetSettings, Settings, group
@@ -95,6 +97,7 @@ def settings_to_play(values: Mapping[str, object], most_envs: int = 1) -> Settin
 def _transforms_of(settings: Settings) -> list[Any]:
     env, net, images = settings.run.env, settings.find(NetSettings), settings.find(ImageSettings)
     steps: list[Any] = wrapping.steps_for(env.wrappers)
+    steps.append(functools.partial(seated, _seating_of(settings)))
     steps.append(operator.methodcaller("track_outcomes", outcomes.wanted(settings.run.report.info_keys)))
     steps += [one.loaded("transforms", transforms).bound("transforms") for one in env.transforms]
     steps.append(functools.partial(for_networks.keeping, *settings.observation_keys))
@@ -113,6 +116,12 @@ def _transforms_of(settings: Settings) -> list[Any]:
     if net and net.encoder:
         steps.append(for_networks.with_text_as_bytes)
     return steps
+
+
+def _seating_of(settings: Settings) -> Seating:
+    team, has_state = settings.run.team, settings.AGENTS in ("central", "joint")
+    rivals = (team.self_play_pool, team.self_play_latest) if team.self_play else ()
+    return Seating(team.agent_groups, team.share_policy, team.agent_ids, has_state, *rivals)
 
 
 def _is_same(one: Any, other: Any) -> bool:

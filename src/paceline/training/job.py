@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 
 from paceline import observation_keys, reading, seeding, spaces
 from paceline.cuda_graphs import Capturing
+from paceline.envs.teams.roster import Group, largest_agents_space, roster_of
 from paceline.errors import UsageError
-from paceline.nn import ObservationEncoder, RecurrentPolicy, StochasticPolicy
+from paceline.nn import ObservationEncoder, RecurrentPolicy, StochasticPolicy, TeamPolicy
 from paceline.replay import ReplayBuffer, SharedStorage
 from paceline.replay.samplers import Sampler
 from paceline.settings import BufferSettings, NetSettings, Settings
@@ -37,10 +38,16 @@ class Job:
         settings: Settings,
         env_space: Space,
         action_space: Space,
-        new_collector: Callable[..., AnyCollector] | None = None,
+        new_collector: Callable[..., Any] | None = None,
     ) -> None:
-        self.settings, self._new_collector = settings, new_collector
-        actor_space, critic_space = observation_keys.spaces_read_by(env_space, *settings.observation_keys)
+        self.settings, self.new_collector = settings, new_collector
+        self.roster = roster = roster_of(env_space)
+        actor_space: Space
+        critic_space: Space
+        if roster:
+            actor_space = critic_space = roster.for_acting().observation_space
+        else:
+            actor_space, critic_space = observation_keys.spaces_read_by(env_space, *settings.observation_keys)
         self.observation_space = actor_space
         """Of a single env: the keys that the actor reads."""
         self.critic_space = critic_space
@@ -52,12 +59,17 @@ class Job:
         self.discrete = spaces.choices(self.action_space) is not None
         """Whether the actions are choices."""
         # The first is the one that its updates take.
-        self.backends = backends.with_fallbacks(settings, env_space)
+        self.backends = backends.with_fallbacks(settings, largest_agents_space(env_space))
         self._capturing = Capturing("The update", bool(settings.run.compute.cuda_graph))
         self.phases = Phases()
         self._moved: dict[nn.Parameter, nn.Parameter] = {}
         self.updates: list[Update] = []
         self._films: dict[str, tuple[Callable[[], Iterable[np.ndarray]], float]] = {}
+        self._whole: Job | None = None
+        self.state_space: Space = roster.state_space if roster else env_space
+        """With several agents, the keys of a game's observation that show all of it."""
+        self.groups = {group.name: self._for_group(group) for group in (roster.groups if roster else ())}
+        """With several agents, a job for each group, which has one agent's spaces."""
 
     @classmethod
     def of(cls, task: Task) -> Self:
@@ -81,6 +93,11 @@ class Job:
             "read_as": reading.within(self.observation_space, self.settings.run.env.read_as),
         }
         return kind(self.observation_space, self.action_space, **defaults | options)
+
+    def team_policy(self, policies: Sequence[nn.Module]) -> TeamPolicy:
+        """From a policy for each of the `groups`."""
+        assert self.roster
+        return TeamPolicy(self.roster, policies)
 
     def critic_encoder(self, net: NetSettings) -> ObservationEncoder:
         """A new encoder of the critic's keys. If those are its own, only text takes the user's `encoder`."""
@@ -126,13 +143,14 @@ class Job:
             update.share_capturing(self._capturing)
         if update.compiled:
             update.backends = self.backends
-        self.updates.append(update)
+        for job in filter(None, (self, self._whole)):
+            job.updates.append(update)
         return update
 
     def collector(self, policy: nn.Module, **options: Any) -> AnyCollector:
         """For a loop: the collector that the settings ask for, with these `options` too."""
-        assert self._new_collector
-        return self._new_collector(policy, **options)
+        assert self.new_collector
+        return self.new_collector(policy, **options)
 
     def buffer(self, sampler: Sampler, capacity: int | None = None, **options: Any) -> ReplayBuffer:
         """For a loop: a `ReplayBuffer`, by default of `buffer_size`, that the run's workers can fill."""
@@ -155,6 +173,17 @@ class Job:
         VideoFile(Path(name))  # which raises now if it could not be written then
         self._films[name] = frames, rate
 
+    def _for_group(self, group: Group) -> Self:
+        """It shares the run's backend and clocks. Each of its agents in each game counts as an env."""
+        run, space = self.settings.run, group.observation_space
+        is_decided = spaces.alike(space, largest_agents_space(self.env_space))
+        read_as = run.env.read_as if is_decided else reading.decided(space, {})
+        settings = self.settings.changed(num_envs=run.num_envs * len(group), read_as=read_as)
+        job = type(self)(settings, space, group.action_space)
+        job.backends, job.phases, job.state_space = self.backends, self.phases, self.state_space
+        job._whole, job._capturing, job._films = self, self._capturing, self._films  # noqa: SLF001
+        return job
+
     def _move(self, loss: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """For some kinds of device, torch makes new parameters, which the optimisers must then have."""
         before = list(loss.parameters())
@@ -163,6 +192,8 @@ class Job:
             group["params"] = [self._moved.get(weight, weight) for weight in group["params"]]
 
     def policy_bytes(self, policy: nn.Module) -> bytes:
+        if isinstance(policy, TeamPolicy):
+            return policy_file.team_to_bytes(policy, [own.observation_space for own in self.groups.values()])
         others = {"critic_space": self.critic_space, "env_space": self.env_space}
         others = others if self.has_privileged_critic else {}
         return policy_file.to_bytes(policy, self.observation_space, self.action_space, **others)

@@ -40,6 +40,18 @@ class Kept:
         self.value = state["value"]
 
 
+class Trained(Protocol):
+    # What the trainer uses of a `Learner`. Several agents' learners together have only this.
+
+    @property
+    def policy(self) -> nn.Module: ...
+
+    @property
+    def parts(self) -> Mapping[str, Stateful]: ...
+
+    def schedule(self, remaining: float) -> Mapping[str, float]: ...
+
+
 class Learner(Protocol):
     """An algorithm's networks and how they learn, built from `(settings, job)`. It knows no env or clock."""
 

@@ -10,13 +10,13 @@ from paceline import spaces
 from paceline.collect import Collector, streams
 from paceline.errors import UsageError
 from paceline.replay.device import DeviceReplay
-from paceline.replay.increments import Increments
+from paceline.replay.increments import Increments, SeveralIncrements
 from paceline.settings import BufferSettings
 from paceline.store import checkpoints, policy_file, state_file
 from paceline.store.checkpoints import POLICY, REPLAY, STATE
 from paceline.training.algorithm import parts_of
 from paceline.training.job import Job
-from paceline.training.protocols import Learner, Loop
+from paceline.training.protocols import Loop, Trained
 
 log = logging.getLogger("paceline")
 
@@ -24,14 +24,16 @@ log = logging.getLogger("paceline")
 class Saver:
     """Saves the policy, the declared parts, the envs' positions, replay and the random streams."""
 
-    def __init__(self, run: Path, job: Job, learner: Learner, loop: Loop) -> None:
+    def __init__(self, run: Path, job: Job, learner: Trained, loop: Loop) -> None:
         self._run, self._job, self._policy, self._collector = run, job, learner.policy, loop.collector
         self._parts = parts_of(job, learner, loop)
         self._filling = job.settings.find(BufferSettings)
         collects = loop.collector is not None
-        self._replay: Increments | DeviceReplay | None = None
+        self._replay: Increments | SeveralIncrements | DeviceReplay | None = None
         if isinstance(buffer := loop.buffer, DeviceReplay):
             self._replay = buffer
+        elif isinstance(buffer, tuple):
+            self._replay = SeveralIncrements(buffer)
         elif buffer is not None:
             self._replay = Increments(buffer, rows=collects)
         self._latest: Path | None = None

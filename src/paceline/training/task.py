@@ -7,6 +7,7 @@ import math
 from typing import Any, Self
 
 import torch
+from gymnasium import Space
 from torch import nn
 
 from paceline import seeding
@@ -19,9 +20,13 @@ from paceline.collect import (
     share_gpus,
 )
 from paceline.collect.evaluation import Watch, played_episodes
+from paceline.collect.placement import device_of
 from paceline.envs import BatchedEnv, make_env, references, sources
+from paceline.envs.teams.roster import largest_agents_space, roster_of
 from paceline.envs.transforms import Transform
 from paceline.errors import UsageError
+from paceline.nn.match import Match
+from paceline.nn.team import TeamPolicy, random_team
 from paceline.settings import CollectSettings, Settings
 from paceline.training.env_plan import EnvPlan, to_evaluate
 from paceline.training.protocols import AnyCollector
@@ -68,6 +73,11 @@ class Task:
         self.env.seed(settings.run.seed)
 
     @property
+    def agents_space(self) -> Space:
+        """One agent's observations: the largest, if they differ."""
+        return largest_agents_space(self.env.observation_space)
+
+    @property
     def has_one_simulator(self) -> bool:
         """Isaac Lab refuses a second, and the other robot simulators fill a GPU with the first."""
         return sources.is_ready(self.source) or bool(self.env.innermost_env.as_robot and not self._remote)
@@ -94,7 +104,7 @@ class Task:
     def collector(self, policy: nn.Module, **options: Any) -> AnyCollector:
         run, collect = self.settings.run, self.settings.require(CollectSettings)
         # Beside an env on the host, a small policy acts faster there than a GPU can be reached.
-        is_small = self.settings.is_small(self.env.observation_space)
+        is_small = self.settings.is_small(self.agents_space)
         to_host = torch.device(run.device).type != "cpu" and self.env.device is None and is_small
         options["policy_device"] = "cpu" if to_host else None
         if not self._remote:
@@ -151,7 +161,14 @@ class Task:
         seed: int | None = None,
         watch: Watch | None = None,
     ) -> Episodes:
-        """By default on `self.env`. The global random streams stay as they are."""
+        """By default on `self.env`. The global random streams stay as they are.
+
+        Where the env has sides, a team that comes without a rival meets random play.
+        """
+        roster = roster_of((env or self.env).observation_space)
+        if roster and roster.sides and isinstance(policy, TeamPolicy):
+            rival = random_team(roster).to(device_of(policy))
+            policy = Match(policy, [rival], always_rivals=True)
         seed = seeding.derive(self.settings.run.seed, "evaluation") if seed is None else seed
         with isolated(seed):
             return played_episodes(env or self.env, policy, episodes, seed, watch=watch)

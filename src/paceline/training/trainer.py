@@ -20,7 +20,7 @@ from paceline.training.callback import Callback, LiveRun
 from paceline.training.changes import allowed_changes, scores_differ
 from paceline.training.evaluations import Evaluations
 from paceline.training.job import Job
-from paceline.training.protocols import Learner, Loop, Round
+from paceline.training.protocols import Loop, Round, Trained
 from paceline.training.ranking import Ranking
 from paceline.training.reporting.dashboards import open_dashboards
 from paceline.training.reporting.metrics_log import MetricsLog, numbers
@@ -44,7 +44,7 @@ class Trainer:
         folder: RunFolder,
         config: Mapping[str, Any],
         job: Job,
-        learner: Learner,
+        learner: Trained,
         loop: Loop,
         evaluations: Evaluations | None = None,
         callbacks: Sequence[Callback] = (),
@@ -336,6 +336,12 @@ class Trainer:
 
 
 def _what_is_read(job: Job) -> list[str]:
+    if job.roster:
+        return [
+            f"{group.name} ({len(group)} agent{'s' * (len(group) > 1)}): {line}"
+            for group in job.roster.groups
+            for line in _what_is_read(job.groups[group.name])
+        ]
     readers = {"Reading": job.observation_space}
     if job.has_privileged_critic:
         readers = {"The actor reads": job.observation_space, "The critic reads": job.critic_space}

@@ -11,6 +11,7 @@ from paceline import spaces, tree
 from paceline.envs.arrays import Array
 from paceline.envs.base import BatchedEnv
 from paceline.envs.outcomes import Wanted
+from paceline.envs.teams.roster import roster_of
 from paceline.errors import UsageError, nearest
 from paceline.tree import Path, Tree
 
@@ -38,6 +39,12 @@ class Transform(BatchedEnv):
     def __call__(self, env: BatchedEnv) -> BatchedEnv:
         if not isinstance(env, BatchedEnv):
             raise UsageError(f"{type(self).__name__} takes a batched env. Pass {env} through make_env first.")
+        only_cuts = set(self.owns) <= {"truncated"} and type(self)._spaces is Transform._spaces  # noqa: SLF001
+        if roster_of(env.observation_space) and not only_cuts:
+            raise UsageError(
+                f"{type(self).__name__} is for envs of one agent. For several, wrap the env itself, as with "
+                "SuperSuit and --wrappers; for memory, use --recurrent."
+            )
         wrapper: Transform = copy.copy(self)
         wrapper.env = env
         BatchedEnv.__init__(wrapper, env.num_envs, *wrapper._spaces(), device=env.device)

@@ -8,6 +8,7 @@ from gymnasium.spaces import Box
 
 from paceline import observation_keys, reading, spaces, text, tree
 from paceline.envs.base import BatchedEnv
+from paceline.envs.teams.roster import roster_of
 from paceline.envs.transforms.base import Transform, replace_leaves
 from paceline.envs.transforms.control import MapAction
 from paceline.envs.transforms.observation import ObservationTransform
@@ -17,6 +18,8 @@ from paceline.tree import Path, Tree
 
 
 def keeping(actor_keys: Keys, critic_keys: Keys, env: BatchedEnv) -> BatchedEnv:
+    if roster_of(env.observation_space):  # each group's networks pick their own
+        return env
     actor, critic = observation_keys.read_by(env.observation_space, actor_keys, critic_keys)
     paths = list(dict.fromkeys(actor + critic))
     is_all = len(paths) == len(tree.leaves(env.out.obs))

@@ -37,10 +37,11 @@ class OnPolicyLoop:
         normalizes = any(isinstance(module, Normalizer | Ranges) for module in learner.policy.modules())
         is_calibrated = not normalizes or self._run.start.init_from is not None
         while step < self._run.steps:
+            before = self.collector.steps_collected
             with self._job.phase("collect"):
                 rollout, episodes = self._collect()
             rows = valid_rows(rollout["valid"])
-            done = Round(len(rows), episodes)
+            done = Round(self.collector.steps_collected - before, episodes)
 
             with self._job.phase("update"):
                 if len(rows) and (step or is_calibrated):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from paceline import spaces
-from paceline.collect import Collector, MultiAsyncCollector, MultiSyncCollector
+from paceline.collect import MultiAsyncCollector, MultiSyncCollector
 from paceline.replay import ReplayBuffer
 from paceline.settings import BufferSettings, NetSettings, ReplaySettings, Settings
 from paceline.training.job import Job
@@ -48,6 +48,7 @@ class ReplayLoop:
         self.collector = job.collector(learner.policy, total_steps=self._steps, **warm_up)
         # The step after which updates fall due, and how many had been made by then.
         self._learning_from = Kept((filling.warmup_steps, 0))
+        self._has_rows = False
         self.parts: dict[str, Stateful] = {
             "statistics": self._replayer.statistics,
             "learning_from": self._learning_from,
@@ -57,7 +58,7 @@ class ReplayLoop:
         collector = self.collector
         if step and not len(self.buffer):  # resumed without replay: no updates are owed for the refill
             self._learning_from.value = (collector.steps_collected + self._filling.warmup_steps, updates)
-        if self._filling.background and not isinstance(collector, Collector):
+        if self._filling.background and isinstance(collector, MultiSyncCollector | MultiAsyncCollector):
             return self._in_the_background(collector, step, updates)
         return self._in_turn(step, updates)
 
@@ -67,7 +68,11 @@ class ReplayLoop:
             with self._job.phases["collect"]:
                 done = Round(collector.collect_into(self.buffer), collector.episodes)
             step += done.steps
-            self._replayer.learn(done, updates, self._due_by(step) - updates)
+            if self._has_rows or len(self.buffer):
+                self._has_rows = True
+                self._replayer.learn(done, updates, self._due_by(step) - updates)
+            elif step > self._learning_from.value[0]:  # an agent may join late, and is owed nothing before
+                self._learning_from.value = (step, updates)
             updates += done.updates
             yield done
 

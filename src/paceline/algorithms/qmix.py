@@ -1,0 +1,175 @@
+"""QMIX (Rashid et al. 2018) and VDN (Sunehag et al. 2018): the agents' Q-values, mixed into the team's."""
+
+import copy
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from paceline import Algorithm
+from paceline.algorithms.dqn import falling_epsilon, feed_and_copy_targets
+from paceline.nn import Categorical, ObservationEncoder, TeamPolicy, obeying_mask, widened
+from paceline.settings import (
+    CollectSettings,
+    NetSettings,
+    ReplaySettings,
+    RunSettings,
+    Settings,
+    group,
+    setting,
+)
+from paceline.training import Batch, Batches, Job, LearningRates, Metrics, ReplayLoop
+
+
+class Mixer(nn.Module):
+    """A network of one hidden layer on the agents' values, whose weights come from the game's state.
+
+    Those are never negative, so the team's value rises with each agent's, and each can choose by itself.
+    """
+
+    def __init__(self, encoder: ObservationEncoder, agents: int, width: int = 32, hidden: int = 64) -> None:
+        super().__init__()
+        self.encoder, self.width = encoder, width
+
+        def hypernetwork(outputs: int, units: int = hidden) -> nn.Module:
+            return nn.Sequential(nn.Linear(encoder.size, units), nn.ReLU(), nn.Linear(units, outputs))
+
+        self.first_weight, self.first_bias = hypernetwork(agents * width), nn.Linear(encoder.size, width)
+        self.last_weight, self.last_bias = hypernetwork(width), hypernetwork(1, width)
+
+    def forward(self, values: Tensor, obs: Any) -> Tensor:
+        state = self.encoder(obs)
+        weight = self.first_weight(state).abs().unflatten(-1, (-1, self.width))
+        mixed = nn.functional.elu((values.unsqueeze(-1) * weight).sum(-2) + self.first_bias(state))
+        return (mixed * self.last_weight(state).abs()).sum(-1) + self.last_bias(state)[..., 0]
+
+
+class QMIXLoss(nn.Module):
+    """With `Q` the mixer's value of the agents' own, and `a'` each agent's best legal action:
+
+        mean((Q(s, a) - reward - discount Q_target(s', a'))^2)
+
+    A batch has a row for each step of a game. An agent that is absent has the value 0.
+
+    Args:
+        team: its policies' networks give a value for every action.
+        mixer: maps `[B, agents]` values and the games' observations to `[B]`. None adds them up, as in VDN.
+        double: `a'` is the best by the agents' networks, not by their targets.
+    """
+
+    def __init__(self, team: TeamPolicy, mixer: nn.Module | None = None, *, double: bool = True) -> None:
+        super().__init__()
+        self.names, self.is_double = list(team.groups), double
+        self.heads = nn.ModuleList(policy.head for policy in team.policies)
+        self.networks = nn.ModuleList(nn.Sequential(x.encoder, x.actor[0]) for x in team.policies)
+        self.mixer = _Sum() if mixer is None else mixer
+        self.target_networks = copy.deepcopy(self.networks).requires_grad_(False)
+        self.target_mixer = copy.deepcopy(self.mixer).requires_grad_(False)
+
+    @property
+    def targets(self) -> list[tuple[nn.Module, nn.Module]]:
+        """For `Update`, which moves them."""
+        return [(self.networks, self.target_networks), (self.mixer, self.target_mixer)]
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        obs, next_obs = batch["obs"], batch["next_obs"]
+        values, next_values = [], []
+        for name, head, network, target in zip(
+            self.names, self.heads, self.networks, self.target_networks, strict=True
+        ):
+            raw = head.to_raw(batch["action"][name]).clamp(min=0)  # type: ignore[operator]
+            values.append(_chosen(network(obs["agents"][name]), raw))
+            with torch.no_grad():
+                own = next_obs["agents"][name]
+                targets = target(own)
+                best = obeying_mask(Categorical(network(own) if self.is_double else targets), own).mode
+                next_values.append(_chosen(targets, best))
+
+        value = self.mixer(torch.cat(values, -1) * obs["acts"], obs)
+        with torch.no_grad():
+            has_future = next_obs["acts"] | next_obs["truncated"]
+            next_value = self.target_mixer(torch.cat(next_values, -1) * has_future, next_obs)
+        error = widened(value) - torch.addcmul(batch["reward"], batch["discount"], widened(next_value))
+        loss = (error.square() * batch["weight"] if "weight" in batch else error.square()).mean()
+        return loss, {"critic_loss": loss, "value": value.detach().mean(), "error": error.detach().abs()}
+
+
+class _Sum(nn.Module):
+    def forward(self, values: Tensor, obs: Any) -> Tensor:
+        return values.sum(-1)
+
+
+def _chosen(values: Tensor, raw: Tensor) -> Tensor:
+    return values.gather(-1, raw.unsqueeze(-1)).squeeze(-1)
+
+
+@dataclass(frozen=True)
+class QMIXSettings(Settings):
+    """QMIX."""
+
+    AGENTS = "joint"
+    CHANGEABLE = ("double", "target_every", "epsilon", "exploration")
+    INHERITED = ("mixer", "mixer_width")
+
+    run: RunSettings = group(steps=500_000, agent_ids=True)
+    net: NetSettings = group(activation="relu", anneal_lr=True, max_grad_norm=10.0)
+    collect: CollectSettings = group(rollout_steps=8)
+    replay: ReplaySettings = group(
+        updates_per_step=0.25,
+        buffer_size=100_000,
+        warmup_steps=setting(
+            5000, "random steps before learning starts: at most a tenth of the run", least=0
+        ),
+    )
+    mixer: Literal["qmix", "vdn"] = setting("qmix", "qmix, a network that reads the state; or vdn, the sum")
+    mixer_width: int = setting(32, "the units of that network", least=1)
+    double: bool = setting(
+        True, "let the online networks choose the next actions, and the targets value them"
+    )
+    target_every: int = setting(200, "updates between copies to the target networks", least=1)
+    epsilon: float = setting(0.05, "the final probability of a random action", least=0, most=1)
+    exploration: float = setting(0.4, "the part of the run over which it falls from 1", least=0, most=1)
+    loss: type[QMIXLoss] = setting(QMIXLoss, "file.py:name, a class to use in place of QMIXLoss", code=True)
+
+    def defaults(self, given: Collection[str], env: object) -> dict[str, Any]:
+        defaults = {"warmup_steps": min(self.run.steps // 10, 5000)} | super().defaults(given, env)
+        return defaults | {"exploration": 0.0} if self.run.start.init_from else defaults
+
+
+class QMIX:
+    def __init__(self, settings: QMIXSettings, job: Job) -> None:
+        self.settings, net = settings, settings.net
+        self.policy = team = job.team_policy(
+            [own.policy(net, head="epsilon_greedy") for own in job.groups.values()]
+        )
+        self.mixer = None
+        if settings.mixer == "qmix":
+            encoder = ObservationEncoder(job.state_space, net.normalize_obs)
+            self.mixer = Mixer(encoder, sum(map(len, team.groups.values())), settings.mixer_width)
+        loss = settings.loss(team, self.mixer, double=settings.double)
+        optimizer = job.optimizer(net, ([loss.networks, loss.mixer], net.lr))
+        self.update = job.update(
+            loss, optimizer, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=0.0
+        )
+        self.rates = LearningRates(optimizer, net.schedule)
+        self.parts = {"update": self.update}
+
+    def calibrate(self, obs: Any) -> None:
+        for name, policy in zip(self.policy.groups, self.policy.policies, strict=True):
+            policy.encoder.update(obs["agents"][name])
+        if self.mixer:
+            self.mixer.encoder.update(obs)
+
+    def schedule(self, remaining: float) -> dict[str, float]:
+        epsilon = falling_epsilon(remaining, self.settings.epsilon, self.settings.exploration)
+        for policy in self.policy.policies:
+            policy.head.epsilon.fill_(epsilon)
+        return self.rates.set(remaining) | {"epsilon": epsilon}
+
+    def learn(self, batches: Batches) -> Metrics:
+        return feed_and_copy_targets(batches, self.update, self.settings.target_every)
+
+
+qmix = Algorithm(QMIXSettings, QMIX, ReplayLoop, ("Discrete",))

@@ -1,0 +1,1 @@
+"""Envs of several agents, as batches in which a row is one whole game."""

@@ -1,0 +1,58 @@
+"""Actors for one agent, put to work on a group each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from paceline import tree
+from paceline.envs.base import BatchedEnv
+from paceline.envs.random_actions import RandomActor
+from paceline.envs.teams.roster import Group, Roster, roster_of
+from paceline.tree import Tree
+
+
+def random_actor(env: BatchedEnv, random: np.random.Generator, hold: int = 1) -> Any:
+    """For an env of any number of agents."""
+    roster = roster_of(env.observation_space)
+    return RandomActor(env, random, hold) if roster is None else _RandomTeam(env, roster, random, hold)
+
+
+def columns_by_game(actors: Mapping[str, Any], groups: tuple[Group, ...]) -> dict[str, Tree]:
+    """Views of their columns: by key and then by group, as `[steps, games, agents, ...]`."""
+    columns: dict[str, Tree] = {}
+    for group in groups:
+        for key, column in actors[group.name].columns.items():
+            columns.setdefault(key, {})[group.name] = group.by_game(column, axis=1)
+    return columns
+
+
+class _RandomTeam:
+    def __init__(self, env: BatchedEnv, roster: Roster, random: np.random.Generator, hold: int) -> None:
+        self._groups, self._actors = roster.groups, {}
+        for group in roster.groups:
+            agents = BatchedEnv(env.num_envs * len(group), group.observation_space, group.action_space)
+            agents.out.obs = group.flat(env.out.obs["agents"][group.name])
+            self._actors[group.name] = RandomActor(agents, random, hold)
+
+    @property
+    def held(self) -> list[Any]:
+        return [actor.held for actor in self._actors.values()]
+
+    @held.setter
+    def held(self, held: list[Any]) -> None:
+        for actor, own in zip(self._actors.values(), held, strict=False):
+            actor.held = own
+
+    def is_current(self) -> bool:
+        return True
+
+    def begin(self, steps: int) -> None:
+        for actor in self._actors.values():
+            actor.begin(steps)
+        self.columns = columns_by_game(self._actors, self._groups)
+
+    def act(self, t: int) -> Tree:
+        for actor in self._actors.values():
+            actor.act(t)
+        return tree.map_leaves(lambda column: column[t], self.columns["action"])

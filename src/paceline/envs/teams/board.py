@@ -1,0 +1,104 @@
+"""Writing each agent's turn into a game's row of the observation."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from paceline import spaces, tree
+from paceline.envs.convert import Mismatch, Writer, writer
+from paceline.envs.serial import checked_results
+from paceline.envs.teams.roster import AGENT_ID, OBSERVATION, Group, Roster
+from paceline.tree import Tree
+
+MOVE_BITS = 31
+"""`move` has the episode's seed above these bits, and in them the number of moves that the agent has made."""
+
+Rows = slice | np.ndarray | list[int]
+
+
+class Broken(Exception):
+    """An env has broken its contract. Whoever catches this knows the step."""
+
+    def __init__(self, game: int, agent: object, problem: object) -> None:
+        super().__init__(problem)
+        self.game, self.agent = game, agent
+
+
+@dataclasses.dataclass(slots=True)
+class Seat:
+    """One agent's place: its `column` among all, and its `place` in its group."""
+
+    agent: str
+    column: int
+    group: Group
+    place: int
+    own_obs: Tree
+    write_obs: Writer
+    write_mask: Writer | None
+
+
+class Board:
+    """An agent that has no turn keeps the observation of its last, or at first zeros."""
+
+    def __init__(self, roster: Roster, obs: Tree) -> None:
+        self.obs, self.seats = obs, dict[str, Seat]()
+        self.acts, self.reward, self.move = obs["acts"], obs["reward"], obs["move"]
+        self.terminated, self.truncated = obs["terminated"], obs["truncated"]
+        self.write_state = writer(obs["state"], ("state()",)) if "state" in obs else None
+        self.infos: list[tuple[int, int, Any]] = []
+        """Since `begin_step`: the game, the agent's column, and an `info` that is not empty."""
+        for group in roster.groups:
+            for place, agent in enumerate(group.agents):
+                self.seats[agent] = self._seat(roster, group, place)
+        self._cleared = [x for path, x in tree.items(obs) if path[-1] != AGENT_ID or path[0] != "agents"]
+
+    def begin_episode(self, games: list[int], seeds: list[int]) -> None:
+        for array in self._cleared:
+            array[games] = 0
+        self.move[games] = np.array(seeds)[:, None] << MOVE_BITS
+
+    def begin_step(self, rows: Rows) -> None:
+        self.move[rows] += self.acts[rows]
+        self.acts[rows] = self.terminated[rows] = self.truncated[rows] = self.reward[rows] = 0
+        self.infos.clear()
+
+    def show(
+        self, game: int, seat: Seat, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
+    ) -> bool:
+        """One turn, as PettingZoo's `last()` gives it. Returns whether the agent has finished."""
+        try:
+            seat.write_obs(game, obs)
+            reward, terminated, truncated = checked_results(reward, terminated, truncated)
+            if seat.write_mask:
+                seat.write_mask(game, info)
+        except Mismatch as mismatch:
+            raise Broken(game, seat.agent, mismatch) from None
+        self.reward[game, seat.column] = reward
+        (self.terminated if terminated else self.truncated if truncated else self.acts)[game, seat.column] = (
+            True
+        )
+        if info:
+            self.infos.append((game, seat.column, info))
+        return bool(terminated or truncated)
+
+    def _seat(self, roster: Roster, group: Group, place: int) -> Seat:
+        agent, write_mask = group.agents[place], None
+        own = tree.map_leaves(lambda array: array[:, place], self.obs["agents"][group.name])
+        if AGENT_ID in group.added:
+            own.pop(AGENT_ID)[:] = roster.agents.index(agent)
+        if spaces.ACTION_MASK in group.added:
+            write_mask = _mask_writer(own.pop(spaces.ACTION_MASK))
+        own = own[OBSERVATION] if group.is_wrapped else own
+        return Seat(agent, group.start + place, group, place, own, writer(own, ("obs",)), write_mask)
+
+
+def mask_in(info: Any) -> Any:
+    """Flat, or None."""
+    mask = info.get(spaces.ACTION_MASK) if tree.is_mapping(info) else None
+    return np.concatenate(mask) if isinstance(mask, tuple) and np.ndim(mask[0]) else mask
+
+
+def _mask_writer(array: np.ndarray) -> Writer:
+    write, all_legal = writer(array, (f"info[{spaces.ACTION_MASK!r}]",)), np.ones_like(array[0])
+    return lambda game, info: write(game, all_legal if (mask := mask_in(info)) is None else mask)

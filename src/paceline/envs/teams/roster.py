@@ -1,0 +1,142 @@
+"""Who plays in a game, which agents share a policy, and the spaces that hold them all."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict
+from gymnasium.vector.utils import batch_space
+
+from paceline import spaces, tree
+from paceline.tree import Tree
+
+OBSERVATION, AGENT_ID = "observation", "agent_id"
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Agents that share a policy. The spaces are one agent's, as that policy sees them.
+
+    `added` are keys that the env's own observation lacks. If that is no Dict, it is under `observation`.
+    """
+
+    name: str
+    agents: tuple[str, ...]
+    start: int
+    observation_space: Space
+    action_space: Space
+    added: tuple[str, ...] = ()
+    is_wrapped: bool = False
+
+    def __len__(self) -> int:
+        return len(self.agents)
+
+    @property
+    def columns(self) -> slice:
+        """Its agents, in the arrays that have an entry for every agent."""
+        return slice(self.start, self.start + len(self))
+
+    def flat(self, values: Tree, axis: int = 0) -> Tree:
+        """Views in which the games at `axis` and their agents are one axis."""
+        return tree.map_leaves(lambda x: x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :]), values)
+
+    def by_game(self, values: Tree, axis: int = 0) -> Tree:
+        """The inverse of `flat`."""
+        size = len(self)
+        return tree.map_leaves(lambda x: x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]), values)
+
+
+@dataclasses.dataclass(frozen=True)
+class Roster:
+    """`agents` are in the env's own order. With `sides`, one of the two is played by rivals."""
+
+    agents: tuple[str, ...]
+    groups: tuple[Group, ...]
+    is_turn_based: bool = False
+    env_state_space: Space | None = None
+    sides: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def by_column(self) -> list[str]:
+        return [agent for group in self.groups for agent in group.agents]
+
+    @property
+    def observation_space(self) -> "TeamSpace":
+        count = (len(self.agents),)
+        flag, integer = Box(0, 1, count, bool), Box(-1, 2**62, count, np.int64)  # type: ignore[arg-type]
+        parts = {
+            "agents": spaces.pack({x.name: _stacked(x.observation_space, len(x)) for x in self.groups}),
+            "acts": flag,
+            "reward": Box(-np.inf, np.inf, count, np.float32),
+            "terminated": flag,
+            "truncated": flag,
+            "move": integer,
+        }
+        parts |= {} if self.env_state_space is None else {"state": self.env_state_space}
+        parts |= {"rival": integer} if self.sides else {}
+        return TeamSpace(parts, self)
+
+    @property
+    def action_space(self) -> Space:
+        return spaces.pack({group.name: _stacked(group.action_space, len(group)) for group in self.groups})
+
+    @property
+    def state_space(self) -> Space:
+        """The keys of a game's observation that a central critic reads."""
+        keys = ("agents", "acts") if self.env_state_space is None else ("state",)
+        whole = self.observation_space
+        return spaces.pack({key: whole[key] for key in keys})
+
+    def for_acting(self) -> Self:
+        """Without what only training has."""
+        return dataclasses.replace(self, env_state_space=None, sides={})
+
+    def group_of(self, agent: str) -> Group | None:
+        return next((group for group in self.groups if agent in group.agents), None)
+
+    def to_json(self) -> dict[str, Any]:
+        groups = [
+            vars(group) | {name: spaces.to_json(getattr(group, name)) for name in _SPACES}
+            for group in self.groups
+        ]
+        return {"agents": self.agents, "groups": groups, "is_turn_based": self.is_turn_based}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        groups = []
+        for group in data["groups"]:
+            both_spaces = {name: spaces.from_json(group[name]) for name in _SPACES}
+            lists = {name: tuple(group[name]) for name in ("agents", "added")}
+            groups.append(Group(**group | both_spaces | lists))
+        return cls(tuple(data["agents"]), tuple(groups), data["is_turn_based"])
+
+
+class TeamSpace(Dict):
+    """A game's observation. It carries the roster wherever an env's spaces go, such as out of a worker."""
+
+    def __init__(self, parts: Mapping[str, Space], roster: Roster) -> None:
+        super().__init__(list(parts.items()))
+        self.roster = roster
+
+    def __repr__(self) -> str:
+        return "; ".join(f"{', '.join(x.agents)}: {x.observation_space}" for x in self.roster.groups)
+
+
+def roster_of(space: Space) -> Roster | None:
+    """None for an env of one agent."""
+    return space.roster if isinstance(space, TeamSpace) else None
+
+
+def largest_agents_space(space: Space) -> Space:
+    """What decides how large a run's networks are. For one agent, that is `space` itself."""
+    roster = roster_of(space)
+    return max((x.observation_space for x in roster.groups), key=spaces.bytes_in) if roster else space
+
+
+_SPACES = ("observation_space", "action_space")
+
+
+def _stacked(space: Space, count: int) -> Tree:
+    return tree.map_leaves(lambda leaf: batch_space(leaf, count), spaces.unpack(space))
