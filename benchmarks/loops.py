@@ -8,6 +8,7 @@ from paceline.experiments.planning import resolved
 from paceline.store.run_folder import RunFolder
 from paceline.training import Job, Learner, Loop
 from paceline.training.task import Task
+from paceline.training.teams.independent import learner_and_loop
 from paceline.training.trainer import Trainer
 
 
@@ -22,10 +23,9 @@ class Assembled:
 def assemble(bench, name, env, **given):
     algorithm = ALGORITHMS[name]
     task = bench.enter_context(Task(env, algorithm.settings.read({"device": "cpu", "threads": 1, **given})))
-    task.settings = settings = resolved(task.settings, task.env.observation_space, task.env.device)
+    task.settings = resolved(task.settings, task.agents_space, task.env.device)
     job = Job.of(task)
-    learner = algorithm.build_learner(settings, job)
-    return Assembled(name, job, learner, algorithm.build_loop(settings, job, learner))
+    return Assembled(name, job, *learner_and_loop(algorithm, job))
 
 
 def trainer(bench, run, callback=None):

@@ -89,3 +89,20 @@ class Teacher:
 
 cloning = paceline.Algorithm(CloningSettings, Cloning, OfflineLoop, ("Discrete",))
 taught = paceline.Algorithm(TeacherSettings, Cloning, Teacher, ("Discrete",))
+
+
+class Remembering(nn.Module):
+    """Its state is the number of times that it was called, and its last observation's first number."""
+
+    def __init__(self, observation_space, action_space):
+        super().__init__()
+        self.inner = paceline.nn.StochasticPolicy(observation_space, action_space, normalize=False)
+
+    def initial_state(self, count):
+        return torch.zeros(count, 2)
+
+    def forward(self, obs, state):
+        return self.inner(obs) | {"state": torch.stack([state[:, 0] + 1, obs[:, 0]], 1)}
+
+    def deterministic(self):
+        return self

@@ -4,7 +4,7 @@ import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.learning import beside_rsl_rl, experiments, page, runs
+from benchmarks.learning import beside_rsl_rl, experiments, page, runs, teams
 from benchmarks.learning.tasks import DREAMER, MODEL_FREE
 
 
@@ -15,7 +15,9 @@ def missing(tasks):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help="parts of task names, such as sac; experiments; or rsl_rl. by default all"
+        "names",
+        nargs="*",
+        help="parts of task names, such as sac; experiments; teams; or rsl_rl. by default all",
     )
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     arguments = parser.parse_args()
@@ -26,7 +28,7 @@ def main():
         runs.mixed_dataset()
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(runs.run, jobs))
-        for name, section in {"experiments": experiments, "rsl_rl": beside_rsl_rl}.items():
+        for name, section in {"experiments": experiments, "teams": teams, "rsl_rl": beside_rsl_rl}.items():
             if {"", name}.intersection(names):
                 list(pool.map(section.run, section.missing()))
                 section.write_page()

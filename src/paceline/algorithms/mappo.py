@@ -11,7 +11,15 @@ from torch import Tensor, nn
 from paceline import ActorCritic, Algorithm, UsageError, map_leaves
 from paceline.algorithms.ppo import PPO, PPOSettings
 from paceline.nn import MLP, ObservationEncoder
-from paceline.settings import CollectSettings, NetSettings, RunSettings, Settings, group, setting
+from paceline.settings import (
+    ActorCriticSettings,
+    CollectSettings,
+    NetSettings,
+    RunSettings,
+    Settings,
+    group,
+    setting,
+)
 from paceline.training import Batch, Batches, Job, OnPolicyLoop
 
 
@@ -131,6 +139,8 @@ class MAPPOSettings(PPOSettings):
     PRESETS: ClassVar = {}
 
     run: RunSettings = group(steps=1_000_000, num_envs=32)
+    net: NetSettings = group(lr=2e-3, gamma=0.95, anneal_lr=True, max_grad_norm=0.5)
+    actor_critic: ActorCriticSettings = group(entropy_coef=0.005)
     collect: CollectSettings = group(rollout_steps=64, max_lag=2)
     batch_size: int = setting(256, "steps of a game per update, each with all of a group's agents", least=2)
 

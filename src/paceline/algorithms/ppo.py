@@ -32,6 +32,16 @@ from paceline.training import (
 
 _KL_MARGIN = 1.5  # as in Spinning Up and Stable-Baselines3
 _LOCOMOTION_MINIBATCHES = 4
+_SELF_PLAY = {
+    "steps": 1_000_000,
+    "num_envs": 32,
+    "rollout_steps": 64,
+    "epochs": 4,
+    "hidden": (128, 128),
+    "activation": "relu",
+    "entropy_coef": 0.05,  # a policy that meets only its own favourite openings loses to any others
+    "gamma": 0.99,
+}
 
 
 class PPOLoss(PolicyGradientLoss):
@@ -167,7 +177,7 @@ class PPOSettings(Settings):
         return self.epochs * math.ceil(rows / self.batch_size) / rows
 
     def defaults(self, given: Collection[str], env: object) -> dict[str, Any]:
-        defaults = super().defaults(given, env)
+        defaults = super().defaults(given, env) | (_SELF_PLAY if self.run.team.self_play else {})
         if self.run.preset == "locomotion":
             rows = defaults["num_envs"] * self.collect.rollout_steps
             defaults["batch_size"] = max(math.ceil(rows / _LOCOMOTION_MINIBATCHES), 2)

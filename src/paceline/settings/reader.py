@@ -104,6 +104,8 @@ class Setting:
                 raise UsageError(
                     f"{self.name} is ambiguous: {value}. Write 1024 for one number, or 1, 24 for two."
                 )
+            if isinstance(value, str) and re.fullmatch(r"\d+(x\d+)+", word):  # as in 64x64
+                value = word.split("x")
             parts = value.strip().strip("[]()").replace(",", " ").split() if isinstance(value, str) else value
             parts = parts if isinstance(parts, list | tuple) else [parts]
             return tuple(self._converted(part, inner[0]) for part in parts)
