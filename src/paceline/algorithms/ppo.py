@@ -32,7 +32,7 @@ from paceline.training import (
 
 _KL_MARGIN = 1.5  # as in Spinning Up and Stable-Baselines3
 _LOCOMOTION_MINIBATCHES = 4
-_SELF_PLAY = {
+_SELF_PLAY: dict[str, Any] = {
     "steps": 1_000_000,
     "num_envs": 32,
     "rollout_steps": 64,
