@@ -4,8 +4,10 @@ import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.learning import beside_rsl_rl, experiments, page, runs, teams
+from benchmarks.learning import beside_rsl_rl, experiments, off_policy, page, runs, teams
 from benchmarks.learning.tasks import DREAMER, MODEL_FREE
+
+SECTIONS = {"experiments": experiments, "teams": teams, "off-policy": off_policy, "rsl_rl": beside_rsl_rl}
 
 
 def missing(tasks):
@@ -17,7 +19,7 @@ def main():
     parser.add_argument(
         "names",
         nargs="*",
-        help="parts of task names, such as sac; experiments; teams; or rsl_rl. by default all",
+        help="parts of task names, such as sac; experiments; teams; off-policy; or rsl_rl. by default all",
     )
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     arguments = parser.parse_args()
@@ -28,7 +30,7 @@ def main():
         runs.mixed_dataset()
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(runs.run, jobs))
-        for name, section in {"experiments": experiments, "teams": teams, "rsl_rl": beside_rsl_rl}.items():
+        for name, section in SECTIONS.items():
             if {"", name}.intersection(names):
                 list(pool.map(section.run, section.missing()))
                 section.write_page()

@@ -41,9 +41,9 @@ def write_dreamer(tasks):
         _draw(plot, task, "training, small preset", repeat)
         if curve := task.published_curve:
             plot.plot(list(curve), list(curve.values()), "o--", color="black", label="published")
-            published = _shown(np.interp(repeat * task.steps, list(curve), list(curve.values())))
+            published = shown(np.interp(repeat * task.steps, list(curve), list(curve.values())))
         minutes = ", ".join(f"{result['minutes']:.0f}" for result in _results(task))
-        rows.append([*_cells(task, repeat), _shown(_random_play(task.env, repeat)), published, minutes])
+        rows.append([*_cells(task, repeat), shown(_random_play(task.env, repeat)), published, minutes])
     fill(PAGE, "dreamer", table([*_HEAD, "random", "published", "minutes"], rows))
     _save(figure, "results-dreamer.png")
     strips = [_dream(task) for task in tasks if task.settings.get("pixels")]
@@ -51,7 +51,7 @@ def write_dreamer(tasks):
 
 
 def _model_free_row(task):
-    data = task.is_offline and f"the data: {_shown(runs.mixed_dataset()[1])}"
+    data = task.is_offline and f"the data: {shown(runs.mixed_dataset()[1])}"
     return [*_cells(task), data or task.published]
 
 
@@ -80,7 +80,7 @@ def _results(task):
     return [json.loads(runs.kept(task, seed).read_text()) for seed in task.seeds]
 
 
-def _shown(value):
+def shown(value):
     return f"{value:,.0f}" if abs(value) >= 20 else f"{value:.2f}"
 
 
@@ -91,9 +91,9 @@ def _cells(task, repeat=1):
     return [
         *_names(task),
         f"{repeat * task.steps:,}",
-        f"**{_shown(statistics.fmean(scores))}**",
-        ", ".join(map(_shown, scores)),
-        "" if task.is_offline else _shown(statistics.fmean(late)),
+        f"**{shown(statistics.fmean(scores))}**",
+        ", ".join(map(shown, scores)),
+        "" if task.is_offline else shown(statistics.fmean(late)),
         "" if task.mark is None else f"{task.mark:,}: {sum(x >= task.mark for x in scores)} of {len(scores)}",
     ]
 

@@ -40,7 +40,7 @@ TEAMS = [
     Game("qmix", "games:TwoSteps", 10_000, 1, {"epsilon": 1.0}),
     Game("qmix", "games:TwoSteps", 10_000, 1, {"epsilon": 1.0, "mixer": "vdn"}, "VDN"),
     Game("ppo", "pettingzoo/classic/tictactoe-v3", 300_000, 1000, **SELF_PLAY),
-    Game("ppo", "pettingzoo/classic/connect_four-v3", 400_000, 1000, **SELF_PLAY),
+    Game("ppo", "pettingzoo/classic/connect_four-v3", 1_000_000, 1000, **SELF_PLAY),
 ]
 
 

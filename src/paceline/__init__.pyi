@@ -5,9 +5,11 @@ from . import settings as settings
 from . import training as training
 from . import transforms as transforms
 from .algorithms.a2c import A2CLoss as A2CLoss
+from .algorithms.bc import BCLoss as BCLoss
 from .algorithms.cql import CQLLoss as CQLLoss
 from .algorithms.ddpg import DDPGLoss as DDPGLoss
 from .algorithms.dqn import DQNLoss as DQNLoss
+from .algorithms.flash_sac import FlashSACLoss as FlashSACLoss
 from .algorithms.iql import IQLLoss as IQLLoss
 from .algorithms.policy_gradient import ActorCritic as ActorCritic
 from .algorithms.policy_gradient import PolicyGradientLoss as PolicyGradientLoss
@@ -15,10 +17,12 @@ from .algorithms.ppo import PPOLoss as PPOLoss
 from .algorithms.q_learning import QLoss as QLoss
 from .algorithms.q_learning import QNetworks as QNetworks
 from .algorithms.qmix import QMIXLoss as QMIXLoss
+from .algorithms.rainbow import RainbowLoss as RainbowLoss
 from .algorithms.redq import REDQLoss as REDQLoss
 from .algorithms.reinforce import ReinforceLoss as ReinforceLoss
 from .algorithms.sac import SACLoss as SACLoss
 from .algorithms.td3 import TD3Loss as TD3Loss
+from .algorithms.td3_bc import TD3BCLoss as TD3BCLoss
 from .collect import Collector as Collector
 from .collect import Episodes as Episodes
 from .collect import MultiAsyncCollector as MultiAsyncCollector

@@ -154,6 +154,13 @@ def action_kind(space: Space) -> str | None:
     return None
 
 
+def action_features(space: Space) -> int:
+    """The numbers that a network reads a Discrete or continuous action as: one-hot, or its entries."""
+    if isinstance(space, Discrete):
+        return int(space.n)
+    return sum(int(np.prod(leaf.shape)) for leaf in tree.leaves(unpack(space)))
+
+
 def require_actable(space: Space) -> None:
     if not action_kind(space):
         raise UsageError(

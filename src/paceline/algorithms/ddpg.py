@@ -14,6 +14,8 @@ from paceline import Algorithm, QLoss, QNetworks, map_leaves
 from paceline.nn import frozen
 from paceline.settings import (
     CollectSettings,
+    DemonstrationSettings,
+    HindsightSettings,
     NetSettings,
     ReplaySettings,
     RunSettings,
@@ -71,8 +73,13 @@ class DDPGLoss(QLoss):
         features = map_leaves(Tensor.detach, features)
         members = self.first_critic if len(values) > 1 else None
         with frozen(self.critics):
-            actor_loss = -self._values(self.critics, features, self.actor(features), members).mean()
+            raw = self.actor(features)
+            actor_loss = self._actor_term(raw, self._values(self.critics, features, raw, members)[0], batch)
         return metrics["critic_loss"] + actor_loss, metrics | {"actor_loss": actor_loss}
+
+    def _actor_term(self, raw: Tensor, values: Tensor, batch: Batch) -> Tensor:
+        """From the actor's raw actions, and the first critic's values of them."""
+        return -values.mean()
 
     def _next_action(self, features: Any) -> Tensor:
         """The raw action that the target is the value of."""
@@ -91,6 +98,8 @@ class DDPGSettings(Settings):
     net: NetSettings = group(hidden=(128, 128), activation="relu")
     collect: CollectSettings = group(rollout_steps=8)
     replay: ReplaySettings = group()
+    goals: HindsightSettings = group()
+    demonstrations: DemonstrationSettings = group()
     tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
     noise: float = setting(0.2, "the deviation of exploration, where actions' bounds are -1 and 1", above=0)
     loss: type[DDPGLoss] = setting(DDPGLoss, "file.py:name, a class to use in place of DDPGLoss", code=True)

@@ -104,7 +104,9 @@ class Distill:
     def __init__(self, settings: DistillSettings, job: Job) -> None:
         self.settings, net = settings, settings.net
         self.teacher = job.trained_policy(settings.teacher or "", settings.teacher_checkpoint, net.encoder)
-        cell = {"cell": settings.recurrent, "memory_size": settings.memory_size} if settings.recurrent else {}
+        cell: Any = (
+            {"cell": settings.recurrent, "memory_size": settings.memory_size} if settings.recurrent else {}
+        )
         self.policy = job.policy(net, log_std=math.log(settings.noise), **cell)
         self.policy.head.requires_grad_(False)  # the noise is not learned
         loss = DistillLoss(self.policy, job.discrete)

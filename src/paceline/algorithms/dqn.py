@@ -12,6 +12,9 @@ from paceline import Algorithm, QLoss, QNetworks, Update, UsageError
 from paceline.nn import Categorical, obeying_mask
 from paceline.settings import (
     CollectSettings,
+    DemonstrationSettings,
+    HindsightSettings,
+    MemorySettings,
     NetSettings,
     ReplaySettings,
     RunSettings,
@@ -111,6 +114,9 @@ class DQNSettings(Settings):
         warmup_steps=setting(10_000, "random steps before learning starts: a tenth of the run", least=0),
         warmup_hold=5,  # actions that change at every step cancel out, and may never find a sparse reward
     )
+    goals: HindsightSettings = group()
+    memory: MemorySettings = group()
+    demonstrations: DemonstrationSettings = group()
     double: bool = setting(True, "let the online network choose the next action, and the target value it")
     dueling: bool = setting(True, "learn a state's value and its actions' advantages in separate streams")
     huber: bool = setting(False, "count errors above 1 linearly, not squared")

@@ -94,8 +94,11 @@ class ActorCritic:
         self._settings = settings
         net, own = settings.require(NetSettings), settings.require(ActorCriticSettings)
         advantage = settings.find(AdvantageSettings)
-        cell = {"cell": advantage.recurrent, "memory_size": advantage.memory_size} if advantage else {}
-        self.policy = policy = job.policy(net, log_std=own.log_std, **cell if cell.get("cell") else {})
+        cell: Any = {"cell": advantage.recurrent, "memory_size": advantage.memory_size} if advantage else {}
+        head = "bounded_mean" if own.tanh_mean and job.has_bounded_actions else "default"
+        self.policy = policy = job.policy(
+            net, head=head, log_std=own.log_std, **cell if cell.get("cell") else {}
+        )
         """What acts."""
         self.reward_normalizer = RewardNormalizer(settings.run.num_envs, net.gamma)
         """One of the learner's parts."""

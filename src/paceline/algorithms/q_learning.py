@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from paceline import spaces
 from paceline.errors import UsageError, require_shape
-from paceline.nn import MLP, Critics
+from paceline.nn import MLP, Critics, RecurrentPolicy
 from paceline.nn.critics import CriticList
 from paceline.nn.heads import action_map
 from paceline.nn.networks import widened
-from paceline.settings import NetSettings, Settings
+from paceline.nn.unrolled import Unrolled
+from paceline.settings import MemorySettings, NetSettings, Settings
 from paceline.training import Job
 from paceline.update.step import Batch, Metrics
 
@@ -119,38 +120,51 @@ class QNetworks:
 
     They share the policy's encoder as their `trunk`. A critic that has keys of its own has its own encoder,
     and then there is no trunk: each network reads observations, and the actor's loss trains its encoder.
+    With `MemorySettings`, the trunk has the policy's memory too, and reads `ReplayLoop`'s sequences.
     """
 
     def __init__(self, settings: Settings, job: Job, **options: Any) -> None:
         self._net, self._discrete = settings.require(NetSettings), job.discrete
-        self.policy = job.policy(self._net, **options)
+        memory = settings.find(MemorySettings)
+        if memory and memory.recurrent:
+            if job.has_privileged_critic:
+                raise UsageError(
+                    "With recurrent, the critics read the actor's memory. Leave out critic_keys."
+                )
+            options |= {"cell": memory.recurrent, "memory_size": memory.memory_size, "remembers_action": True}
+        self.policy = policy = job.policy(self._net, **options)
         """What acts."""
-        self._own_encoder = job.critic_encoder(self._net) if job.has_privileged_critic else None
-        self.trunk: nn.Module = nn.Identity() if self._own_encoder else self.policy.encoder
+        self.critic_encoder = job.critic_encoder(self._net) if job.has_privileged_critic else None
+        """If the critics have keys of their own."""
+        self.trunk: nn.Module = nn.Identity() if self.critic_encoder else policy.encoder
         """The loss's."""
-        self._features = (self._own_encoder or self.policy.encoder).size
+        self.feature_count: int = (self.critic_encoder or policy.encoder).size
+        """How many features the critics read."""
+        if memory and isinstance(policy, RecurrentPolicy):
+            self.trunk = Unrolled(policy, memory.burn_in, memory.sequence_length)
+            self.feature_count = policy.recurrent.size
 
     def after_trunk(self, actor: nn.Module) -> nn.Module:
         """From a module that takes the policy's features, one that takes what the `trunk` gives."""
-        return nn.Sequential(self.policy.encoder, actor) if self._own_encoder else actor
+        return nn.Sequential(self.policy.encoder, actor) if self.critic_encoder else actor
 
     def new_critics(self, count: int) -> Critics:
         """Action values."""
         net, head = self._net, self.policy.head
-        inputs = self._features + (0 if self._discrete else len(head.bounded))
+        inputs = self.feature_count + (0 if self._discrete else len(head.bounded))
         outputs = head.size if self._discrete else 1
         return Critics(
-            inputs, outputs, net.critic_widths, net.activation, count, net.layer_norm, self._own_encoder
+            inputs, outputs, net.critic_widths, net.activation, count, net.layer_norm, self.critic_encoder
         )
 
     def new_value(self) -> nn.Module:
         """A state's value, which starts near 0."""
         net = self._net
-        value = MLP(self._features, 1, net.critic_widths, net.activation, 0.01, net.layer_norm)
-        return nn.Sequential(self._own_encoder, value) if self._own_encoder else value
+        value = MLP(self.feature_count, 1, net.critic_widths, net.activation, 0.01, net.layer_norm)
+        return nn.Sequential(self.critic_encoder, value) if self.critic_encoder else value
 
     def calibrate(self, obs: Any) -> None:
         """Add a batch of observations to the normalisers' statistics."""
-        self.policy.encoder.update(obs)
-        if self._own_encoder:
-            self._own_encoder.update(obs)
+        self.policy.encoder.update(obs["history"]["obs"] if isinstance(self.trunk, Unrolled) else obs)
+        if self.critic_encoder:
+            self.critic_encoder.update(obs)

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from paceline import Algorithm, QNetworks, SACLoss, UsageError
 from paceline.settings import (
     CollectSettings,
+    DemonstrationSettings,
+    HindsightSettings,
     NetSettings,
     ReplaySettings,
     RunSettings,
@@ -70,6 +72,8 @@ class REDQSettings(Settings):
     net: NetSettings = group(activation="relu")
     collect: CollectSettings = group(rollout_steps=1)
     replay: ReplaySettings = group(updates_per_step=5.0)
+    goals: HindsightSettings = group()
+    demonstrations: DemonstrationSettings = group()
     actor_every: int = setting(5, "critic updates for each of the actor and the temperature", least=1)
     critics: int = setting(10, "critics in the ensemble", least=1, most=1000)
     subset: int = setting(2, "how many of them, drawn afresh for each update, make the target", least=1)

@@ -13,6 +13,9 @@ from paceline import Algorithm, QLoss, QNetworks, UsageError, map_leaves
 from paceline.nn import Categorical, frozen, head_for, obeying_mask
 from paceline.settings import (
     CollectSettings,
+    DemonstrationSettings,
+    HindsightSettings,
+    MemorySettings,
     NetSettings,
     ReplaySettings,
     RunSettings,
@@ -135,6 +138,9 @@ class SACSettings(Settings):
     net: NetSettings = group(hidden=(128, 128), activation="relu")
     collect: CollectSettings = group(rollout_steps=8)
     replay: ReplaySettings = group()
+    goals: HindsightSettings = group()
+    memory: MemorySettings = group()
+    demonstrations: DemonstrationSettings = group()
     tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
     actor_lr: float | None = setting(None, "the actor's learning rate; auto is lr", least=0)
     alpha: float = setting(0.2, "the temperature, which weighs the entropy, at first", above=0)

@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from paceline import Algorithm, DDPGLoss, QNetworks
 from paceline.settings import (
     CollectSettings,
+    DemonstrationSettings,
+    HindsightSettings,
+    MemorySettings,
     NetSettings,
     ReplaySettings,
     RunSettings,
@@ -61,6 +64,9 @@ class TD3Settings(Settings):
     net: NetSettings = group(hidden=(128, 128), activation="relu")
     collect: CollectSettings = group(rollout_steps=8)
     replay: ReplaySettings = group()
+    goals: HindsightSettings = group()
+    memory: MemorySettings = group()
+    demonstrations: DemonstrationSettings = group()
     tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
     noise: float = setting(0.2, "the deviation of exploration, where actions' bounds are -1 and 1", above=0)
     actor_every: int = setting(2, "critic updates for each of the actor and the targets", least=1)

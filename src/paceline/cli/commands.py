@@ -17,7 +17,8 @@ from paceline.errors import UsageError, printable
 
 _HELP = {"-h", "--help"}
 ALGORITHM_NAMES = (
-    "ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, distill, dreamer, dreamer-v3, mappo or qmix"
+    "ppo, a2c, reinforce, dqn, rainbow, ddpg, td3, sac, redq, flash-sac, bc, td3-bc, cql, iql,\n"
+    "distill, dreamer, dreamer-v3, mappo or qmix"
 )
 ENV_FORMS = """\
   CartPole-v1, ALE/Pong-v5    a Gymnasium id

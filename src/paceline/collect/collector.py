@@ -17,6 +17,7 @@ from paceline.collect.ledger import Ledger
 from paceline.collect.placement import CPU, Device, Placement, device_of, same_device
 from paceline.collect.policy_actor import Memory, PolicyActor
 from paceline.collect.recorder import Copies, Recorder, Refill
+from paceline.collect.recurrent_actor import recurrent_actor
 from paceline.collect.rollout_graph import RolloutGraph
 from paceline.collect.team_actor import team_actor
 from paceline.collect.tracing import named
@@ -372,7 +373,9 @@ class Collector(BaseCollector):
         if policy is None:
             return random_actor(env, self._random)
         arguments = (policy, env.out.obs, self._random)
-        fast = env.device is None and (cpu_actor(*arguments) or team_actor(*arguments))
+        fast = env.device is None and (
+            cpu_actor(*arguments) or team_actor(*arguments) or recurrent_actor(*arguments, self._memory)
+        )
         device = placement.policy_device and torch.device(placement.policy_device)
         return fast or PolicyActor(policy, env, self._memory, device, placement.policy_dtype)
 

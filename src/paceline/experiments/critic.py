@@ -42,16 +42,16 @@ class Critic:
         `state` is what a recurrent policy is given with `obs`; by default, that of an episode's start.
         """
         batch, rows = as_batch(obs, self._job.env_space, "obs")
-        if state is None and hasattr(self._policy, "initial_state"):
-            state = self._policy.initial_state(rows or 1)
         if values := self._method("state_values"):
-            return self._in_units(values(batch, state), rows)
+            return self._in_units(values(batch, self._or_initial(state, rows)), rows)
         if values := self._method("q_values"):
-            return self._in_units(values(batch, self._policy.deterministic()(batch)), rows)
+            greedy, state = self._policy.deterministic(), self._or_initial(state, rows)
+            action = greedy(batch, state)["action"] if hasattr(greedy, "initial_state") else greedy(batch)
+            return self._in_units(values(self._for_trunk(batch, state), action), rows)
         raise UsageError("This run's algorithm learns no values, or its loss has no method state_values.")
 
     @torch.no_grad()
-    def q_values(self, obs: Tree, action: Tree = None) -> np.ndarray:
+    def q_values(self, obs: Tree, action: Tree = None, state: Tensor | None = None) -> np.ndarray:
         """The critics' mean: for `action`, as the env takes it; or with none, for every Discrete action."""
         if not (values := self._method("q_values")):
             raise UsageError("This run's algorithm learns no Q-values. Ask for value(obs).")
@@ -60,7 +60,14 @@ class Critic:
             action, action_rows = as_batch(action, self._job.action_space, "action")
             if action_rows != rows:
                 raise UsageError("Give one action for each observation.")
-        return self._in_units(values(batch, action), rows)
+        return self._in_units(values(self._for_trunk(batch, self._or_initial(state, rows)), action), rows)
+
+    def _or_initial(self, state: Tensor | None, rows: int | None) -> Tensor | None:
+        is_needed = state is None and hasattr(self._policy, "initial_state")
+        return self._policy.initial_state(rows or 1) if is_needed else state
+
+    def _for_trunk(self, obs: Tree, state: Tensor | None) -> Tree:
+        return {"obs": obs, "state": state} if "recurrent" in self._job.settings.replay_options else obs
 
     def _method(self, name: str) -> Any:
         return next((getattr(x.loss, name) for x in self._job.updates if hasattr(x.loss, name)), None)
@@ -134,5 +141,5 @@ def _reward_unit(settings: Settings, learner: Learner, parts: dict[str, Any]) ->
     if "statistics" not in parts:
         return 1.0
     statistics = ReplayStatistics(learner.calibrate, scale_rewards=True)
-    statistics.load_state_dict(parts["statistics"])
+    statistics.load_state_dict(parts["statistics"], strict=False)
     return 1 / statistics.factor

@@ -24,6 +24,8 @@ def require_fit(found: Found, settings: Settings, env: BatchedEnv) -> None:
         raise UsageError(f"{found.name} {problem} These take them: {others}.")
     if roster and (replay := settings.find(ReplaySettings)) and replay.device_replay:
         raise UsageError("device_replay is for envs of one agent. Leave it out.")
+    if roster and (unfit := set(settings.replay_options) - {"recurrent"}):
+        raise UsageError(f"{min(unfit)} is for envs of one agent. Leave it out.")
 
 
 def _agents_misfit(algorithm: Algorithm, roster: Roster | None) -> str | None:

@@ -74,8 +74,9 @@ def train(
     """Train an agent, evaluate it, and leave the run in a folder.
 
     Args:
-        algorithm: ppo, a2c, reinforce, dqn, ddpg, td3, sac, redq, cql, iql, distill, dreamer, dreamer-v3,
-            mappo or qmix; or your own `Algorithm`, itself or as `"file.py:name"`.
+        algorithm: ppo, a2c, reinforce, dqn, rainbow, ddpg, td3, sac, redq, flash-sac, bc, td3-bc, cql, iql,
+            distill, dreamer, dreamer-v3, mappo or qmix; or your own `Algorithm`, itself or as
+            `"file.py:name"`.
         env: anything that `make_env` takes.
         out: the run folder, which must not hold a run yet. By default, a new one under `runs/`.
         config: a YAML or JSON file of settings. If it names the algorithm and the env, as a run's

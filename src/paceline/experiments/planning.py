@@ -133,7 +133,10 @@ def _is_small_throughout(settings: Settings, observation_space: Space) -> bool:
 
 def _keeps_replay_on_device(settings: Settings, observation_space: Space, env_device: Any) -> bool:
     replay, device = settings.require(ReplaySettings), torch.device(settings.run.device)
-    is_possible = not replay.sample.prioritized and settings.require(CollectSettings).collector == "local"
+    if replay.device_replay and settings.replay_options:
+        raise UsageError(f"device_replay does not go with {settings.replay_options[0]}. Leave it out.")
+    is_plain = not (replay.sample.prioritized or settings.replay_options)
+    is_possible = is_plain and settings.require(CollectSettings).collector == "local"
     if replay.device_replay and not is_possible:
         raise UsageError("device_replay takes neither priorities nor workers that collect. Leave it out.")
     if replay.device_replay is not None:

@@ -62,9 +62,8 @@ def plot(
         config = RunConfig.of_run(folder)
         settings = {name: value for name, value in config.values.items() if not _INCIDENTAL.fullmatch(name)}
         key = json.dumps([config.algorithm, settings], sort_keys=True)
-        name, curve = _curve(
-            folder, x, metric or ("eval_return" if settings.get("dataset") else "episode_return")
-        )
+        is_offline = "dataset" in config.values and "collector" not in config.values
+        name, curve = _curve(folder, x, metric or ("eval_return" if is_offline else "episode_return"))
         panels[config.env].setdefault(key, _Group(config, settings, [])).curves.append(curve)
         names.add(name)
 

@@ -26,8 +26,8 @@ def look_over(found: Found, task: Task) -> None:
     require_fit(found, task.settings, env)
     roster = roster_of(env.observation_space)
     both_spaces = [(one.observation_space, one.action_space) for one in (roster.groups if roster else [env])]
-    is_offline = task.settings.find(DatasetSettings) is not None
-    if is_offline and spaces.has_text(env.observation_space) and net and net.encoder:
+    has_dataset = task.settings.find(DatasetSettings) or "dataset" in task.settings.replay_options
+    if has_dataset and spaces.has_text(env.observation_space) and net and net.encoder:
         raise UsageError("Text cannot be read from a dataset. Leave it out, with --actor-keys.")
     reading.require_numbers(env.observation_space, or_text=bool(net and net.encoder))
     overlooked_masks = [spaces.overlooked_mask(*pair) for pair in both_spaces]

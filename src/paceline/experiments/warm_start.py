@@ -25,7 +25,7 @@ Weights = dict[str, Tensor]
 # Parameters, and the settings that give them their first values. Told another, the new run keeps that.
 _STARTED_BY = {"log_std": "log_std", "log_alpha": "alpha"}
 _SAME_IN_ANY_ACTOR = ("activation", "layer_norm", "cell", "v3")
-_THROUGH_TANH = ("bounded_mean", "squashed")
+_THROUGH_TANH = ("bounded_mean", "squashed", "softly_squashed")
 _PARTS = {"encoder.normalizer": "observation normaliser", "recurrent": "memory", "rssm": "world model"}
 
 

@@ -1,6 +1,8 @@
 """Networks, distributions and the built-in policies."""
 
+from paceline.nn.atoms import Atoms
 from paceline.nn.critics import Critics
+from paceline.nn.distributional import DistributionalPolicy
 from paceline.nn.distributions import Categorical, EpsilonGreedy, Gaussian, MultiCategorical, SquashedGaussian
 from paceline.nn.encoder import ObservationEncoder
 from paceline.nn.heads import head_for
@@ -14,15 +16,18 @@ from paceline.nn.policy import (
     obeying_mask,
 )
 from paceline.nn.recurrent import Recurrent
+from paceline.nn.residual import ResidualMLP, ResidualPolicy, batch_statistics
 from paceline.nn.stand_ins import frozen
 from paceline.nn.team import TeamPolicy
 
 __all__ = [
     "CNN",
     "MLP",
+    "Atoms",
     "Categorical",
     "Critics",
     "DeterministicPolicy",
+    "DistributionalPolicy",
     "EpsilonGreedy",
     "Gaussian",
     "MultiCategorical",
@@ -30,10 +35,13 @@ __all__ = [
     "ObservationEncoder",
     "Recurrent",
     "RecurrentPolicy",
+    "ResidualMLP",
+    "ResidualPolicy",
     "RewardNormalizer",
     "SquashedGaussian",
     "StochasticPolicy",
     "TeamPolicy",
+    "batch_statistics",
     "frozen",
     "head_for",
     "legal_actions",

@@ -32,10 +32,19 @@ def cpu_actor(policy: Any, obs: Tree, random: np.random.Generator, busy: float =
     `busy` is the share of the rows that will act at a step.
     """
     core = policy.policy if type(policy) is DeterministicPolicy else policy
-    if type(core) is not StochasticPolicy or core.encoder.images or core.encoder.network is not None:
+    return cpu_actor_for(policy, core, obs, random, busy) if type(core) is StochasticPolicy else None
+
+
+def cpu_actor_for(
+    policy: Any, core: Any, obs: Tree, random: np.random.Generator, busy: float = 1.0, others: int = 0
+) -> "CpuActor | None":
+    """`policy` is `core` or its deterministic form. `others` counts any weights that are not the MLP's."""
+    if core.encoder.images or core.encoder.network is not None:
         return None
     network = core.actor[0]
     if len(core.actor) != 2 or not isinstance(network, nn.Sequential) or type(core.head) not in _HEADS:
+        return None
+    if any(type(part) not in _HEADS for part in core.head.children()):
         return None
     linear, norms, activations = _layers_of(network)
     if not _is_mlp(linear, norms, activations):
@@ -43,18 +52,20 @@ def cpu_actor(policy: Any, obs: Tree, random: np.random.Generator, busy: float =
     if any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in policy.modules()):
         return None
     tensors = [tensor for layer in linear + norms for tensor in (layer.weight, layer.bias)]
-    if not all(
-        x is not None and x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() for x in tensors
-    ):
+    if not are_plain(tensors):
         return None
     leaves = dict(tree.items(obs))
     if any(p not in leaves or leaves[p].shape[1:] != leaf.shape for p, leaf in core.encoder.leaves.items()):
         return None  # torch's path says what is wrong
     rows = len(next(iter(leaves.values())))
     has_halves = any(part.dtype == np.float16 for part in tree.leaves(spaces.unpack(core.action_space)))
-    if busy * rows * sum(tensor.numel() for tensor in tensors) > _MAX_WORK or has_halves:
+    if busy * rows * (others + sum(tensor.numel() for tensor in tensors)) > _MAX_WORK or has_halves:
         return None
     return CpuActor(core, obs, rows, random if core is policy else None, list(policy.modules()))
+
+
+def are_plain(tensors: list[Any]) -> bool:
+    return all(x is not None and x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() for x in tensors)
 
 
 class CpuActor:
@@ -114,10 +125,17 @@ class CpuActor:
 
     def act(self, t: int, rows: np.ndarray | None = None) -> Tree:
         """Given a mask of `rows`, the others get legal actions that mean nothing."""
+        self.read()
+        return self.choose(t, rows)
+
+    def read(self) -> None:
+        """From the observations to the features and the mask."""
         for target, source in self._copies:
             target[...] = source
         for target, source, entry, value in self._one_hots:
             target[...] = source[:, entry] == value
+
+    def choose(self, t: int, rows: np.ndarray | None = None) -> Tree:
         if rows is None:
             kernels.mlp(*self.network)
         else:

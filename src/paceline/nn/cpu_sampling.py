@@ -41,7 +41,7 @@ class Sampler:
         shape = (steps, self.shape[0], self._width)
         action, raw = np.empty(shape, self.dtype), np.empty(shape, self._raw_dtype)
         log_prob = np.empty(shape[:2], np.float32)
-        self._noise = self._draw and self._draw(shape)
+        self._noise, self.raw = self._draw and self._draw(shape), raw
         self.arguments = (*self._head, self._noise, action, raw, log_prob)
         sampled = {"raw_action": raw[..., 0] if self._one_choice else raw, "log_prob": log_prob}
         return {"action": action.reshape(steps, *self.shape)} | (sampled if self._draw else {})
@@ -75,6 +75,7 @@ class CompositeSampler:
 
     def begin(self, steps: int) -> dict[str, Any]:
         layout, own = self._layout, [sampler.begin(steps) for sampler in self._samplers]
+        self.raw = self._samplers[-1].raw  # all of it, if there are no choices
         columns = {"action": spaces.zeros(layout.space, steps, self._rows)}
         self._copies: list[tuple[np.ndarray, np.ndarray]] = []
         self._log_probs: list[np.ndarray] = []

@@ -21,9 +21,10 @@ from paceline.nn.distributions import Categorical, EpsilonGreedy, Gaussian, Mult
 from paceline.nn.networks import widened
 from paceline.tree import Tree
 
-HeadKind = Literal["default", "bounded_mean", "squashed", "epsilon_greedy"]
+HeadKind = Literal["default", "bounded_mean", "squashed", "softly_squashed", "epsilon_greedy"]
 
 LOG_STD_RANGE = (-5.0, 2.0)
+_SOFT_LOG_STD_CENTRE, _SOFT_LOG_STD_REACH = -4.0, 6.0
 
 
 class Head(nn.Module):
@@ -135,6 +136,14 @@ class SquashedHead(BoxHead):
         return SquashedGaussian(mean, log_std.clamp(*LOG_STD_RANGE))
 
 
+class SoftlySquashedHead(SquashedHead):
+    """The log deviation is bounded by tanh, so that it always has a gradient."""
+
+    def forward(self, outputs: Tensor) -> SquashedGaussian:
+        mean, unbounded = widened(outputs).chunk(2, -1)
+        return SquashedGaussian(mean, _SOFT_LOG_STD_CENTRE + _SOFT_LOG_STD_REACH * unbounded.tanh())
+
+
 class CompositeHead(nn.Module):
     """For Dict and Tuple actions: one head for all the choices, and one for all the numbers.
 
@@ -174,6 +183,13 @@ class CompositeHead(nn.Module):
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
 
+def as_features(raw: Tensor, size: int) -> Tensor:
+    """A raw Discrete action as one-hot, or a bounded one as the env got it."""
+    if raw.is_floating_point():
+        return raw.clamp(-1, 1)
+    return (raw.unsqueeze(-1) == torch.arange(size, device=raw.device)).float()
+
+
 def action_map(space: Any) -> CategoricalHead | BoxHead | CompositeHead:
     """A head with no weights, for its `to_action` and `to_raw`."""
     if isinstance(space, Dict | Tuple):
@@ -194,6 +210,8 @@ def head_for(space: Space, kind: HeadKind = "default", log_std: float = 0.0) -> 
         return (EpsilonGreedyHead if kind == "epsilon_greedy" else CategoricalHead)(space, *choices)
 
     def box_head(box: Box) -> BoxHead:
-        return SquashedHead(box) if kind == "squashed" else GaussianHead(box, log_std, kind == "bounded_mean")
+        if kind in ("squashed", "softly_squashed"):
+            return (SquashedHead if kind == "squashed" else SoftlySquashedHead)(box)
+        return GaussianHead(box, log_std, kind == "bounded_mean")
 
     return box_head(space) if isinstance(space, Box) else CompositeHead(space, box_head)

@@ -100,6 +100,14 @@ def _activated(x: float, activation: int) -> float:
     return x if x > 0 else 0.01 * x
 
 
+@in_place_kernel
+def _normalize(x: Array, mean: Array, var: Array, clip: float) -> None:
+    for i in range(len(mean)):
+        scale = 1 / math.sqrt(var[i] + EPSILON)
+        for row in range(len(x)):
+            x[row, i] = min(max((x[row, i] - mean[i]) * scale, -clip), clip)
+
+
 @kernel
 def mlp(
     features: Array,
@@ -114,10 +122,7 @@ def mlp(
 ) -> None:
     """Normalise the first `len(mean)` features, and run the layers. `norms`: each one's weight and bias."""
     x = features.copy()
-    for i in range(len(mean)):
-        scale = 1 / math.sqrt(var[i] + EPSILON)
-        for row in range(len(x)):
-            x[row, i] = min(max((x[row, i] - mean[i]) * scale, -clip), clip)
+    _normalize(x, mean, var, clip)
     for layer in range(len(weights) - 1):
         x = _linear(x, weights[layer], biases[layer])
         if norms is not None:
@@ -126,6 +131,48 @@ def mlp(
     x = _linear(x, weights[-1], biases[-1])
     for row, j in np.ndindex(x.shape):
         out[row, j] = x[row, j]
+
+
+@in_place_kernel
+def _sigmoid(x: float) -> float:
+    return 1 / (1 + math.exp(-x))
+
+
+@kernel
+def recurrent(
+    features: Array,
+    mean: Array,
+    var: Array,
+    clip: float,
+    input_weight: Array,
+    input_bias: Array,
+    memory_weight: Array,
+    memory_bias: Array,
+    out: Array,
+    state: Array,
+    after: Array,
+) -> None:
+    """A step of torch's GRU or LSTM cell. `out` gets its inputs and its output, and `after` its state.
+
+    Its inputs are the normalised features, and then whatever `state` ends with after the cell's own.
+    """
+    size, width, inputs = memory_weight.shape[1], features.shape[1], input_weight.shape[1]
+    x = np.concatenate((features, state[:, state.shape[1] - (inputs - width) :]), 1)
+    _normalize(x, mean, var, clip)
+    seen = _linear(x, input_weight, input_bias)
+    held = _linear(np.ascontiguousarray(state[:, :size]), memory_weight, memory_bias)
+    for row, i in np.ndindex((len(x), size)):
+        a, b = seen[row], held[row]
+        first, second = _sigmoid(a[i] + b[i]), _sigmoid(a[size + i] + b[size + i])
+        if len(a) == 3 * size:
+            candidate = math.tanh(a[2 * size + i] + first * b[2 * size + i])
+            after[row, i] = candidate + second * (state[row, i] - candidate)
+        else:
+            cell = second * state[row, size + i] + first * math.tanh(a[2 * size + i] + b[2 * size + i])
+            after[row, i] = _sigmoid(a[3 * size + i] + b[3 * size + i]) * math.tanh(cell)
+            after[row, size + i] = cell
+    for row, i in np.ndindex(out.shape):
+        out[row, i] = x[row, i] if i < inputs else after[row, i - inputs]
 
 
 @in_place_kernel

@@ -14,7 +14,7 @@ from paceline.errors import UsageError
 from paceline.nn.composite import Mixed
 from paceline.nn.distributions import Categorical
 from paceline.nn.encoder import ObservationEncoder
-from paceline.nn.heads import HeadKind, head_for
+from paceline.nn.heads import HeadKind, as_features, head_for
 from paceline.nn.networks import MLP
 from paceline.nn.predictor import Predictor
 from paceline.nn.recurrent import Recurrent
@@ -35,8 +35,9 @@ class StochasticPolicy(nn.Module):
     Args:
         normalize: standardise observations by running statistics, which `encoder.update(obs)` gathers.
         head: `"default"` is categorical, or a Gaussian whose samples are clipped. `"bounded_mean"` puts
-            that Gaussian's mean through tanh, and `"squashed"` its samples. `"epsilon_greedy"` takes the
-            highest output, or with probability `head.epsilon` any.
+            that Gaussian's mean through tanh, and `"squashed"` its samples; `"softly_squashed"` puts the log
+            deviation through tanh too. `"epsilon_greedy"` takes the highest output, or with probability
+            `head.epsilon` any.
         log_std: a clipped Gaussian's initial log deviation, where the space's bounds are -1 and 1.
         encoder: builds, from the observation space and any `encoder_kwargs`, a module from observations to
             features.
@@ -75,8 +76,7 @@ class StochasticPolicy(nn.Module):
         self.masked = spaces.uses_action_mask(observation_space, action_space)
         self.encoder = ObservationEncoder(observation_space, normalize, encoder, read_as, encoder_kwargs)
         """From raw observations to features. Its `update(obs)` gathers the normaliser's statistics."""
-        network = MLP(self._add_memory(), last.size, hidden, activation, 0.01, layer_norm)
-        self.actor = nn.Sequential(network, last)
+        self.actor = nn.Sequential(self._new_network(self._add_memory(), last.size), last)
         """From features to a distribution over raw actions: what the losses take as their actor."""
 
     @property
@@ -99,6 +99,10 @@ class StochasticPolicy(nn.Module):
         """Put whatever remembers after the encoder, and return the number of features."""
         return self.encoder.size
 
+    def _new_network(self, inputs: int, outputs: int) -> nn.Module:
+        hidden, activation, layer_norm = (self.options[x] for x in ("hidden", "activation", "layer_norm"))
+        return MLP(inputs, outputs, hidden, activation, 0.01, layer_norm)
+
     def _from_features(self, features: Tensor, obs: Tree) -> Any:
         distribution = self.actor(features)
         return obeying_mask(distribution, obs) if self.masked else distribution
@@ -112,8 +116,11 @@ class RecurrentPolicy(StochasticPolicy):
     """A `StochasticPolicy` with a `"gru"` or `"lstm"` `cell` of `memory_size` units after its encoder.
 
     `options` are that class's. It is called with observations and a state, at first
-    `initial_state(num_envs)`, and also returns `state`.
+    `initial_state(num_envs)`, and also returns `state`. With `remembers_action`, for Discrete or bounded
+    actions, the state ends with the last action, which the cell reads too.
     """
+
+    action_size = 0  # for one that an earlier release pickled
 
     def __init__(
         self,
@@ -122,30 +129,47 @@ class RecurrentPolicy(StochasticPolicy):
         *,
         cell: str = "gru",
         memory_size: int = 64,
+        remembers_action: bool = False,
         **options: Any,
     ) -> None:
+        if remembers_action and spaces.action_kind(action_space) not in ("Discrete", "bounded Box"):
+            raise UsageError(f"remembers_action needs Discrete or bounded Box actions, not {action_space}.")
         self._cell, self._memory_size = cell, memory_size
+        self.action_size = spaces.action_features(action_space) if remembers_action else 0
         super().__init__(observation_space, action_space, **options)
         self.options |= {"cell": cell, "memory_size": memory_size}
+        if remembers_action:
+            self.options["remembers_action"] = True
 
     def initial_state(self, num_envs: int) -> Tensor:
         """The state at an episode's start."""
-        return self.recurrent.initial_state(num_envs)
+        state = self.recurrent.initial_state(num_envs)
+        return nn.functional.pad(state, (0, self.action_size)) if self.action_size else state
 
     def distribution(self, obs: Tree, state: Tensor | None = None) -> Any:
-        """The distribution over raw actions, and the next state."""
-        features, state = self.recurrent(self.encoder(obs), require_state(state))
+        """The distribution over raw actions, and the cell's next state."""
+        inputs, state = self.encoder(obs), require_state(state)
+        if size := self.action_size:
+            inputs, state = torch.cat([inputs, state[..., -size:]], -1), state[..., :-size]
+        features, state = self.recurrent(inputs, state)
         return self._from_features(features, obs), state
 
     def forward(self, obs: Tree, state: Tensor | None = None) -> dict[str, Tensor]:
         distribution, after = self.distribution(obs, state)
-        return self._sample(distribution) | {"state": after}
+        sampled = self._sample(distribution)
+        return sampled | {"state": self.with_action(after, sampled["raw_action"])}
+
+    def with_action(self, state: Tensor, raw: Tensor) -> Tensor:
+        # The whole state, from the cell's.
+        if not self.action_size:
+            return state
+        return torch.cat([state, as_features(raw, self.action_size).to(state.dtype)], -1)
 
     def deterministic(self) -> "DeterministicPolicy":
         return DeterministicRecurrentPolicy(self)
 
     def _add_memory(self) -> int:
-        self.recurrent = Recurrent(self.encoder.size, self._memory_size, self._cell)
+        self.recurrent = Recurrent(self.encoder.size + self.action_size, self._memory_size, self._cell)
         """What a loss takes as its `memory`."""
         return self.recurrent.size
 
@@ -186,7 +210,11 @@ class DeterministicRecurrentPolicy(DeterministicPolicy):
 
     def forward(self, obs: Tree, state: Tensor | None = None) -> dict[str, Any]:
         distribution, after = self.policy.distribution(obs, state)
-        return {"action": self.policy.head.to_action(distribution.mode.detach()), "state": after.detach()}
+        raw = distribution.mode.detach()
+        return {
+            "action": self.policy.head.to_action(raw),
+            "state": self.policy.with_action(after.detach(), raw),
+        }
 
 
 def obeying_mask(distribution: Any, obs: Tree) -> Any:

@@ -8,6 +8,10 @@ from paceline.errors import UsageError, require_shape
 _CELLS = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}
 
 
+def state_size(cell: str, memory_size: int) -> int:
+    return memory_size * (2 if cell == "lstm" else 1)
+
+
 class Recurrent(nn.Module):
     """A GRU or LSTM cell of `memory_size` units. Its inputs and its output together are the features.
 

@@ -100,6 +100,8 @@ class ReplayBuffer:
         self._prefetcher = Prefetcher(prefetch) if prefetch else None
         self._redraws: dict[tuple[Any, ...], Redraw | None] = {}
         self.writers_error: BaseException | None = None  # set by a collector that was filling this
+        # Changes each batch in place, on the host, while no row can be written.
+        self.amend: Callable[[Contents, Batch], None] | None = None
 
     def __len__(self) -> int:
         """The number of transitions, or of rows from `extend`."""
@@ -148,9 +150,7 @@ class ReplayBuffer:
     def sample(self, batch_size: int | None = None) -> Batch:
         """A batch with its `index`: `[batch_size, ...]`, or of slices, `[length, batch_size, ...]`."""
         size = self._size(batch_size)
-        if self.writers_error:  # once, so that a learner cannot go on in silence, but may go on
-            error, self.writers_error = self.writers_error, None
-            raise error
+        self._raise_writers_error()
         if self._prefetcher and size == self.batch_size:
             batch = self._prefetcher.next(functools.partial(self._draw, size), self._finish)
         else:
@@ -306,13 +306,31 @@ class ReplayBuffer:
                     Redraw(table, others, size, self.n_step) if Redraw.suits(table, others) else None
                 )
             if is_plain and (redraw := self._redraws.get(key)) and ring.counters[rings.MEMBERS]:
-                return redraw(ring, *self._draw_slots(ring, size), self.gamma)
+                return self._amended(redraw(ring, *self._draw_slots(ring, size), self.gamma))
         return self.sample(size)
+
+    def sample_with(self, read: Callable[..., Batch], size: int) -> Batch:
+        # As `sample`, but `read(contents, slots, weights)` makes the batch.
+        self._raise_writers_error()
+        with self.changing() as contents:
+            self._require_members(contents)
+            batch = read(contents, *self._draw_slots(contents.ring, size))
+        return self._finish(batch)
+
+    @property
+    def can_be_sampled(self) -> bool:
+        # A buffer of slices may have steps, but too few in a row.
+        with self._contents as contents:
+            return bool(contents.ring.counters[rings.MEMBERS])
+
+    @property
+    def random_stream(self) -> np.random.BitGenerator:
+        return self._random.bit_generator
 
     def for_writers(self) -> Self:
         # A copy to send to a worker, without what only sampling needs, such as a GPU.
         writer: Self = copy.copy(self)
-        writer._on_sample, writer._device = Hooks(None, "on_sample"), None
+        writer._on_sample, writer._device, writer.amend = Hooks(None, "on_sample"), None, None
         return writer
 
     def saved_extras(self) -> dict[str, Any]:
@@ -373,8 +391,7 @@ class ReplayBuffer:
     def _draw(self, size: int, rest_of_epoch: bool = False) -> Batch | None:
         with self._contents as contents:
             ring = contents.ring
-            if not ring.counters[rings.MEMBERS] or contents.table is None:
-                raise self._nothing_to_draw(int(ring.counters[rings.STEPS]))
+            self._require_members(contents)
             if (
                 rest_of_epoch
                 and (left := int(ring.counters[rings.MEMBERS] - ring.counters[rings.DRAWN])) < size
@@ -385,8 +402,7 @@ class ReplayBuffer:
             slots, weights = self._draw_slots(ring, size)
             walks.spans(ring, slots, serials := np.empty((ring.span, size), np.int64))
             serials = serials if self._slices else serials[0]
-            batch = contents.read(serials, self.n_step, self.gamma)
-        batch["index"] = serials
+            batch = self._amended(contents.read(serials, self.n_step, self.gamma) | {"index": serials})
         if weights is not None:
             batch["weight"] = np.tile(weights, (ring.span, 1)) if self._slices else weights
         return batch
@@ -396,11 +412,24 @@ class ReplayBuffer:
         ring.counters[rings.DRAWS] += 1
         return drawn
 
-    def _nothing_to_draw(self, steps: int) -> UsageError:
-        if not steps or not self._slices:
-            return UsageError("The buffer is empty. Add rows with add_rollout or extend before sampling.")
+    def _amended(self, batch: Batch) -> Batch:
+        if self.amend:
+            self.amend(self._contents, batch)
+        return batch
+
+    def _raise_writers_error(self) -> None:
+        if self.writers_error:  # once, so that a learner cannot go on in silence, but may go on
+            error, self.writers_error = self.writers_error, None
+            raise error
+
+    def _require_members(self, contents: Contents) -> None:
+        counters = contents.ring.counters
+        if counters[rings.MEMBERS] and contents.table is not None:
+            return
+        if not counters[rings.STEPS] or not self._slices:
+            raise UsageError("The buffer is empty. Add rows with add_rollout or extend before sampling.")
         what, mend = ("env", "") if self._slices.across_episodes else ("episode", ", or set across_episodes")
-        return UsageError(
+        raise UsageError(
             f"No {what} in the buffer has {self._slices.length} steps, so no slice fits. Add more steps, "
             f"shorten the slices{mend}."
         )

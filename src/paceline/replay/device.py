@@ -44,6 +44,10 @@ class DeviceReplay:
     def __len__(self) -> int:
         return min(self._written, self._length) * self._num_envs
 
+    @property
+    def can_be_sampled(self) -> bool:
+        return self._written > 0
+
     def add_rollout(self, rollout: Mapping[str, Any]) -> None:
         if not (devices.is_all_true(rollout["valid"]) or rollout["valid"].all()):
             raise UsageError(

@@ -12,6 +12,7 @@ from paceline.envs import sources
 from paceline.envs.adapters.simulators.names import is_named
 from paceline.errors import UsageError
 from paceline.observation_keys import Keys
+from paceline.settings import replay_options
 from paceline.settings.fields import Group, group
 from paceline.settings.learning import (
     ActorCriticSettings,
@@ -71,6 +72,15 @@ class Settings(Group):
             raise UsageError("This algorithm has no critic that could read other keys. Give only actor_keys.")
         return actor, critic if self.READS_CRITIC_KEYS else actor
 
+    @property
+    def replay_options(self) -> list[str]:
+        # Those that are on, of hindsight, recurrent and dataset.
+        return replay_options.chosen(self)
+
+    def bytes_in_replay(self, observation_space: Space) -> int:
+        """Roughly, for each step: what an automatic `buffer_size` goes by."""
+        return spaces.bytes_in(observation_space)
+
     def is_small(self, observation_space: Space) -> bool:
         """Whether the networks are so small that a second thread costs more than it computes."""
         net = self.find(NetSettings)
@@ -85,7 +95,7 @@ class Settings(Group):
     def defaults(self, given: Collection[str], env: object) -> dict[str, Any]:
         """Defaults for a new run that follow from the settings so far. The preset and those `given` win."""
         found = self._for_many_robots(given, env) if self.run.preset == "locomotion" else {}
-        return found | self._for_collecting(given, env)
+        return found | self._for_collecting(given, env) | replay_options.defaults(self)
 
     def _for_many_robots(self, given: Collection[str], env: object) -> dict[str, Any]:
         """What has to grow with the number of envs."""
@@ -128,18 +138,18 @@ class Settings(Group):
         if buffer := self.find(BufferSettings):
             if buffer.background and self.require(CollectSettings).collector == "local":
                 raise UsageError("background needs workers to collect: use --collector sync, async or ray.")
-            fitting = _AUTO_REPLAY_BYTES // max(spaces.bytes_in(observation_space), 1)
+            fitting = _AUTO_REPLAY_BYTES // max(self.bytes_in_replay(observation_space), 1)
             changes["buffer_size"] = buffer.buffer_size or min(max(fitting, 1000), 10**6)
         if offline := self.find(DatasetSettings):
             if not offline.dataset:
                 raise UsageError(
-                    "Name the data to learn from: --dataset ID or FOLDER. `paceline record` makes one."
+                    "Name the data to learn from: --dataset ID, FOLDER or FILE. `paceline record` makes one."
                 )
             changes["dataset"] = str(datasets.locate(offline.dataset))
             changes["eval_every"] = report.eval_every or max(steps // 10, 1)
         if (memory := self.find(AdvantageSettings)) and memory.recurrent:
             changes["sequence_length"] = self._sequence_length(memory.sequence_length)
-        settings = self.changed(**changes)
+        settings = self.changed(**changes | replay_options.resolved(self, self.run, changes))
         _require_room(settings, spaces.bytes_in(observation_space))
         return settings
 

@@ -60,11 +60,12 @@ class ActorCriticSettings(Group):
     """The actor and the critic."""
 
     CHANGEABLE = ("entropy_coef", "value_coef")
-    INHERITED = ("share", "log_std")
+    INHERITED = ("share", "log_std", "tanh_mean")
 
     entropy_coef: float = setting(0.0, "the weight of the entropy bonus", least=0)
     value_coef: float = setting(0.5, "the weight of the value loss", least=0)
     log_std: float = setting(0.0, "continuous actions' initial log deviation; their bounds are -1 and 1")
+    tanh_mean: bool = setting(False, "put bounded actions' mean through tanh, as bc does")
     critic_init: Literal["orthogonal", "uniform"] = setting(
         "orthogonal", "the critic's first weights: orthogonal, or uniform as in torch, which are smaller"
     )
@@ -136,5 +137,39 @@ class DatasetSettings(Group):
 
     CHANGEABLE = ("dataset",)
 
-    dataset: str | None = setting(None, "a local Minari dataset: its id, or its folder")
+    dataset: str | None = setting(None, "a local Minari dataset's id or folder, or a .npz or .hdf5 file")
     sample: SampleSettings = group()
+
+
+@dataclass(frozen=True)
+class DemonstrationSettings(Group):
+    """Demonstrations."""
+
+    CHANGEABLE = ("dataset", "dataset_share")
+
+    dataset: str | None = setting(
+        None, "steps to replay beside the run's own: a Minari dataset's id or folder, or a .npz or .hdf5 file"
+    )
+    dataset_share: float = setting(0.5, "the part of each batch that is from those", above=0, most=1)
+
+
+@dataclass(frozen=True)
+class HindsightSettings(Group):
+    """Goals."""
+
+    CHANGEABLE = ("hindsight_share",)
+
+    hindsight: bool = setting(False, "replay steps as if the goal had been what was achieved later (HER)")
+    hindsight_share: float = setting(0.8, "the part of each batch that gets such a goal", least=0, most=1)
+
+
+@dataclass(frozen=True)
+class MemorySettings(Group):
+    """Memory."""
+
+    INHERITED = ("recurrent", "memory_size")
+
+    recurrent: Literal["gru", "lstm"] | None = setting(None, "give the policy a memory: gru or lstm")
+    memory_size: int = setting(64, "that memory's units", least=1, most=2**15)
+    sequence_length: int = setting(8, "consecutive steps that its gradient flows through", least=1, most=1000)
+    burn_in: int = setting(4, "steps before those, which only refresh the stored state", least=0, most=1000)

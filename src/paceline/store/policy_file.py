@@ -19,7 +19,14 @@ from torch import Tensor, nn
 from paceline import sizes, spaces
 from paceline.envs.teams.roster import Roster
 from paceline.errors import ContractError, UsageError
-from paceline.nn import DeterministicPolicy, RecurrentPolicy, StochasticPolicy, TeamPolicy
+from paceline.nn import (
+    DeterministicPolicy,
+    DistributionalPolicy,
+    RecurrentPolicy,
+    ResidualPolicy,
+    StochasticPolicy,
+    TeamPolicy,
+)
 from paceline.nn.latent.policy import LatentPolicy
 from paceline.nn.policy import EncoderFactory
 from paceline.nn.predictor import Predictor
@@ -29,6 +36,8 @@ from paceline.store.checkpoints import FORMAT_VERSION, require_known_format
 _KINDS: dict[str, Any] = {
     "stochastic": StochasticPolicy,
     "recurrent": RecurrentPolicy,
+    "distributional": DistributionalPolicy,
+    "residual": ResidualPolicy,
     "latent": LatentPolicy,
 }
 _OWN, _TEAM = "own", "team"

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from paceline import observation_keys, reading, seeding, spaces
 from paceline.cuda_graphs import Capturing
+from paceline.envs.goals import Goals
 from paceline.envs.teams.roster import Group, largest_agents_space, roster_of
 from paceline.errors import UsageError
 from paceline.nn import ObservationEncoder, RecurrentPolicy, StochasticPolicy, TeamPolicy
@@ -66,6 +67,7 @@ class Job:
         self.updates: list[Update] = []
         self._films: dict[str, tuple[Callable[[], Iterable[np.ndarray]], float]] = {}
         self._whole: Job | None = None
+        self.goals: Goals | None = None
         self.state_space: Space = roster.state_space if roster else env_space
         """With several agents, the keys of a game's observation that show all of it."""
         self.groups = {group.name: self._for_group(group) for group in (roster.groups if roster else ())}
@@ -73,16 +75,25 @@ class Job:
 
     @classmethod
     def of(cls, task: Task) -> Self:
-        return cls(task.settings, task.env.observation_space, task.env.action_space, task.collector)
+        job = cls(task.settings, task.env.observation_space, task.env.action_space, task.collector)
+        job.goals = task.goals() if "hindsight" in task.settings.replay_options else None
+        return job
 
     @property
     def has_privileged_critic(self) -> bool:
         """Whether the critic's keys differ from the actor's."""
         return spaces.outline(self.critic_space).keys() != spaces.outline(self.observation_space).keys()
 
-    def policy(self, net: NetSettings, **options: Any) -> StochasticPolicy:
-        """A `StochasticPolicy`, with these `options` too; or given a `cell`, a `RecurrentPolicy`."""
-        kind = RecurrentPolicy if "cell" in options else StochasticPolicy
+    @property
+    def has_bounded_actions(self) -> bool:
+        """Whether they are all continuous, and have bounds."""
+        return spaces.action_kind(self.action_space) == "bounded Box"
+
+    def policy(
+        self, net: NetSettings, *, kind: type[StochasticPolicy] | None = None, **options: Any
+    ) -> StochasticPolicy:
+        """A `StochasticPolicy` with these `options`; given a `cell`, a `RecurrentPolicy`; or this `kind`."""
+        kind = kind or (RecurrentPolicy if "cell" in options else StochasticPolicy)
         defaults: dict[str, Any] = {
             "hidden": net.hidden,
             "activation": net.activation,

@@ -22,6 +22,7 @@ from paceline.collect import (
 from paceline.collect.evaluation import Watch, played_episodes
 from paceline.collect.placement import device_of
 from paceline.envs import BatchedEnv, make_env, references, sources
+from paceline.envs.goals import Goals, require_goals
 from paceline.envs.teams.roster import largest_agents_space, roster_of
 from paceline.envs.transforms import Transform
 from paceline.errors import UsageError
@@ -148,6 +149,17 @@ class Task:
         ):
             return None
         return self._another_env(dataclasses.replace(self._plan, source=source), 1, 0)
+
+    def goals(self) -> Goals:
+        """Those of a simulator in this process: training's own, or else a spare one."""
+        require_goals(self.env.observation_space)
+        if self.env.layers():
+            return Goals.of(self.env)
+        if (spare := self.spare_env()) is None:
+            raise UsageError("hindsight needs one env in this process, to ask for rewards. Use --workers 0.")
+        with isolated(self.settings.run.seed):
+            spare.reset()
+        return Goals.of(spare)
 
     def drop_evaluation_env(self) -> None:
         if (env := vars(self).pop("evaluation_env", None)) not in (None, self.env):

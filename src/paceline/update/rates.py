@@ -17,15 +17,15 @@ _STEP, _LOWEST, _HIGHEST = 1.5, 1e-5, 1e-2
 
 
 class LearningRates:
-    """Takes an optimiser's rates from what they are now to 0, if the `schedule` is linear or cosine."""
+    """Takes an optimiser's rates to a `final` share of their own, if the `schedule` is linear or cosine."""
 
-    def __init__(self, optimizer: Optimizer, schedule: str = "linear") -> None:
+    def __init__(self, optimizer: Optimizer, schedule: str = "linear", final: float = 0.0) -> None:
         if schedule not in (known := ("constant", *_SHARES)):
             raise UsageError(
                 f"lr_schedule must be one of {', '.join(known)} here, not {schedule!r}. "
                 "The adaptive one needs PPO's KL divergence."
             )
-        self._optimizer, self._share = optimizer, _SHARES.get(schedule)
+        self._optimizer, self._share, self._final = optimizer, _SHARES.get(schedule), final
         self._rates = [group["lr"] for group in optimizer.param_groups]
 
     def set(self, remaining: float) -> dict[str, float]:
@@ -33,7 +33,7 @@ class LearningRates:
         if self._share is None:
             return {}
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * self._share(remaining)
+            group["lr"] = rate * (self._final + (1 - self._final) * self._share(remaining))
         return {"lr": self._optimizer.param_groups[0]["lr"]}
 
 

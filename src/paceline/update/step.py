@@ -71,6 +71,7 @@ class Step:
     max_grad_norm: float | None
     autocast: torch.dtype | None
     rate_metric: str | None = None
+    after_step: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
         self.device = self.optimizers[0].param_groups[0]["params"][0].device
@@ -125,6 +126,8 @@ class Step:
                 norms.append(_joint_norm(torch._foreach_norm(own)))
                 torch._foreach_mul_(own, (self.max_grad_norm / (norms[-1] + 1e-6)).clamp(max=1.0))
             apply(number, finite)
+        if self.after_step:
+            self.after_step()
         self.move_targets(tau)
         return {"grad_norm": _joint_norm(norms)} if norms else {}
 

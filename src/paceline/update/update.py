@@ -60,6 +60,7 @@ class Update:
         autocast: `torch.bfloat16` or `torch.float16`, to run the loss in. With the latter, the loss is
             scaled, and a step whose gradients overflow is skipped.
         scale_rates_by: the name of a metric of the loss, by which that step's learning rates are multiplied.
+        after_step: changes the loss's parameters in place, as to constrain them, before the targets move.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Update:
         cuda_graph: bool = False,
         autocast: torch.dtype | None = None,
         scale_rates_by: str | None = None,
+        after_step: Callable[[], None] | None = None,
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise UsageError(f"max_grad_norm must be positive, or None, not {max_grad_norm}.")
@@ -84,7 +86,7 @@ class Update:
         self.loss, self.tau = loss, _checked_tau(tau)
         self.optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
         moved = [one for module, target in targets for one in targets_of(module, target)]
-        self._step = Step(loss, self.optimizers, moved, max_grad_norm, autocast, scale_rates_by)
+        self._step = Step(loss, self.optimizers, moved, max_grad_norm, autocast, scale_rates_by, after_step)
         _check_wiring(self._step, bool(targets))
         device = self._step.device
         if cuda_graph and not cuda_graphs.is_cuda(device):

@@ -18,7 +18,7 @@ def sequence_loop(settings: WorldSettings, job: Job, learner: Learner) -> Replay
         SliceSampler(settings.sequence_length - 1, across_episodes=True),
         batch_size=settings.batch_size,
         prefetch=_PREFETCHED,
-        on_write=without_policy_state,
+        on_write=with_latents if settings.stored_latents else without_policy_state,
         on_sample=as_observations,
     )
     return ReplayLoop(settings, job, learner, buffer=buffer, normalize_reward=settings.normalize_reward)
@@ -28,11 +28,17 @@ def without_policy_state(rows: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in rows.items() if key in (*_STORED, "valid", "env_id")}
 
 
+def with_latents(rows: dict[str, Any]) -> dict[str, Any]:
+    """In half precision. In the warm-up no policy acts, and its state is NaN."""
+    return without_policy_state(rows) | {"state": rows["state"].nan_to_num(0).half()}
+
+
 def as_observations(slices: dict[str, Any]) -> dict[str, Any]:
     """From `[T, B]` transitions, `T + 1` observations, each with the `action` and `reward` that led to it.
 
     An episode's final observation is among them, and `terminal` there if it ended by termination. `first`
-    marks those that nothing in the sequence led to. Each one pushes a step off the end.
+    marks those that nothing in the sequence led to. Each one pushes a step off the end. If the slices
+    have the policy's `state`, so does the result, before its first observation.
     """
     starts = slices["first"].clone()
     starts[0] = True
@@ -52,4 +58,4 @@ def as_observations(slices: dict[str, Any]) -> dict[str, Any]:
         "reward": slices["reward"][source] * ~first,
         "terminal": slices["terminated"][source] & ~first,
         "first": first,
-    }
+    } | ({"state": slices["state"][0].float()} if "state" in slices else {})

@@ -35,6 +35,9 @@ class WorldSettings(Settings):
     train_ratio: float = setting(64, "steps replayed for each step collected", above=0)
     batch_size: int = setting(16, "sequences per update", least=1)
     sequence_length: int = setting(16, "observations in each", least=2)
+    stored_latents: bool = setting(
+        False, "start each from the state that the policy had there, not from zero. New runs do"
+    )
     horizon: int = setting(10, "steps to imagine from each of those", least=2, most=1000)
     gamma: float = setting(0.99, "the discount", least=0, most=1)
     lam: float = setting(0.95, "the lambda of imagined returns", least=0, most=1)
@@ -73,11 +76,19 @@ class WorldSettings(Settings):
     def update_ratio(self) -> float:
         return self.train_ratio / (self.batch_size * self.sequence_length)
 
+    @property
+    def state_size(self) -> int:
+        """Of the memory and the latent together."""
+        return self.memory_size + self.latents
+
+    def bytes_in_replay(self, observation_space: Space) -> int:
+        return super().bytes_in_replay(observation_space) + 2 * self.state_size * self.stored_latents
+
     def is_small(self, observation_space: Space) -> bool:
         return self.memory_size <= 256 and super().is_small(observation_space)
 
     def defaults(self, given: Collection[str], env: object) -> dict[str, Any]:
-        defaults = super().defaults(given, env)
+        defaults = super().defaults(given, env) | {"stored_latents": True}
         if str(env).startswith("dmc/"):
             defaults["action_repeat"] = 4 if self.run.preset == "small" else 2
         if defaults.get("collector", self.collect.collector) != "local":

@@ -1,6 +1,8 @@
 """DreamerV3: categorical latents, two-hot rewards and values, and an actor on normalised returns."""
 
 import copy
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -54,6 +56,8 @@ _SIZES = {
 }
 _REPRESENTATION_WEIGHT, _REPLAY_VALUE_WEIGHT = 0.1, 0.3
 _SLOW_VALUE_RATE, _SPREAD_RATE = 0.02, 0.01
+_LARGEST_USUAL_REWARD = 4.0  # once rewards have a root mean square of 1
+_WIDEST_REACH, _BINS_FOR_EACH_UNIT = 20.0, 5.1
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class DreamerV3Settings(WorldSettings):
     """DreamerV3."""
 
     CHANGEABLE = ("lr", "entropy_coef")
-    INHERITED = ("classes", "blocks", "bins", "reach")
+    INHERITED = ("classes", "blocks", "bins", "reach", "actor_unimix")
     PRESETS: ClassVar = {
         name: _PAPER
         | {
@@ -89,10 +93,25 @@ class DreamerV3Settings(WorldSettings):
     classes: int = setting(16, "the values that each stochastic variable can take", least=2, most=2**15)
     blocks: int = setting(4, "the blocks that the recurrent state is split into", least=1, most=2**15)
     bins: int = setting(63, "an odd number of bins for rewards and values", least=3, most=2**15)
-    reach: float = setting(6.0, "the outermost bins, in symlog", above=0, most=80)
+    reach: float = setting(6.0, "the outermost bins, in symlog; both grow with gamma", above=0, most=80)
     lr: float = setting(1e-3, "the learning rate", least=0)
     lr_warmup: int = setting(100, "updates over which it rises from 0", least=0)
     entropy_coef: float = setting(1e-3, "the weight of the entropy bonus", least=0)
+    actor_unimix: float = setting(
+        0.0, "the uniform share of a discrete actor's choices. New runs have 0.01", least=0, most=1
+    )
+
+    @property
+    def state_size(self) -> int:
+        return self.memory_size + self.latents * self.classes
+
+    def defaults(self, given: Collection[str], env: object) -> dict[str, Any]:
+        largest_return = (
+            _LARGEST_USUAL_REWARD / max(1 - self.gamma, 1e-9) if self.normalize_reward else math.inf
+        )
+        reach = round(min(max(math.log1p(largest_return), 6.0), _WIDEST_REACH), 1)
+        bins = 2 * math.ceil(_BINS_FOR_EACH_UNIT * reach) + 1
+        return super().defaults(given, env) | {"actor_unimix": 0.01, "reach": reach, "bins": bins}
 
     @classmethod
     def preset_for(cls, env: object, device: str) -> str:
@@ -216,7 +235,7 @@ class DreamerV3Loss(nn.Module):
 class DreamerV3:
     def __init__(self, settings: DreamerV3Settings, job: Job) -> None:
         self.settings = settings
-        form = {"classes": settings.classes, "blocks": settings.blocks}
+        form = {"classes": settings.classes, "blocks": settings.blocks, "unimix": settings.actor_unimix}
         self.policy = latent_policy(settings, job, v3=True, noise=0.0, initial_std=1.0, **form)
         self.world = world = WorldModel(self.policy, settings, reward_outputs=settings.bins)
         value = Dense(world.rssm.size, settings.units, settings.value_layers, True, settings.bins, 0.0)

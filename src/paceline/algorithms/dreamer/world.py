@@ -47,12 +47,13 @@ class WorldModel(nn.Module):
         rssm, first = self.rssm, batch["first"]
         targets = self.encoder.prepare(batch["obs"], first.device)
         evidence = rssm.from_embedding(self.encoder(targets)).float()
-        parts = [
-            first[..., None].float(),
-            batch["action"],
-            evidence,
-            rssm.latent.noise(*first.shape, like=first),
-        ]
+        resets, actions = first[..., None].float(), batch["action"]
+        start = evidence.new_zeros(first.shape[1], rssm.size)
+        if "state" in batch:  # the policy's, which ends with its last action, and is 0 at an episode's start
+            start, last_action = batch["state"].split([rssm.size, rssm.actions], -1)
+            resets = torch.cat([torch.zeros_like(resets[:1]), resets[1:]])
+            actions = torch.cat([last_action[None], actions[1:]])
+        parts = [resets, actions, evidence, rssm.latent.noise(*first.shape, like=first)]
 
         def step(state: Tensor, inputs: Tensor) -> Tensor:
             starts, action, seen, noise = inputs.split([part.shape[-1] for part in parts], -1)
@@ -60,7 +61,7 @@ class WorldModel(nn.Module):
                 state.masked_fill(starts > 0, 0), action.masked_fill(starts > 0, 0), seen, noise
             )
 
-        states = scan(step, rssm, evidence.new_zeros(first.shape[1], rssm.size), torch.cat(parts, -1))
+        states = scan(step, rssm, start, torch.cat(parts, -1))
         return states, rssm.posterior(states[..., : rssm.memory], evidence), targets
 
     def state_of(self, obs: Any, before: Tensor) -> Tensor:

@@ -10,20 +10,32 @@ from torch.nn import functional
 
 from paceline import spaces
 from paceline.nn.distributions import Categorical, Gaussian
-from paceline.nn.heads import action_map
+from paceline.nn.heads import action_map, as_features
 from paceline.nn.latent.layers import Dense
 from paceline.nn.latent.rssm import one_hot_draw
 
 
 class Actor(nn.Module):
-    """V1 squashes a Gaussian whose deviation starts at `initial_std`. V3's is not squashed."""
+    """V1 squashes a Gaussian whose deviation starts at `initial_std`. V3's is not squashed.
+
+    A share `unimix` of a discrete actor's choices is uniform among the legal ones.
+    """
+
+    unimix = 0.0  # for one that an earlier release pickled
 
     def __init__(
-        self, inputs: int, action_space: Space, v3: bool, units: int, layers: int, initial_std: float
+        self,
+        inputs: int,
+        action_space: Space,
+        v3: bool,
+        units: int,
+        layers: int,
+        initial_std: float,
+        unimix: float = 0.0,
     ) -> None:
         super().__init__()
         actions: Any = action_map(action_space)
-        self.actions = actions
+        self.actions, self.unimix = actions, unimix
         self.v3, self.discrete = v3, spaces.choices(action_space) is not None
         self.size: int = actions.size if self.discrete else len(actions.bounded)
         self.noise_size = 1 if self.discrete else self.size
@@ -34,7 +46,7 @@ class Actor(nn.Module):
         """The distribution: for V1, before tanh."""
         outputs = self.network(state)
         if self.discrete:
-            return Categorical(outputs, mask)
+            return self._mixed(Categorical(outputs, mask), mask)
         mean, raw = outputs.chunk(2, -1)
         if self.v3:
             return Gaussian(mean.tanh(), (0.9 * (raw + 2).sigmoid() + 0.1).log())
@@ -58,11 +70,13 @@ class Actor(nn.Module):
 
     def to_vector(self, action: Tensor) -> Tensor:
         raw = self.actions.to_raw(action)
-        return (
-            (raw.unsqueeze(-1) == torch.arange(self.size, device=raw.device)).float()
-            if self.discrete
-            else raw
-        )
+        return as_features(raw, self.size) if self.discrete else raw
+
+    def _mixed(self, learned: Categorical, mask: Tensor | None) -> Categorical:
+        if not self.unimix:
+            return learned
+        even: Any = 1 / self.size if mask is None else (mask.sum(-1, keepdim=True) + 1e-6).reciprocal()
+        return Categorical(((1 - self.unimix) * learned.log_probs.exp() + self.unimix * even).log(), mask)
 
     def to_action(self, vector: Tensor) -> Tensor:
         return self.actions.to_action(vector.argmax(-1) if self.discrete else vector)

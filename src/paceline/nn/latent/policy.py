@@ -32,7 +32,13 @@ class LatentPolicy(nn.Module):
         self.encoder = Encoder(observation_space, v3, *senses)
         state = sizes["memory_size"] + sizes["latents"] * (sizes["classes"] if v3 else 1)
         self.actor = Actor(
-            state, action_space, v3, sizes["units"], sizes["actor_layers"], sizes["initial_std"]
+            state,
+            action_space,
+            v3,
+            sizes["units"],
+            sizes["actor_layers"],
+            sizes["initial_std"],
+            sizes.get("unimix", 0.0),
         )
         dynamics = (sizes[name] for name in ("memory_size", "latents", "classes", "rssm_units", "blocks"))
         self.rssm = RSSM(self.encoder.size, self.actor.size, *dynamics)

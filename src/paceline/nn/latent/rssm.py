@@ -88,12 +88,11 @@ class BlockCore(nn.Module):
         self.blocks, width = blocks, memory // blocks
         self.inputs = nn.ModuleList(Dense(size, units, 1, v3=True) for size in (memory, latent, actions))
         # One hidden layer over a block of the memory and all three inputs, kept as its two parts.
-        self.shared = initialized(
-            nn.Linear(3 * units, memory), True, math.sqrt(3 * units / (3 * units + width))
-        )
-        self.own = _block_weights(blocks, width, width, 3 * units + width)
+        fan_in = blocks * (3 * units + width)  # of all blocks together, as in the authors' code
+        self.shared = initialized(nn.Linear(3 * units, memory), True, math.sqrt(3 * units / fan_in))
+        self.own = _block_weights(blocks, width, width, fan_in)
         self.activation = activation(memory, v3=True)
-        self.gates = _block_weights(blocks, width, 3 * width, width)
+        self.gates = _block_weights(blocks, width, 3 * width, memory)
         self.gate_bias = nn.Parameter(torch.zeros(blocks, 3 * width))
 
     def forward(self, memory: Tensor, latent: Tensor, action: Tensor) -> Tensor:

@@ -1,14 +1,20 @@
 """The loop of algorithms that collect into replay and learn from it: in turn, or both at once."""
 
+import dataclasses
 import math
+import typing
 from collections.abc import Iterator
 
-from paceline import spaces
 from paceline.collect import MultiAsyncCollector, MultiSyncCollector
+from paceline.collect.columns import Rollout
+from paceline.errors import UsageError
 from paceline.replay import ReplayBuffer
 from paceline.settings import BufferSettings, NetSettings, ReplaySettings, Settings
 from paceline.training.job import Job
-from paceline.training.loops.replayer import Replayer, transition_buffer
+from paceline.training.loops.replayer import Replayer
+from paceline.training.loops.sources import WholeBatches
+from paceline.training.loops.sourcing import online_source
+from paceline.training.loops.statistics import ReplayStatistics, ReturnScale
 from paceline.training.protocols import Kept, Learner, Round, Stateful
 
 
@@ -17,11 +23,14 @@ class ReplayLoop:
 
     It needs `NetSettings`, `CollectSettings` and `ReplaySettings`. A batch has `obs`, `action`, `reward`,
     `next_obs` and `discount`, and if prioritized `weight`. The loop scales its rewards, and now and then has
-    the learner calibrate on it.
+    the learner calibrate on it. It follows any `HindsightSettings` and `DemonstrationSettings`; and any
+    `MemorySettings`, whose batches are `[sequences, steps]`, with observations for `QNetworks`' trunk.
 
     Args:
         buffer: one from `job.buffer` to use instead, whose batches are passed on whole. The loop then needs
             only `CollectSettings` and `BufferSettings`, and scales rewards only with `normalize_reward`.
+        largest_return: scale rewards by the deviation of the discounted returns so far, or by more if that
+            keeps them within this. By default they are scaled by their own root mean square.
     """
 
     def __init__(
@@ -32,14 +41,21 @@ class ReplayLoop:
         *,
         buffer: ReplayBuffer | None = None,
         normalize_reward: bool = False,
+        largest_return: float | None = None,
     ) -> None:
-        if transitions := buffer is None:
+        if buffer is None:
             settings.require(ReplaySettings)
             normalize_reward = settings.require(NetSettings).normalize_reward
-        if buffer is None:
-            buffer = transition_buffer(settings, job, frame_stack=_stacked_frames(settings, job))
-        self.buffer = buffer
-        self._replayer = Replayer(job, learner, buffer, normalize_reward, transitions)
+        source = online_source(settings, job) if buffer is None else WholeBatches(buffer)
+        self.buffer = self._filled = source.buffer
+        returns = None
+        if largest_return is not None and normalize_reward:
+            if settings.require(BufferSettings).background:
+                raise UsageError("Rewards are scaled by returns, which background hides. Leave it out.")
+            returns = ReturnScale(settings.run.num_envs, settings.require(NetSettings).gamma, largest_return)
+            self._filled = typing.cast(ReplayBuffer, _Counting(self.buffer, returns))
+        statistics = ReplayStatistics(learner.calibrate, normalize_reward, returns)
+        self._replayer = Replayer(job, learner, source, statistics)
         self._job, self._steps, self._ratio = job, settings.run.steps, settings.update_ratio
         self._filling = filling = settings.require(BufferSettings)
         # Learning from random steps alone would undo what a warm start has brought.
@@ -50,8 +66,9 @@ class ReplayLoop:
         self._learning_from = Kept((filling.warmup_steps, 0))
         self._has_rows = False
         self.parts: dict[str, Stateful] = {
-            "statistics": self._replayer.statistics,
+            "statistics": statistics,
             "learning_from": self._learning_from,
+            **source.parts,
         }
 
     def rounds(self, step: int, updates: int) -> Iterator[Round]:
@@ -66,9 +83,9 @@ class ReplayLoop:
         collector = self.collector
         while not collector.finished:
             with self._job.phases["collect"]:
-                done = Round(collector.collect_into(self.buffer), collector.episodes)
+                done = Round(collector.collect_into(self._filled), collector.episodes)
             step += done.steps
-            if self._has_rows or len(self.buffer):
+            if self._has_rows or self.buffer.can_be_sampled:
                 self._has_rows = True
                 self._replayer.learn(done, updates, self._due_by(step) - updates)
             elif step > self._learning_from.value[0]:  # an agent may join late, and is owed nothing before
@@ -109,10 +126,16 @@ class ReplayLoop:
         return math.floor(made + (step - start) * self._ratio)
 
 
-def _stacked_frames(settings: Settings, job: Job) -> int:
-    """The Atari envs stack frames themselves."""
-    env, space = settings.run.env, job.env_space
-    is_atari = settings.run.preset == "atari" and spaces.is_image(space)
-    if is_atari and (space.shape or ())[:3] == (4, 84, 84) and env.frame_stack == env.action_repeat == 1:
-        return 4
-    return 1 if spaces.has_text(space) else env.frame_stack  # text is not stacked
+@dataclasses.dataclass
+class _Counting:
+    """What a collector fills in place of a buffer, so that each rollout's returns are counted."""
+
+    buffer: ReplayBuffer
+    returns: ReturnScale
+
+    def add_rollout(self, rollout: Rollout) -> None:
+        self.returns.update(rollout)
+        self.buffer.add_rollout(rollout)
+
+    def rewriter(self, rollout: Rollout) -> None:
+        return None

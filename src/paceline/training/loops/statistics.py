@@ -8,18 +8,51 @@ import torch
 from torch import Tensor, nn
 
 from paceline import tree
-from paceline.nn import Normalizer
+from paceline.nn import Normalizer, RewardNormalizer
 
 _CALIBRATION_BATCHES = 16
 _UPDATES_BETWEEN = 50
 
 
+class ReturnScale(RewardNormalizer):
+    """FlashSAC's: by the deviation of the returns so far, or by more if that keeps them within `bound`."""
+
+    returns: "_WithLargest"
+
+    def __init__(self, num_envs: int, gamma: float, bound: float) -> None:
+        super().__init__(num_envs, gamma)
+        self.returns, self.bound = _WithLargest(), bound
+
+    def factor(self) -> Tensor:
+        scale = self.returns.var.sqrt().maximum(self.returns.largest / self.bound)[0]
+        return torch.where(scale > 0, scale, 1).reciprocal()
+
+
+class _WithLargest(Normalizer):
+    largest: Tensor
+
+    def __init__(self) -> None:
+        super().__init__(1)
+        self.register_buffer("largest", torch.zeros(1))
+
+    def update(self, x: Tensor) -> None:
+        super().update(x)
+        if x.numel():
+            self.largest.clamp_(min=x.abs().max().to(self.largest))
+
+
 class ReplayStatistics(nn.Module):
     """They come from sampled batches, since with background collection the learner sees nothing else."""
 
-    def __init__(self, update_observations: Callable[[Any], None], scale_rewards: bool) -> None:
+    def __init__(
+        self,
+        update_observations: Callable[[Any], None],
+        scale_rewards: bool,
+        returns: ReturnScale | None = None,
+    ) -> None:
         super().__init__()
-        self._update_observations, self._scale_rewards = update_observations, scale_rewards
+        self._update_observations, self._scale_rewards = update_observations, scale_rewards and not returns
+        self.returns = returns
         self.rewards = Normalizer(1)
         self._paid = False
         self.factor: Any = 1.0
@@ -49,7 +82,9 @@ class ReplayStatistics(nn.Module):
         if is_due:
             counted = {key: batches[key] for key in ("obs", "reward")}
             self._count(counted if count == 1 else tree.map_leaves(lambda x: x[: len(x) // count], counted))
-        return batches["reward"] * self.factor if self._scale_rewards else batches["reward"]
+        if self.returns:
+            self.factor = self.returns.factor()
+        return batches["reward"] * self.factor if self._scale_rewards or self.returns else batches["reward"]
 
     @property
     def _awaits_reward(self) -> bool:

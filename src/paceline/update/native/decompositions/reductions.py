@@ -72,6 +72,71 @@ def _native_layer_norm_backward(
     return of_x, (gradient * y).reshape(-1, *shape).sum(0), gradient.reshape(-1, *shape).sum(0)
 
 
+@decomposes
+def _native_batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    by_batch: bool,
+    momentum: float,
+    epsilon: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows = _as_rows(x)
+    if by_batch:
+        mean = rows.mean(0)
+        centred = rows - mean
+        var = (centred * centred).mean(0)
+        if running_mean is not None and running_var is not None:
+            running_mean.lerp_(mean, momentum)
+            running_var.lerp_(var * (len(rows) / max(len(rows) - 1, 1)), momentum)
+    else:
+        assert running_mean is not None and running_var is not None
+        mean, var, centred = running_mean, running_var, rows - running_mean
+    scale = (var + epsilon).rsqrt()
+    y = centred * (scale if weight is None else scale * weight)
+    y = _as_channels(y if bias is None else y + bias, x)
+    return (y, mean, scale) if by_batch else (y, mean[:0], scale[:0])
+
+
+@decomposes
+def _native_batch_norm_legit(x: Tensor, weight: Tensor | None, bias: Tensor | None, *others: Any) -> Any:
+    """What torch may rewrite that as: with the running statistics, or without."""
+    statistics: Any = (None, None) if len(others) == 3 else ()
+    return _native_batch_norm(x, weight, bias, *statistics, *others)
+
+
+@decomposes
+def _native_batch_norm_backward(
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    running_mean: Tensor,
+    running_var: Tensor,
+    mean: Tensor,
+    scale: Tensor,
+    by_batch: bool,
+    epsilon: float,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    if not by_batch:
+        mean, scale = running_mean, (running_var + epsilon).rsqrt()
+    of_y, centred = _as_rows(gradient), _as_rows(x) - mean
+    of_weight, of_bias = (of_y * centred).sum(0) * scale, of_y.sum(0)
+    if by_batch:
+        of_y = of_y - of_bias / len(of_y) - centred * (of_weight * scale / len(of_y))
+    return _as_channels(of_y * (scale if weight is None else scale * weight), x), of_weight, of_bias
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x.movedim(1, -1).reshape(-1, x.shape[1])
+
+
+def _as_channels(rows: Tensor, like: Tensor) -> Tensor:
+    return rows.view(like.movedim(1, -1).shape).movedim(-1, 1)
+
+
 # Other reductions
 
 

@@ -6,10 +6,11 @@ Each instruction's first fields are the target, the source and those three sizes
 import numpy as np
 
 from paceline.jit import inner_kernel, summing_kernel
-from paceline.update.native.kernels.lanes import floats, longs
+from paceline.update.native.kernels.lanes import floats, ints, longs
 
 _RUN = 1024  # numbers that are added up in float32. Longer sums would lose more to rounding than torch's do
 _FEW_COLUMNS = 8
+_INFINITY, _NAN = 0x7F800000, 0x7FC00000
 
 
 @summing_kernel
@@ -45,6 +46,22 @@ def add_up(instruction: int) -> None:
 
 
 @inner_kernel
+def _extreme_of_row(target: int, source: int, count: int, is_least: bool) -> None:
+    """As integers that are in the same order, which vectorise. NaN lies beyond either infinity."""
+    top, bottom = np.int32(-(2**31)), np.int32(2**31 - 1)
+    for j in range(count):
+        key = _flipped_if_negative(ints(source)[j])
+        top, bottom = max(top, key), min(bottom, key)
+    has_nan = top > _INFINITY or bottom < -1 - _INFINITY
+    ints(target)[0] = _NAN if has_nan else _flipped_if_negative(bottom if is_least else top)
+
+
+@inner_kernel
+def _flipped_if_negative(bits: np.int32) -> np.int32:
+    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+
+@inner_kernel
 def extreme(instruction: int) -> None:
     """Further fields: the sign, which is -1 for the least; whether to give its place, as an int64.
 
@@ -53,6 +70,9 @@ def extreme(instruction: int) -> None:
     field = longs(instruction)
     outer, count, inner, sign = field[2], field[3], field[4], np.float32(field[5])
     for i in range(outer):
+        if inner == 1 and not field[6]:
+            _extreme_of_row(field[0] + 4 * i, field[1] + 4 * i * count, count, sign < 0)
+            continue
         for k in range(inner):
             source = floats(field[1] + 4 * (i * count * inner + k))
             best, place = sign * source[0], 0

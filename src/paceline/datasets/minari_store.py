@@ -1,7 +1,4 @@
-"""Local Minari datasets: finding, reading and writing them. Nothing is downloaded, and no env is made.
-
-An episode is a dict of `[T, ...]` arrays: obs, action, reward, next_obs, terminated and truncated.
-"""
+"""Local Minari datasets: finding, reading and writing them. Nothing is downloaded, and no env is made."""
 
 import json
 import os
@@ -13,17 +10,14 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
 
 from paceline import observation_keys, spaces, tree
+from paceline.datasets.checking import DAMAGE, REWARDS, Episode, fitted, require_legal
 from paceline.envs.convert import Mismatch, fit
 from paceline.errors import UsageError, import_extra, nearest
 
-Episode = dict[str, Any]
-
 _ID = re.compile(r"([-\w]{2,}/)*[-\w]+-v\d+")
 _METADATA = Path("data", "metadata.json")
-_DAMAGE = (OSError, ValueError, KeyError, TypeError, IndexError, AssertionError, NotImplementedError)
 
 
 def locate(name: str | os.PathLike[str]) -> Path:
@@ -84,7 +78,7 @@ def write(folder: Path, dataset_id: str, episodes: Iterable[Episode], *both_spac
         shutil.rmtree(partial, ignore_errors=True)
 
 
-class Dataset:
+class MinariDataset:
     """A dataset's episodes, each checked against an env's spaces and cast to their dtypes as it is read.
 
     With `may_have_more`, any other keys of its observations are left out.
@@ -109,7 +103,7 @@ class Dataset:
                 raise ValueError("it names no spaces, and finding them would run the code of its env")
             self._storage = MinariStorage.read(self._folder / "data")
             self.episodes, self.steps = int(self._storage.total_episodes), int(self._storage.total_steps)
-        except (*_DAMAGE, AttributeError, ImportError) as error:
+        except (*DAMAGE, AttributeError, ImportError) as error:
             raise UsageError(f"Cannot read the dataset {self._folder}: {error}.") from None
         if not self.steps:
             raise UsageError(f"The dataset {self._folder} is empty.")
@@ -121,7 +115,7 @@ class Dataset:
                 episode = self._checked(next(stored))
             except Mismatch as mismatch:
                 raise UsageError(f"Episode {number} of {self._folder} cannot be used: {mismatch}.") from None
-            except _DAMAGE as error:
+            except DAMAGE as error:
                 raise UsageError(f"Episode {number} of {self._folder} is damaged: {error}.") from None
             if len(episode["reward"]):
                 yield episode
@@ -131,11 +125,11 @@ class Dataset:
         obs = stored["observations"]
         if self._may_have_more:
             obs = observation_keys.pruned(obs, list(spaces.outline(self._spaces["obs"])))
-        obs = _fitted("obs", obs, self._spaces["obs"], steps + 1)
+        obs = fitted("obs", obs, self._spaces["obs"], steps + 1)
         episode = {
             "obs": tree.map_leaves(lambda array: array[:-1], obs),
-            "action": _fitted("action", stored["actions"], self._spaces["action"], steps),
-            "reward": _fitted("reward", stored["rewards"], Box(-np.inf, np.inf, ()), steps),
+            "action": fitted("action", stored["actions"], self._spaces["action"], steps),
+            "reward": fitted("reward", stored["rewards"], REWARDS, steps),
             "next_obs": tree.map_leaves(lambda array: array[1:], obs),
             "terminated": fit(stored["terminations"], (steps,), np.dtype(bool), ("terminations",)),
             "truncated": fit(stored["truncations"], (steps,), np.dtype(bool), ("truncations",)).copy(),
@@ -144,44 +138,8 @@ class Dataset:
         theirs, ours = self._storage.action_space, self._spaces["action"]
         if not spaces.same_actions(theirs, ours):
             raise Mismatch(f"its actions are from {theirs}, but the env's are {ours}")
-        if isinstance(ours, Discrete) and spaces.uses_action_mask(self._spaces["obs"], ours):
-            legal = np.concatenate(
-                [x.reshape(steps, -1) for x in tree.leaves(episode["obs"][spaces.ACTION_MASK])], 1
-            )
-            if (
-                forbidden := legal.any(1) & (legal[np.arange(steps), episode["action"] - ours.start] == 0)
-            ).any():
-                raise Mismatch(
-                    f"the action at step {forbidden.argmax()} is one that its action_mask rules out"
-                )
+        require_legal(episode["obs"], episode["action"], self._spaces["obs"], ours)
         return episode
-
-
-def _fitted(name: str, values: Any, space: Space, rows: int) -> Any:
-    parts = spaces.unpack(space)
-    wanted, found = dict(tree.items(parts, (name,))), dict(tree.items(values, (name,)))
-    if wanted.keys() != found.keys():
-        theirs, ours = (sorted(map(tree.name, paths)) for paths in (found, wanted))
-        raise Mismatch(f"it has {theirs}, but the env has {ours}")
-    arrays = []
-    for path, leaf in wanted.items():
-        if (shape := np.shape(found[path])[1:]) != leaf.shape:
-            raise Mismatch(f"{tree.name(path)} has shape {shape}, but the env's has {leaf.shape}")
-        arrays.append(array := fit(found[path], (rows, *leaf.shape), leaf.dtype, path))
-        if not (good := np.isfinite(array)).all():
-            raise Mismatch(f"{tree.name(path)} is {array[~good][0]} at step {np.argwhere(~good)[0, 0]}")
-        if (name == "action" or spaces.choices(leaf)) and not (good := _inside(array, leaf)).all():
-            where = f"{array[~good][0]} at step {np.argwhere(~good)[0, 0]}"
-            raise Mismatch(f"{tree.name(path)} is {where}, outside the env's {leaf}")
-    return tree.unflatten(parts, arrays)
-
-
-def _inside(array: np.ndarray, space: Any) -> np.ndarray:
-    if choices := spaces.choices(space):
-        sizes, starts = (part.reshape(space.shape) for part in choices)
-        return (array >= starts) & (array < starts + sizes)
-    slack = 1e-4 * (space.high.astype(np.float64) - space.low)  # for rounding in whatever wrote the data
-    return (array >= space.low - slack) & (array <= space.high + slack)
 
 
 def _root() -> Path:

@@ -1,0 +1,188 @@
+"""Rainbow (Hessel et al. 2018): DQN on distributions of returns, over atoms or as quantiles."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from paceline import Algorithm, QLoss, QNetworks, UsageError
+from paceline.nn import Categorical, DistributionalPolicy, obeying_mask
+from paceline.settings import (
+    CollectSettings,
+    DemonstrationSettings,
+    HindsightSettings,
+    NetSettings,
+    ReplaySettings,
+    RunSettings,
+    Settings,
+    group,
+    setting,
+)
+from paceline.training import Batch, Batches, Job, LearningRates, Metrics, ReplayLoop
+
+from .dqn import falling_epsilon, feed_and_copy_targets
+
+_LARGEST_USUAL_REWARD = 2.0  # once rewards have a root mean square of 1
+_LONGEST_HORIZON = 10_000
+_ADAM_EPSILON_FOR_ONE_ROW = 0.005  # the paper's, at its batches of 32
+
+
+class RainbowLoss(QLoss):
+    """How far `Z(s, a)` is from `reward + discount Z_target(s', a')`, where `a'` is the best legal action.
+
+    Over atoms, that is the cross-entropy with the target's projection on them. For quantiles, it is the
+    quantile Huber loss (Dabney et al. 2018), summed over them. Each row's loss is its `error`.
+
+    Args:
+        network: a `DistributionalPolicy`'s `actor[0]`.
+        double: `a'` is the best by `Z`, not by `Z_target`.
+
+    For the batch and `trunk`, see `QLoss`.
+    """
+
+    ACTIONS = ("Discrete",)
+
+    def __init__(
+        self, network: nn.Module, action_space: Space, trunk: nn.Module | None = None, *, double: bool = True
+    ) -> None:
+        super().__init__(network, action_space, trunk)
+        self.is_double = double
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        [network] = self.critics
+        with torch.no_grad():
+            following = self._next_outputs(batch)
+        outputs = _of_actions(network.outputs(self.trunk(batch["obs"])), self.actions.to_raw(batch["action"]))
+        reward, discount = batch["reward"][:, None], batch["discount"][:, None]
+
+        if (atoms := network.atoms) is None:
+            losses, metrics = _quantile_huber(outputs, reward + discount * following), {}
+        else:
+            probs, returns = following.softmax(-1), reward + discount * atoms.values
+            losses = -(atoms.project(probs, returns) * outputs.log_softmax(-1)).sum(-1)
+            beyond = (returns - returns.clamp(atoms.low, atoms.high)).abs()
+            metrics = {"clipped_return": (probs * beyond).sum(-1).mean()}
+        loss = (losses * batch["weight"] if "weight" in batch else losses).mean()
+        return loss, metrics | {"critic_loss": loss, "value": network.mean(outputs).mean(), "error": losses}
+
+    def _next_outputs(self, batch: Batch) -> Tensor:
+        """The target network's, for the best next action."""
+        [network], [target] = self.critics, self.target_critics
+        outputs = ranking = target.outputs(self._target_features(batch["next_obs"]))
+        if self.is_double:
+            ranking = network.outputs(self.trunk(batch["next_obs"]))
+        return _of_actions(outputs, obeying_mask(Categorical(network.mean(ranking)), batch["next_obs"]).mode)
+
+
+def _of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
+    return outputs.gather(1, actions[:, None, None].expand(-1, 1, outputs.shape[-1])).squeeze(1)
+
+
+def _quantile_huber(quantiles: Tensor, targets: Tensor) -> Tensor:
+    count = quantiles.shape[-1]
+    levels = (torch.arange(count, device=quantiles.device)[:, None] + 0.5) / count
+    errors = targets[:, None, :] - quantiles[:, :, None]
+    near = errors.detach().clamp(-1, 1)
+    return (torch.where(near < 0, 1 - levels, levels) * near * (errors - near / 2)).mean(-1).sum(-1)
+
+
+@dataclass(frozen=True)
+class RainbowSettings(Settings):
+    """Rainbow."""
+
+    CHANGEABLE = ("double", "target_every", "epsilon", "exploration")
+    INHERITED = ("distribution", "atoms", "v_min", "v_max", "dueling", "noisy")
+    PRESETS: ClassVar = {
+        "atari": {"steps": 10_000_000, "hidden": (512,), "batch_size": 32, "lr": 6.25e-5, "anneal_lr": False}
+        | {"warmup_steps": 20_000, "warmup_hold": 1, "target_every": 2000, "normalize_reward": False},
+    }
+
+    run: RunSettings = group(num_envs=8)
+    net: NetSettings = group(hidden=(128, 64), activation="relu", anneal_lr=True, max_grad_norm=10.0)
+    collect: CollectSettings = group(rollout_steps=4)
+    replay: ReplaySettings = group(
+        updates_per_step=0.25,
+        batch_size=64,
+        n_step=3,
+        prioritized=True,
+        priority_alpha=0.5,
+        warmup_steps=setting(10_000, "random steps before learning starts: a tenth of the run", least=0),
+        warmup_hold=5,
+    )
+    goals: HindsightSettings = group()
+    demonstrations: DemonstrationSettings = group()
+    distribution: Literal["categorical", "quantile"] = setting(
+        "categorical", "of returns: categorical, over fixed atoms, or quantile"
+    )
+    atoms: int = setting(51, "the number of atoms or quantiles", least=2, most=1000)
+    v_max: float | None = setting(
+        None, "the highest of evenly spaced atoms; auto is 2 / (1 - gamma), and spaces them closest around 0"
+    )
+    v_min: float | None = setting(None, "the lowest; auto is minus the highest")
+    double: bool = setting(True, "let the online network choose the next action, and the target value it")
+    dueling: bool = setting(True, "learn a state's value and its actions' advantages in separate streams")
+    noisy: bool = setting(True, "explore with learned noise on the weights")
+    noise: float = setting(0.5, "its scale at first", above=0)
+    target_every: int = setting(100, "updates between copies to the target network", least=1)
+    epsilon: float = setting(
+        0.0, "the final probability of a random action; 0.05 if not noisy", least=0, most=1
+    )
+    exploration: float = setting(0.0, "the part of the run over which it falls from 1", least=0, most=1)
+    loss: type[RainbowLoss] = setting(
+        RainbowLoss, "file.py:name, a class to use in place of RainbowLoss", code=True
+    )
+
+    @property
+    def support(self) -> tuple[float, float, bool] | None:
+        if self.distribution == "quantile":
+            return None
+        widest = _LARGEST_USUAL_REWARD / max(1 - self.net.gamma, 1 / _LONGEST_HORIZON)
+        high = widest if self.v_max is None else self.v_max
+        return -high if self.v_min is None else self.v_min, high, self.v_max is None
+
+    def defaults(self, given: Collection[str], env: object) -> dict[str, Any]:
+        defaults = {"warmup_steps": min(self.run.steps // 10, 20_000)} | super().defaults(given, env)
+        if not self.noisy:
+            defaults |= {"epsilon": 0.05, "exploration": 0.0 if self.run.start.init_from else 0.2}
+        return defaults
+
+    def resolved(self, observation_space: Space) -> Self:
+        if self.net.critic_hidden is not None:
+            raise UsageError("Rainbow has one network, which hidden sizes. Leave out critic_hidden.")
+        if self.support and self.support[0] >= self.support[1]:
+            raise UsageError(f"v_min, {self.support[0]:g}, must be below v_max, {self.support[1]:g}.")
+        return super().resolved(observation_space)
+
+
+class Rainbow:
+    def __init__(self, settings: RainbowSettings, job: Job) -> None:
+        self.settings, net = settings, settings.net
+        form = {"atoms": settings.atoms, "support": settings.support, "dueling": settings.dueling}
+        noise = settings.noise if settings.noisy else 0.0
+        self.model = model = QNetworks(settings, job, kind=DistributionalPolicy, noise=noise, **form)
+        self.policy = policy = model.policy
+        loss = settings.loss(policy.actor[0], job.action_space, model.trunk, double=settings.double)
+        eps = _ADAM_EPSILON_FOR_ONE_ROW / settings.replay.sample.batch_size
+        optimizer = job.optimizer(net, ([loss.critics, loss.trunk], net.lr), eps=eps)
+        self.update = job.update(
+            loss, optimizer, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=0.0
+        )
+        self.rates = LearningRates(optimizer, net.schedule)
+        self.parts = {"update": self.update}
+
+    def calibrate(self, obs: Any) -> None:
+        self.model.calibrate(obs)
+
+    def schedule(self, remaining: float) -> dict[str, float]:
+        epsilon = falling_epsilon(remaining, self.settings.epsilon, self.settings.exploration)
+        self.policy.head.epsilon.fill_(epsilon)
+        return self.rates.set(remaining) | {"epsilon": epsilon}
+
+    def learn(self, batches: Batches) -> Metrics:
+        return feed_and_copy_targets(batches, self.update, self.settings.target_every)
+
+
+rainbow = Algorithm(RainbowSettings, Rainbow, ReplayLoop, RainbowLoss.ACTIONS)

@@ -1,0 +1,143 @@
+"""FlashSAC's networks: residual blocks with batch norm, whose weights are kept at one size."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from paceline import spaces
+from paceline.errors import UsageError
+from paceline.nn.latent.layers import RMSNorm
+from paceline.nn.networks import activation_named, widened
+from paceline.nn.policy import StochasticPolicy, require_state
+from paceline.tree import Tree
+
+_EXPANSION = 4
+_MOMENTUM, _EPSILON = 0.01, 1e-5
+
+
+class ResidualMLP(nn.Sequential):
+    """Batch norm, a linear layer, a residual block for each of `hidden`'s equal widths, RMS norm and a head.
+
+    It normalises by running statistics, except within `batch_statistics`.
+    """
+
+    def __init__(self, inputs: int, outputs: int, hidden: Sequence[int], activation: str = "relu") -> None:
+        if len(set(hidden)) != 1:
+            raise UsageError(f"Residual blocks have one width, as in --hidden 128 128, not {list(hidden)}.")
+        width = hidden[0]
+        blocks = [_Block(width, activation) for _ in hidden]
+        first, last = _linear(inputs, width), _linear(width, outputs, bias=True)
+        super().__init__(_BatchNorm(inputs), first, *blocks, RMSNorm(width), last)
+        self.normalize_weights()
+
+    @torch.no_grad()
+    def normalize_weights(self) -> None:
+        """Give each unit's weights a norm of 1, and each norm layer's a root mean square of 1."""
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                layer.weight.mul_((layer.weight.square().sum(1, keepdim=True) + 1e-16).rsqrt())
+            elif isinstance(layer, _BatchNorm | RMSNorm):
+                squares: Any = sum(weight.square().mean() for weight in layer.parameters())
+                factor = (squares + 1e-16).rsqrt()
+                for weight in layer.parameters():
+                    weight.mul_(factor)
+
+
+@contextlib.contextmanager
+def batch_statistics(module: nn.Module) -> Iterator[None]:
+    """Within this, any `ResidualMLP` in `module` normalises by its batch, and updates its statistics."""
+    norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+    try:
+        for norm in norms:
+            norm.goes_by_batch = True
+        yield
+    finally:
+        for norm in norms:
+            norm.goes_by_batch = False
+
+
+class ResidualPolicy(StochasticPolicy):
+    """A `ResidualMLP` and a squashed Gaussian. It explores with noise that it holds for several steps.
+
+    The chance of holding it for `k` steps, up to `longest_hold`, is in proportion to `1 / k^2`. So it is
+    called with a state, as a `RecurrentPolicy` is, though its `deterministic()` needs none. `options` are a
+    `StochasticPolicy`'s.
+    """
+
+    hold_thresholds: Tensor
+
+    def __init__(
+        self, observation_space: Space, action_space: Space, *, longest_hold: int = 16, **options: Any
+    ) -> None:
+        options["head"] = "softly_squashed"
+        super().__init__(observation_space, action_space, **options)
+        self.options["longest_hold"] = longest_hold
+        odds = torch.arange(1.0, longest_hold + 1) ** -2
+        self.register_buffer("hold_thresholds", (odds / odds.sum()).cumsum(0)[:-1], persistent=False)
+
+    def initial_state(self, num_envs: int) -> Tensor:
+        """The noise, and then the steps that it is still to be held for."""
+        return self.hold_thresholds.new_zeros(num_envs, spaces.action_features(self.action_space) + 1)
+
+    def forward(self, obs: Tree, state: Tensor | None = None) -> dict[str, Tensor]:
+        gaussian, state = self.distribution(obs).unsquashed, require_state(state)
+        noise, left = state[:, :-1], state[:, -1:]
+        is_held = left > 0
+        noise = torch.where(is_held, noise, torch.randn_like(noise))
+        left = torch.where(is_held, left - 1, (torch.rand_like(left) > self.hold_thresholds).sum(-1, True))
+        raw = torch.addcmul(gaussian.mean, gaussian.log_std.exp(), noise).tanh().detach()
+        return {"action": self.head.to_action(raw), "state": torch.cat([noise, left], -1)}
+
+    def _new_network(self, inputs: int, outputs: int) -> nn.Module:
+        if self.options["layer_norm"]:
+            raise UsageError("Residual blocks have batch norm already. Leave out layer_norm.")
+        return ResidualMLP(inputs, outputs, self.options["hidden"], self.options["activation"])
+
+
+class _Block(nn.Sequential):
+    def __init__(self, width: int, activation: str) -> None:
+        inner, kind = _EXPANSION * width, activation_named(activation)
+        super().__init__(
+            _linear(width, inner), _BatchNorm(inner), kind(), _linear(inner, width), _BatchNorm(width), kind()
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+class _BatchNorm(nn.Module):
+    """Unlike torch's, it does not go by `train()`: a policy acts while the same weights are being trained."""
+
+    mean: Tensor
+    var: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("var", torch.ones(width))
+        self.goes_by_batch = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.goes_by_batch:
+            scale = self.weight * (self.var + _EPSILON).rsqrt()
+            return torch.addcmul(self.bias - self.mean * scale, x, scale)
+        y, mean, scale = torch.native_batch_norm(
+            widened(x), self.weight, self.bias, None, None, True, 0, _EPSILON
+        )
+        with torch.no_grad():
+            self.mean.lerp_(mean, _MOMENTUM)
+            self.var.lerp_((scale.square().reciprocal() - _EPSILON).clamp(min=0), _MOMENTUM)
+        return y
+
+
+def _linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias)
+    nn.init.orthogonal_(layer.weight)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
