@@ -26,6 +26,7 @@ DREAMER |= {
 }
 
 OFFLINE = {"steps": 100, "hidden": [8], "batch_size": 8, "dataset": "data set"}
+SEQUENCES = {"recurrent": "gru", "memory_size": 4, "sequence_length": 2, "burn_in": 1}
 PQN = f"{Path(__file__).parents[1]}/examples/new_algorithm.py:pqn"
 
 RUNS = {
@@ -49,6 +50,20 @@ RUNS = {
     "sac": ("sac", "Pendulum-v1", OFF_POLICY | {"step_limit": 70}),
     "ddpg": ("ddpg", "Pendulum-v1", OFF_POLICY | {"layer_norm": True}),
     "redq": ("redq", "CartPole-v1", OFF_POLICY | {"critics": 3, "actor_every": 3}),
+    "rainbow": ("rainbow", "toys:Masked", OFF_POLICY | {"atoms": 5, "num_envs": 2}),
+    "flash-sac": ("flash-sac", "Pendulum-v1", OFF_POLICY | {"atoms": 5, "step_limit": 70}),
+    "hindsight": (
+        "dqn",
+        "toys:Walk",
+        OFF_POLICY | {"hindsight": True, "buffer_size": 90, "env_kwargs": {"goal": 4}},
+    ),
+    "recurrent replay": (
+        "dqn",
+        "CartPole-v1",
+        OFF_POLICY | SEQUENCES | {"dataset": "data set", "prioritized": True},
+    ),
+    "bc": ("bc", "CartPole-v1", OFFLINE),
+    "td3-bc": ("td3-bc", "Pendulum-v1", OFFLINE | {"dataset": "swings"}),
     "distill": ("distill", "CartPole-v1", ON_POLICY | {"teacher": "teacher", "epochs": 1}),
     "cql": ("cql", "CartPole-v1", OFFLINE),
     "iql": ("iql", "CartPole-v1", OFFLINE | {"prioritized": True, "eval_every": 50}),
@@ -62,8 +77,8 @@ RUNS = {
 
 def prepared(name):
     algorithm, env, settings = RUNS[name]
-    if "dataset" in settings and not Path("data set").exists():
-        paceline.record(paceline.train("a2c", env, steps=200, **COMMON).path, 200, "data set", random=1.0)
+    if (dataset := settings.get("dataset")) and not Path(dataset).exists():
+        paceline.record(paceline.train("a2c", env, steps=200, **COMMON).path, 200, dataset, random=1.0)
     if "teacher" in settings and not Path("teacher").exists():
         paceline.train(
             "a2c", env, out="teacher", steps=200, recurrent="gru", memory_size=2, compile=False, **COMMON

@@ -273,3 +273,43 @@ class Drawn(Count):
 
     def render(self):
         return np.full((31, 41, 3), 40 * self.t, np.uint8) if self.render_mode == "rgb_array" else None
+
+
+class Walk(gymnasium.Env):
+    """Goals on a line. It moves on by 1 from 100 * episode, and the goal is `goal` steps from that start.
+
+    A step pays 5 at the goal, and otherwise -1. An episode is cut off after `length` steps, or with `falls`
+    terminates there. With `ends_at_goal`, it terminates at the goal too.
+    """
+
+    observation_space = Dict(achieved_goal=Box(0, 1e7, (1,)), desired_goal=Box(0, 1e7, (1,)))
+    action_space = Discrete(2)
+
+    def __init__(self, length=6, goal=50, ends_at_goal=True, falls=False):
+        self.length, self.goal, self.ends_at_goal, self.falls = length, goal, ends_at_goal, falls
+
+    def observe(self):
+        return {
+            "achieved_goal": np.float32([self.start + self.t]),
+            "desired_goal": np.float32([self.start + self.goal]),
+        }
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.start, self.t = 100 * int(self.np_random.integers(10**5)), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.t += 1
+        is_there, is_over = self.t == self.goal, self.t == self.length
+        terminated = (is_there and self.ends_at_goal) or (is_over and self.falls)
+        return self.observe(), 5.0 if is_there else -1.0, terminated, is_over, {}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return np.where((achieved_goal == desired_goal).all(-1), 5.0, -1.0)
+
+
+class JudgedWalk(Walk):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        """For one goal only, as PointMaze's is."""
+        return bool(self.ends_at_goal and np.array_equal(achieved_goal, desired_goal))

@@ -43,11 +43,31 @@ class Trial:
         )
 
 
+SUCCESS = {"metric": "success_rate"}
 TUNED = [
     Trial("sac", "HalfCheetah-v5", 100_000, episodes=10),
+    Trial("flash-sac", "HalfCheetah-v5", 100_000, episodes=10),
     Trial("dqn", OURS + "MinAtar", 500_000),
+    Trial("rainbow", OURS + "MinAtar", 500_000),
+    Trial("dqn", OURS + "BitFlipping", 50_000, **SUCCESS),
+    Trial("dqn", OURS + "BitFlipping", 50_000, HER, **SUCCESS),
+    Trial("sac", MAZE, 20_000, HER, **SUCCESS),
+    Trial("dqn", OURS + "CartPoleNoVel", 100_000),
+    Trial("dqn", OURS + "CartPoleNoVel", 100_000, GRU),
+    Trial("sac", OURS + "PendulumNoVel", 20_000),
+    Trial("sac", OURS + "PendulumNoVel", 20_000, GRU),
+    Trial("dqn", "MountainCar-v0", 100_000, mark=-150, episodes=10),
+    Trial("dqn", "MountainCar-v0", 100_000, SHOWN, mark=-150, episodes=10),
 ]
-HELD_OUT = []
+HELD_OUT = [
+    Trial("rainbow", "Acrobot-v1", 100_000, seeds=range(1)),
+    Trial("dqn", OURS + "AcrobotNoVel", 100_000, GRU, seeds=range(1)),
+    Trial("flash-sac", "Hopper-v5", 50_000, episodes=10, seeds=range(1)),
+    Trial(
+        "sac", "gymnasium_robotics:PointMaze_Medium-v3", 50_000, HER, **SUCCESS, episodes=50, seeds=range(1)
+    ),
+    Trial("sac", "MountainCarContinuous-v0", 20_000, SHOWN, episodes=10, seeds=range(1)),
+]
 
 
 def missing():

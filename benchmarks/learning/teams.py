@@ -11,7 +11,6 @@ import paceline
 from benchmarks.harness.figures import fill, table
 from benchmarks.learning import page, runs
 
-SEEDS = range(3)
 SPREAD, SPEAKER = (f"mpe2.simple_{name}_v4:parallel_env" for name in ("spread", "speaker_listener"))
 
 
@@ -31,6 +30,7 @@ class Game:
     settings: dict = dataclasses.field(default_factory=dict)
     variant: str = ""
     shown: tuple = ("mean_return",)
+    seeds: range = range(3)
 
 
 SELF_PLAY = {"settings": {"self_play": True}, "variant": "self-play", "shown": ("win_rate", "loss_rate")}
@@ -39,7 +39,7 @@ TEAMS = [
     Game("mappo", SPEAKER, 200_000, 200, shown=("mean_return", "muted_return")),
     Game("qmix", "games:TwoSteps", 10_000, 1, {"epsilon": 1.0}),
     Game("qmix", "games:TwoSteps", 10_000, 1, {"epsilon": 1.0, "mixer": "vdn"}, "VDN"),
-    Game("ppo", "pettingzoo/classic/tictactoe-v3", 300_000, 1000, **SELF_PLAY),
+    Game("ppo", "pettingzoo/classic/tictactoe-v3", 1_000_000, 1000, **SELF_PLAY, seeds=range(10, 13)),
     Game("ppo", "pettingzoo/classic/connect_four-v3", 1_000_000, 1000, **SELF_PLAY),
 ]
 
@@ -49,7 +49,7 @@ def kept(game, seed):
 
 
 def missing():
-    return [(game, seed) for game in TEAMS for seed in SEEDS if not kept(game, seed).exists()]
+    return [(game, seed) for game in TEAMS for seed in game.seeds if not kept(game, seed).exists()]
 
 
 def run(job):
@@ -70,7 +70,7 @@ def write_page():
         name = game.algorithm + f" ({game.variant})" * bool(game.variant)
         env = game.env.removesuffix(":parallel_env").rpartition("/")[2].removeprefix("games:")
         for metric in game.shown:
-            scores = [json.loads(kept(game, seed).read_text())[metric] for seed in SEEDS]
+            scores = [json.loads(kept(game, seed).read_text())[metric] for seed in game.seeds]
             shown = [
                 f"{x:.1%}" if "rate" in metric else f"{x:.1f}" for x in (statistics.fmean(scores), *scores)
             ]

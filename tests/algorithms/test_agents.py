@@ -15,18 +15,17 @@ from torch.testing import assert_close
 
 import paceline
 from learners import learner_and_job
-from paceline.algorithms import catalogue
 from paceline.training import Batches
-from paceline.training.loops.replayer import transition_buffer
+from paceline.training.loops.sourcing import online_source
 from paceline.training.loops.statistics import ReplayStatistics
 from processes import run_python
 from toys import Count, Cue, Echo, Masked, Picture, Reach, Steered
 
-ALGORITHMS = {
-    name: agent for name, agent in catalogue.ALGORITHMS.items() if not name.startswith(("dreamer", "distill"))
-}
-ON_POLICY, OFFLINE = ["ppo", "a2c", "reinforce"], ["cql", "iql"]
-OFF_POLICY = ["dqn", "ddpg", "td3", "sac", "redq"]
+ON_POLICY, OFFLINE = ["ppo", "a2c", "reinforce"], ["bc", "td3-bc", "cql", "iql"]
+OFF_POLICY = ["dqn", "rainbow", "ddpg", "td3", "sac", "redq", "flash-sac"]
+ALGORITHMS = ON_POLICY + OFF_POLICY + OFFLINE
+LEARN_FROM_ANY_DATA = [name for name in ALGORITHMS if name != "bc"]
+DISCRETE = ("dqn", "rainbow")
 FAR = {"scale": 1e3, "offset": 5e4, "low": 200.0, "high": 900.0, "pay": 1e3}
 TINY = {"scale": 1e-5, "low": -1e-3, "high": 2e-3, "pay": 1e-4}
 
@@ -44,7 +43,7 @@ def recorded(env, steps, **settings):
 def agent_and_batch(algorithm, end="term", source=None, steps=6, **settings):
     """By default, an agent whose critics all give 5, and its batch of two episodes of `Count(3)`."""
     is_flat, settings = source is None, {"num_envs": 1} | settings
-    source = source or functools.partial(Count if algorithm == "dqn" else Steered, 3, end)
+    source = source or functools.partial(Count if algorithm in DISCRETE else Steered, 3, end)
     settings |= {"dataset": recorded(source, 6)} if algorithm in OFFLINE else {}
     agent, job = learner_and_job(algorithm, source, **{"gamma": 0.9, "normalize_reward": False} | settings)
     agent.job, agent.loss = job, agent.update.loss
@@ -58,13 +57,17 @@ def agent_and_batch(algorithm, end="term", source=None, steps=6, **settings):
     rollout = paceline.Collector(source, agent.policy, steps, seed=0).collect()
     if algorithm in ON_POLICY:
         return agent, next(iter(next(iter(agent.batches(rollout)))))
-    buffer = transition_buffer(job.settings, job, 100)
+    if settings.get("recurrent"):
+        (sequences := online_source(job.settings, job)).buffer.add_rollout(rollout)
+        return agent, sequences.sample()
+    sampler = paceline.PrioritizedSampler() if settings.get("prioritized") else paceline.UniformSampler()
+    buffer = job.buffer(sampler, 100, n_step=job.settings.flat()["n_step"], gamma=0.9)
     buffer.add_rollout(rollout)
     return agent, buffer.sample(6) if settings.get("prioritized") else buffer.get(buffer.indices())
 
 
 @pytest.mark.parametrize(("end", "expected"), [("term", 1), ("both", 1), ("trunc", 5.5)])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", [x for x in ALGORITHMS if x not in ("bc", "rainbow", "flash-sac")])
 def test_targets_bootstrap_only_through_truncation(algorithm, end, expected):
     settings = (
         {"n_step": 1} if algorithm == "dqn" else {"alpha": 1e-12} if algorithm in ("sac", "redq") else {}
@@ -102,8 +105,11 @@ def state_after_updates(algorithm, count=5, **settings):
         ("dqn", {"huber": True, "double": False, "target_every": 3}),
         *(
             (name, {"source": Masked, "steps": 30})
-            for name in ("ppo", "reinforce", "dqn", "sac", "redq", *OFFLINE)
+            for name in ("ppo", "reinforce", "dqn", "sac", "redq", "rainbow", "bc", "cql", "iql")
         ),
+        ("dqn", {"source": Masked, "steps": 30, "recurrent": "lstm", "batch_size": 16, "memory_size": 8}),
+        ("sac", {"steps": 30, "recurrent": "gru", "batch_size": 16, "memory_size": 8}),
+        ("rainbow", {"distribution": "quantile", "atoms": 8, "noisy": False}),
         ("td3", {"layer_norm": True}),
         ("sac", {"prioritized": True, "max_grad_norm": 0.1, "learn_alpha": False}),
     ],
@@ -122,11 +128,12 @@ def test_20_native_steps_equal_20_eager_ones(algorithm, settings, caplog):
 def test_one_captured_graph_does_what_the_eager_update_does(algorithm, settings, pretend_cuda_graphs):
     captured = state_after_updates(algorithm, cuda_graph=True, **settings)
     assert_close(captured, state_after_updates(algorithm, cuda_graph=False, **settings), atol=2e-4, rtol=1e-3)
-    assert len(pretend_cuda_graphs) == (2 if algorithm in ("td3", "redq") else 1)
+    assert len(pretend_cuda_graphs) == (2 if algorithm in ("td3", "td3-bc", "redq", "flash-sac") else 1)
 
 
 @pytest.mark.parametrize(
-    "algorithm", ["ppo", *(pytest.param(x, marks=pytest.mark.slow) for x in ("dqn", "sac"))]
+    "algorithm",
+    ["ppo", *(pytest.param(x, marks=pytest.mark.slow) for x in ("dqn", "sac", "rainbow", "flash-sac"))],
 )
 def test_inductors_graph_does_too(algorithm):
     compiled = state_after_updates(algorithm, compile=True, compile_backend="inductor")
@@ -135,7 +142,7 @@ def test_inductors_graph_does_too(algorithm):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", LEARN_FROM_ANY_DATA)
 def test_a_real_cuda_graph_learns(algorithm, compile):
     assert_learns(algorithm, device="cuda", cuda_graph=True, compile=compile)
 
@@ -157,7 +164,7 @@ def test_under_autocast_layers_are_in_half_precision_and_the_loss_is_close(algor
 
 
 def assert_learns(algorithm, scales=FAR, **settings):
-    if algorithm == "dqn":
+    if algorithm in DISCRETE:
         assert train(algorithm, Masked, steps=1500, warmup_steps=300, **settings).mean_return >= 9.5
         return
     steps = {"ppo": 12_000, "a2c": 25_000, "reinforce": 40_000, "redq": 700, "cql": 1200, "iql": 1500}
@@ -165,17 +172,19 @@ def assert_learns(algorithm, scales=FAR, **settings):
         settings |= {"dataset": recorded(Reach, 3000, env_kwargs=scales), "eval_every": 10**6}
     if algorithm not in ON_POLICY:
         settings |= {"hidden": (32, 32), "lr": 3e-3, "gamma": 0.9, "tau": 0.02, "batch_size": 64}
+    settings |= {"hidden": (16,)} if algorithm == "flash-sac" else {}
+    settings |= {"value_weight": 20} if algorithm == "td3-bc" else {}  # the data is random
     settings |= {"warmup_steps": 400} if algorithm in OFF_POLICY else {}
     result = train(algorithm, Reach, steps=steps.get(algorithm, 1800), env_kwargs=scales, **settings)
     assert result.mean_return / scales["pay"] > -6  # staying still scores -20
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", LEARN_FROM_ANY_DATA)
 def test_it_learns_far_from_unit_scale(algorithm):
     assert_learns(algorithm, TINY if algorithm in ("td3", "reinforce", "iql") else FAR)
 
 
-@pytest.mark.parametrize("algorithm", ["a2c", "reinforce", "dqn", "sac", "redq", *OFFLINE])
+@pytest.mark.parametrize("algorithm", ["a2c", "reinforce", "dqn", "sac", "redq", "cql", "iql"])
 def test_every_discrete_algorithm_obeys_the_mask_and_learns_under_it(algorithm):
     settings = (
         {"steps": 15_000}

@@ -18,9 +18,10 @@ import paceline
 from learners import learner_and_job
 from paceline.algorithms.dreamer.laprop import LaProp
 from paceline.algorithms.dreamer.sequences import as_observations
+from paceline.algorithms.dreamer.v3 import DreamerV3Settings
 from paceline.algorithms.dreamer.world import lambda_returns
 from paceline.nn.latent.layers import TwoHot
-from paceline.nn.latent.rssm import CategoricalLatent, GaussianLatent
+from paceline.nn.latent.rssm import BlockCore, CategoricalLatent, GaussianLatent
 from paceline.nn.latent.senses import Decoder, Encoder
 from paceline.training import Batches
 from toys import Count, Masked, Picture, Steered, SteeredPicture
@@ -92,6 +93,33 @@ def test_the_policy_keeps_the_states_that_the_model_would_infer(algorithm, monke
     batch = as_observations(rollout)
     states = agent.world.observe(batch | {"action": agent.policy.actor.to_vector(batch["action"])})[0]
     assert_close(states[:5], rollout["state"][1:, :, : agent.policy.rssm.size], atol=1e-4, rtol=1e-4)
+
+    later = as_observations({key: value[2:] for key, value in rollout.items()})  # from its stored state
+    from_there = agent.world.observe(later | {"action": agent.policy.actor.to_vector(later["action"])})[0]
+    assert_close(from_there, states[2:], atol=1e-4, rtol=1e-4)
+
+
+def test_new_runs_mix_the_actor_store_latents_and_have_bins_for_their_discount_but_old_ones_do_not():
+    def of_new_run(**given):
+        return DreamerV3Settings.for_new_run(given, "CartPole-v1", "cpu")
+
+    old, new, far = DreamerV3Settings.read({}), of_new_run(), of_new_run(gamma=0.9999)
+    assert (old.stored_latents, old.actor_unimix, new.stored_latents) == (False, 0, True)
+    assert (new.bins, new.reach) == (old.bins, old.reach) and TwoHot(far.bins, far.reach).bins[-1] > 3e4
+
+    actor = learner_and_job("dreamer-v3", Masked, **TINY, actor_unimix=new.actor_unimix, collector="async")[
+        0
+    ].policy.actor
+    make_constant(actor.network, 99.0, 0.0, 0.0, 0.0, 0.0)
+    mask = torch.tensor([[True, True, False, False, False]])
+    probs = actor(torch.zeros(1, actor.network[0].in_features), mask).log_probs.exp()
+    assert probs[0].tolist() == pytest.approx([0.995, 0.005, 0, 0, 0], abs=1e-6)
+
+
+def test_the_block_gru_starts_at_the_scale_of_all_its_blocks():
+    core = BlockCore(memory=512, latent=8, actions=2, units=64, blocks=8)
+    deviations = [weight.std().item() for weight in (core.own, core.shared.weight, core.gates)]
+    assert deviations == pytest.approx([2048**-0.5, 2048**-0.5, 512**-0.5], rel=0.03)
 
 
 def test_two_hot():

@@ -325,3 +325,24 @@ def test_torchs_own_categorical_obeys_the_mask_too():
     actor.forward = lambda obs: torch.distributions.Categorical(logits=actor.values[None])
     batch = masked(transition(0, target=torch.ones(1)), [1, 1, 0], [1, 1, 1])
     assert paceline.ReinforceLoss(actor)(batch)[1]["entropy"].item() == pytest.approx(math.log(2))
+
+
+def test_td3_bc():
+    loss = paceline.TD3BCLoss(Fixed(0.5), [Plane(-3, 2), Plane(9, 0)], BOX, target_noise=0, value_weight=2)
+    value, metrics = loss(transition([12.5]))  # which is -0.5 in the networks' units
+    # The target is 1 + 0.5 (-3 + 1 + 1), and the first critic values the actor's action at -2.
+    assert numbers((value, metrics), "critic_loss", "actor_loss") == [95.5, 4.5**2 + 8.5**2, 1 + 2]
+    metrics["actor_loss"].backward()
+    assert loss.actor.values.grad.item() == pytest.approx(2 * 1 - 2 * 2 / 2)
+
+
+def test_bc():
+    def loss_with_outputs(action_space, *outputs, **options):
+        policy = paceline.nn.StochasticPolicy(Box(0, 1, (1,)), action_space, hidden=(), **options)
+        policy.actor[0] = Fixed(*outputs)
+        return paceline.BCLoss(policy)
+
+    steering = loss_with_outputs(BOX, math.atanh(0.5), head="bounded_mean")
+    assert numbers(steering(transition([12.5]))) == [1.0]
+    choosing = loss_with_outputs(Discrete(2, start=3), 0.0, math.log(3))
+    assert numbers(choosing(transition(3)), "accuracy") == [math.log(4), 0]

@@ -21,11 +21,13 @@ ON_THE_DEVICE = {
     "sac": REPLAY | {"lr_schedule": "cosine"},
     "td3": REPLAY | {"frame_stack": 2},
     "dqn": REPLAY | {"target_every": 8, "n_step": 3},
+    "rainbow": REPLAY | {"target_every": 8, "prioritized": False, "atoms": 3},
+    "flash-sac": REPLAY | {"atoms": 3},
 }
 
 
 def train(algorithm, device, faults=None, **settings):
-    arguments = {"device": device, "discrete": algorithm == "dqn"} | (faults or {})
+    arguments = {"device": device, "discrete": algorithm in ("dqn", "rainbow")} | (faults or {})
     given = SMALL | ON_THE_DEVICE.get(algorithm, {}) | {"compile": False} | settings
     return paceline.train(algorithm, "robots:Plain", env_kwargs=arguments, **given)
 
@@ -71,13 +73,13 @@ def test_a_line_has_all_that_happened_since_the_last(device):
     assert (config["device"], config["device_replay"]) == (device, True)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS if name not in ("mappo", "qmix")])
 def test_every_algorithm_trains_resumes_and_exports(algorithm, device):
     given = {"quiet": True, "eval_episodes": 0, "compile": False, "checkpoint_every": 10**6}
-    given["env_kwargs"] = {"device": device, "discrete": algorithm == "dqn"}
+    given["env_kwargs"] = {"device": device, "discrete": algorithm in ("dqn", "rainbow")}
     if algorithm.startswith("dreamer"):
         given |= DREAMER | {"steps": 40, "step_limit": None, "encoder_layers": 1, "actor_layers": 0}
-    elif algorithm in ("cql", "iql", "distill"):
+    elif algorithm in ("bc", "td3-bc", "cql", "iql", "distill"):
         teacher = train("ppo", "cpu", steps=16)
         offline = {"dataset": "data", "steps": 2, "hidden": [4], "batch_size": 4}
         given |= SMALL | {"teacher": teacher.path} if algorithm == "distill" else offline
@@ -98,6 +100,12 @@ def test_every_algorithm_trains_resumes_and_exports(algorithm, device):
     assert paceline.load_policy(result.path).predict(obs) == pytest.approx(
         resumed.policy.predict(obs), abs=1e-3
     )
+
+
+@pytest.mark.parametrize("option", [{"hindsight": True}, {"recurrent": "gru", "sequence_length": 2}], ids=str)
+def test_relabelled_rows_and_sequences_reach_the_device(option, device):
+    given = SMALL | REPLAY | {"device": device, "compile": False, "buffer_size": 200, "prioritized": True}
+    assert lines(paceline.train("dqn", "toys:JudgedWalk", **given | option).path)[-1]["updates"] == 12
 
 
 def warnings_in(caplog):

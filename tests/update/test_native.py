@@ -73,7 +73,8 @@ LAYERS = [
     [nn.RMSNorm(32), nn.SiLU()],
     [nn.GELU(), nn.Dropout(0.3)],
     [nn.ReLU(inplace=True), nn.Linear(32, 32, bias=False), nn.LeakyReLU()],
-    [nn.utils.parametrizations.orthogonal(nn.Linear(32, 32), orthogonal_map="cayley"), nn.BatchNorm1d(32)],
+    [nn.BatchNorm1d(32), nn.Tanh()],
+    [nn.utils.parametrizations.orthogonal(nn.Linear(32, 32), orthogonal_map="cayley")],
     [nn.Unflatten(1, (2, 16)), nn.Conv1d(2, 2, 3, padding=1), nn.Flatten()],
     [Memory(32, 32)],
 ]
@@ -82,8 +83,8 @@ LAYERS = [
 @pytest.mark.parametrize("number", range(len(LAYERS)))
 def test_the_usual_layers_are_native_and_others_are_named_once(number, caplog):
     assert_as_eager(Loss(mlp(*LAYERS[number])))
-    assert len(caplog.records) == (number >= 4) or number == 6  # which kernel an LSTM takes is up to torch
-    assert {4: "native_batch_norm", 5: "convolution"}.get(number, "") in caplog.text
+    assert len(caplog.records) == (number >= 5) or number == 7  # which kernel an LSTM takes is up to torch
+    assert {5: "linalg", 6: "convolution"}.get(number, "") in caplog.text
 
 
 def with_distributions(self, y, batch):

@@ -172,6 +172,19 @@ def layer_norm(draw):
     return differentiated(lambda x, *own: F.layer_norm(x, shape, *own, eps=0.01), x, *scales)
 
 
+def batch_norm(draw):
+    x = draw.tensor([draw.size() + 7, *draw.shape(1)], odd=False)
+    scales = [draw.tensor(x.shape[1:2], odd=False) for _ in range(draw.randint(0, 2))]
+    by_batch, (mean, var) = draw.flag(), torch.rand(2, x.shape[1]) + 0.5
+
+    def normalized(x, *own):
+        statistics = mean.clone(), var.clone()
+        y = F.batch_norm(x, *statistics, *own, training=by_batch, eps=0.01)
+        return y + sum(statistics).sum().detach()
+
+    return differentiated(normalized, x, *scales)
+
+
 def classifying(draw):
     x, reduction = draw.tensor([draw.size(), draw.size()]), draw.choice(["none", "mean", "sum"])
     target = draw.tensor([len(x)], torch.int64, below=x.shape[1])
@@ -332,6 +345,7 @@ CASES |= {
     "log_softmax log_softmax_backward_data": along_an_axis(torch.log_softmax),
     "softmax log_softmax": along_an_axis(lambda x, axis: (x.softmax(axis), x.log_softmax(axis)), False),
     "native_layer_norm native_layer_norm_backward": layer_norm,
+    "native_batch_norm native_batch_norm_legit native_batch_norm_backward": batch_norm,
     "sum": over_axes(torch.sum, [torch.float32, torch.float32, torch.bool]),
     "sum mean max min argmax": of_one(lambda x: (x.sum(), x.mean(), x.max(), x.min(), x.argmax())),
     "linalg_vector_norm": over_axes(lambda x, axes, keepdim: torch.linalg.vector_norm(x, 2, axes, keepdim)),

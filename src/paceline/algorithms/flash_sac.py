@@ -32,7 +32,7 @@ _PAPER = {"hidden": (128, 128), "critic_hidden": (256, 256), "atoms": 101, "lr":
 
 
 class FlashSACLoss(QLoss):
-    """With `Z_min` and `Z_min'` those of the critics and of their targets that have the lower mean, the sum of:
+    """With `Z_min` the distribution of the critic whose mean is lower, and `Z_min'` of such a target:
 
         critics, trunk:  mean_i cross_entropy(Z_i(s, a), reward + discount (Z_min'(s', a') - alpha log pi))
         actor:           mean(alpha log pi(a | s) - mean(Z_min(s, a)))

@@ -28,7 +28,7 @@ def recurrent_actor(
     if type(cell) not in (nn.GRUCell, nn.LSTMCell) or not are_plain([getattr(cell, x) for x in _WEIGHTS]):
         return None
     actor = cpu_actor_for(policy, core, obs, random, others=cell.weight_ih.numel() + cell.weight_hh.numel())
-    return actor and RecurrentActor(core, actor, memory)
+    return RecurrentActor(core, actor, memory) if actor else None
 
 
 class RecurrentActor:

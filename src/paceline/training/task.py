@@ -153,7 +153,7 @@ class Task:
     def goals(self) -> Goals:
         """Those of a simulator in this process: training's own, or else a spare one."""
         require_goals(self.env.observation_space)
-        if self.env.layers():
+        if self._remote or not self.settings.run.workers:
             return Goals.of(self.env)
         if (spare := self.spare_env()) is None:
             raise UsageError("hindsight needs one env in this process, to ask for rewards. Use --workers 0.")

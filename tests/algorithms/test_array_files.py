@@ -1,0 +1,128 @@
+"""Datasets that are files of arrays, and demonstrations beside a run's own steps."""
+
+import functools
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete
+
+import paceline
+from benchmarks.learning.envs import write_swings
+from learners import sampled_batches
+from paceline import datasets
+from toys import Count
+
+SPACES = Box(0, 1e6, (1,)), Discrete(2)
+
+
+def arrays(**changes):
+    """Three episodes: one terminates, one times out, and the file ends in the third."""
+    obs = np.float32([0, 1, 2, 100, 101, 102, 200, 201])[:, None]
+    found = {"observations": obs, "next_observations": obs + 1, "actions": np.arange(8) % 2}
+    found |= {"rewards": np.arange(8.0), "terminals": np.arange(8) == 2, "timeouts": np.arange(8) == 5}
+    return {name: array for name, array in (found | changes).items() if array is not None}
+
+
+def read(found, name="data.npz", both_spaces=SPACES):
+    if name.endswith("npz"):
+        np.savez_compressed(name, **found)
+    else:
+        with h5py.File(name, "w") as file:
+            file.update(found)
+    [steps] = dataset = datasets.opened(name, *both_spaces)
+    assert dataset.steps == len(steps["reward"])
+    return paceline.map_leaves(lambda array: array.ravel().tolist(), steps)
+
+
+CLEAN = {
+    "obs": [0, 1, 2, 100, 101, 102, 200, 201],
+    "next_obs": [1, 2, 3, 101, 102, 103, 201, 202],
+    "action": [0, 1] * 4,
+    "reward": list(range(8)),
+    "terminated": [0, 0, 1, 0, 0, 0, 0, 0],
+    "truncated": [0, 0, 0, 0, 0, 1, 0, 1],
+}
+
+
+@pytest.mark.parametrize("name", ["data.npz", "my data.HDF5"])
+def test_files_as_people_save_them_give_the_same_steps(name):
+    plain = arrays()
+    assert read(plain, name) == CLEAN
+    assert read({key: x.astype(float).reshape(8, 1) for key, x in plain.items()}, name) == CLEAN
+    assert read({key: x.ravel() for key, x in plain.items()} | {"infos/qpos": np.zeros(3)}, name) == CLEAN
+    others = dict(
+        zip(("obs", "next_obs", "Action", "reward", "terminated", "truncated"), plain.values(), strict=True)
+    )
+    assert read(others, name) == CLEAN
+    assert read(arrays(terminals=None, dones=plain["terminals"] | plain["timeouts"]), name) == CLEAN
+    assert read(arrays(timeouts=None), name) == CLEAN  # the jump in the observations shows the cut
+
+    nested = arrays(observations=None, next_observations=None)
+    nested |= {f"{key}/arm/x": plain[key] for key in ("observations", "next_observations")}
+    assert read(nested, name, (Dict(arm=Dict(x=SPACES[0])), SPACES[1]))["obs"] == {"arm": {"x": CLEAN["obs"]}}
+
+
+def test_without_next_observations_no_step_leads_into_another_episode():
+    steps = read(arrays(next_observations=None))
+    assert steps["obs"] == [0, 1, 2, 100, 101, 200] and steps["next_obs"] == [1, 2, 2, 101, 102, 201]
+    assert steps["terminated"] == [0, 0, 1, 0, 0, 0] and steps["truncated"] == [0, 0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rewards": None, "actions": None}, "it lacks actions and rewards"),
+        ({"terminals": None}, "it lacks terminals"),
+        ({"actions": np.zeros(7, int)}, "actions has 7 rows, but the other arrays have 8"),
+        ({"obs": np.zeros((8, 1))}, "both obs and observations"),
+        ({"observations": np.zeros((8, 3))}, r"observations has shape \(3,\), but the env's has \(1,\)"),
+        ({"actions": np.arange(8)}, "actions is 2 at step 2, outside"),
+        ({"rewards": np.full(8, np.nan)}, "rewards is nan at step 0"),
+        ({"terminals": np.arange(8)}, "terminals holds 2"),
+        ({"next_observations": arrays()["observations"]}, "a copy of observations"),
+        ({"next_observations": arrays()["observations"] - 1}, "one step before observations"),
+        ({"actions": np.array([print] * 8)}, "actions: Object arrays cannot be loaded"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_missing_or_misaligned_arrays_are_refused_by_name_and_no_run_is_started(changes, message):
+    np.savez("data.npz", **arrays(**changes))
+    with pytest.raises(paceline.UsageError, match=message):
+        paceline.train("bc", Count, dataset="data.npz", out="a", quiet=True)
+    assert not Path("a").exists()
+
+
+@pytest.mark.parametrize("name", ["data.npz", "data.h5", "data.csv"])
+def test_a_file_that_is_something_else_is_refused(name):
+    Path(name).write_text("observations,actions\n")
+    with pytest.raises(paceline.UsageError, match=f"Cannot read .*{name}|{name} is not a dataset"):
+        datasets.opened(name, *SPACES)
+
+
+def test_what_is_ambiguous_is_said(caplog):
+    read(arrays(terminals=None, timeouts=None, dones=np.arange(8) == 2))
+    assert "every episode is taken to have terminated" in caplog.text
+    assert read({key: x[[0, 3, 6, 1, 4, 7]] for key, x in arrays().items()})["truncated"] == [1] * 6
+    assert "each step is taken by itself" in caplog.text
+
+
+@pytest.mark.parametrize("settings", [{}, {"prioritized": True}, {"dataset_share": 0.25}], ids=str)
+def test_demonstrations_fill_their_share_of_every_batch(settings):
+    np.savez("data.npz", **arrays(rewards=np.full(8, 7.0)))
+    sizes = {"steps": 200, "warmup_steps": 64, "batch_size": 16, "n_step": 1}
+    batches = sampled_batches("dqn", functools.partial(Count, 4), dataset="data.npz", **sizes | settings)
+    shown = round(16 * settings.get("dataset_share", 0.5))
+    assert all(batch["reward"].tolist() == [1] * (16 - shown) + [7] * shown for batch in batches)
+    assert set(torch.cat([batch["obs"][-shown:, 0] for batch in batches]).tolist()) == set(CLEAN["obs"])
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "sac"])
+def test_a_clone_solves_the_task_and_can_be_fine_tuned(algorithm):
+    env, common = "MountainCarContinuous-v0", {"quiet": True, "eval_episodes": 2}
+    write_swings(env, "swings.npz", 3)
+    clone = paceline.train("bc", env, dataset="swings.npz", steps=500, hidden=[32], **common)
+    tuned = paceline.train(algorithm, env, init_from=str(clone.path), steps=8, lr=0.0, **common)
+    assert clone.mean_return > 80 and tuned.mean_return > 80
