@@ -35,8 +35,7 @@ def main():
                 list(pool.map(section.run, section.missing()))
                 section.write_page()
     page.write_model_free(MODEL_FREE)
-    if not missing(DREAMER):
-        page.write_dreamer(DREAMER)
+    page.write_dreamer(DREAMER)
     if needed := missing(MODEL_FREE + DREAMER):
         print(f"{len(needed)} more runs are needed for all of the tables and curves.")
 

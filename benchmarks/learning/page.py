@@ -19,9 +19,7 @@ _HEAD = ["algorithm", "env", "steps", "evaluation", "each seed", "late training"
 
 def write_model_free(tasks):
     """A task that has not been run here keeps its row. The curves are drawn only if all have."""
-    text = PAGE.read_text().partition("<!-- model-free -->")[2].partition("<!-- end -->")[0]
-    before = {tuple(row[:2]): row for row in (line[2:-2].split(" | ") for line in text.splitlines())}
-    rows = [_model_free_row(task) if runs.is_done(task) else before[tuple(_names(task))] for task in tasks]
+    rows = _rows("model-free", tasks, _model_free_row)
     fill(PAGE, "model-free", table([*_HEAD, "to compare"], rows))
     if not all(map(runs.is_done, tasks)):
         return
@@ -33,21 +31,45 @@ def write_model_free(tasks):
 
 
 def write_dreamer(tasks):
+    """Likewise."""
+    more = ["random", "published", "published at equal updates", "minutes"]
+    fill(PAGE, "dreamer", table([*_HEAD, *more], _rows("dreamer", tasks, _dreamer_row)))
+    if not all(map(runs.is_done, tasks)):
+        return
     figure, axes = _figure([task.name for task in tasks], 3)
-    rows = []
     for task in tasks:
-        repeat = int(RunConfig.of_run(_first_run(task)).values["action_repeat"])
-        plot, published = axes[task.name], ""
-        _draw(plot, task, "training, small preset", repeat)
+        _draw(axes[task.name], task, "training, small preset", _repeat_of(task))
         if curve := task.published_curve:
-            plot.plot(list(curve), list(curve.values()), "o--", color="black", label="published")
-            published = shown(np.interp(repeat * task.steps, list(curve), list(curve.values())))
-        minutes = ", ".join(f"{result['minutes']:.0f}" for result in _results(task))
-        rows.append([*_cells(task, repeat), shown(_random_play(task.env, repeat)), published, minutes])
-    fill(PAGE, "dreamer", table([*_HEAD, "random", "published", "minutes"], rows))
+            axes[task.name].plot(list(curve), list(curve.values()), "o--", color="black", label="published")
     _save(figure, "results-dreamer.png")
     strips = [_dream(task) for task in tasks if task.settings.get("pixels")]
     imageio.v3.imwrite(PAGE.with_name("results-dreams.png"), np.concatenate(strips))
+
+
+def _rows(section, tasks, row_of):
+    text = PAGE.read_text().partition(f"<!-- {section} -->")[2].partition("<!-- end -->")[0]
+    before = {tuple(row[:2]): row for row in (line[2:-2].split(" | ") for line in text.splitlines())}
+    return [row_of(task) if runs.is_done(task) else before[tuple(_names(task))] for task in tasks]
+
+
+def _dreamer_row(task):
+    repeat, curve = _repeat_of(task), task.published_curve
+    updates = _results(task)[0]["updates"]
+
+    def published_after(steps):
+        return shown(np.interp(steps, list(curve), list(curve.values()))) if curve else ""
+
+    at_equal_updates = ""
+    if task.published_pace:
+        first, steps_between = task.published_pace
+        at_equal_updates = f"{published_after(first + steps_between * updates)} after {updates:,}"
+    minutes = ", ".join(f"{result['minutes']:.0f}" for result in _results(task))
+    published = [published_after(repeat * task.steps), at_equal_updates]
+    return [*_cells(task, repeat), shown(_random_play(task.env, repeat)), *published, minutes]
+
+
+def _repeat_of(task):
+    return int(RunConfig.of_run(_first_run(task)).values["action_repeat"])
 
 
 def _model_free_row(task):

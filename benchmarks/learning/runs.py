@@ -75,5 +75,8 @@ def run(job):
     start = time.monotonic()
     returns, curve = (train_peer if task.algorithm == "stable-baselines3" else train_ours)(task, seed)
     minutes = (time.monotonic() - start) / 60
-    kept(task, seed).write_text(json.dumps({"returns": returns, "curve": curve, "minutes": minutes}))
+    result = {"returns": returns, "curve": curve, "minutes": minutes}
+    if (metrics := kept(task, seed).with_suffix("") / "metrics.jsonl").exists():
+        result["updates"] = json.loads(metrics.read_text().splitlines()[-1])["updates"]
+    kept(task, seed).write_text(json.dumps(result))
     print(f"{task.name}, seed {seed}: {statistics.fmean(returns):.5g}", flush=True)

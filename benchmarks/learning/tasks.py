@@ -20,6 +20,8 @@ class Task:
     panel: str = ""
     published_curve: dict = dataclasses.field(default_factory=dict)
     """The mean return at each number of the simulator's steps."""
+    published_pace: tuple = ()
+    """That run's steps before its first update, and from one update to the next."""
 
     @property
     def is_offline(self):
@@ -84,8 +86,8 @@ PIXELS = {"seeds": range(30, 31), "variant": "pixels", "settings": {"pixels": Tr
 
 DREAMER = [
     Task("dreamer-v3", BALANCE, 20_000, 800, seeds=TWO, published_curve=V3_BALANCE),
-    Task("dreamer-v3", "CartPole-v1", 20_000, 475, seeds=range(30, 34)),
+    Task("dreamer-v3", "CartPole-v1", 20_000, 475, seeds=range(40, 45)),
     Task("dreamer", BALANCE, 20_000, 600, seeds=TWO, published_curve=V1_BALANCE),
-    Task("dreamer-v3", CHEETAH, 16_000, None, **PIXELS, published_curve=V3_CHEETAH),
+    Task("dreamer-v3", CHEETAH, 16_000, None, **PIXELS, published_curve=V3_CHEETAH, published_pace=(2048, 4)),
     Task("dreamer", CHEETAH, 16_000, None, **PIXELS, published_curve=V1_CHEETAH),
 ]

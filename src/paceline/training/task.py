@@ -142,18 +142,15 @@ class Task:
     def spare_env(self) -> BatchedEnv | None:
         """One more like training's, in this process, if that can be had."""
         source = self.source[:1] if isinstance(self.source, list | tuple) else self.source
-        if (
-            self.has_one_simulator
-            or self.env.device is not None
-            or not sources.takes_any_count(source, self.env)
-        ):
+        is_fixed = not (self._is_in_workers or sources.takes_any_count(source, self.env))
+        if self.has_one_simulator or self.env.device is not None or is_fixed:
             return None
-        return self._another_env(dataclasses.replace(self._plan, source=source), 1, 0)
+        return self._another_env(dataclasses.replace(self._plan, source=source), None, 0)
 
     def goals(self) -> Goals:
         """Those of a simulator in this process: training's own, or else a spare one."""
         require_goals(self.env.observation_space)
-        if self._remote or not self.settings.run.workers:
+        if not self._is_in_workers:
             return Goals.of(self.env)
         if (spare := self.spare_env()) is None:
             raise UsageError("hindsight needs one env in this process, to ask for rewards. Use --workers 0.")
@@ -201,6 +198,11 @@ class Task:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def _is_in_workers(self) -> bool:
+        """Whether the simulators of `env` are."""
+        return bool(self.settings.run.workers) and not self._remote
+
     def _without_the_runs_transforms(self) -> BatchedEnv:
         """Any that came with the source stay. The run's own begin where outcomes are tracked."""
         env = self.env
@@ -234,7 +236,7 @@ class Task:
         options["policy_device"] = "cuda" if ray.ray_gpus else "cpu"
         return options
 
-    def _another_env(self, plan: EnvPlan, count: int, workers: int) -> BatchedEnv | None:
+    def _another_env(self, plan: EnvPlan, count: int | None, workers: int) -> BatchedEnv | None:
         """None if that would be training's own simulator."""
         with isolated(self.settings.run.seed):
             env = self._build(plan, count, workers)
