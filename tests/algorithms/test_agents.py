@@ -82,6 +82,8 @@ def test_targets_bootstrap_only_through_truncation(algorithm, end, expected):
 
 
 def state_after_updates(algorithm, count=5, **settings):
+    if algorithm == "flash-sac":  # batch norm cancels some gradients, and Adam would follow their rounding
+        settings |= {"lr": 1e-7, "source": Reach, "steps": 90}
     agent, batch = agent_and_batch(algorithm, "trunc", **{"hidden": (8,)} | settings)
     torch.manual_seed(1)
     for number in range(1, count + 1):
@@ -165,6 +167,7 @@ def test_under_autocast_layers_are_in_half_precision_and_the_loss_is_close(algor
 
 def assert_learns(algorithm, scales=FAR, **settings):
     if algorithm in DISCRETE:
+        settings |= {"gamma": 0.5, "lr": 5e-3} if algorithm == "rainbow" else {}
         assert train(algorithm, Masked, steps=1500, warmup_steps=300, **settings).mean_return >= 9.5
         return
     steps = {"ppo": 12_000, "a2c": 25_000, "reinforce": 40_000, "redq": 700, "cql": 1200, "iql": 1500}

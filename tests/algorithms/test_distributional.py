@@ -166,7 +166,9 @@ def test_batch_norm_is_torchs_but_only_when_asked():
 
 
 def test_flash_sacs_weights_keep_their_size():
-    agent, _ = learner_and_job("flash-sac", Steered, hidden=(6, 6), lr=0.1)
+    agent, _ = learner_and_job(
+        "flash-sac", Steered, hidden=(6, 6), lr=0.1, compile=True, compile_backend="native"
+    )
     batch = {key: torch.randn(8, 1) for key in ("obs", "next_obs")} | {
         "action": torch.zeros(8, *Steered.action_space.shape)
     }

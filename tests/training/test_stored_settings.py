@@ -42,6 +42,8 @@ def test_the_settings_are_as_they_were(algorithm, case):
         expected["continue_weight"] = 10.0  # with none, termination was ignored
     if algorithm == "dqn" and expected["n_step"] == 5:
         expected["n_step"] = 2  # a better default for new runs
+    if case.startswith("size") and not case.startswith("size1m"):
+        expected.pop("buffer_size")  # new runs store latents too, in the same memory
 
     preset, env = case.split(" on ")
     given = {"preset": preset}

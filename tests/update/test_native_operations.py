@@ -345,7 +345,7 @@ CASES |= {
     "log_softmax log_softmax_backward_data": along_an_axis(torch.log_softmax),
     "softmax log_softmax": along_an_axis(lambda x, axis: (x.softmax(axis), x.log_softmax(axis)), False),
     "native_layer_norm native_layer_norm_backward": layer_norm,
-    "native_batch_norm native_batch_norm_legit native_batch_norm_backward": batch_norm,
+    "native_batch_norm native_batch_norm_backward": batch_norm,
     "sum": over_axes(torch.sum, [torch.float32, torch.float32, torch.bool]),
     "sum mean max min argmax": of_one(lambda x: (x.sum(), x.mean(), x.max(), x.min(), x.argmax())),
     "linalg_vector_norm": over_axes(lambda x, axes, keepdim: torch.linalg.vector_norm(x, 2, axes, keepdim)),

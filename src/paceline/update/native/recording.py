@@ -70,7 +70,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        if not name.endswith("_backward"):  # some of those have a kernel too, which autograd calls
+        # Some of these have a kernel too, which is what autograd calls.
+        if not name.endswith(("_backward", "native_batch_norm")):
             with self:
                 result = func.decompose(*args, **kwargs)  # torch's own, of those that decompositions call
             if result is not NotImplemented:

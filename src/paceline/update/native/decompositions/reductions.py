@@ -101,13 +101,6 @@ def _native_batch_norm(
 
 
 @decomposes
-def _native_batch_norm_legit(x: Tensor, weight: Tensor | None, bias: Tensor | None, *others: Any) -> Any:
-    """What torch may rewrite that as: with the running statistics, or without."""
-    statistics: Any = (None, None) if len(others) == 3 else ()
-    return _native_batch_norm(x, weight, bias, *statistics, *others)
-
-
-@decomposes
 def _native_batch_norm_backward(
     gradient: Tensor,
     x: Tensor,
