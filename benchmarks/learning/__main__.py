@@ -1,43 +1,34 @@
-"""Train what docs/results.md reports. A call that was interrupted carries on after its last finished run."""
+"""Train what docs/results.md reports. A call that was interrupted carries on where it was."""
 
 import argparse
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.learning import beside_rsl_rl, experiments, off_policy, page, runs, teams
-from benchmarks.learning.tasks import DREAMER, MODEL_FREE
+from benchmarks.learning import beside_rsl_rl, dreamer, experiments, model_free, off_policy, teams
 
-SECTIONS = {"experiments": experiments, "teams": teams, "off-policy": off_policy, "rsl_rl": beside_rsl_rl}
-
-
-def missing(tasks):
-    return [(task, seed) for task in tasks for seed in task.seeds if not runs.kept(task, seed).exists()]
+SECTIONS = {
+    "model-free": model_free,
+    "experiments": experiments,
+    "off-policy": off_policy,
+    "teams": teams,
+    "rsl_rl": beside_rsl_rl,
+    "dreamer": dreamer,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "names",
-        nargs="*",
-        help="parts of task names, such as sac; experiments; teams; off-policy; or rsl_rl. by default all",
-    )
-    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    about = f"sections, of {', '.join(SECTIONS)}; or parts of tasks' names, such as sac. By default all"
+    parser.add_argument("names", nargs="*", help=about)
+    parser.add_argument("--jobs", type=int, help="runs at a time; by default as many as fit")
     arguments = parser.parse_args()
-    runs.KEPT.mkdir(parents=True, exist_ok=True)
-    names = arguments.names or [""]
-    jobs = [job for job in missing(MODEL_FREE + DREAMER) if any(name in job[0].name for name in names)]
-    if any(task.is_offline for task, _ in jobs):
-        runs.mixed_dataset()
-    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(runs.run, jobs))
-        for name, section in SECTIONS.items():
-            if {"", name}.intersection(names):
-                list(pool.map(section.run, section.missing()))
-                section.write_page()
-    page.write_model_free(MODEL_FREE)
-    page.write_dreamer(DREAMER)
-    if needed := missing(MODEL_FREE + DREAMER):
-        print(f"{len(needed)} more runs are needed for all of the tables and curves.")
+    names = arguments.names or list(SECTIONS)
+    for title, section in SECTIONS.items():
+        parts = [name for name in names if name not in SECTIONS]
+        tasks = [x for x in section.TASKS if title in names or any(part in x.folder.name for part in parts)]
+        for task in tasks:
+            if not task.is_done:
+                task.train(arguments.jobs)
+        if tasks:
+            section.write_page()
 
 
 if __name__ == "__main__":

@@ -3,10 +3,8 @@
 import argparse
 import functools
 import itertools
-import multiprocessing
 import statistics
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 from gymnasium.spaces import Discrete
@@ -32,13 +30,14 @@ def scripted(task, is_expert):
     return total / 1000
 
 
-def mean_return(algorithm, variant, task, seed):
+def returns_by_task(algorithm, variant, tasks, seeds):
     settings = dict(pair.split("=") for pair in variant.split(",") if "=" in pair)
     settings = {"steps": STEPS.get(algorithm, OTHERS_STEPS), "eval_episodes": EPISODES} | settings
     with tempfile.TemporaryDirectory() as out:
-        return paceline.train(
-            algorithm, task, seed=seed, out=out, quiet=True, device="cpu", **settings
-        ).mean_return
+        groups = paceline.compare(
+            paceline.sweep(algorithm, tasks, seeds=seeds, out=out, **settings).runs
+        ).by_env
+    return {group.env.rpartition(":")[2]: group.scores for group in groups}
 
 
 def main():
@@ -49,24 +48,17 @@ def main():
     parser.add_argument("variants", nargs="*", default=["defaults"], help="each as name=value,name=value")
     parser.add_argument("--held-out", action="store_true", help="the tasks and seeds that chose nothing")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--jobs", type=int, default=2)
     given = parser.parse_args()
     tasks = small_tasks.HELD_OUT if given.held_out else small_tasks.TUNING
     tasks = [task for task in tasks if isinstance(task.action_space, Discrete) == (given.algorithm == "dqn")]
     seeds = range(100 * given.held_out, 100 * given.held_out + given.seeds)
 
-    runs = list(itertools.product([given.algorithm], given.variants, tasks, seeds))
-    with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn")) as pool:
-        returns = dict(zip(runs, pool.map(mean_return, *zip(*runs, strict=True)), strict=True))
-
     rows = []
     for variant in given.variants:
-        scores = []
+        returns, scores = returns_by_task(given.algorithm, variant, tasks, seeds), []
         for task in tasks:
             low, high = scripted(task, False), scripted(task, True)
-            scores.append(
-                [(returns[given.algorithm, variant, task, seed] - low) / (high - low) for seed in seeds]
-            )
+            scores.append([(score - low) / (high - low) for score in returns[task.__name__]])
         cells = [", ".join(f"{score:.2f}" for score in own) for own in scores]
         rows.append([variant, *cells, f"{statistics.fmean(itertools.chain(*scores)):.2f}"])
     print(table([given.algorithm, *(task.__name__ for task in tasks), "mean"], rows))

@@ -14,7 +14,7 @@ from benchmarks.run_counts import counts_of, lines_of
 STEPS = 150_000
 
 
-def _started(arguments, variables, **options):
+def started_python(arguments, variables, **options):
     """It chooses its own number of threads."""
     own = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=own | variables, text=True, **options)
@@ -22,7 +22,7 @@ def _started(arguments, variables, **options):
 
 def python(*arguments, **variables):
     """Its output."""
-    process = _started(arguments, variables, stdout=subprocess.PIPE)
+    process = started_python(arguments, variables, stdout=subprocess.PIPE)
     output, _ = process.communicate()
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, process.args)
@@ -51,7 +51,7 @@ def first_update(bench):
 
     def wait(**variables):
         folder, started = bench.folder(), time.perf_counter()
-        with _started(_training("ppo", "CartPole-v1", folder), variables) as process:
+        with started_python(_training("ppo", "CartPole-v1", folder), variables) as process:
             try:
                 while not any(line["updates"] for line in lines_of(folder)):
                     if process.poll() is not None:
@@ -74,7 +74,7 @@ def peak_memory(bench):
     peaks = {}
 
     def run(name, *flags):
-        process = _started(_training("sac", "Pendulum-v1", bench.folder(), "--steps", 3000, *flags), {})
+        process = started_python(_training("sac", "Pendulum-v1", bench.folder(), "--steps", 3000, *flags), {})
         # Linux counts a parent's peak for its child too, but this process is small: it has no torch.
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)

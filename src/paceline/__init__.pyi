@@ -44,6 +44,8 @@ from .errors import TrainingError as TrainingError
 from .errors import UsageError as UsageError
 from .errors import WorkerError as WorkerError
 from .errors import WorkerTimeoutError as WorkerTimeoutError
+from .experiments.comparing.comparison import Comparison as Comparison
+from .experiments.comparing.launch import compare as compare
 from .experiments.critic import Critic as Critic
 from .experiments.critic import load_critic as load_critic
 from .experiments.evaluation import Evaluation as Evaluation
@@ -56,6 +58,8 @@ from .experiments.launch import train as train
 from .experiments.plotting import plot as plot
 from .experiments.recording import RecordResult as RecordResult
 from .experiments.recording import record as record
+from .experiments.sweeps.launch import SweepResult as SweepResult
+from .experiments.sweeps.launch import sweep as sweep
 from .replay import ListStorage as ListStorage
 from .replay import MemmapStorage as MemmapStorage
 from .replay import PrioritizedSampler as PrioritizedSampler

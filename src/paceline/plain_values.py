@@ -38,10 +38,10 @@ def value_of_flag(name: str, text: str) -> Any:
         raise UsageError(f"In {name}={text}: {explained(error)}. For text, write '{name}=\"...\"'.") from None
 
 
-def composed(text: str | bytes) -> Any:
+def composed(text: str | bytes, loader: Any = yaml.BaseLoader) -> Any:
     """Its YAML nodes. What could make a small file expand without end is refused first."""
     depth = 0
-    for event in yaml.parse(text, yaml.BaseLoader):
+    for event in yaml.parse(text, loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > _MAX_DEPTH:
             raise problem(event, f"values are nested more than {_MAX_DEPTH} deep")
@@ -49,7 +49,7 @@ def composed(text: str | bytes) -> Any:
             raise problem(event, "aliases (*name) are not supported; write the value out")
         if getattr(event, "tag", None):
             raise problem(event, "tags (!name) are not supported; write a plain value")
-    return yaml.compose(text, yaml.BaseLoader)
+    return yaml.compose(text, loader)
 
 
 def value_of(node: yaml.Node) -> Any:

@@ -92,7 +92,7 @@ def test_rainbows_cross_entropy(double, projected):
     batch = transition(action=[1], weight=[0.5])
     value, metrics = loss(batch)
     error = -np.dot(projected, np.log([0.1, 0.1, 0.8]))
-    assert [value.item(), metrics["error"].item()] == pytest.approx([error / 2, error])
+    assert [value.item(), metrics["error"].item()] == pytest.approx([error, error])
     assert loss.q_values(batch["obs"]).tolist() == [pytest.approx([-0.25, 0.7])]
 
 

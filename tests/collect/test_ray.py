@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 import paceline
 from actors import Constant, Counter, Unpicklable
 from paceline.workers import ray_cluster
 from processes import run_python
-from runs import PQN
+from runs import PQN, outcome
 from toys import Count, Drift, Faulty, Talk
 
 NODE = {"node_ip_address": "127.0.0.1", "resources": {"TPU": 0}, "num_gpus": 0}
@@ -117,6 +118,23 @@ def test_an_env_that_hangs_is_replaced_and_one_that_raises_is_reported(cluster):
             collector.collect()
     with pytest.raises(paceline.WorkerError, match=r"(?s)toys.py.*no simulator licence"):
         paceline.RayCollector(functools.partial(Faulty, "construct"), workers=1)
+
+
+def test_a_sweeps_runs_come_back_whole_and_are_those_of_train(cluster):
+    Path("mine.py").write_text("import toys\nclass Mine(toys.Masked): pass")
+    settings = {"steps": 256, "num_envs": 2, "rollout_steps": 32, "eval_episodes": 1, "quiet": True}
+    half = Path("s/ppo-Mine/seed-2")
+    paceline.train("ppo", "mine.py:Mine", seed=2, out=half, callback=lambda run: run.stop(), **settings)
+    (half / "result.json").unlink()
+
+    result = paceline.sweep("ppo", "mine.py:Mine", seeds=[1, 2], out="s", ray_address="auto", **settings)
+    assert not result.failed and len(result.runs) == 2
+    for seed, run in enumerate(result.runs, 1):
+        local = paceline.train("ppo", "mine.py:Mine", seed=seed, **settings).path
+        assert outcome(run) == outcome(local)
+        assert yaml.safe_load((run / "config.yaml").read_text()) == yaml.safe_load(
+            (local / "config.yaml").read_text()
+        )
 
 
 def test_asking_for_more_than_the_cluster_has_fails_in_the_stated_time(cluster):

@@ -27,6 +27,7 @@ from .dqn import falling_epsilon, feed_and_copy_targets
 
 _LARGEST_USUAL_REWARD = 2.0  # once rewards have a root mean square of 1
 _LONGEST_HORIZON = 10_000
+_LOWEST_PRIORITY = 0.01  # or a row that is known by heart would outweigh the rest of its batch
 _ADAM_EPSILON_FOR_ONE_ROW = 0.005  # the paper's, at its batches of 32
 
 
@@ -65,8 +66,12 @@ class RainbowLoss(QLoss):
             losses = -(atoms.project(probs, returns) * outputs.log_softmax(-1)).sum(-1)
             beyond = (returns - returns.clamp(atoms.low, atoms.high)).abs()
             metrics = {"clipped_return": (probs * beyond).sum(-1).mean()}
-        loss = (losses * batch["weight"] if "weight" in batch else losses).mean()
-        return loss, metrics | {"critic_loss": loss, "value": network.mean(outputs).mean(), "error": losses}
+        # Importance weights are relative to the buffer's lowest priority, so they shrink as that is learned.
+        loss = (
+            (losses * batch["weight"]).sum() / batch["weight"].sum() if "weight" in batch else losses.mean()
+        )
+        metrics |= {"critic_loss": loss, "value": network.mean(outputs).mean()}
+        return loss, metrics | {"error": losses.clamp(min=_LOWEST_PRIORITY)}
 
     def _next_outputs(self, batch: Batch) -> Tensor:
         """The target network's, for the best next action."""

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Sequence
 
 from paceline import __version__
-from paceline.cli import commands
+from paceline.cli import commands, sweeps
 from paceline.errors import PacelineError, UsageError, nearest, printable
 
 _COMMANDS = {
     "train": commands.train,
     "resume": commands.resume,
+    "sweep": sweeps.sweep,
+    "compare": sweeps.compare,
     "eval": commands.evaluate,
     "plot": commands.plot,
     "export": commands.export,
@@ -25,6 +27,8 @@ usage:
   paceline train ALGO ENV [--steps N] [--seed S] [--out DIR] [--config FILE] [--any-setting VALUE ...]
   paceline train --config DIR/config.yaml
   paceline resume DIR [--steps N] [--lr X ...]
+  paceline sweep ALGO ENV [--seeds S ...] [--vary NAME=A,B ...] [--search N] [--out DIR]
+  paceline compare DIR [DIR ...] [--out FILE.html] [--json]
   paceline eval DIR [--episodes N] [--video FILE] [--json]
   paceline plot DIR [DIR ...] [--out FILE] [--x time]
   paceline export DIR --out FILE.onnx|FILE.pt2

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import gc
-import importlib
 import json
 import statistics
 import sys
@@ -12,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import paceline
+from paceline.cli import sweeps
+from paceline.cli.arguments import HELP, import_algorithms, value_of, with_pairs, with_several
 from paceline.cli.parser import Parser, whole_number
 from paceline.errors import UsageError, printable
 
-_HELP = {"-h", "--help"}
 ALGORITHM_NAMES = (
     "ppo, a2c, reinforce, dqn, rainbow, ddpg, td3, sac, redq, flash-sac, bc, td3-bc, cql, iql,\n"
     "distill, dreamer, dreamer-v3, mappo or qmix"
@@ -31,16 +30,16 @@ ENV_FORMS = """\
 
 
 def train(arguments: list[str]) -> None:
-    config = _value_of("--config", arguments)
+    config = value_of("--config", arguments)
     named = arguments[0] if arguments and not arguments[0].startswith("-") else None
     parser = _train_parser(optional=config is not None)
     if not (named or config):
-        if _HELP.intersection(arguments):
+        if HELP.intersection(arguments):
             parser.print_help()
             return
         raise UsageError("Name the algorithm and the env first, as in: paceline train ppo CartPole-v1")
 
-    _import_algorithms()
+    import_algorithms()
     from paceline.experiments.launch import algorithm_of
     from paceline.experiments.lookup import Found
     from paceline.store.run_folder import RunConfig
@@ -50,11 +49,11 @@ def train(arguments: list[str]) -> None:
     with found.blamed():
         settings = found.algorithm.settings.described()
     parser.prog += f" {named}"
-    if _HELP.intersection(arguments):
-        _print_help_for_env(parser, found, [word for word in arguments if word not in _HELP])
+    if HELP.intersection(arguments):
+        _print_help_for_env(parser, found, [word for word in arguments if word not in HELP])
     parser.add_settings(settings)
     parser.explain_unknown = functools.partial(_whose_setting, found.name)
-    _report(paceline.train(**_with_several(parser.read(arguments), settings)))
+    _report(paceline.train(**with_several(parser.read(arguments), settings)))
 
 
 def _print_help_for_env(parser: Parser, found: Any, arguments: list[str]) -> None:
@@ -63,7 +62,7 @@ def _print_help_for_env(parser: Parser, found: Any, arguments: list[str]) -> Non
 
     settings, reader = found.algorithm.settings.described(), _train_parser(optional=True)
     reader.add_settings(settings)
-    given = _with_several(reader.read(arguments), settings)
+    given = with_several(reader.read(arguments), settings)
     env, config = given.pop("env"), given.pop("config")
     given = {name: value for name, value in given.items() if name in settings}
     if env or config or given:
@@ -95,18 +94,13 @@ def _train_parser(optional: bool) -> Parser:
     return parser
 
 
-def _value_of(flag: str, arguments: list[str]) -> str | None:
-    """For a flag that decides which others there are."""
-    parser = Parser("train", "", add_help=False)
-    parser.add_argument(flag, dest="value")
-    return parser.parse_known_args(arguments)[0].value
-
-
 def resume(arguments: list[str]) -> None:
     parser = Parser(
-        "resume", "Go on with a run from its newest checkpoint. Give DIR to see the settings that can change."
+        "resume",
+        "Go on with a run or a sweep from its checkpoints. Give DIR to see the settings that can change.",
     )
-    parser.add_argument("run", metavar="DIR", help="a run folder")
+    parser.add_argument("run", metavar="DIR", help="a run's folder, or a sweep's")
+    sweeps.add_jobs(parser)
     parser.add_argument("--steps", metavar="N", type=whole_number, help="a new total, to extend the run")
     own = {
         "device": "DEVICE",
@@ -125,22 +119,23 @@ def resume(arguments: list[str]) -> None:
     parser.explain_unknown = lambda name: reason if _algorithms_with(name) else ""
     values = parser.read(arguments)
 
-    _import_algorithms()
+    import_algorithms()
     given = {name: value for name, value in values.items() if value is not None}
-    _report(paceline.resume(**_with_several(given, settings)))
+    result = paceline.resume(**with_several(given, settings))
+    (_report if isinstance(result, paceline.TrainResult) else sweeps.report)(result)
 
 
 def _changeable_settings(arguments: list[str]) -> dict[str, Any]:
     """Those of the run that the arguments name, with its values as their defaults."""
     if not (runs := [Path(word) for word in arguments if Path(word, "config.yaml").expanduser().is_file()]):
         return {}
-    _import_algorithms()
+    import_algorithms()
     from paceline.experiments.launch import algorithm_of, stored_settings
     from paceline.experiments.lookup import Found
     from paceline.store.run_folder import RunConfig
 
     config = RunConfig.of_run(runs[0].expanduser())
-    found = Found.of(_value_of("--algorithm", arguments) or algorithm_of(config))
+    found = Found.of(value_of("--algorithm", arguments) or algorithm_of(config))
     with found.blamed():
         settings = stored_settings(found.algorithm.settings, config)
     values, changeable = settings.flat(), settings.changeable()
@@ -175,7 +170,7 @@ def evaluate(arguments: list[str]) -> None:
     as_json = values.pop("json")
 
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):  # an env may print
-        returns = paceline.evaluate_run(**_with_pairs(values))
+        returns = paceline.evaluate_run(**with_pairs(values))
         if values["video"]:
             print(f"Video saved in {values['video']}")
     print(json.dumps(returns.summary()) if as_json else _evaluation_summary(returns))
@@ -205,7 +200,7 @@ def record(arguments: list[str]) -> None:
     _add_overrides(parser)
     values = parser.read(arguments)
 
-    result = paceline.record(**_with_pairs(values))
+    result = paceline.record(**with_pairs(values))
     print(f"Dataset saved in {result.path}")
     print(_summary(result.returns, "Return"))
 
@@ -218,6 +213,12 @@ def plot(arguments: list[str]) -> None:
     parser.add_argument("--out", metavar="FILE", default="curves.png", help="(default: curves.png)")
     parser.add_argument("--metric", metavar="NAME", help="a key of metrics.jsonl (default: episode_return)")
     parser.add_argument("--x", choices=["step", "time"], default="step", help="(default: step)")
+    parser.add_argument(
+        "--band",
+        choices=["range", "interval"],
+        default="range",
+        help="the mean, lowest and highest (the default); or as in compare, the IQM and its 95%% interval",
+    )
     parser.add_argument(
         "--points",
         metavar="N",
@@ -274,7 +275,7 @@ def check(arguments: list[str]) -> None:
     for flag in ("--actor-keys", "--critic-keys"):
         parser.add_argument(flag, metavar="KEY", nargs="+", help="as for train")
 
-    report = paceline.check_env(**_with_pairs(parser.read(arguments)))
+    report = paceline.check_env(**with_pairs(parser.read(arguments)))
     print(printable(str(report)))
     if report.problems:
         sys.exit(1)
@@ -319,43 +320,6 @@ def _add_overrides(parser: Parser) -> None:
         )
 
 
-def _with_pairs(values: dict[str, Any]) -> dict[str, Any]:
-    """The flags that took several words, as the library's functions take them."""
-    readers = {"env_kwargs": _pairs, "extra_env_kwargs": _pairs, "wrappers": _calls, "transforms": _calls}
-    given = [name for name in readers if values.get(name) is not None]
-    return values | {name: readers[name](values[name], name) for name in given}
-
-
-def _with_several(values: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """Likewise, as their settings read them."""
-    for name, words in values.items():
-        if not isinstance(words, list):
-            continue
-        if settings[name].container is dict:
-            values[name] = _pairs(words, name)
-        elif settings[name].code:
-            values[name] = _calls(words, name)
-        elif not settings[name].takes_names:
-            values[name] = " ".join(words)
-    return values
-
-
-def _calls(words: list[str], setting: str) -> list[Any]:
-    """One that has arguments is written as in a config file."""
-    from paceline.plain_values import value_of_flag
-
-    return [value_of_flag(setting, word) if word.startswith("{") else word for word in words]
-
-
-def _pairs(words: list[str], setting: str) -> dict[str, Any]:
-    from paceline.plain_values import value_of_flag
-
-    for word in words:
-        if "=" not in word:
-            raise UsageError(f"--{setting.replace('_', '-')} takes name=value, not {word!r}.")
-    return {name: value_of_flag(name, text) for name, _, text in (word.partition("=") for word in words)}
-
-
 def _evaluation_summary(returns: Any) -> str:
     lines = [_summary(returns, "Evaluation return")]
     lines += [] if returns.success_rate is None else [f"Success rate: {returns.success_rate:.3g}"]
@@ -371,14 +335,3 @@ def _summary(returns: list[float], what: str) -> str:
 
 def _number(value: float) -> str:
     return f"{value:.1f}" if abs(value) >= 10 or value == 0 else f"{value:.3g}"
-
-
-@functools.cache
-def _import_algorithms() -> None:
-    """With them comes torch. Searching all that for garbage would be a fifth of a short run."""
-    gc.disable()
-    try:
-        importlib.import_module("paceline.algorithms.catalogue")
-    finally:
-        gc.freeze()
-        gc.enable()

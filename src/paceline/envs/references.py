@@ -1,10 +1,12 @@
 """Code that is named as `path/to/file.py:name` or `package.module:name`."""
 
+import contextlib
 import importlib
 import importlib.util
 import sys
 import sysconfig
 import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +16,8 @@ import cloudpickle
 from paceline.errors import UsageError, nearest
 
 UNNAMED = "unnamed"
+
+_known_as: dict[int, str] = {}
 
 
 def import_code(where: str) -> ModuleType:
@@ -32,9 +36,21 @@ def name_of(source: Any) -> str:
     if isinstance(source, str | Path):
         file = file_of(source)
         return f"{_existing(file)}:{str(source).rpartition(':')[2]}" if file else str(source)
+    if id(source) in _known_as:
+        return _known_as[id(source)]
     module, name = getattr(source, "__module__", "__main__"), getattr(source, "__qualname__", "")
     importable = name.isidentifier() and module != "__main__" and not module.startswith("_paceline_env_")
     return f"{module}:{name}" if importable else UNNAMED
+
+
+@contextlib.contextmanager
+def known_as(names: Iterable[tuple[Any, str]]) -> Iterator[None]:
+    """Within this, code that was sent from another machine has the names that it has there."""
+    _known_as.update((id(code), name) for code, name in names)
+    try:
+        yield
+    finally:
+        _known_as.clear()
 
 
 def require_outside_stdlib(module: str, named: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import typing
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from paceline.files import StrPath
 from paceline.nn import DeterministicPolicy
 from paceline.settings import Settings
 from paceline.store import checkpoints, result_file
-from paceline.store.run_folder import RunConfig, RunFolder, require_free
+from paceline.store.run_folder import CONFIG, SWEEP, RunConfig, RunFolder, require_free
 from paceline.training.algorithm import Algorithm, parts_of
 from paceline.training.callback import Callback
 from paceline.training.changes import allowed_changes
@@ -121,6 +122,9 @@ def resume(
 ) -> TrainResult:
     """Go on with a run from its newest checkpoint, to the result that it would have had unbroken.
 
+    Given a sweep's folder, it goes on with that, and returns a `SweepResult`. It then takes only `jobs`,
+    `ray_address` and `quiet`.
+
     Args:
         steps: a new total, to extend it. Schedules then stretch to that.
         callback, quiet: as for `train`.
@@ -130,13 +134,20 @@ def resume(
             them. An edit of `config.yaml` does the same.
     """
     path = Path(run).expanduser()
+    named = {"steps": steps, "device": device, "ray_address": ray_address, "encoder": encoder}
+    changes = settings | {name: value for name, value in named.items() if value is not None}
+    if (path / SWEEP).is_file() and not (path / CONFIG).exists():
+        from paceline.experiments.sweeps.launch import resume_sweep  # which is built on this
+
+        others = {"env": env, "algorithm": algorithm, "callback": callback}
+        changes |= {name: value for name, value in others.items() if value is not None}
+        return typing.cast(TrainResult, resume_sweep(path, quiet, changes))
+
     config = RunConfig.of_run(path)
     found = Found.of(algorithm_of(config) if algorithm is None else algorithm)
     _require_same_built_in(config, found.name)
     source = config.source(env)
     env_name = config.env if env is None else references.name_of(env)
-    named = {"steps": steps, "device": device, "ray_address": ray_address, "encoder": encoder}
-    changes = settings | {name: value for name, value in named.items() if value is not None}
     with found.blamed():
         chosen = _settings_to_resume(found.algorithm.settings, config, changes)
         with contextlib.closing(RunFolder(path, found.name, env_name, exists=True)) as folder:

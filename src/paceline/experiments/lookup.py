@@ -153,6 +153,8 @@ def _importing(where: str) -> Iterator[None]:
 
 
 def _name_of(algorithm: Algorithm) -> str:
+    if (known := references.name_of(algorithm)) != references.UNNAMED:
+        return known
     for name, built_in in ALGORITHMS.items():
         if algorithm == built_in:
             return name

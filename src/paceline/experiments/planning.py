@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from gymnasium import Space
 
-from paceline import sizes, spaces
+from paceline import reading, sizes, spaces
 from paceline.envs import sources
 from paceline.errors import UsageError
 from paceline.experiments.lookup import with_whole_paths
-from paceline.settings import BufferSettings, CollectSettings, ReplaySettings, Settings
+from paceline.settings import BufferSettings, CollectSettings, NetSettings, ReplaySettings, Settings
 from paceline.training import backends
 from paceline.training.runtime import pick_device, with_envs
 from paceline.training.task import Task
@@ -24,6 +24,7 @@ log = logging.getLogger("paceline")
 
 _FEW_ENVS_FOR_A_GPU = 64
 _SMALL_MEMORY = 256
+_MODEST_WIDTH, _MOST_THREADS_FOR_MLPS = 512, 4
 _SMALL_OBSERVATION_BYTES = 4096
 
 
@@ -104,6 +105,8 @@ def resolved(settings: Settings, observation_space: Space, env_device: Any = Non
     settings, filling = settings.resolved(observation_space), settings.find(BufferSettings)
     busy = settings.run.workers if filling and filling.background else 0
     threads = 1 if settings.is_small(observation_space) else max(torch.get_num_threads() - busy, 1)
+    if _has_only_modest_mlps(settings, observation_space):
+        threads = min(threads, _MOST_THREADS_FOR_MLPS)
     settings = settings.changed(threads=settings.run.compute.threads or threads)
     if settings.find(ReplaySettings):
         settings = settings.changed(
@@ -111,6 +114,14 @@ def resolved(settings: Settings, observation_space: Space, env_device: Any = Non
         )
     backend = backends.chosen(settings, observation_space)
     return settings.changed(compile=backend is not None, compile_backend=backend)
+
+
+def _has_only_modest_mlps(settings: Settings, observation_space: Space) -> bool:
+    """Their products are too small to keep many cores busy, and a sweep has other runs for those."""
+    if (net := settings.find(NetSettings)) is None or net.encoder:
+        return False
+    has_pictures = reading.pictures(observation_space, settings.run.env.read_as)
+    return not has_pictures and max(net.hidden + net.critic_widths, default=0) <= _MODEST_WIDTH
 
 
 def _is_faster_on_the_cpu(settings: Settings, task: Task) -> bool:

@@ -1,10 +1,6 @@
 """`paceline.plot`: learning curves, with runs that differ only in their seed as one line and a band."""
 
 import collections
-import dataclasses
-import json
-import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -12,24 +8,14 @@ from typing import Any, Literal
 import numpy as np
 
 from paceline.errors import UsageError, import_extra, nearest, printable, require_count
+from paceline.experiments.comparing import estimates
+from paceline.experiments.comparing.grouping import labelled_runs, short_names
 from paceline.files import StrPath, replacing
 from paceline.store.metrics_file import METRICS, read_lines
-from paceline.store.run_folder import CONFIG, RunConfig
 
-# Settings that do not change what is learned.
-_INCIDENTAL = re.compile(
-    r"seed|log_every|eval_e(very|pisodes)|(checkpoint|profile|stop|step_timeout|ray_|keep_).*"
-    r"|tensorboard|wandb|info_keys|best_by"
-)
 _X_AXES = {"step": "steps", "time": "seconds"}
-_PANELS_IN_A_ROW, _MOST_NAMED_SETTINGS = 3, 4
-
-
-@dataclasses.dataclass
-class _Group:
-    config: RunConfig
-    settings: dict[str, Any]
-    curves: list[np.ndarray]
+_PANELS_IN_A_ROW = 3
+_RESAMPLES = 1000  # for each point, which is as fine as a picture shows
 
 
 def plot(
@@ -39,6 +25,7 @@ def plot(
     metric: str | None = None,
     x: Literal["step", "time"] = "step",
     points: int = 50,
+    band: Literal["range", "interval"] = "range",
 ) -> Any:
     """Draw learning curves, a panel for each env, and return the matplotlib figure.
 
@@ -51,36 +38,33 @@ def plot(
         metric: a key of `metrics.jsonl`. By default `episode_return`, or for offline runs `eval_return`.
         x: `"step"` or `"time"`.
         points: at most this many to a line, each the mean over its stretch. Fewer are smoother.
+        band: with `"interval"`, the line is the interquartile mean, and the band its 95% bootstrap interval.
     """
     if x not in _X_AXES:
         raise UsageError(f"x must be step or time, not {x!r}.")
+    if band not in ("range", "interval"):
+        raise UsageError(f"band must be range or interval, not {band!r}.")
     require_count("points", points, 2)
     figures, ticker = (import_extra(f"matplotlib.{name}", "plot") for name in ("figure", "ticker"))
-    panels: dict[str, dict[str, _Group]] = collections.defaultdict(dict)
+    panels: dict[str, dict[str, list[np.ndarray]]] = collections.defaultdict(dict)
     names = set()
-    for folder in _run_folders([runs] if isinstance(runs, str | os.PathLike) else runs):
-        config = RunConfig.of_run(folder)
-        settings = {name: value for name, value in config.values.items() if not _INCIDENTAL.fullmatch(name)}
-        key = json.dumps([config.algorithm, settings], sort_keys=True)
-        is_offline = "dataset" in config.values and "collector" not in config.values
-        name, curve = _curve(folder, x, metric or ("eval_return" if is_offline else "episode_return"))
-        panels[config.env].setdefault(key, _Group(config, settings, [])).curves.append(curve)
-        names.add(name)
+    for run in labelled_runs(runs):
+        names.add(name := metric or run.usual_metric)
+        panels[run.config.env].setdefault(run.label, []).append(_curve(run.folder, x, name))
 
     columns, rows = min(len(panels), _PANELS_IN_A_ROW), -(-len(panels) // _PANELS_IN_A_ROW)
     figure = figures.Figure((6.4 * columns, 4.2 * rows), layout="constrained")
     colours: dict[str, str] = {}  # the same in every panel
     for place, (env, groups) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, place)
-        for group in groups.values():
-            label = _label(group, list(groups.values()))
+        for label, curves in groups.items():
             colour = colours.setdefault(label, f"C{len(colours)}")
-            count = f" ({len(group.curves)} runs)" if len(group.curves) > 1 else ""
-            _draw_band(axes, group.curves, points, label + count, colour)
+            count = f" ({len(curves)} runs)" if len(curves) > 1 else ""
+            _draw_band(axes, *_on_one_grid(curves, points), band, _literal(label) + count, colour)
         axes.set(
             xlabel=_X_AXES[x],
             ylabel=_literal(" or ".join(sorted(names))),
-            title=_literal(_shortened(env)),
+            title=_literal(short_names(panels)[env]),
         )
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
         axes.grid(alpha=0.3)
@@ -96,33 +80,29 @@ def plot(
     return figure
 
 
-def _draw_band(axes: Any, curves: list[np.ndarray], points: int, label: str, colour: str) -> None:
+def _on_one_grid(curves: list[np.ndarray], points: int) -> tuple[np.ndarray, np.ndarray]:
     """`curves` are rows of x and y. Each is averaged over equal stretches of x. The shortest sets the end."""
     end = min(curve[-1, 0] for curve in curves)
     means = []
     for curve in curves:
-        stretch = np.ceil(curve[:, 0] / (end or 1) * points)
-        means.append(np.array([curve[stretch == index].mean(0) for index in np.unique(stretch)]))
+        _, stretch = np.unique(np.ceil(curve[:, 0] / (end or 1) * points), return_inverse=True)
+        means.append(np.stack([np.bincount(stretch, own) / np.bincount(stretch) for own in curve.T], 1))
     grid = min(means, key=lambda mean: mean[-1, 0])[:, 0]
-    values = np.array([np.interp(grid, *mean.T) for mean in means])
-    axes.plot(grid, values.mean(0), label=label, color=colour, marker="o" if len(grid) == 1 else None)
-    if len(curves) > 1:
-        axes.fill_between(grid, values.min(0), values.max(0), color=colour, alpha=0.2, linewidth=0)
+    return grid, np.array([np.interp(grid, *mean.T) for mean in means])
 
 
-def _run_folders(given: Iterable[StrPath]) -> list[Path]:
-    found: list[Path] = []
-    for path in (Path(path).expanduser() for path in given):
-        inside = (
-            [] if (path / CONFIG).exists() else sorted(file.parent for file in path.glob(f"**/{METRICS}"))
-        )
-        found += inside or [path]
-    if not found:
-        raise UsageError("Name at least one run folder to plot.")
-    return list({path.resolve(): path for path in found}.values())
+def _draw_band(axes: Any, grid: np.ndarray, values: np.ndarray, band: str, label: str, colour: str) -> None:
+    """`values` has a row for each run."""
+    line, ends = values.mean(0), np.array([values.min(0), values.max(0)])
+    if band == "interval":
+        found = [estimates.iqm_with_interval([column], _RESAMPLES) for column in values.T]
+        line, ends = np.array([iqm for iqm, _ in found]), np.array([interval for _, interval in found]).T
+    axes.plot(grid, line, label=label, color=colour, marker="o" if len(grid) == 1 else None)
+    if len(values) > 1:
+        axes.fill_between(grid, *ends, color=colour, alpha=0.2, linewidth=0)
 
 
-def _curve(folder: Path, x: str, metric: str) -> tuple[str, np.ndarray]:
+def _curve(folder: Path, x: str, metric: str) -> np.ndarray:
     lines = read_lines(folder / METRICS)
     # An evaluation in the background is logged later than the step whose weights it had.
     at = "eval_step" if x == "step" and metric.startswith("eval_") else x
@@ -134,23 +114,7 @@ def _curve(folder: Path, x: str, metric: str) -> tuple[str, np.ndarray]:
         )
         mend = " That needs training with --eval-every." if metric == "eval_return" else hint
         raise UsageError(f"{folder} has no {metric} to plot.{mend}")
-    return metric, np.array(rows, float)
-
-
-def _label(group: _Group, among: list[_Group]) -> str:
-    """The algorithm, and the settings that tell this group from others of that algorithm."""
-    alike = [other.settings for other in among if other.config.algorithm == group.config.algorithm]
-    differing = [
-        f"{name}={_shortened(str(value))}"
-        for name, value in group.settings.items()
-        if any(o.get(name) != value for o in alike)
-    ]
-    shown = differing[:_MOST_NAMED_SETTINGS] + ["..."] * (len(differing) > _MOST_NAMED_SETTINGS)
-    return _literal(" ".join([_shortened(group.config.algorithm), *shown]))
-
-
-def _shortened(name: str) -> str:
-    return Path(name).name if ".py:" in name else name
+    return np.array(rows, float)
 
 
 def _literal(text: str) -> str:

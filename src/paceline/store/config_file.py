@@ -12,10 +12,14 @@ from paceline.errors import UsageError
 from paceline.plain_values import composed, explained, guess_value, mapping_of, problem, value_of
 
 _MAX_BYTES = 100_000
+_QUICK_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
-def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The settings in a YAML or JSON file. Values stay text, for `Settings.read` to judge by their type."""
+def read_config(path: str | os.PathLike[str], quickly: bool = False) -> dict[str, Any]:
+    """The settings in a YAML or JSON file. Values stay text, for `Settings.read` to judge by their type.
+
+    `quickly` takes libyaml's parser, which is ten times as fast but explains mistakes less well.
+    """
     path = Path(path).expanduser()
     try:
         with path.open("rb") as file:
@@ -25,7 +29,7 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     if len(content) > _MAX_BYTES:
         raise UsageError(f"{path} is over {_MAX_BYTES:,} bytes, too large for a config file.")
     try:
-        root = composed(_as_yaml(content))
+        root = composed(_as_yaml(content), _QUICK_LOADER if quickly else yaml.BaseLoader)
         if root is None:
             return {}
         if not isinstance(root, yaml.MappingNode):

@@ -8,6 +8,7 @@ from paceline.errors import UsageError
 from paceline.store.checkpoints import write_synced
 
 METRICS = "metrics.jsonl"
+_TAIL_BYTES = 2**13
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -25,6 +26,16 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
                 f"{path}, line {number}, is damaged, or holds more than numbers. Delete that line."
             )
     return lines
+
+
+def last_lines(path: Path) -> list[dict[str, Any]]:
+    """The few that end the file, if it is there yet."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
+            return list(filter(None, map(_parsed, file.read().split(b"\n"))))
+    except OSError:
+        return []
 
 
 def cut_after(path: Path, step: int) -> None:

@@ -7,9 +7,9 @@ import itertools
 import re
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from paceline import reading
 from paceline.envs import references
@@ -19,7 +19,7 @@ from paceline.store.checkpoints import CHECKPOINTS, FORMAT_VERSION
 from paceline.store.config_file import config_text, read_config
 from paceline.store.metrics_file import METRICS
 
-CONFIG, _LOCK = "config.yaml", ".lock"
+CONFIG, SWEEP, _LOCK = "config.yaml", "sweep.yaml", ".lock"
 DASHBOARDS = ("tensorboard", "wandb")
 """Each names a setting, an extra, and a folder in the run."""
 _FOLDERS = (CHECKPOINTS, *DASHBOARDS)
@@ -29,7 +29,29 @@ def require_free(out: Path) -> None:
     if any((out / name).exists() for name in (CONFIG, METRICS, CHECKPOINTS)):
         raise UsageError(f"{out} already holds a run. Choose another --out, or go on with `paceline resume`.")
     if out.exists() and not out.is_dir():
-        raise UsageError(f"{out} is a file. --out names the folder to write the run into.")
+        raise UsageError(f"{out} is a file. --out names the folder to write into.")
+
+
+def require_free_for_sweep(out: Path) -> None:
+    if not (out / SWEEP).exists():
+        require_free(out)
+    elif "sweep_version" not in read_config(out / SWEEP):
+        raise UsageError(
+            f"{out / SWEEP} is a file of yours, and a sweep needs that name. Choose another --out."
+        )
+
+
+@contextlib.contextmanager
+def claimed_for_sweep(path: Path | None, title: str) -> Iterator[Path]:
+    """Within this, no other process can run the sweep. With `path` None, it is a new folder under `runs/`."""
+    try:
+        (folder := path or _new_folder(f"sweep-{title}")).mkdir(parents=True, exist_ok=True)
+        lock = (folder / _LOCK).open("a")
+    except OSError as error:
+        raise UsageError(f"Cannot write the sweep to {path or 'runs'}: {error.strerror}.") from None
+    with lock:
+        _take_lock(lock, folder)
+        yield folder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +64,8 @@ class RunConfig:
     values: dict[str, Any]
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        values = read_config(path)
+    def read(cls, path: Path, quickly: bool = False) -> Self:
+        values = read_config(path, quickly)
         if "format_version" in values:  # a run wrote it, and a setting that it lacks means what was done then
             values.setdefault("compile_backend", "inductor" if values.get("compile") == "true" else None)
             if "read_as" not in values and str(values.get("env")).startswith("dmc/quadruped-"):
@@ -58,7 +80,7 @@ class RunConfig:
         return cls(path, str(algorithm), str(env), values)
 
     @classmethod
-    def of_run(cls, run: Path) -> Self:
+    def of_run(cls, run: Path, quickly: bool = False) -> Self:
         if not (run / CONFIG).is_file():
             problem = (
                 "holds no config.yaml" if run.is_dir() else "is a file" if run.exists() else "does not exist"
@@ -66,7 +88,7 @@ class RunConfig:
             raise UsageError(
                 f"There is no run folder at {run}: it {problem}. Give the one that `paceline train` wrote."
             )
-        return cls.read(run / CONFIG)
+        return cls.read(run / CONFIG, quickly)
 
     def source(self, given: Any) -> Any:
         """The env to build: the one `given`, or else the run's."""
@@ -117,7 +139,7 @@ class RunFolder:
         # A folder of the user's own may have a dashboard's files in it already.
         self._absent_at_first = [name for name in _FOLDERS if not (self.path / name).exists()]
         try:
-            self._take_lock()
+            _take_lock(self._lock, self.path)
             if not exists:
                 require_free(self.path)
         except BaseException:
@@ -153,21 +175,20 @@ class RunFolder:
     def close(self) -> None:
         self._lock.close()
 
-    def _take_lock(self) -> None:
-        try:
-            import fcntl
-        except ImportError:  # Windows
-            return
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(
-                f"Another process is writing {self.path}. Wait for it, or stop it first."
-            ) from None
-        except OSError as error:
-            checkpoints.log.warning(
-                "%s cannot be locked (%s), so take care to start it once.", self.path, error.strerror
-            )
+
+def _take_lock(lock: IO[str], folder: Path) -> None:
+    try:
+        import fcntl
+    except ImportError:  # Windows
+        return
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UsageError(f"Another process is writing {folder}. Wait for it, or stop it first.") from None
+    except OSError as error:
+        checkpoints.log.warning(
+            "%s cannot be locked (%s), so take care to start it once.", folder, error.strerror
+        )
 
 
 @functools.cache

@@ -118,6 +118,20 @@ class WorkerGroup(Group):
             if patience is not None and now - began >= patience:
                 return None
 
+    def add(self, factory: Callable[[], Any], name: str) -> int:
+        """Start one more, and return its index. It replies None once it has built its object."""
+        self.names.append(name)
+        self.pulses.append(0.0)
+        self._workers.append(WorkerProcess())
+        self._watch(index := len(self._workers) - 1)
+        self._send_packed(index, pack(factory))
+        return index
+
+    def forget(self, index: int) -> None:
+        """Stop waiting for a worker that has ended."""
+        self._poller.unregister(self._workers[index].descriptor)
+        self._asked_at.pop(index, None)
+
     def restart(self, index: int, factory: Callable[[], Any]) -> None:
         """Kill a worker and start another. It replies None once it has built its object."""
         self._poller.unregister(self._workers[index].descriptor)

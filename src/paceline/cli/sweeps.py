@@ -1,0 +1,154 @@
+"""The subcommands for many runs: `sweep` and `compare`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import paceline
+from paceline.cli.arguments import HELP, import_algorithms, value_of, with_several
+from paceline.cli.parser import Parser, whole_number
+from paceline.errors import UsageError, printable
+
+_ABOUT_SWEEP = """\
+Train many seeds and settings side by side. Run it again, or `paceline resume DIR`, to go on with it.
+
+  paceline sweep ppo CartPole-v1 --seeds 1 2 3 --vary lr=1e-3,3e-4 --vary hidden=64x64,256x256
+  paceline sweep ppo,a2c --vary env=CartPole-v1,Acrobot-v1
+  paceline sweep sac Pendulum-v1 --search 30 --vary lr=1e-5..1e-2 --vary batch_size=64,256
+
+It also takes all the settings of `paceline train ALGO --help`."""
+
+
+def sweep(arguments: list[str]) -> None:
+    parser = _sweep_parser()
+    named = arguments[0] if arguments and not arguments[0].startswith("-") else None
+    config = value_of("--config", arguments)
+    if HELP.intersection(arguments):
+        parser.parse_args(["--help"])
+    if not (named or config):
+        raise UsageError("Name the algorithm and the env first, as in: paceline sweep ppo CartPole-v1")
+
+    import_algorithms()
+    from paceline.experiments.sweeps.request import settings_of
+
+    varied = _varied([word for word in arguments if word.startswith("algorithm=")]).get("algorithm")
+    settings = settings_of(varied or named, None if config is None else Path(config))
+    parser.add_settings({name: one for name, one in settings.items() if name != "ray_address"})
+    values = parser.read(arguments)
+    own = {"seeds": values.pop("seeds"), "vary": _varied(values.pop("vary") or [])}
+    report(paceline.sweep(**with_several(values, settings), **own))
+
+
+def _sweep_parser() -> Parser:
+    parser = Parser("sweep", _ABOUT_SWEEP)
+    parser.usage = "paceline sweep ALGO ENV [--seeds S ...] [--vary NAME=A,B] [--any-setting VALUE ...]"
+    parser.add_argument("algorithm", metavar="ALGO", nargs="?", help="as for train; or several, with commas")
+    parser.add_argument("env", metavar="ENV", nargs="?", help="as for train")
+    parser.add_argument("--seeds", metavar="S", nargs="+", help="as in 1 2 3 or 1..10 (default: 0..4)")
+    parser.add_argument(
+        "--vary",
+        metavar="NAME=A,B",
+        nargs="+",
+        action="extend",
+        help="the values of a setting, of env or of env_kwargs.KEY; for --search, also LOW..HIGH",
+    )
+    parser.add_argument("--out", metavar="DIR", help="the sweep's folder (default: a new one under runs/)")
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="a YAML or JSON file of settings, algorithm, env, seeds, vary and search",
+    )
+    parser.add_argument(
+        "--search",
+        metavar="N",
+        type=whole_number,
+        help="have Optuna try N values, then train the best on the seeds",
+    )
+    add_jobs(parser)
+    parser.add_argument(
+        "--ray-address", metavar="ADDRESS", help="run on the Ray cluster at HOST:PORT, or on a local one"
+    )
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    return parser
+
+
+def add_jobs(parser: Parser) -> None:
+    about = "a sweep's runs at once, which share the cores equally (default: as many as fit)"
+    parser.add_argument("--jobs", metavar="N", type=whole_number, help=about)
+
+
+def _varied(words: list[str]) -> dict[str, str]:
+    varied: dict[str, str] = {}
+    for word in words:
+        name, equals, values = word.partition("=")
+        if not (equals and name):
+            raise UsageError(
+                f"--vary takes a name and its values, with no spaces: lr=1e-3,3e-4. Not {word!r}."
+            )
+        if name in varied:
+            raise UsageError(f"{name} is varied twice. List its values once, with commas.")
+        varied[name] = values
+    return varied
+
+
+def report(result: Any) -> None:
+    """And exit with 1 if a run has failed. A search's trials may."""
+    if result.runs:
+        try:
+            print(paceline.compare(result.runs), end="\n\n")
+        except UsageError as error:
+            print(printable(str(error)))
+    print(printable(f"Sweep saved in {result.path}"))
+    if result.best:
+        print(printable(f"The best settings are in {result.best}, for paceline train --config."))
+    for folder, why in result.failed.items():
+        print(printable(f"{folder} failed: {why.splitlines()[0] if why else ''}"), file=sys.stderr)
+    if any(not (result.best and folder.parent.name == "trials") for folder in result.failed):
+        print(printable(f"Once that is mended: paceline resume {result.path}"), file=sys.stderr)
+        sys.exit(1)
+
+
+def compare(arguments: list[str]) -> None:
+    parser = Parser("compare", "Group runs by the settings that differ, and tell which did better.")
+    parser.add_argument("runs", metavar="DIR", nargs="+", help="run folders, or folders that hold them")
+    parser.add_argument(
+        "--out",
+        metavar="FILE",
+        nargs="+",
+        action="extend",
+        help="also write .md, .csv, .json, or .html with curves",
+    )
+    parser.add_argument(
+        "--metric",
+        metavar="NAME",
+        help="a key of result.json or of metrics.jsonl (default: the final return)",
+    )
+    parser.add_argument(
+        "--bounds",
+        metavar="ENV=LOW,HIGH",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="the scores that count as 0 and 1 when envs are pooled (default: each env's worst and best run)",
+    )
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help='print {"groups": [{"label", "runs", "iqm", "interval", ...}], ...}',
+    )
+    values = parser.read(arguments)
+    as_json, values["bounds"] = values.pop("json"), dict(map(_bounds, values["bounds"]))
+
+    comparison = paceline.compare(**values)
+    print(json.dumps(comparison.to_dict()) if as_json else comparison)
+    for file in values["out"] or ():
+        print(printable(f"Report saved in {file}"), file=sys.stderr if as_json else sys.stdout)
+
+
+def _bounds(word: str) -> tuple[str, list[float]]:
+    env, _, ends = word.rpartition("=")
+    try:
+        return env, [float(end) for end in ends.split(",")]
+    except ValueError:
+        raise UsageError(f"--bounds takes ENV=LOW,HIGH, as in CartPole-v1=20,500. Not {word!r}.") from None

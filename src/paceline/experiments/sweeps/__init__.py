@@ -1,0 +1,1 @@
+"""`paceline.sweep`: many runs, side by side."""

@@ -1,0 +1,146 @@
+"""A sweep's runs as Ray tasks. Each works in a folder on its node, and sends that back as it changes."""
+
+import collections
+import dataclasses
+import math
+import os
+import queue
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from paceline.envs import references, sources
+from paceline.envs.calls import Call
+from paceline.experiments.lookup import Found
+from paceline.experiments.sweeps import mirror
+from paceline.experiments.sweeps.runner import Order, Report, Runner
+from paceline.workers.ray_cluster import REAL_HOME, running_ray
+
+_MOST_SUBMITTED = 256
+_SECONDS_BETWEEN_COPIES = 10.0
+_MESSAGES_AHEAD = 4
+
+Shipped = list[tuple[Any, str]]
+"""Code from the user's files, each with the name that a run's config is to have for it."""
+
+
+@dataclasses.dataclass
+class _Task:
+    order: Order
+    receiver: mirror.Receiver
+    has_started: bool = False
+
+
+class Cluster:
+    """It has the methods of a `Machine`."""
+
+    def __init__(self, threads: int, jobs: int | None) -> None:
+        self._ray, self._threads, self._most = running_ray(), threads, jobs or _MOST_SUBMITTED
+        self._waiting: collections.deque[Order] = collections.deque()
+        self._tasks: dict[Any, _Task] = {}
+        self._remote = self._ray.remote(max_retries=0, _generator_backpressure_num_objects=_MESSAGES_AHEAD)(
+            _run_on_a_node
+        )
+
+    @property
+    def running(self) -> list[Order]:
+        return [task.order for task in self._tasks.values() if task.has_started]
+
+    def submit(self, order: Order) -> None:
+        self._waiting.append(order)
+
+    def wait(self, seconds: float) -> list[tuple[Order, Report]]:
+        while self._waiting and len(self._tasks) < self._most:
+            self._start(self._waiting.popleft())
+        ready, _ = self._ray.wait(list(self._tasks), timeout=seconds)
+        reports = [(stream, self._read(stream)) for stream in ready]
+        return [(self._tasks.pop(stream).order, report) for stream, report in reports if report]
+
+    def stop(self, patience: float) -> None:
+        """The runs go on later from the checkpoints that have come back."""
+
+    def close(self) -> None:
+        for stream in self._tasks if self._ray.is_initialized() else ():
+            self._ray.cancel(stream, force=True)
+
+    def _start(self, order: Order) -> None:
+        so_far = list(mirror.Sender(order.folder).changes())
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        cores = min(order.needs.cores, max(node.get("CPU", 0) for node in nodes) or order.needs.cores)
+        remote = self._remote.options(num_cpus=cores, num_gpus=int(order.needs.gpu))
+        stream = remote.remote(*_with_files_by_value(order), so_far, self._threads)
+        self._tasks[stream] = _Task(order, mirror.Receiver(order.folder))
+
+    def _read(self, stream: Any) -> Report | None:
+        task = self._tasks[stream]
+        try:
+            message = self._ray.get(next(stream))
+        except (self._ray.exceptions.RayError, StopIteration) as error:
+            return Report(f"Its Ray task was lost: {error}")
+        if isinstance(message, Report):
+            return message
+        task.has_started = True
+        task.receiver.take(message)
+        return None
+
+
+def _with_files_by_value(order: Order) -> tuple[Order, Shipped]:
+    """A node may lack the user's files."""
+    shipped: Shipped = []
+
+    def loaded(value: Any, load: Any = sources.load) -> Any:
+        if isinstance(value, tuple):
+            return tuple(
+                dataclasses.replace(x, code=loaded(x.code)) if isinstance(x, Call) else x for x in value
+            )
+        if not references.file_of(value):
+            return value
+        shipped.append((load(str(value)), references.name_of(value)))
+        return shipped[-1][0]
+
+    described = Found.of(order.algorithm).algorithm.settings.described()
+    settings = {name: loaded(x) if described[name].code else x for name, x in order.settings.items()}
+    algorithm = loaded(order.algorithm, lambda name: Found.of(name).algorithm)
+    return dataclasses.replace(order, algorithm=algorithm, env=loaded(order.env), settings=settings), shipped
+
+
+def _run_on_a_node(
+    order: Order, shipped: Shipped, so_far: list[mirror.Message], threads: int
+) -> Iterator[mirror.Message | Report]:
+    """The run has a thread of its own, so that this one can pass its messages on."""
+    if REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ[REAL_HOME]
+    messages: queue.Queue[mirror.Message | Report] = queue.Queue(_MESSAGES_AHEAD)
+    with tempfile.TemporaryDirectory(prefix="paceline-") as temporary, references.known_as(shipped):
+        folder = Path(temporary, "run")
+        receiver, sender, copied_at = mirror.Receiver(folder), mirror.Sender(folder), -math.inf
+        while so_far:
+            receiver.take(so_far.pop(0))
+        collections.deque(sender.changes(), 0)  # the sweep has those
+
+        def copy_now_and_then(_: object) -> None:
+            nonlocal copied_at
+            if time.monotonic() - copied_at > _SECONDS_BETWEEN_COPIES:
+                for message in sender.changes():
+                    messages.put(message)
+                copied_at = time.monotonic()
+
+        def run() -> None:
+            report = Report("Its code called sys.exit.")
+            try:
+                home = order.home if order.home.is_dir() else Path(temporary)
+                callbacks = (*order.callbacks, copy_now_and_then)
+                report = Runner(threads).run_here(
+                    dataclasses.replace(order, folder=folder, home=home, callbacks=callbacks)
+                )
+            finally:
+                messages.put(report)
+
+        threading.Thread(target=run, daemon=True).start()
+        while not isinstance(message := messages.get(), Report):
+            yield message
+        yield from sender.changes()
+    yield message

@@ -1,0 +1,179 @@
+"""What a sweep's worker does: check a run's settings, or carry the run out."""
+
+import contextlib
+import dataclasses
+import gc
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paceline.envs.adapters.simulators.names import is_named
+from paceline.envs.calls import Call
+from paceline.errors import PacelineError
+from paceline.experiments import launch, preflight
+from paceline.experiments.lookup import Found, with_code_loaded, with_code_named
+from paceline.experiments.planning import Plan, planned_task, resolved
+from paceline.experiments.warm_start import WarmStart, inherited_settings
+from paceline.settings import BufferSettings, CollectSettings, Settings
+from paceline.store.config_file import config_text
+from paceline.store.run_folder import CONFIG
+from paceline.training.job import Job
+
+
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """What a run takes up, and what its progress counts to."""
+
+    cores: int = 1
+    gpu: bool = False
+    own_process: bool = False
+    """Some simulators can be built only once in a process, and others never free their memory."""
+    steps: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """One run. `name` is its folder within the sweep's."""
+
+    name: str
+    folder: Path
+    algorithm: Any
+    env: Any
+    settings: dict[str, Any]
+    home: Path
+    needs: Needs = Needs()
+    callbacks: tuple[Callable[..., object], ...] = ()
+
+    @property
+    def log(self) -> Path:
+        """What the run prints, if anything."""
+        return self.folder.with_name(f"{self.folder.name}.log")
+
+
+@dataclasses.dataclass
+class Report:
+    error: str | None = None
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    needs: Needs = Needs()
+
+
+class Runner:
+    """`threads` is how many torch would have in a process of its own."""
+
+    def __init__(self, threads: int, gpu: str | None = None) -> None:
+        self._threads = threads
+        if gpu is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+
+    def check(self, order: Order) -> Report:
+        """All that `train` would do before it collects, and nothing is written."""
+        with _printing_to(Path(os.devnull)), self._reporting(order) as report:
+            report.needs = _checked(order)
+        return report
+
+    def run(self, order: Order) -> Report:
+        order.folder.parent.mkdir(parents=True, exist_ok=True)
+        with _printing_to(order.log):
+            report = self.run_here(order)
+        if not order.log.stat().st_size:
+            order.log.unlink()
+        return report
+
+    def run_here(self, order: Order) -> Report:
+        common: dict[str, Any] = {"quiet": True, "callback": list(order.callbacks)}
+        with self._reporting(order) as report:
+            if (order.folder / CONFIG).exists():
+                code = {"algorithm": order.algorithm, "env": order.env, **order.settings}
+                launch.resume(order.folder, **common, **{key: x for key, x in code.items() if _is_code(x)})
+            else:
+                launch.train(order.algorithm, order.env, out=order.folder, **common, **order.settings)
+        gc.collect()
+        return report
+
+    def close(self) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def _reporting(self, order: Order) -> Iterator[Report]:
+        report, log = Report(), logging.getLogger("paceline")
+        handler = _Collecting(report.warnings)
+        log.addHandler(handler)
+        torch.set_num_threads(self._threads)
+        try:
+            with contextlib.chdir(order.home):
+                yield report
+        except Exception as error:
+            is_ours = isinstance(error, PacelineError)
+            report.error = str(error) if is_ours else f"{type(error).__name__}: {error}"
+            print(report.error if is_ours else traceback.format_exc(), file=sys.stderr)
+        finally:
+            log.removeHandler(handler)
+
+
+def _checked(order: Order) -> Needs:
+    found = Found.of(order.algorithm)
+    kind = found.algorithm.settings
+    with found.blamed():
+        plan = Plan(kind, inherited_settings(kind, order.settings), order.env)
+        if is_named(order.env):  # building one takes minutes
+            return _needs_of(plan.first, own_process=True)
+        with planned_task(plan) as task:
+            preflight.look_over(found, task)
+            with contextlib.chdir(order.home):
+                settings = resolved(task.settings, task.agents_space, task.env.device)
+                config_text(with_code_named(settings))
+                task.settings = with_code_loaded(settings)
+                job = Job.of(task)
+                for own in [job] if settings.AGENTS == "joint" else job.groups.values() or [job]:
+                    found.algorithm.build_learner(own.settings, own)
+                if settings.run.start.init_from:
+                    WarmStart.of(job, found.name)
+            return _needs_of(settings, own_process=task.env.innermost_env.as_robot is not None)
+
+
+def _needs_of(settings: Settings, own_process: bool) -> Needs:
+    """Workers that move in step with the learner leave it their cores while it learns."""
+    run, collect, buffer = settings.run, settings.find(CollectSettings), settings.find(BufferSettings)
+    threads = run.compute.threads or 1
+    is_at_once = (collect and collect.lags) or (buffer and buffer.background)
+    cores = threads + run.workers if is_at_once else max(threads, run.workers)
+    return Needs(cores, run.device.startswith("cuda"), own_process, run.steps)
+
+
+def _is_code(value: Any) -> bool:
+    """An object that a run's config may have no name for."""
+    if isinstance(value, tuple | list):
+        return any(isinstance(entry, Call) and not isinstance(entry.code, str) for entry in value)
+    return callable(value) or hasattr(value, "learner")
+
+
+class _Collecting(logging.Handler):
+    def __init__(self, messages: list[str]) -> None:
+        super().__init__(logging.WARNING)
+        self._messages = messages
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._messages.append(record.getMessage())
+        print(self._messages[-1], file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _printing_to(path: Path) -> Iterator[None]:
+    """By descriptor, so that a simulator's own output and that of a crash go there too."""
+    with path.open("a") as file:
+        before = [os.dup(descriptor) for descriptor in (1, 2)]
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        for descriptor, saved, stream in zip((1, 2), before, (sys.stdout, sys.stderr), strict=True):
+            stream.flush()
+            os.dup2(saved, descriptor)
+            os.close(saved)

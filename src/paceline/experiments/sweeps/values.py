@@ -1,0 +1,74 @@
+"""The values that a setting takes in a sweep: a list, or for a search a range."""
+
+import dataclasses
+import re
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from paceline.errors import UsageError
+from paceline.plain_values import guess_value, value_of_flag
+from paceline.settings.reader import Setting
+
+_NUMBER = r"[-+]?(?:\d[\d_]*(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
+_RANGE = re.compile(rf"\s*({_NUMBER})\s*(?:\.\.|:)\s*({_NUMBER})\s*")
+_LOGARITHMIC_FROM = 10  # times the low end
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    low: float
+    high: float
+
+    @classmethod
+    def read(cls, name: str, given: Any, described: Setting) -> Self | None:
+        """None unless `given` is text such as `1e-5..1e-2`."""
+        if not (isinstance(given, str) and (found := _RANGE.fullmatch(given))):
+            return None
+        is_entry = "." in name
+        if not is_entry and (
+            described.container or not {int, float} & {described.kind, *typing.get_args(described.kind)}
+        ):
+            raise UsageError(f"{name} is not a number, so it has no range. List its values, with commas.")
+        low, high = map(guess_value if is_entry else described.read, found.groups())
+        if not low < high:
+            raise UsageError(f"The range of {name} must go from low to high, not {given}.")
+        return cls(low, high)
+
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(self.low, int) and isinstance(self.high, int)
+
+    @property
+    def is_logarithmic(self) -> bool:
+        return self.low > 0 and self.high >= _LOGARITHMIC_FROM * self.low
+
+    def __str__(self) -> str:
+        return f"{self.low}..{self.high}"
+
+
+def choices_of(name: str, given: Any, as_plain_values: bool = False) -> list[Any]:
+    """Text is split at its commas. `as_plain_values`: no setting will read the parts by its type."""
+    if not isinstance(given, str):
+        return list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]
+    if re.search(r"\d,0\d", given):
+        raise UsageError(f"{name}={given} is ambiguous. Commas part values, so write 0.001 and 1024 without.")
+    words = [word.strip() for word in _split_outside_brackets(given)]
+    if not all(words):
+        raise UsageError(f"{name}={given} has an empty value. List them as in lr=1e-3,3e-4.")
+    return [value_of_flag(name, word) if as_plain_values else word for word in words]
+
+
+def whole_number(name: str, given: Any, least: int = 0) -> int:
+    return Setting(None, least=least, name=name, kind=int).read(given)
+
+
+def _split_outside_brackets(text: str) -> list[str]:
+    words, depth = [""], 0
+    for letter in text:
+        depth += (letter in "[{(") - (letter in "]})")
+        if letter == "," and not depth:
+            words.append("")
+        else:
+            words[-1] += letter
+    return words

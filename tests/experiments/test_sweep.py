@@ -1,0 +1,214 @@
+"""`sweep`: its runs are `train`'s, however it is stopped; and what it refuses."""
+
+import json
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+import paceline
+from paceline import cli
+from paceline.experiments.sweeps import mirror
+from paceline.experiments.sweeps.grid import points_of
+from paceline.experiments.sweeps.machine import Room
+from paceline.experiments.sweeps.request import Request
+from paceline.experiments.sweeps.runner import Needs
+from processes import all_end_within, our_workers
+from runs import outcome
+
+SMALL = {"steps": 512, "num_envs": 2, "rollout_steps": 32, "eval_episodes": 2, "hidden": [8]}
+FLAGS = ["--steps", "512", "--num-envs", "2", "--rollout-steps", "32", "--eval-episodes", "2"]
+ENVS = """
+import os, pathlib, toys
+class Moody(toys.Count):
+    def __init__(self, mood):
+        super().__init__()
+        self.mood = mood
+    def step(self, action):
+        if self.episode == 40 and not pathlib.Path("mended").exists():
+            {"raises": lambda: 1 / 0, "dies": os.abort}.get(self.mood, list)()
+        return super().step(action)
+"""
+
+
+def whole(run):
+    result = json.loads(Path(run, "result.json").read_text())
+    return outcome(run), yaml.safe_load(Path(run, "config.yaml").read_text()), result | {"seconds": None}
+
+
+def test_each_run_is_what_train_makes_and_more_can_be_added(capsys):
+    command = ["sweep", "ppo", "CartPole-v1", "--out", "s", *FLAGS, "--vary", "hidden=8x8,256x256", "--vary"]
+    cli.main([*command, "lr=1e-3", "--seeds", "1", "2"])
+    assert "ppo hidden=8x8" in capsys.readouterr().out and not our_workers()
+    for hidden, seed in (("8x8", 2), ("256x256", 1)):
+        flags = ["--hidden", hidden, "--lr", "1e-3", "--seed", str(seed), "--out", hidden, *FLAGS]
+        cli.main(["train", "ppo", "CartPole-v1", *flags])
+        assert whole(f"s/ppo-CartPole-v1,hidden={hidden},lr=0.001/seed-{seed}") == whole(hidden)
+
+    before = {path: path.stat().st_mtime_ns for path in Path("s").glob("*/*/result.json")}
+    cli.main([*command, "lr=0.001", "--seeds", "1..3"])
+    assert all(path.stat().st_mtime_ns == stamp for path, stamp in before.items()) and len(before) == 4
+    assert [group.runs for group in paceline.compare("s").groups] == [3, 3]
+    with pytest.raises(paceline.UsageError, match="holds a sweep with another gamma"):
+        Request.of({}, {"gamma": 0.5}, Path("s/sweep.yaml")).keep_in(Path("s"))
+
+
+def test_runs_that_fail_are_reported_while_the_rest_finish_and_then_go_on(capsys):
+    Path("envs.py").write_text(ENVS)
+    config = SMALL | {"algorithm": ["a2c"], "env": "envs.py:Moody", "seeds": [0], "checkpoint_every": 64}
+    Path("c.yaml").write_text(yaml.dump(config | {"vary": {"env_kwargs.mood": ["raises", "dies", "calm"]}}))
+    result = paceline.sweep(config="c.yaml", out="s", jobs=1)
+    assert result.runs == [Path("s/a2c-Moody,env_kwargs.mood=calm/seed-0")]
+    assert [*result.failed.values()] == [
+        "ZeroDivisionError: division by zero",
+        "Its process was killed by SIGABRT.",
+    ]
+    assert "envs.py" in Path("s/a2c-Moody,env_kwargs.mood=raises/seed-0.log").read_text()
+
+    Path("mended").touch()
+    resumed = paceline.resume("s", jobs=1)
+    assert not resumed.failed and len(resumed.runs) == 3
+    assert all(outcome(run) == outcome(result.runs[0]) for run in resumed.runs)
+    assert "1 of the runs had finished before" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kills", [2, pytest.param(12, marks=pytest.mark.slow)])
+def test_a_sweep_that_is_killed_at_random_moments_ends_as_an_unbroken_one(kills):
+    line = f"ppo,dqn CartPole-v1 --steps 3000 --hidden 8 --warmup-steps 2500 --seeds 1..{kills} --quiet"
+    flags = line.split()
+    moments = random.Random(kills)
+
+    def progress():
+        return sum(file.stat().st_size for file in Path("b").glob("*/*/metrics.jsonl"))
+
+    for kill in range(kills):
+        command = ["resume", "b"] if kill % 2 else ["sweep", *flags, "--out", "b"]
+        before, process = (
+            progress(),
+            psutil.Popen([sys.executable, "-m", "paceline", *command], stderr=subprocess.DEVNULL),
+        )
+        while progress() == before and process.poll() is None:
+            time.sleep(0.01)
+        time.sleep(moments.uniform(0, 0.5))
+        if process.poll() is None:
+            workers = [child.pid for child in process.children(recursive=True)]
+            process.send_signal(signal.SIGTERM if kill % 3 == 1 else signal.SIGKILL)
+            assert process.wait(60) and all_end_within(5, workers)
+        assert kill or len(list(Path("b").glob("*/*/result.json"))) < 2 * kills
+
+    runs = paceline.resume("b", quiet=True).runs
+    assert len(runs) == 2 * kills
+    for run in runs:
+        unbroken = paceline.train(config=run / "config.yaml", quiet=True)
+        assert whole(run) == whole(unbroken.path)
+
+
+def test_a_search_prunes_and_ends_with_the_best_on_fresh_seeds():
+    settings = SMALL | {"steps": 2048, "epochs": 2, "batch_size": 32, "gamma": 0.5, "eval_episodes": 5}
+    vary = {"lr": "1e-6..3e-2", "activation": ["tanh", "relu"]}
+    result = paceline.sweep("ppo", "toys:Masked", search=12, seeds=[1, 2], vary=vary, out="s", **settings)
+    trials = {run: json.loads((run / "result.json").read_text()) for run in Path("s/trials").glob("0??")}
+    configs = {run: yaml.safe_load((run / "config.yaml").read_text()) for run in [*trials, *result.runs]}
+    assert len({config["seed"] for config in configs.values()}) == 12 + 2
+    complete = [run for run, own in trials.items() if own["steps"] == 2048]
+    assert 4 <= len(complete) < 12
+
+    best = yaml.safe_load(result.best.read_text())
+    [winner] = [run for run in complete if configs[run]["lr"] == best["lr"]]
+    assert trials[winner]["mean_return"] == max(trials[run]["mean_return"] for run in complete) > 9
+    assert whole(paceline.train(config=result.best, seed=2, quiet=True).path) == whole(result.runs[1])
+
+
+def request_of(**given):
+    own = {name: given.pop(name) for name in ("algorithm", "env", "seeds", "vary", "search") if name in given}
+    return Request.of({"algorithm": "ppo", "env": "CartPole-v1"} | own, given, None)
+
+
+def test_each_algorithm_gets_the_settings_that_it_has():
+    points = points_of(request_of(algorithm="ppo,dqn", vary={"clip": "0.1,0.2"}, epsilon=0.5, lr="1e-4"))
+    assert [(point.name, point.settings) for point in points] == [
+        ("ppo-CartPole-v1,clip=0.1", {"lr": 1e-4, "clip": 0.1}),
+        ("ppo-CartPole-v1,clip=0.2", {"lr": 1e-4, "clip": 0.2}),
+        ("dqn-CartPole-v1", {"lr": 1e-4, "epsilon": 0.5}),
+    ]
+
+
+def test_values_stay_text_in_the_names_of_folders():
+    values = ["../../x", "a/b", "a_b", "A_b", "x" * 500, "x" * 501, "1", 1, "é\n*"]
+    names = [point.name for point in points_of(request_of(vary={"env_kwargs.name": values}))]
+    assert len({name.lower() for name in names}) == len(values)
+    assert all(
+        Path(name).name == name and len(name) < 150 and name.isascii() and name.isprintable()
+        for name in names
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--vary lr=1e-3,fast", "lr must be a number of at least 0, not 'fast'"),
+        ("--vary lr=1e-3,0.001", "lr has 0.001 twice"),
+        ("--vary lr=0,001", "is ambiguous"),
+        ("--vary lr=1e-3,", "has an empty value"),
+        ("--vary learning_rate=1", "Did you mean lr"),
+        ("--vary lr", "--vary takes a name and its values"),
+        ("--vary lr=1,2 --lr 3", "lr is both given and varied"),
+        ("--vary seed=1,2", "--seeds 1 2 3"),
+        ("--seeds 1 1", "seeds has 1 twice"),
+        ("--seeds 1..999999999999", "That is 999,999,999,999 runs"),
+        ("--seeds 1..5000 --vary lr=1,2,3 epochs=1,2", "That is 30,000 runs"),
+        ("--vary lr=1e-5..1e-2", "which only --search takes"),
+        ("--search 3 --vary hidden=1..9", "hidden is not a number"),
+        ("--search 3", "settings to vary"),
+        (
+            "--jobs 1 --recurrent gru --vary sequence_length=4,7",
+            "sequence_length=7: sequence_length, 7, must divide",
+        ),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(flags, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["sweep", "ppo", "CartPole-v1", "--out", "s", *flags.split()])
+    assert message in capsys.readouterr().err and not Path("s").exists() and not our_workers()
+
+
+def test_runs_take_no_more_cores_and_gpus_than_there_are():
+    room, small, wide, on_gpu = Room(4, ("3", "5"), None), Needs(), Needs(cores=3), Needs(gpu=True)
+    assert (
+        room.places_for(wide, [(small, None)]) == [None] and room.places_for(wide, [(small, None)] * 2) == []
+    )
+    assert room.places_for(Needs(cores=9), []) == [None]
+    assert room.places_for(on_gpu, [(on_gpu, "3"), (small, "5")]) == ["5"]
+    assert room.places_for(on_gpu, [(on_gpu, "3"), (on_gpu, "5")]) == []
+    shared = Room(1, ("0", "1"), jobs=4)
+    assert shared.places_for(on_gpu, [(on_gpu, "0"), (on_gpu, "1"), (on_gpu, "0")]) == ["1"]
+    assert shared.places_for(small, [(small, None)] * 4) == []
+
+
+def test_a_folder_that_is_copied_in_parts_can_be_resumed_after_any_of_them():
+    settings = {
+        "steps": 400,
+        "warmup_steps": 100,
+        "hidden": [4],
+        "eval_episodes": 1,
+        "keep_checkpoints": 1,
+        "quiet": True,
+    }
+    sender, messages = mirror.Sender(Path("a")), []
+    paceline.train(
+        "dqn", "CartPole-v1", out="a", callback=lambda _: messages.extend(sender.changes()), **settings
+    )
+    messages += sender.changes()
+    for name, count in (("half", len(messages) // 2), ("all", len(messages))):
+        receiver = mirror.Receiver(Path(name))
+        for message in messages[:count]:
+            receiver.take(message)
+    assert list(mirror.Sender(Path("all")).changes()) == list(mirror.Sender(Path("a")).changes())
+    paceline.resume("half", quiet=True)
+    assert whole("half") == whole("a")
