@@ -137,9 +137,8 @@ def current():
             if base in public_objects().values() or base not in own_bases(thing)
         ]
         entries |= {f"{name} is a {base.__name__}": [] for base in bases if base.__module__ != "typing"}
-    commands = [("train", name) for name in ALGORITHMS] + [
-        (name,) for name in cli._COMMANDS if name != "train"
-    ]
+    commands = [("train", name) for name in ALGORITHMS] + [("sweep", "ppo")]
+    commands += [(name,) for name in cli._COMMANDS if name not in ("train", "sweep")]
     return dict(
         sorted((entries | {f"paceline {' '.join(words)}": flags_of(*words) for words in commands}).items())
     )

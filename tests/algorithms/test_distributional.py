@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from gymnasium.spaces import Box, Discrete
 from hypothesis import given
@@ -83,7 +84,7 @@ def transition(**more):
 
 
 @pytest.mark.parametrize(("double", "projected"), [(True, [0, 0.75, 0.25]), (False, [0, 0.15, 0.85])])
-def test_rainbows_cross_entropy(double, projected):
+def test_rainbows_kl_divergence(double, projected):
     # The atoms -1, 0 and 1 move to 0, 0.5 and 1. The online network prefers action 1, and the target 0.
     online, target = np.log(
         np.float32([[[0.5, 0.25, 0.25], [0.1, 0.1, 0.8]], [[0.1, 0.1, 0.8], [0.6, 0.3, 0.1]]])
@@ -91,8 +92,8 @@ def test_rainbows_cross_entropy(double, projected):
     loss = rainbow_loss(online, target, support=(-1, 1, False), double=double)
     batch = transition(action=[1], weight=[0.5])
     value, metrics = loss(batch)
-    error = -np.dot(projected, np.log([0.1, 0.1, 0.8]))
-    assert [value.item(), metrics["error"].item()] == pytest.approx([error, error])
+    error = scipy.stats.entropy(projected, [0.1, 0.1, 0.8])
+    assert [value.item(), metrics["error"].item()] == pytest.approx([error, error], rel=1e-5)
     assert loss.q_values(batch["obs"]).tolist() == [pytest.approx([-0.25, 0.7])]
 
 
@@ -197,3 +198,8 @@ def test_flash_sac_scales_rewards_so_that_returns_fit_its_atoms():
     settings = {"steps": 120, "warmup_steps": 100, "gamma": 0.5, "normalize_reward": True, "hidden": [4]}
     [*_, last] = sampled_batches("flash-sac", functools.partial(Steered, 40), **settings)
     assert last["reward"].tolist() == pytest.approx([5 / 2] * 128)  # a reward of 1 makes returns of 2
+
+    shown = {"observations": np.zeros((30, 1)), "actions": np.full((30, 1), 15), "rewards": np.full(30, 100.0)}
+    np.savez("rich.npz", **shown, terminals=np.arange(30) == 29)
+    [*_, last] = sampled_batches("flash-sac", functools.partial(Steered, 40), dataset="rich.npz", **settings)
+    assert last["reward"].tolist() == pytest.approx([5 / 200] * 64 + [5 / 2] * 64)

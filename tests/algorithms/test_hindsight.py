@@ -134,3 +134,10 @@ def test_rewards_that_compute_reward_does_not_give_are_reported_once(caplog):
 
     sampled_batches("dqn", doubled, hindsight=True, steps=200, warmup_steps=100)
     assert caplog.text.count("A step paid -2, but compute_reward gives -1") == 1
+
+
+def test_demonstrations_must_have_the_goals_that_they_ended_on():
+    steps = {f"observations/{key}": np.zeros((4, *x.shape)) for key, x in Walk().observation_space.items()}
+    np.savez("d.npz", **steps, actions=[0] * 4, rewards=[0] * 4, terminals=[0, 0, 0, 1])
+    with pytest.raises(paceline.UsageError, match="Add next_observations"):
+        paceline.train("dqn", Walk, hindsight=True, dataset="d.npz")

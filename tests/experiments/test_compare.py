@@ -92,6 +92,20 @@ def test_groups_are_told_by_what_differs_and_ranked():
     assert {group.iqm for group in paceline.compare("runs", metric="success_rate").groups} == {0.5}
 
 
+def test_threads_split_a_group_only_on_one_seed_and_other_settings_can_be_ignored():
+    for seed in range(3):
+        write_runs([seed], seed=seed, threads=1 + seed % 2, init_from=f"pre/{seed}")
+    assert len(paceline.compare("runs").groups) == 3
+    assert summary(paceline.compare("runs", ignore="init-from").groups) == [("ppo", 3, 1)]
+    write_runs([9], threads=2, init_from="pre/0")
+    assert summary(paceline.compare("runs", ignore=["init_from"]).groups) == [
+        ("ppo threads=2", 2, 5),
+        ("ppo threads=1", 2, 1),
+    ]
+    with pytest.raises(paceline.UsageError, match="Did you mean init_from"):
+        paceline.compare("runs", ignore="init_form")
+
+
 def test_envs_are_normalised_and_pooled_whatever_their_presets_changed():
     for env, unit in (("A", 1), ("B", 1000)):
         write_runs([0, unit, 2 * unit], env, batch_size=unit)

@@ -26,9 +26,12 @@ SMALL = {"steps": 512, "num_envs": 2, "rollout_steps": 32, "eval_episodes": 2, "
 FLAGS = ["--steps", "512", "--num-envs", "2", "--rollout-steps", "32", "--eval-episodes", "2"]
 ENVS = """
 import os, pathlib, toys
+moods = set()
 class Moody(toys.Count):
     def __init__(self, mood):
         super().__init__()
+        moods.add(mood)
+        assert len(moods) == 1, "another run has been here"
         self.mood = mood
     def step(self, action):
         if self.episode == 40 and not pathlib.Path("mended").exists():
@@ -57,6 +60,8 @@ def test_each_run_is_what_train_makes_and_more_can_be_added(capsys):
     assert [group.runs for group in paceline.compare("s").groups] == [3, 3]
     with pytest.raises(paceline.UsageError, match="holds a sweep with another gamma"):
         Request.of({}, {"gamma": 0.5}, Path("s/sweep.yaml")).keep_in(Path("s"))
+    with pytest.raises(paceline.UsageError, match=r"also has seeds \[1, 3\]"):
+        Request.of({"seeds": [2, 4]}, {}, Path("s/sweep.yaml")).keep_in(Path("s"))
 
 
 def test_runs_that_fail_are_reported_while_the_rest_finish_and_then_go_on(capsys):
@@ -72,7 +77,8 @@ def test_runs_that_fail_are_reported_while_the_rest_finish_and_then_go_on(capsys
     assert "envs.py" in Path("s/a2c-Moody,env_kwargs.mood=raises/seed-0.log").read_text()
 
     Path("mended").touch()
-    resumed = paceline.resume("s", jobs=1)
+    resumed = paceline.resume("s")
+    assert yaml.safe_load(Path("s/sweep.yaml").read_text())["started_with"]["jobs"] == 1
     assert not resumed.failed and len(resumed.runs) == 3
     assert all(outcome(run) == outcome(result.runs[0]) for run in resumed.runs)
     assert "1 of the runs had finished before" in capsys.readouterr().err
@@ -117,7 +123,8 @@ def test_a_search_prunes_and_ends_with_the_best_on_fresh_seeds():
     configs = {run: yaml.safe_load((run / "config.yaml").read_text()) for run in [*trials, *result.runs]}
     assert len({config["seed"] for config in configs.values()}) == 12 + 2
     complete = [run for run, own in trials.items() if own["steps"] == 2048]
-    assert 4 <= len(complete) < 12
+    assert 4 <= len(complete) == 12 - len(list(Path("s/trials").glob("*/pruned"))) < 12
+    assert [group.runs for group in paceline.compare("s").groups] == [2]
 
     best = yaml.safe_load(result.best.read_text())
     [winner] = [run for run in complete if configs[run]["lr"] == best["lr"]]
@@ -161,6 +168,7 @@ def test_values_stay_text_in_the_names_of_folders():
         ("--vary lr=1,2 --lr 3", "lr is both given and varied"),
         ("--vary seed=1,2", "--seeds 1 2 3"),
         ("--seeds 1 1", "seeds has 1 twice"),
+        ("--seeds 1 5..3", "write 3..5"),
         ("--seeds 1..999999999999", "That is 999,999,999,999 runs"),
         ("--seeds 1..5000 --vary lr=1,2,3 epochs=1,2", "That is 30,000 runs"),
         ("--vary lr=1e-5..1e-2", "which only --search takes"),

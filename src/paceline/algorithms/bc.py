@@ -45,7 +45,8 @@ class BCSettings(Settings):
     }
 
     run: RunSettings = group(steps=20_000)
-    net: NetSettings = group(hidden=(128, 128), activation="relu", anneal_lr=True)
+    # A run that fine-tunes a clone inherits its layer norm, which it needs beside demonstrations.
+    net: NetSettings = group(hidden=(128, 128), activation="relu", layer_norm=True, anneal_lr=True)
     offline: DatasetSettings = group()
     tanh_mean: bool = setting(True, "put bounded actions' mean through tanh, as SAC and TD3 do")
     log_std: float = setting(-1.5, "continuous actions' log deviation, for sampling and for fine-tuning")

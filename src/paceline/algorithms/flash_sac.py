@@ -106,13 +106,14 @@ class FlashSACLoss(QLoss):
             values = atoms.mean(probs)
             lowest = probs.gather(0, values.argmin(0)[None, :, None].expand_as(probs[:1]))[0]
             soft_reward = batch["reward"] - batch["discount"] * alpha * log_prob
-            target = atoms.project(lowest, soft_reward[:, None] + batch["discount"][:, None] * atoms.values)
+            returns = soft_reward[:, None] + batch["discount"][:, None] * atoms.values
+            target, clipped = atoms.project(lowest, returns), atoms.clipped(lowest, returns).mean()
 
         with batch_statistics(self.critics):
             log_probs = _logits(self.critics, features, raw, slice(size)).log_softmax(-1)
         losses = -(target * log_probs).sum(-1).mean(0)
         loss = (losses * batch["weight"] if "weight" in batch else losses).mean()
-        return {"critic_loss": loss, "value": values.mean(), "error": losses}
+        return {"critic_loss": loss, "value": values.mean(), "clipped_return": clipped, "error": losses}
 
 
 def _logits(critics: Any, features: Any, raw: Tensor, rows: slice = slice(None)) -> Tensor:
@@ -138,7 +139,7 @@ class FlashSACSettings(Settings):
     PRESETS: ClassVar = {
         "mujoco": {"steps": 1_000_000, "warmup_steps": 5000},
         "paper": _PAPER | {"steps": 1_000_000, "warmup_steps": 10_000, "batch_size": 512},
-        "locomotion": _PAPER | {"batch_size": 2048, "n_step": 3, "rollout_steps": 1},
+        "locomotion": _PAPER | {"batch_size": 2048, "rollout_steps": 1},
     }
 
     run: RunSettings = group(steps=50_000, num_envs=1)
@@ -168,6 +169,7 @@ class FlashSACSettings(Settings):
             return defaults
         envs = self.run.num_envs if "num_envs" in given else min(defaults["num_envs"], 1024)
         steps = defaults["steps"] * envs // defaults["num_envs"]
+        defaults.setdefault("n_step", 3)
         defaults |= {"num_envs": envs, "steps": steps, "warmup_steps": max(10 * envs, 10_000)}
         return defaults | {"updates_per_step": min(2 / envs, 1), "buffer_size": max(10_000 * envs, 10**6)}
 

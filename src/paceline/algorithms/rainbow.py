@@ -27,6 +27,7 @@ from .dqn import falling_epsilon, feed_and_copy_targets
 
 _LARGEST_USUAL_REWARD = 2.0  # once rewards have a root mean square of 1
 _LONGEST_HORIZON = 10_000
+_LEAST_MASS = 1e-12
 _LOWEST_PRIORITY = 0.01  # or a row that is known by heart would outweigh the rest of its batch
 _ADAM_EPSILON_FOR_ONE_ROW = 0.005  # the paper's, at its batches of 32
 
@@ -34,7 +35,7 @@ _ADAM_EPSILON_FOR_ONE_ROW = 0.005  # the paper's, at its batches of 32
 class RainbowLoss(QLoss):
     """How far `Z(s, a)` is from `reward + discount Z_target(s', a')`, where `a'` is the best legal action.
 
-    Over atoms, that is the cross-entropy with the target's projection on them. For quantiles, it is the
+    Over atoms, that is the KL divergence from the target's projection on them. For quantiles, it is the
     quantile Huber loss (Dabney et al. 2018), summed over them. Each row's loss is its `error`.
 
     Args:
@@ -63,9 +64,11 @@ class RainbowLoss(QLoss):
             losses, metrics = _quantile_huber(outputs, reward + discount * following), {}
         else:
             probs, returns = following.softmax(-1), reward + discount * atoms.values
-            losses = -(atoms.project(probs, returns) * outputs.log_softmax(-1)).sum(-1)
-            beyond = (returns - returns.clamp(atoms.low, atoms.high)).abs()
-            metrics = {"clipped_return": (probs * beyond).sum(-1).mean()}
+            target = atoms.project(probs, returns)
+            # Not the cross-entropy, whose gradient is the same: as a priority, that would pass over the
+            # rows whose return is certain, such as those that end an episode.
+            losses = (target * (target.clamp(min=_LEAST_MASS).log() - outputs.log_softmax(-1))).sum(-1)
+            metrics = {"clipped_return": atoms.clipped(probs, returns).mean()}
         # Importance weights are relative to the buffer's lowest priority, so they shrink as that is learned.
         loss = (
             (losses * batch["weight"]).sum() / batch["weight"].sum() if "weight" in batch else losses.mean()

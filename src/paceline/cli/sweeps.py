@@ -9,6 +9,7 @@ import paceline
 from paceline.cli.arguments import HELP, import_algorithms, value_of, with_several
 from paceline.cli.parser import Parser, whole_number
 from paceline.errors import UsageError, printable
+from paceline.store.run_folder import TRIALS
 
 _ABOUT_SWEEP = """\
 Train many seeds and settings side by side. Run it again, or `paceline resume DIR`, to go on with it.
@@ -104,7 +105,7 @@ def report(result: Any) -> None:
         print(printable(f"The best settings are in {result.best}, for paceline train --config."))
     for folder, why in result.failed.items():
         print(printable(f"{folder} failed: {why.splitlines()[0] if why else ''}"), file=sys.stderr)
-    if any(not (result.best and folder.parent.name == "trials") for folder in result.failed):
+    if any(not (result.best and folder.parent.name == TRIALS) for folder in result.failed):
         print(printable(f"Once that is mended: paceline resume {result.path}"), file=sys.stderr)
         sys.exit(1)
 
@@ -131,6 +132,14 @@ def compare(arguments: list[str]) -> None:
         action="extend",
         default=[],
         help="the scores that count as 0 and 1 when envs are pooled (default: each env's worst and best run)",
+    )
+    parser.add_argument(
+        "--ignore",
+        metavar="NAME",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="settings that may differ within a group, such as an init_from for each seed",
     )
     parser.add_argument(
         "--json",

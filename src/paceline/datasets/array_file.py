@@ -66,6 +66,9 @@ class ArrayFile:
             self._all = self._checked()
         except Mismatch as mismatch:
             raise UsageError(f"The dataset {path} cannot be used: {mismatch}.") from None
+        self.lacks_terminal_observations = self._all["terminated"].any() and not self._named(
+            "next_observations"
+        )
         del self._arrays
         self.steps = len(self._all["reward"])
         self.episodes = int((self._all["terminated"] | self._all["truncated"]).sum())

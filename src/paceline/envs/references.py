@@ -17,12 +17,19 @@ from paceline.errors import UsageError, nearest
 
 UNNAMED = "unnamed"
 
+_FILES_PREFIX = "_paceline_env_"
 _known_as: dict[int, str] = {}
 
 
 def import_code(where: str) -> ModuleType:
     """`path/to/file.py`, or `package.module`."""
     return _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+
+
+def forget_files() -> None:
+    """So that what a file keeps at its top level starts afresh when it is next named."""
+    for name in [name for name in sys.modules if name.startswith(_FILES_PREFIX)]:
+        del sys.modules[name]
 
 
 def file_of(source: Any) -> Path | None:
@@ -39,7 +46,7 @@ def name_of(source: Any) -> str:
     if id(source) in _known_as:
         return _known_as[id(source)]
     module, name = getattr(source, "__module__", "__main__"), getattr(source, "__qualname__", "")
-    importable = name.isidentifier() and module != "__main__" and not module.startswith("_paceline_env_")
+    importable = name.isidentifier() and module != "__main__" and not module.startswith(_FILES_PREFIX)
     return f"{module}:{name}" if importable else UNNAMED
 
 
@@ -72,7 +79,7 @@ def _import_file(path: Path) -> ModuleType:
     path = _existing(path)
     if path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve()) and "-packages" not in str(path):
         require_outside_stdlib("builtins", str(path))
-    name = f"_paceline_env_{zlib.crc32(bytes(path) + path.read_bytes()):08x}"
+    name = f"{_FILES_PREFIX}{zlib.crc32(bytes(path) + path.read_bytes()):08x}"
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # so that it can import the files beside it

@@ -45,5 +45,9 @@ class Atoms(nn.Module):
         empty = probs.new_zeros(*probs.shape[:-1], len(self.values))
         return empty.scatter_add(-1, below, probs - raised).scatter_add(-1, below + 1, raised)
 
+    def clipped(self, probs: Tensor, returns: Tensor) -> Tensor:
+        """The mean distance by which `project` would move such returns in to the ends."""
+        return (probs * (returns - returns.clamp(self.low, self.high)).abs()).sum(-1)
+
     def _warped(self, x: Tensor) -> Tensor:
         return x.sign() * x.abs().log1p() if self.symlog else x

@@ -19,7 +19,7 @@ from paceline.store.checkpoints import CHECKPOINTS, FORMAT_VERSION
 from paceline.store.config_file import config_text, read_config
 from paceline.store.metrics_file import METRICS
 
-CONFIG, SWEEP, _LOCK = "config.yaml", "sweep.yaml", ".lock"
+CONFIG, SWEEP, TRIALS, _LOCK = "config.yaml", "sweep.yaml", "trials", ".lock"
 DASHBOARDS = ("tensorboard", "wandb")
 """Each names a setting, an extra, and a folder in the run."""
 _FOLDERS = (CHECKPOINTS, *DASHBOARDS)

@@ -5,32 +5,26 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from paceline.errors import UsageError
+from paceline.errors import UsageError, nearest
 from paceline.files import StrPath
 from paceline.store.checkpoints import CHECKPOINTS
 from paceline.store.metrics_file import METRICS
 from paceline.store.result_file import RESULT
-from paceline.store.run_folder import CONFIG, RunConfig
+from paceline.store.run_folder import CONFIG, TRIALS, RunConfig
 
 # Settings that do not change what is learned.
 _INCIDENTAL = re.compile(
-    r"seed|log_every|eval_e(very|pisodes)|(checkpoint|profile|stop|step_timeout|ray_|keep_).*"
+    r"log_every|eval_e(very|pisodes)|(checkpoint|profile|stop|step_timeout|ray_|keep_).*"
     r"|tensorboard|wandb|info_keys|best_by"
 )
+# Those that change only rounding and speed. They split a group only if it would repeat a seed otherwise.
+_MACHINERY = ("device", "compile", "compile_backend", "threads", "cuda_graph", "device_replay")
 # Those that mostly follow from others. A label has them only if nothing else tells two groups apart.
-_DERIVED = (
-    "device",
-    "compile",
-    "compile_backend",
-    "threads",
-    "cuda_graph",
-    "device_replay",
-    "self_play_every",
-)
+_DERIVED = (*_MACHINERY, "self_play_every")
 _MOST_NAMED = 4
 _UNSET = "unset"
 
@@ -48,13 +42,16 @@ class Run:
         return "eval_return" if is_offline else "episode_return"
 
 
-def labelled_runs(given: StrPath | Iterable[StrPath]) -> list[Run]:
+def labelled_runs(given: StrPath | Iterable[StrPath], ignored: Collection[str] = ()) -> list[Run]:
     """`given` are run folders, or folders that hold them at any depth."""
     folders = _run_folders([given] if isinstance(given, str | os.PathLike) else given)
     configs = [RunConfig.of_run(folder, quickly=True) for folder in folders]
+    known = {name for config in configs for name in config.values}
+    if unknown := set(ignored) - known:
+        raise UsageError(f"No run has the setting {min(unknown)!r}.{nearest(min(unknown), known)}")
+    counted = {name for name in known - set(ignored) if not _INCIDENTAL.fullmatch(name)}
     settings = [
-        {name: shown(value) for name, value in config.values.items() if not _INCIDENTAL.fullmatch(name)}
-        for config in configs
+        {name: shown(x) for name, x in config.values.items() if name in counted} for config in configs
     ]
     by_algorithm: dict[str, dict[str, list[dict[str, str]]]] = collections.defaultdict(dict)
     for config, own in zip(configs, settings, strict=True):
@@ -90,14 +87,15 @@ def _telling_names(envs: list[list[dict[str, str]]]) -> list[str]:
     def groups_by(names: list[str]) -> int:
         return len({(env, *map(own.get, names)) for env, own in runs})
 
-    known = dict.fromkeys(name for _, own in runs for name in own)
+    known = dict.fromkeys(name for _, own in runs for name in own if name != "seed")
     differing = [name for name in known if groups_by([name]) > len(envs)]
     # Runs of an earlier release lack the newer settings.
     is_minor = {name: name in _DERIVED or any(name not in own for _, own in runs) for name in differing}
     chosen: list[str] = []
     for name in sorted(differing, key=is_minor.__getitem__):
         has_room = len(chosen) < _MOST_NAMED and not is_minor[name]
-        if has_room or groups_by([*chosen, name]) > groups_by(chosen):
+        so_far = [*chosen, "seed"] if name in _MACHINERY else chosen
+        if has_room or groups_by([*so_far, name]) > groups_by(so_far):
             chosen.append(name)
     return chosen
 
@@ -118,7 +116,9 @@ def _runs_within(path: Path) -> list[Path]:
         if is_run and Path(folder) == path:
             return [path]
         found += [Path(folder)] * is_run
-        inner[:] = [name for name in inner if not (is_run and name == CHECKPOINTS)]
+        # A search's best trial owes its place partly to luck, so it must not join the fresh seeds.
+        passed_over = CHECKPOINTS if is_run else TRIALS if f"{TRIALS}.json" in files else None
+        inner[:] = [name for name in inner if name != passed_over]
     return sorted(found, key=_in_natural_order)
 
 

@@ -33,6 +33,7 @@ def compare(
     *,
     metric: str | None = None,
     bounds: Bounds | None = None,
+    ignore: str | Iterable[str] = (),
 ) -> Comparison:
     """Group runs by the settings that differ, and estimate how well each group does, with intervals.
 
@@ -43,9 +44,11 @@ def compare(
             run's last tenth. Higher is taken to be better. By default, the final evaluation's mean return.
         bounds: for each env, the scores that count as 0 and 1 when envs are pooled, such as those of random
             and expert play. By default, those of its worst and best run.
+        ignore: settings that may differ within a group, such as an `init_from` for each seed.
     """
     files = reports.checked([out] if isinstance(out, str | os.PathLike) else out or [])
-    groups, notes = _grouped(labelled_runs(runs), metric)
+    ignored = [name.replace("-", "_") for name in ([ignore] if isinstance(ignore, str) else ignore)]
+    groups, notes = _grouped(labelled_runs(runs, ignored), metric)
     envs = list(dict.fromkeys(env for members in groups.values() for env in members))
     scales = _scales(groups, envs, bounds or {})
 

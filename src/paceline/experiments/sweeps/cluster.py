@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import math
 import os
+import pickle
 import queue
 import tempfile
 import threading
@@ -11,6 +12,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import cloudpickle
 
 from paceline.envs import references, sources
 from paceline.envs.calls import Call
@@ -71,7 +74,7 @@ class Cluster:
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         cores = min(order.needs.cores, max(node.get("CPU", 0) for node in nodes) or order.needs.cores)
         remote = self._remote.options(num_cpus=cores, num_gpus=int(order.needs.gpu))
-        stream = remote.remote(*_with_files_by_value(order), so_far, self._threads)
+        stream = remote.remote(_with_files_by_value(order), so_far, self._threads)
         self._tasks[stream] = _Task(order, mirror.Receiver(order.folder))
 
     def _read(self, stream: Any) -> Report | None:
@@ -87,8 +90,8 @@ class Cluster:
         return None
 
 
-def _with_files_by_value(order: Order) -> tuple[Order, Shipped]:
-    """A node may lack the user's files."""
+def _with_files_by_value(order: Order) -> bytes:
+    """An order and its `Shipped`. A node may lack the user's files, which Ray's pickler would refer to."""
     shipped: Shipped = []
 
     def loaded(value: Any, load: Any = sources.load) -> Any:
@@ -104,15 +107,17 @@ def _with_files_by_value(order: Order) -> tuple[Order, Shipped]:
     described = Found.of(order.algorithm).algorithm.settings.described()
     settings = {name: loaded(x) if described[name].code else x for name, x in order.settings.items()}
     algorithm = loaded(order.algorithm, lambda name: Found.of(name).algorithm)
-    return dataclasses.replace(order, algorithm=algorithm, env=loaded(order.env), settings=settings), shipped
+    order = dataclasses.replace(order, algorithm=algorithm, env=loaded(order.env), settings=settings)
+    return cloudpickle.dumps((order, shipped))
 
 
 def _run_on_a_node(
-    order: Order, shipped: Shipped, so_far: list[mirror.Message], threads: int
+    pickled: bytes, so_far: list[mirror.Message], threads: int
 ) -> Iterator[mirror.Message | Report]:
     """The run has a thread of its own, so that this one can pass its messages on."""
     if REAL_HOME in os.environ:
         os.environ["HOME"] = os.environ[REAL_HOME]
+    order, shipped = pickle.loads(pickled)
     messages: queue.Queue[mirror.Message | Report] = queue.Queue(_MESSAGES_AHEAD)
     with tempfile.TemporaryDirectory(prefix="paceline-") as temporary, references.known_as(shipped):
         folder = Path(temporary, "run")

@@ -17,7 +17,7 @@ from paceline.experiments.sweeps.grid import Point, points_of
 from paceline.experiments.sweeps.machine import Machine, Room
 from paceline.experiments.sweeps.overseer import Overseer, Site, checked
 from paceline.experiments.sweeps.progress import SweepProgress
-from paceline.experiments.sweeps.request import Request
+from paceline.experiments.sweeps.request import Request, started_with
 from paceline.experiments.sweeps.runner import Needs, Order
 from paceline.experiments.sweeps.search import BEST, Search
 from paceline.files import StrPath
@@ -93,8 +93,9 @@ def resume_sweep(folder: Path, quiet: bool, changes: Mapping[str, Any]) -> Sweep
             f"{folder} is a sweep, whose {min(others)} cannot be changed. Resume its runs singly."
         )
     request, folder = Request.of_folder(folder), folder.absolute()
+    how = started_with(folder) | {name: value for name, value in changes.items() if value is not None}
     with contextlib.chdir(request.home):
-        return carried_out(request, folder, changes.get("jobs"), changes.get("ray_address"), quiet)
+        return carried_out(request, folder, how.get("jobs"), how.get("ray_address"), quiet)
 
 
 def carried_out(
@@ -123,7 +124,7 @@ def carried_out(
             site = stack.enter_context(contextlib.closing(Cluster(threads, jobs)))
 
         folder = stack.enter_context(claimed_for_sweep(out, points[0].name.partition(",")[0]))
-        request.keep_in(folder)
+        request.keep_in(folder, jobs=jobs, ray_address=ray_address)
         heaviest = max(needs, key=lambda own: (own.gpu, own.cores))
         at_once = jobs or (total if ray_address else max(room.cores // heaviest.cores, 1))
         if not quiet:
@@ -158,7 +159,7 @@ def _look_over(request: Request, points: list[Point], out: Path | None) -> None:
         try:
             point.found.algorithm.settings.read(point.settings)
         except UsageError as error:
-            raise UsageError(f"{point.name}: {error} No run was started.") from None
+            raise UsageError(f"No run was started. {point.name}: {error}") from None
 
 
 def _needs_of(machine: Machine, request: Request, points: list[Point], is_remote: bool) -> list[Needs]:

@@ -39,9 +39,8 @@ def checked(machine: Machine, orders: Sequence[Order]) -> list[Needs]:
     while len(found) < len(orders):
         for order, report in machine.wait(_LOOK_SECONDS):
             if report.error:
-                raise UsageError(
-                    f"{orders[int(order.name)].folder.parent.name}: {report.error} No run was started."
-                )
+                point = orders[int(order.name)].folder.parent.name
+                raise UsageError(f"No run was started. {point}: {report.error}")
             found[int(order.name)] = report.needs
     return [found[number] for number in range(len(orders))]
 

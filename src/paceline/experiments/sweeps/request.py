@@ -21,7 +21,7 @@ MOST_RUNS = 10_000
 
 _USUAL_SEEDS = range(5)
 _OWN_KEYS = ("algorithm", "algorithms", "env", "envs", "seeds", "vary", "search")
-_STARTED_IN = "started_in"
+_STARTED_IN, _STARTED_WITH = "started_in", "started_with"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +57,8 @@ class Request:
         if "compile_backend" in fixed.keys() | vary.keys():
             defaults.pop("compile", None)  # so that it follows
         fixed = {name: value for name, value in defaults.items() if name not in (*vary, "seed")} | fixed
+        if isinstance(env := own.get("env"), str) and "," in env and ":" not in env:
+            raise UsageError(f"For several envs, write: --vary env={env}")
         if own.get("algorithm") is None or own.get("env") is None:
             raise UsageError("Name the algorithm and the env first, as in: paceline sweep ppo CartPole-v1")
 
@@ -117,24 +119,26 @@ class Request:
             return [call.stored() for call in value if isinstance(call, Call)]
         return None if value is described.default else references.name_of(value)
 
-    def keep_in(self, folder: Path) -> None:
-        """If the folder has a sweep already, this one may differ only by adding to it."""
-        path, stored = folder / SWEEP, self.stored()
-        text = config_text({"sweep_version": FORMAT_VERSION, _STARTED_IN: str(self.home), **stored})
+    def keep_in(self, folder: Path, **how: Any) -> None:
+        """If the folder has a sweep already, this one may differ only by adding to it, and in `how`."""
+        path, start = folder / SWEEP, {_STARTED_IN: str(self.home), _STARTED_WITH: how}
+        text = config_text({"sweep_version": FORMAT_VERSION, **start, **self.stored()})
         with replacing(path) as partial:
             partial.write_text(text, encoding="utf-8")
-            if path.exists() and (name := _first_change(read_config(path), read_config(partial))):
-                raise UsageError(
-                    f"{folder} holds a sweep with another {name}. Only seeds, varied values and trials "
-                    "can be added to one. Give the same as before, or choose another --out."
-                )
+            if path.exists():
+                _require_only_more(path, read_config(path), read_config(partial))
+
+
+def started_with(folder: Path) -> dict[str, Any]:
+    """The `jobs` and the `ray_address` that a sweep last had."""
+    return read_config(folder / SWEEP).get(_STARTED_WITH) or {}
 
 
 def read_file(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The sweep's own arguments, and the settings."""
     values = read_config(path)
     require_known_format(values.pop("sweep_version", FORMAT_VERSION), path)
-    values.pop(_STARTED_IN, None)
+    values = {name: value for name, value in values.items() if name not in (_STARTED_IN, _STARTED_WITH)}
     is_a_runs = "format_version" in values
     own = {key: values[key] for key in _OWN_KEYS if values.get(key) not in (None, "null", "none")}
     for name in ("algorithm", "env"):
@@ -215,6 +219,8 @@ def _seeds(given: Any) -> list[int]:
             if not isinstance(word, range):
                 first, _, last = str(word).partition("..")
                 span = range(whole_number("A seed", first), whole_number("A seed", last or first) + 1)
+                if not span:
+                    raise UsageError(f"Seeds go from low to high, so write {last}..{first}, not {word}.")
             if (count := len(seeds) + max((span.stop - span.start) // span.step, 0)) > MOST_RUNS:
                 raise too_many(count)
             seeds += span
@@ -245,6 +251,21 @@ def _as_mapping(vary: Any) -> dict[str, Any]:
     return dict(zip(names, (vary or {}).values(), strict=True))
 
 
+def _require_only_more(path: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    if name := _first_change(before, now):
+        raise UsageError(
+            f"{path.parent} holds a sweep with another {name}. Only seeds, varied values and trials "
+            "can be added to one. Give the same as before, or choose another --out."
+        )
+    old, new = ({"seeds": one.get("seeds"), **(one.get("vary") or {})} for one in (before, now))
+    for name, values in old.items():
+        if isinstance(values, list) and (dropped := [value for value in values if value not in new[name]]):
+            raise UsageError(
+                f"The sweep in {path.parent} also has {name} {dropped!r:.80}. List those too: finished "
+                f"runs are kept. To drop them, take them out of {path}."
+            )
+
+
 def _first_change(before: dict[str, Any], now: dict[str, Any]) -> str | None:
     """Earlier trials were drawn from `vary`, and their seeds follow from `seeds`."""
     is_search = ["search" in values for values in (before, now)]
@@ -252,7 +273,7 @@ def _first_change(before: dict[str, Any], now: dict[str, Any]) -> str | None:
         return "search"
     if list(before.get("vary") or ()) != list(now["vary"]):
         return "vary"
-    free = {_STARTED_IN, "search"} | (set() if is_search[0] else {"seeds", "vary"})
+    free = {_STARTED_IN, _STARTED_WITH, "search"} | (set() if is_search[0] else {"seeds", "vary"})
     return next(
         (name for name in before | now if name not in free and before.get(name) != now.get(name)), None
     )

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from paceline.envs import references
 from paceline.envs.adapters.simulators.names import is_named
 from paceline.envs.calls import Call
 from paceline.errors import PacelineError
@@ -114,6 +115,7 @@ class Runner:
             print(report.error if is_ours else traceback.format_exc(), file=sys.stderr)
         finally:
             log.removeHandler(handler)
+            references.forget_files()
 
 
 def _checked(order: Order) -> Needs:

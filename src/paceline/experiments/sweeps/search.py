@@ -22,11 +22,12 @@ from paceline.files import replacing
 from paceline.store import result_file
 from paceline.store.config_file import config_text
 from paceline.store.metrics_file import METRICS, read_lines
+from paceline.store.run_folder import TRIALS
 from paceline.training.callback import LiveRun
 
 BEST = "best.yaml"
 
-_TRIALS = "trials.json"
+_PRUNED = "pruned"
 _STAGES, _FIRST_STAGE_TO_PRUNE, _LAST_STAGE_TO_PRUNE = 10, 3, 8
 _FEWEST_TO_PRUNE_BY = 4
 
@@ -65,7 +66,7 @@ class Search:
 
     def best(self, folder: Path, overseer: Overseer, needs: Needs, at_once: int) -> Point:
         """Carry out the trials, and write the best one's settings as a config file."""
-        request, path = self._request, folder / _TRIALS
+        request, path = self._request, folder / f"{TRIALS}.json"
         lag = max(min(at_once, self.count // 4), 1)
         kept: Any = json.loads(path.read_bytes()) if path.exists() else {"lag": lag, "chosen": []}
         ended, orders = dict[int, _Trial](), dict[str, int]()
@@ -80,7 +81,7 @@ class Search:
                     with replacing(path) as partial:
                         partial.write_text(json.dumps(kept, indent=1))
                 point = point_at(request, self._values(kept["chosen"][number]))
-                seed, name = max(request.seeds) + 1 + number, f"trials/{number + 1:03d}"
+                seed, name = max(request.seeds) + 1 + number, f"{TRIALS}/{number + 1:03d}"
                 order = point.order(folder, seed, request.home, name)
                 steps = point.settings.get("steps", needs.steps)
                 own = dataclasses.replace(needs, steps=steps)
@@ -113,7 +114,7 @@ class Search:
 
     def _keep_best(self, trials: list[_Trial], folder: Path) -> Point:
         if not (whole := [trial for trial in trials if trial.score is not None]):
-            raise TrainingError(f"No trial of the search finished. Their logs are in {folder / 'trials'}.")
+            raise TrainingError(f"No trial of the search finished. Their logs are in {folder / TRIALS}.")
         # Where several reach the env's highest return, the one that got there soonest.
         best = max(whole, key=lambda trial: (trial.score, statistics.fmean(trial.stages.values() or [0])))
         request, point = self._request, point_at(self._request, self._values(best.chosen))
@@ -145,6 +146,7 @@ class _Pruner:
             if number <= stage:
                 trial.report(score, number)
         if trial.should_prune():
+            (run.path / _PRUNED).touch()  # the user's callbacks may stop a run too
             run.stop()
 
 
@@ -152,7 +154,7 @@ def _read_trial(folder: Path, chosen: Chosen, steps: int) -> _Trial:
     if not (result := result_file.read(folder)):
         return _Trial(chosen, None, {})
     return _Trial(
-        chosen, result["mean_return"] if result["steps"] >= steps else None, _stages_of(folder, steps)
+        chosen, None if (folder / _PRUNED).exists() else result["mean_return"], _stages_of(folder, steps)
     )
 
 

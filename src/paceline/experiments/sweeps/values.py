@@ -6,6 +6,8 @@ import typing
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+import numpy as np
+
 from paceline.errors import UsageError
 from paceline.plain_values import guess_value, value_of_flag
 from paceline.settings.reader import Setting
@@ -50,7 +52,8 @@ class Range:
 def choices_of(name: str, given: Any, as_plain_values: bool = False) -> list[Any]:
     """Text is split at its commas. `as_plain_values`: no setting will read the parts by its type."""
     if not isinstance(given, str):
-        return list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]
+        values = given if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]
+        return [value.tolist() if isinstance(value, np.generic | np.ndarray) else value for value in values]
     if re.search(r"\d,0\d", given):
         raise UsageError(f"{name}={given} is ambiguous. Commas part values, so write 0.001 and 1024 without.")
     words = [word.strip() for word in _split_outside_brackets(given)]

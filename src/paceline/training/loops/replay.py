@@ -46,14 +46,14 @@ class ReplayLoop:
         if buffer is None:
             settings.require(ReplaySettings)
             normalize_reward = settings.require(NetSettings).normalize_reward
-        source = online_source(settings, job) if buffer is None else WholeBatches(buffer)
-        self.buffer = self._filled = source.buffer
         returns = None
         if largest_return is not None and normalize_reward:
             if settings.require(BufferSettings).background:
                 raise UsageError("Rewards are scaled by returns, which background hides. Leave it out.")
             returns = ReturnScale(settings.run.num_envs, settings.require(NetSettings).gamma, largest_return)
-            self._filled = typing.cast(ReplayBuffer, _Counting(self.buffer, returns))
+        source = online_source(settings, job, returns) if buffer is None else WholeBatches(buffer)
+        self.buffer = source.buffer
+        self._filled = typing.cast(ReplayBuffer, _Counting(self.buffer, returns)) if returns else self.buffer
         statistics = ReplayStatistics(learner.calibrate, normalize_reward, returns)
         self._replayer = Replayer(job, learner, source, statistics)
         self._job, self._steps, self._ratio = job, settings.run.steps, settings.update_ratio

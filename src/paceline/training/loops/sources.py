@@ -93,8 +93,9 @@ class WithDemonstrations:
 
     def sample(self, count: int = 1) -> Batch:
         own, shown = self._own.sample(count), self._dataset.sample(count)
-        if "weight" in own and "weight" not in shown:  # as much as the others', which lie below 1
-            shown["weight"] = own["weight"].mean().expand_as(shown["reward"])
+        if "weight" in own:  # as much as the others', which priorities put below 1
+            usual = own["weight"].sum() / own["weight"].count_nonzero().clamp(min=1)
+            shown["weight"] = usual * shown.get("weight", torch.ones_like(shown["reward"]))
 
         def joined(*parts: Tensor) -> Tensor:
             return torch.cat([part.unflatten(0, (count, -1)) for part in parts], 1).flatten(0, 1)

@@ -23,9 +23,11 @@ from paceline.settings import (
 from paceline.settings.learning import SampleSettings
 from paceline.training.job import Job
 from paceline.training.loops.sources import Slices, Source, Transitions, WithDemonstrations
+from paceline.training.loops.statistics import ReturnScale
 
 
-def online_source(settings: Settings, job: Job) -> Source:
+def online_source(settings: Settings, job: Job, returns: ReturnScale | None = None) -> Source:
+    """`returns` makes room for those of any dataset."""
     rows = _rows_in_a_batch(settings)
     if settings.require(ReplaySettings).device_replay:
         return Transitions(_device_replay(settings, job), rows, {})
@@ -37,14 +39,21 @@ def online_source(settings: Settings, job: Job) -> Source:
     if rows < 2:
         raise UsageError("A batch has no room for both the dataset's rows and the run's. Raise batch_size.")
     shown = min(max(round(demonstrations.dataset_share * rows), 1), rows - 1)
-    dataset = dataset_source(settings.changed(prioritized=False), job, demonstrations.dataset or "", shown)
+    unranked = settings.changed(prioritized=False)
+    dataset = dataset_source(unranked, job, demonstrations.dataset or "", shown, returns)
     # Or both would draw the same numbers.
     dataset.buffer.random_stream.state = np.random.PCG64(seeding.derive(settings.run.seed, "dataset")).state
     return WithDemonstrations(_source(settings, job, rows - shown, frame_stack=frames), dataset)
 
 
-def dataset_source(settings: Settings, job: Job, name: str, rows: int | None = None) -> Transitions | Slices:
+def dataset_source(
+    settings: Settings, job: Job, name: str, rows: int | None = None, returns: ReturnScale | None = None
+) -> Transitions | Slices:
     dataset = datasets.opened(name, job.env_space, job.action_space, any(settings.observation_keys))
+    if job.goals and getattr(dataset, "lacks_terminal_observations", False):
+        raise UsageError(
+            f"Hindsight needs the goals that episodes ended on. Add next_observations to {name}."
+        )
     sequences = _sequences(settings, job)
     if sequences and dataset.steps < sequences.steps:
         raise UsageError(
@@ -52,7 +61,10 @@ def dataset_source(settings: Settings, job: Job, name: str, rows: int | None = N
         )
     source = _source(settings, job, rows or _rows_in_a_batch(settings), dataset.steps + dataset.episodes)
     for steps in dataset:
-        source.buffer.add_rollout(tree.map_leaves(lambda array: torch.from_numpy(array)[:, None], steps))
+        episodes = tree.map_leaves(lambda array: torch.from_numpy(array)[:, None], steps)
+        source.buffer.add_rollout(episodes)
+        if returns:
+            returns.make_room_for(episodes)
     return source
 
 

@@ -23,6 +23,14 @@ class ReturnScale(RewardNormalizer):
         super().__init__(num_envs, gamma)
         self.returns, self.bound = _WithLargest(), bound
 
+    def make_room_for(self, episodes: dict[str, Tensor]) -> None:
+        """Whole ones from elsewhere, end to end in one column."""
+        first = (episodes["terminated"] | episodes["truncated"]).roll(1, 0)
+        marks = {"valid": torch.ones_like(first), "env_id": torch.zeros_like(first, dtype=torch.long)}
+        theirs = ReturnScale(1, self.gamma, self.bound)
+        theirs.update({"reward": episodes["reward"], "first": first, **marks})
+        self.returns.reach(theirs.returns.largest)
+
     def factor(self) -> Tensor:
         scale = self.returns.var.sqrt().maximum(self.returns.largest / self.bound)[0]
         return torch.where(scale > 0, scale, 1).reciprocal()
@@ -37,6 +45,9 @@ class _WithLargest(Normalizer):
 
     def update(self, x: Tensor) -> None:
         super().update(x)
+        self.reach(x)
+
+    def reach(self, x: Tensor) -> None:
         if x.numel():
             self.largest.clamp_(min=x.abs().max().to(self.largest))
 
@@ -102,6 +113,8 @@ class ReplayStatistics(nn.Module):
 
     def _count(self, batch: dict[str, Any]) -> None:
         self._update_observations(batch["obs"])
+        if self.returns:
+            self.returns.returns.reach(batch["reward"])  # hindsight pays what no rollout may have yet
         if not batch["reward"].is_cpu:
             self._count_on_device(batch["reward"])
             return
