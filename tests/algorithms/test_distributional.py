@@ -199,7 +199,11 @@ def test_flash_sac_scales_rewards_so_that_returns_fit_its_atoms():
     [*_, last] = sampled_batches("flash-sac", functools.partial(Steered, 40), **settings)
     assert last["reward"].tolist() == pytest.approx([5 / 2] * 128)  # a reward of 1 makes returns of 2
 
-    shown = {"observations": np.zeros((30, 1)), "actions": np.full((30, 1), 15), "rewards": np.full(30, 100.0)}
+    shown = {
+        "observations": np.zeros((30, 1)),
+        "actions": np.full((30, 1), 15),
+        "rewards": np.full(30, 100.0),
+    }
     np.savez("rich.npz", **shown, terminals=np.arange(30) == 29)
     [*_, last] = sampled_batches("flash-sac", functools.partial(Steered, 40), dataset="rich.npz", **settings)
     assert last["reward"].tolist() == pytest.approx([5 / 200] * 64 + [5 / 2] * 64)

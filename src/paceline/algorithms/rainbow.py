@@ -105,11 +105,14 @@ class RainbowSettings(Settings):
     INHERITED = ("distribution", "atoms", "v_min", "v_max", "dueling", "noisy")
     PRESETS: ClassVar = {
         "atari": {"steps": 10_000_000, "hidden": (512,), "batch_size": 32, "lr": 6.25e-5, "anneal_lr": False}
-        | {"warmup_steps": 20_000, "warmup_hold": 1, "target_every": 2000, "normalize_reward": False},
+        | {"warmup_steps": 20_000, "warmup_hold": 1, "target_every": 2000, "normalize_reward": False}
+        | {"layer_norm": False},
     }
 
     run: RunSettings = group(num_envs=8)
-    net: NetSettings = group(hidden=(128, 64), activation="relu", anneal_lr=True, max_grad_norm=10.0)
+    net: NetSettings = group(
+        hidden=(128, 64), activation="relu", layer_norm=True, anneal_lr=True, max_grad_norm=10.0
+    )
     collect: CollectSettings = group(rollout_steps=4)
     replay: ReplaySettings = group(
         updates_per_step=0.25,
