@@ -90,6 +90,7 @@ class Collector(BaseCollector):
         self._given = policy
         self._publisher: Publisher | None = None  # only if what acts is not `policy` itself
         self._actor: Any = None
+        self._has_native_cells = True
         self._version, self._announced = 0, False
         try:
             self._place(policy, policy_factory)
@@ -208,6 +209,7 @@ class Collector(BaseCollector):
     def position(self) -> dict[str, Any]:
         # Between rollouts, all that the next ones depend on but the weights and the global streams.
         state = {"steps": self.steps_collected, "random": self._random.bit_generator.state}
+        state["native_cells"] = self._has_native_cells
         if self._journal is None or self._left_env_at != self.env.resets_and_steps:
             return state
         return state | {
@@ -220,6 +222,8 @@ class Collector(BaseCollector):
     def go_on_from(self, state: dict[str, Any]) -> str | None:
         # Returns why the envs start fresh episodes instead of going on, if they do.
         self.steps_collected, self._random.bit_generator.state = state["steps"], state["random"]
+        # In a run of 0.1.0, a recurrent policy goes on drawing its actions from torch's stream.
+        self._has_native_cells = state.get("native_cells", False)
         reason: str | None = "the envs' positions could not be kept"
         if self._journal and "journal" in state:
             reason = self._journal.replay(state["journal"])
@@ -373,8 +377,9 @@ class Collector(BaseCollector):
         if policy is None:
             return random_actor(env, self._random)
         arguments = (policy, env.out.obs, self._random)
+        memory = self._memory if self._has_native_cells else None
         fast = env.device is None and (
-            cpu_actor(*arguments) or team_actor(*arguments) or recurrent_actor(*arguments, self._memory)
+            cpu_actor(*arguments) or team_actor(*arguments) or recurrent_actor(*arguments, memory)
         )
         device = placement.policy_device and torch.device(placement.policy_device)
         return fast or PolicyActor(policy, env, self._memory, device, placement.policy_dtype)
