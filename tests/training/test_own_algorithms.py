@@ -235,6 +235,5 @@ def test_built_in_algorithms_use_only_public_names_and_no_module_imports_a_priva
     for path in SOURCE.rglob("*.py"):
         for module, name in imports_of(path):
             assert not name.startswith("_") or name.endswith("__"), path
-            is_its_base = (path.stem, module) == ("mappo", "paceline.algorithms.ppo")
-            if "algorithms" in path.parts and path.stem not in bases and not is_its_base:
+            if "algorithms" in path.parts and path.stem not in bases:
                 assert module in public and name in importlib.import_module(module).__all__, (path, name)

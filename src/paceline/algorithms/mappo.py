@@ -9,7 +9,6 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from paceline import ActorCritic, Algorithm, UsageError, map_leaves
-from paceline.algorithms.ppo import PPO, PPOSettings
 from paceline.nn import MLP, ObservationEncoder
 from paceline.settings import (
     ActorCriticSettings,
@@ -21,6 +20,8 @@ from paceline.settings import (
     setting,
 )
 from paceline.training import Batch, Batches, Job, OnPolicyLoop
+
+from .ppo import PPO, PPOSettings
 
 
 class CentralCritic(nn.Module):

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from paceline import Algorithm
-from paceline.algorithms.dqn import falling_epsilon, feed_and_copy_targets
 from paceline.nn import Categorical, ObservationEncoder, TeamPolicy, obeying_mask, widened
 from paceline.settings import (
     CollectSettings,
@@ -21,6 +20,8 @@ from paceline.settings import (
     setting,
 )
 from paceline.training import Batch, Batches, Job, LearningRates, Metrics, ReplayLoop
+
+from .dqn import falling_epsilon, feed_and_copy_targets
 
 
 class Mixer(nn.Module):
