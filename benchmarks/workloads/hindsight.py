@@ -1,7 +1,6 @@
 """Hindsight: whole training steps, and what relabelling costs as replay grows."""
 
 import functools
-import statistics
 import time
 
 import gymnasium
@@ -75,10 +74,9 @@ def _relabelling(capacity, envs=16, length=500):
         spent.append(time.perf_counter() - started)
 
     def sample():
-        spent.clear()
-        for _ in range(200):
-            buffer.sample(256)
-        return Seconds(statistics.fmean(spent))
+        buffer.sample(256)
+        return Seconds(spent.pop())
 
     buffer.amend = timed
+    sample()  # the first lists every episode, which a run does as they end
     return sample
