@@ -23,7 +23,7 @@ TUNED = [
     Task("rainbow", OURS + "MinAtar", 500_000),
     Task("dqn", OURS + "BitFlipping", 50_000, metric="success_rate"),
     Task("dqn", OURS + "BitFlipping", 50_000, **HER),
-    Task("sac", MAZE.format("UMaze"), 20_000, **HER),
+    Task("sac", MAZE.format("UMaze"), 50_000, seeds=range(10, 13), **HER),
     Task("dqn", OURS + "CartPoleNoVel", 100_000),
     Task("dqn", OURS + "CartPoleNoVel", 100_000, **GRU),
     Task("sac", OURS + "PendulumNoVel", 20_000),
