@@ -29,7 +29,7 @@ TUNED = [
     Task("sac", OURS + "PendulumNoVel", 20_000),
     Task("sac", OURS + "PendulumNoVel", 20_000, **GRU),
     Task("dqn", "MountainCar-v0", 100_000, **TIMED),
-    Task("dqn", "MountainCar-v0", 100_000, **TIMED, **SHOWN),
+    Task("dqn", "MountainCar-v0", 100_000, seeds=range(10, 13), **TIMED, **SHOWN),
 ]
 HELD_OUT = [
     Task("rainbow", "Acrobot-v1", 100_000, **ONCE),

@@ -126,7 +126,8 @@ class DQNSettings(Settings):
     loss: type[DQNLoss] = setting(DQNLoss, "file.py:name, a class to use in place of DQNLoss", code=True)
 
     def defaults(self, given: Collection[str], env: object) -> dict[str, Any]:
-        defaults = {"warmup_steps": min(self.run.steps // 10, 20_000)} | super().defaults(given, env)
+        longest = 1000 if self.demonstrations.dataset else 20_000  # a dataset is there to learn from at once
+        defaults = {"warmup_steps": min(self.run.steps // 10, longest)} | super().defaults(given, env)
         return defaults | {"exploration": 0.0} if self.run.start.init_from else defaults
 
     def resolved(self, observation_space: Space) -> Self:
