@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from crews import Crew, on_two_nodes, paceline_command
 
 import paceline
 from runs import outcome, prepared
@@ -116,6 +117,34 @@ def kill_workers(wanted, chance):
     )
 
 
+def kill_learners(wanted, chance):
+    """In turn where Paceline has started them, under torchrun on two nodes, and on Ray."""
+    flags = ["--steps", "12000", "--checkpoint-every", "400", "--log-every", "200"]
+    with Crew("learners", *flags) as crew:
+        assert crew.ending(within=600)[0] == 0
+    starts = [([], paceline_command), ([], on_two_nodes), (["--ray-address", "local"], paceline_command)]
+    kills = 0
+    for number, (more, commands) in enumerate(itertools.cycle(starts), 1):
+        out = f"learners {number}"
+        for _ in range(2):
+            with Crew(out, *flags, *more, commands=commands) as crew:
+                crew.wait_for_checkpoint(after=max(crew.checkpoints, default=0))
+                time.sleep(chance.uniform(0, 0.2))
+                kept, victim = crew.checkpoints[-1], chance.choice(crew.pids)
+                is_follower = victim == crew.follower.pid
+                os.kill(victim, signal.SIGKILL)
+                code, printed = crew.ending(within=60)
+                assert code and crew.checkpoints[-1] >= kept, printed
+                assert not is_follower or "error: Learner 1 " in printed, printed
+            kills += 1
+        with Crew(out, commands=commands) as crew:
+            code, printed = crew.ending(within=600)
+        assert code == 0 and outcome(out) == outcome("learners"), f"{out} differs: {printed}"
+        if kills >= wanted:
+            break
+    return f"{kills} learners killed in {number} runs: none was left, and all ended as if unbroken"
+
+
 def usage(learner):
     processes = [learner, *learner.children()]
     maps = [m for m in learner.memory_maps(grouped=False) if "memfd:paceline" in m.path]
@@ -148,6 +177,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--worker-kills", type=int, default=100)
+    parser.add_argument("--learner-kills", type=int, default=24)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
@@ -161,6 +191,8 @@ def main():
             print(kill_runs(arguments.kills, chance), flush=True)
         if arguments.worker_kills:
             print(kill_workers(arguments.worker_kills, chance), flush=True)
+        if arguments.learner_kills:
+            print(kill_learners(arguments.learner_kills, chance), flush=True)
         if arguments.minutes:
             print(watch(arguments.minutes), flush=True)
 

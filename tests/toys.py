@@ -1,5 +1,6 @@
 """Small envs whose right answers are known."""
 
+import ctypes
 import os
 import signal
 import time
@@ -163,6 +164,8 @@ class Faulty(Count):
                     os.kill(os.getpid(), signal.SIGKILL)
                 case "hang":
                     time.sleep(3600)
+                case "hang with the GIL":
+                    ctypes.PyDLL(None).sleep(3600)
                 case "shape":
                     obs = np.float32(1)
                 case "nan obs":

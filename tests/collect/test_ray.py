@@ -1,5 +1,6 @@
 """The weight and episode contracts, on a real cluster of two nodes that stays on loopback."""
 
+import contextlib
 import functools
 import os
 import socket
@@ -14,8 +15,9 @@ import yaml
 import paceline
 from actors import Constant, Counter, Unpicklable
 from paceline.workers import ray_cluster
+from paceline.workers.ray_group import RayGroup
 from processes import run_python
-from runs import PQN, outcome
+from runs import COMMON, OFF_POLICY, PQN, outcome
 from toys import Count, Drift, Faulty, Talk
 
 NODE = {"node_ip_address": "127.0.0.1", "resources": {"TPU": 0}, "num_gpus": 0}
@@ -118,6 +120,50 @@ def test_an_env_that_hangs_is_replaced_and_one_that_raises_is_reported(cluster):
             collector.collect()
     with pytest.raises(paceline.WorkerError, match=r"(?s)toys.py.*no simulator licence"):
         paceline.RayCollector(functools.partial(Faulty, "construct"), workers=1)
+
+
+def test_a_hang_that_holds_the_gil_times_out(cluster):
+    env = functools.partial(Faulty, "hang with the GIL")
+    collector = paceline.RayCollector(env, workers=1, steps=8, step_timeout=0.5)
+    with collector, pytest.raises(paceline.WorkerTimeoutError, match=r"Worker 0 .* answer within 0\.5 s"):
+        collector.collect()
+
+
+def test_an_actor_that_finds_no_room_is_reported_while_another_keeps_answering(cluster):
+    group = RayGroup([list], ["Worker 0"], {"num_cpus": 1, "num_gpus": 0}, start_timeout=60)
+    with contextlib.closing(group):
+        group.names.append("Worker 1")
+        group._start_timeout, group._actor_class = 0.5, group._actor_class.options(num_gpus=1)
+        group._start(1, b"")
+        with pytest.raises(paceline.UsageError, match=r"Worker 1 found no room within 0\.5 s"):
+            for _ in range(1000):
+                group.send(0, "copy")
+                time.sleep(0.05)
+                assert group.receive() == (0, [])
+
+
+def test_a_learner_on_another_node_is_named_when_that_is_lost_and_the_run_resumes(cluster):
+    import ray
+
+    Path("mine.py").write_text("import toys\nclass Mine(toys.Reach): pass")
+    home = ray.get_runtime_context().get_node_id()
+    at_home = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(home, soft=False)
+    squatter = ray.remote(num_cpus=1, scheduling_strategy=at_home)(type("Squatter", (), {})).remote()
+    ray.get(squatter.__ray_ready__.remote())
+
+    def lose_the_node(run):
+        if run.step > 200 and cluster.worker_nodes:
+            cluster.remove_node(*cluster.worker_nodes)
+
+    settings = COMMON | OFF_POLICY | {"learners": 2}
+    try:
+        with pytest.raises(paceline.WorkerError, match=r"^Learner 1 (was lost|ended)"):
+            paceline.train("sac", "mine.py:Mine", out="run", callback=lose_the_node, **settings)
+    finally:
+        ray.kill(squatter)
+        cluster.add_node(num_cpus=1, **NODE)
+    assert 0 < int(max(Path("run").glob("checkpoints/0*/state.*")).parent.name) < 300
+    assert paceline.resume("run", quiet=True).steps == 300
 
 
 def test_a_sweeps_runs_come_back_whole_and_are_those_of_train(cluster):

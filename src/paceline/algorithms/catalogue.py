@@ -8,6 +8,7 @@ from paceline.algorithms.distill import distill
 from paceline.algorithms.dqn import dqn
 from paceline.algorithms.dreamer import dreamer, dreamer_v3
 from paceline.algorithms.flash_sac import flash_sac
+from paceline.algorithms.impala import impala
 from paceline.algorithms.iql import iql
 from paceline.algorithms.mappo import mappo
 from paceline.algorithms.ppo import ppo
@@ -23,6 +24,7 @@ from paceline.training.algorithm import Algorithm
 ALGORITHMS: dict[str, Algorithm] = {
     "ppo": ppo,
     "a2c": a2c,
+    "impala": impala,
     "reinforce": reinforce,
     "dqn": dqn,
     "rainbow": rainbow,

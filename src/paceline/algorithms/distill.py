@@ -113,7 +113,7 @@ class Distill:
         optimizer = job.optimizer(net, ([x for x in loss.parameters() if x.requires_grad], net.lr))
         self.update = job.update(loss, optimizer, max_grad_norm=net.max_grad_norm)
         self.rates = LearningRates(optimizer, net.schedule)
-        self.memories = Kept(None)  # a recurrent teacher's, for each env
+        self.memories = Kept(None, per_env=True)  # a recurrent teacher's
         self.parts: dict[str, Stateful] = {"update": self.update, "teacher_memories": self.memories}
 
     def calibrate(self, obs: Any) -> None:

@@ -176,7 +176,7 @@ class Rainbow:
         self.model = model = QNetworks(settings, job, kind=DistributionalPolicy, noise=noise, **form)
         self.policy = policy = model.policy
         loss = settings.loss(policy.actor[0], job.action_space, model.trunk, double=settings.double)
-        eps = _ADAM_EPSILON_FOR_ONE_ROW / settings.replay.sample.batch_size
+        eps = _ADAM_EPSILON_FOR_ONE_ROW / (settings.replay.sample.batch_size * settings.run.learners)
         optimizer = job.optimizer(net, ([loss.critics, loss.trunk], net.lr), eps=eps)
         self.update = job.update(
             loss, optimizer, max_grad_norm=net.max_grad_norm, targets=loss.targets, tau=0.0

@@ -89,14 +89,14 @@ class Reinforce:
     """A step waits until its episode has ended, or until the rest would be discounted to nearly nothing."""
 
     def __init__(self, settings: ReinforceSettings, job: Job) -> None:
-        self.settings, net = settings, settings.net
+        self.settings, self.job, net = settings, job, settings.net
         self.model = model = ActorCritic(settings, job)
         self.policy = model.policy
         self.loss = settings.loss(
             model.actor, model.critic if settings.baseline else None, model.trunk, **model.weights
         )
         optimizer = job.optimizer(net, ([self.loss], net.lr), eps=1e-5)
-        self.waiting = Kept({})
+        self.waiting = Kept({}, per_env=True)
         self.update = job.update(self.loss, optimizer, max_grad_norm=net.max_grad_norm)
         self.rates = LearningRates(optimizer, net.schedule)
         self.parts: dict[str, Stateful] = {
@@ -133,10 +133,12 @@ class Reinforce:
         steps_ahead = stop - torch.arange(count, device=stop.device)
         waits = (last_of_env & ~ended)[stop] & (steps_ahead < self._horizon)
         self.waiting.value = map_leaves(lambda leaf: leaf[waits], rows)
-        if len(ready := (~waits).nonzero()[:, 0]):
-            # Padded to a power of two, so that a few graphs serve.
-            places = torch.arange(2 ** math.ceil(math.log2(len(ready))), device=ready.device)
-            chosen = ready[places % len(ready)]
+        ready = (~waits).nonzero()[:, 0]
+        if self.job.mean_over_learners(torch.tensor(float(len(ready)))):
+            # Padded to a power of two, so that a few graphs serve. If only other learners have rows, it is
+            # all padding.
+            places = torch.arange(2 ** math.ceil(math.log2(max(len(ready), 1))), device=ready.device)
+            chosen = ready[places % len(ready)] if len(ready) else places
             data = {key: rows[key] for key in ("obs", "raw_action", "log_prob")} | {"target": target}
             yield Batches(map_leaves(lambda leaf: leaf[chosen], data) | {"valid": places < len(ready)})
 

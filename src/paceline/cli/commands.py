@@ -16,8 +16,8 @@ from paceline.cli.parser import Parser, whole_number
 from paceline.errors import UsageError, printable
 
 ALGORITHM_NAMES = (
-    "ppo, a2c, reinforce, dqn, rainbow, ddpg, td3, sac, redq, flash-sac, bc, td3-bc, cql, iql,\n"
-    "distill, dreamer, dreamer-v3, mappo or qmix"
+    "ppo, a2c, impala, reinforce, dqn, rainbow, ddpg, td3, sac, redq, flash-sac, bc, td3-bc, cql,\n"
+    "iql, distill, dreamer, dreamer-v3, mappo or qmix"
 )
 ENV_FORMS = """\
   CartPole-v1, ALE/Pong-v5    a Gymnasium id
@@ -104,6 +104,7 @@ def resume(arguments: list[str]) -> None:
     parser.add_argument("--steps", metavar="N", type=whole_number, help="a new total, to extend the run")
     own = {
         "device": "DEVICE",
+        "learners": "N",
         "ray_address": "ADDRESS",
         "env": "ENV",
         "encoder": "FILE:NAME",
@@ -294,6 +295,8 @@ def _algorithms_with(setting: str) -> list[str]:
 
 
 def _report(result: Any) -> None:
+    if result.learner:
+        return
     print(f"Run saved in {result.path}")
     if result.returns:
         print(_evaluation_summary(result.returns))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from paceline.collect.columns import Rollout
+from paceline.distributed import ALONE
 from paceline.errors import UsageError, require_count
 from paceline.replay import ReplayBuffer
 
@@ -14,6 +15,7 @@ class BaseCollector:
     lag = 0
     """The versions by which the latest rollout's weights were behind the newest, when it arrived."""
     traced = False
+    ranks = ALONE  # among several learners, the counts and the budget are of all their envs together
 
     def __init__(self, steps: int, warmup_steps: int, total_steps: int | None) -> None:
         self.steps = require_count("steps", steps)
@@ -75,7 +77,8 @@ class BaseCollector:
         """`steps`, or as few as use up the budget, of which `promised` steps are on their way already."""
         if self.total_steps is None:
             return steps
-        return max(0, min(steps, -(-(self.total_steps - self.steps_collected - promised) // num_envs)))
+        left = self.total_steps - self.steps_collected - promised
+        return max(0, min(steps, -(-left // (num_envs * self.ranks.count))))
 
     def _require_budget(self) -> None:
         if self.finished:

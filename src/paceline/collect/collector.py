@@ -335,7 +335,8 @@ class Collector(BaseCollector):
         self._starts, self._left_env_at = starts[-1], env.resets_and_steps
         if self._journal:
             self._journal.add(columns["action"], starts[1:])
-        self.steps_collected += int(np.count_nonzero(valid)) if env.device is None else valid.numel()
+        taken = int(np.count_nonzero(valid)) if env.device is None else valid.numel()
+        self.steps_collected += sum(self.ranks.numbers(taken))
         return starts[:-1] & valid
 
     def _as_rollout(self, columns: Rollout) -> Rollout:

@@ -168,9 +168,8 @@ class _MultiCollector(BaseCollector):
             if self._workers_are_here and not isinstance(buffer.storage, SharedStorage):
                 raise UsageError("Workers can only write into a ReplayBuffer(..., storage=SharedStorage()).")
             least = max(self.warmup_steps - self.steps_collected, 0) if min_steps is None else min_steps
-            limiter = Limiter(
-                updates_per_step, require_count("min_steps", least, 0), self.num_envs * self.steps
-            )
+            slack = self.num_envs * self.steps * self.ranks.count
+            limiter = Limiter(updates_per_step, require_count("min_steps", least, 0), slack)
             self.stop()
             with self.idle():
                 if self._workers_are_here:
@@ -296,7 +295,10 @@ class _MultiCollector(BaseCollector):
     def _count(self, arrivals: list[Arrival]) -> None:
         self._episodes += [arrival.episodes for arrival in arrivals if arrival.episodes]
         self.lag = self._fleet.publisher.version - min(arrival.version for arrival in arrivals)
-        self.steps_collected += sum(arrival.steps for arrival in arrivals)
+        taken = sum(arrival.steps for arrival in arrivals)
+        # In the background, learners do not collect in step, so each takes the others to keep its pace.
+        in_step = self._buffer is None
+        self.steps_collected += sum(self.ranks.numbers(taken)) if in_step else taken * self.ranks.count
 
     def _take_episodes(self) -> Episodes:
         return Episodes.join([self._episodes.popleft() for _ in range(len(self._episodes))])
@@ -305,7 +307,7 @@ class _MultiCollector(BaseCollector):
         on_their_way = (
             sum(request.steps for request, _ in self._fleet.pending.values()) * self.envs_per_worker
         )
-        return on_their_way + sum(arrival.steps for arrival in self._ready)
+        return (on_their_way + sum(arrival.steps for arrival in self._ready)) * self.ranks.count
 
     def _ask_idle_workers(self, into_buffer: bool, allowed: Callable[[int], bool] = lambda _: True) -> None:
         busy = {*self._fleet.pending, *(arrival.worker for arrival in self._ready)}

@@ -17,12 +17,16 @@ from paceline.envs.calls import given_again
 from paceline.errors import UsageError
 from paceline.experiments import preflight
 from paceline.experiments.evaluation import Evaluation
+from paceline.experiments.learners.crew import Crew
+from paceline.experiments.learners.following import follow
+from paceline.experiments.learners.meeting import Torchrun
 from paceline.experiments.lookup import Found, with_code_loaded, with_code_named
-from paceline.experiments.planning import Plan, planned_task, resolved, stored_task
+from paceline.experiments.planning import Plan, planned_task, settled, stored_task
 from paceline.experiments.warm_start import WarmStart, inherited_settings
 from paceline.files import StrPath
 from paceline.nn import DeterministicPolicy
-from paceline.settings import Settings
+from paceline.settings import RunSettings, Settings
+from paceline.settings.shares import rounded_up, share_of
 from paceline.store import checkpoints, result_file
 from paceline.store.run_folder import CONFIG, SWEEP, RunConfig, RunFolder, require_free
 from paceline.training.algorithm import Algorithm, parts_of
@@ -55,6 +59,8 @@ class TrainResult:
     """Of the evaluation episodes."""
     success_rate: float | None = None
     """Of those, if the env reports success."""
+    learner: int = 0
+    """Under `torchrun`, which one this process was. Only the first evaluates, and writes the folder."""
 
     @property
     def mean_return(self) -> float:
@@ -75,8 +81,8 @@ def train(
     """Train an agent, evaluate it, and leave the run in a folder.
 
     Args:
-        algorithm: ppo, a2c, reinforce, dqn, rainbow, ddpg, td3, sac, redq, flash-sac, bc, td3-bc, cql, iql,
-            distill, dreamer, dreamer-v3, mappo or qmix; or your own `Algorithm`, itself or as
+        algorithm: ppo, a2c, impala, reinforce, dqn, rainbow, ddpg, td3, sac, redq, flash-sac, bc, td3-bc,
+            cql, iql, distill, dreamer, dreamer-v3, mappo or qmix; or your own `Algorithm`, itself or as
             `"file.py:name"`.
         env: anything that `make_env` takes.
         out: the run folder, which must not hold a run yet. By default, a new one under `runs/`.
@@ -101,10 +107,12 @@ def train(
         kind = found.algorithm.settings
         if file:
             _before_importing_code(kind, file, settings)
+        if result := _as_follower(given, env, folder):
+            return result
         if folder:
             require_free(folder)
         plan = Plan(kind, inherited_settings(kind, given), env)
-        return _run(found, plan.first, planned_task(plan), claim, quiet, callback, is_new=True)
+        return _run(found, env, plan.first, planned_task(plan), claim, quiet, callback, is_new=True)
 
 
 def resume(
@@ -143,7 +151,15 @@ def resume(
         changes |= {name: value for name, value in others.items() if value is not None}
         return typing.cast(TrainResult, resume_sweep(path, quiet, changes))
 
+    if (
+        "learners" in changes
+        and not (path / CONFIG).exists()
+        and (result := _as_follower(changes, env, path))
+    ):
+        return result  # its machine need not have the folder
     config = RunConfig.of_run(path)
+    if result := _as_follower(config.values | changes, env, path):
+        return result
     found = Found.of(algorithm_of(config) if algorithm is None else algorithm)
     _require_same_built_in(config, found.name)
     source = config.source(env)
@@ -152,7 +168,8 @@ def resume(
         chosen = _settings_to_resume(found.algorithm.settings, config, changes)
         with contextlib.closing(RunFolder(path, found.name, env_name, exists=True)) as folder:
             is_new = not any(map(checkpoints.was_whole, checkpoints.saved(path)))
-            return _run(found, chosen, stored_task(source, chosen), lambda: folder, quiet, callback, is_new)
+            building = stored_task(source, share_of(chosen))
+            return _run(found, source, chosen, building, lambda: folder, quiet, callback, is_new)
 
 
 def settings_to_show(found: Found, env: str | None, config: str | None, given: dict[str, Any]) -> Settings:
@@ -192,8 +209,24 @@ def stored_settings(kind: type[Settings], config: RunConfig) -> Settings:
         raise UsageError(f"{config.path}: {error}") from None
 
 
+def _as_follower(given: dict[str, Any], env: Any, folder: Path | None) -> TrainResult | None:
+    """None unless `torchrun` has started this process as a learner other than the first."""
+    if (job := Torchrun.job()) is None:
+        return None
+    run = RunSettings.read({name: given[name] for name in given.keys() & {"learners", "learner_timeout"}})
+    if "learners" not in given:
+        log.warning(
+            "Each process of torchrun's has a run of its own. For one run, give --learners %d.", job.count
+        )
+    if run.learners == 1 or not job.rank:
+        return None
+    policy, steps = follow(job.place(run.learners, run.learner_timeout), env)
+    return TrainResult(folder or Path(), policy, steps, [], learner=job.rank)
+
+
 def _run(
     found: Found,
+    env: Any,
     first_plan: Settings,
     building: contextlib.AbstractContextManager[Task],
     claim: Callable[[], RunFolder],
@@ -206,17 +239,20 @@ def _run(
     callbacks = _callbacks(first_plan, callback)
     with contextlib.ExitStack() as stack:
         stack.enter_context(explaining_memory())
+        crew = stack.enter_context(Crew(found, env, first_plan))
         task = stack.enter_context(building)
         stack.enter_context(precision(task.settings.run.device, task.settings.run.compute.tf32))
         preflight.look_over(found, task)
         with contextlib.chdir(home):  # the paths in the settings are from there, wherever the env has gone
-            settings = resolved(task.settings, task.agents_space, task.env.device)
-            config = with_code_named(settings)
-            task.settings = settings = with_code_loaded(settings)
+            totals = settled(task)
+            config = with_code_named(totals)
+            task.settings = settings = with_code_loaded(share_of(totals))
         torch.set_num_threads(config["threads"])
         preflight.require_reported(task, has_callbacks=bool(callbacks))
 
-        job = Job.of(task)
+        with contextlib.chdir(home):
+            ranks = crew.join(share_of(totals))
+        job = Job.of(task, ranks)
         learner, loop = learner_and_loop(found.algorithm, job)
         start = None
         if is_new and settings.run.start.init_from:
@@ -231,6 +267,7 @@ def _run(
             folder.discard()
             raise
         trainer.train(quiet, start)
+        crew.dismiss()
         if evaluations:
             evaluations.close()
         return _finish(task, trainer, folder, quiet)
@@ -311,7 +348,9 @@ def _settings_to_resume(kind: type[Settings], config: RunConfig, changes: dict[s
         **{name: given_again(settings.flat()[name], stored.flat()[name]) for name in lists}
     )
     allowed_changes(stored.flat(), settings.flat(), stored.changeable())
-    settings = settings.changed(device=pick_device(settings.run.device))
+    settings = rounded_up(settings, changes).changed(device=pick_device(settings.run.device))
+    if settings.run.learners != stored.run.learners and "threads" not in changes:
+        settings = settings.changed(threads=None)
     if settings.run.compute.compile_backend == NATIVE and settings.run.device != "cpu":
         return settings.changed(compile=None, compile_backend=None, cuda_graph=None)  # it has moved
     if settings.run.device != stored.run.device and "cuda_graph" not in changes:

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -74,6 +74,30 @@ def with_code_loaded(settings: Settings) -> Settings:
         if inspect.isclass(described.default):
             _require_stand_in(name, values[name], described.default)
     return settings.changed(**loaded)
+
+
+def with_files_loaded(
+    algorithm: Any, env: Any, values: Mapping[str, Any]
+) -> tuple[Any, Any, dict[str, Any], list[tuple[Any, str]]]:
+    """For a machine that lacks the user's files, these with what each `file.py:name` names.
+
+    The last is a list of that code, each with its name.
+    """
+    shipped: list[tuple[Any, str]] = []
+
+    def loaded(value: Any, load: Any = sources.load) -> Any:
+        if isinstance(value, tuple):
+            return tuple(
+                dataclasses.replace(x, code=loaded(x.code)) if isinstance(x, Call) else x for x in value
+            )
+        if not references.file_of(value):
+            return value
+        shipped.append((load(str(value)), references.name_of(value)))
+        return shipped[-1][0]
+
+    described = Found.of(algorithm).algorithm.settings.described()
+    settings = {name: loaded(x) if described[name].code else x for name, x in values.items()}
+    return loaded(algorithm, lambda name: Found.of(name).algorithm), loaded(env), settings, shipped
 
 
 def with_whole_paths(settings: Settings) -> Settings:

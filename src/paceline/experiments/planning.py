@@ -16,6 +16,7 @@ from paceline.envs import sources
 from paceline.errors import UsageError
 from paceline.experiments.lookup import with_whole_paths
 from paceline.settings import BufferSettings, CollectSettings, NetSettings, ReplaySettings, Settings
+from paceline.settings.shares import rounded_up, share_of, totals_of
 from paceline.training import backends
 from paceline.training.runtime import pick_device, with_envs
 from paceline.training.task import Task
@@ -39,14 +40,15 @@ class Plan:
     @functools.cached_property
     def first(self) -> Settings:
         """The settings before the env is built."""
-        return self.kind.for_new_run(self.given, self.env, pick_device(self._asked.run.device))
+        settings = self.kind.for_new_run(self.given, self.env, pick_device(self._asked.run.device))
+        return rounded_up(settings, self.given)
 
     def fitted_to(self, task: Task) -> Settings:
         """`task` has been built from the `first`."""
         asked = self._asked
         found = {name: x for name, x in self._found_in(task).items() if self._is_left_open(name)}
         device = found.pop("device", None) or pick_device(asked.run.device)
-        settings = self.kind.for_new_run(self.given | found, self.env, device)
+        settings = rounded_up(self.kind.for_new_run(self.given | found, self.env, device), self.given)
         if asked.run.device.lower() == "auto" and _is_faster_on_the_cpu(settings, task):
             return settings.changed(device="cpu")
         return settings
@@ -63,7 +65,7 @@ class Plan:
         if self.kind.preset_for(self.env, task.settings.run.device) == "classic":
             found["preset"] = sources.family_inside(env)
         if env.device is not None:
-            found["num_envs"] = task.settings.run.num_envs
+            found["num_envs"] = totals_of(task.settings).run.num_envs
         if env.device is not None and env.device.type != "cpu":
             found["device"] = str(env.device)
         robot = env.innermost_env.as_robot
@@ -79,9 +81,9 @@ def planned_task(plan: Plan) -> Iterator[Task]:
     with contextlib.ExitStack() as stack:
         home = Path.cwd()
         stack.enter_context(with_envs(first.run.seed))
-        task = stack.enter_context(Task(plan.env, with_whole_paths(first), insist))
+        task = stack.enter_context(Task(plan.env, share_of(with_whole_paths(first)), insist))
         with contextlib.chdir(home):
-            fitting = with_whole_paths(plan.fitted_to(task))
+            fitting = share_of(with_whole_paths(plan.fitted_to(task)))
         if task.env.device is not None:
             task.replan(fitting)
             _warn_of_few_envs(task, insist)
@@ -95,16 +97,28 @@ def planned_task(plan: Plan) -> Iterator[Task]:
 
 
 @contextlib.contextmanager
-def stored_task(env: Any, settings: Settings) -> Iterator[Task]:
-    with with_envs(settings.run.seed), Task(env, with_whole_paths(settings), insist=True) as task:
+def stored_task(env: Any, share: Settings, rank: int = 0) -> Iterator[Task]:
+    with with_envs(share.run.seed), Task(env, with_whole_paths(share), True, rank) as task:
         yield task
+
+
+def settled(task: Task) -> Settings:
+    """The run's totals, `resolved`."""
+    totals = rounded_up(resolved(totals_of(task.settings), task.agents_space, task.env.device), ())
+    try:
+        if totals.run.learners > 1:
+            share_of(totals).resolved(task.agents_space)
+    except UsageError as error:
+        raise UsageError(f"With the share that each of {totals.run.learners} learners has: {error}") from None
+    return totals
 
 
 def resolved(settings: Settings, observation_space: Space, env_device: Any = None) -> Settings:
     """Settings with nothing left to `auto`. Only the plan decides, never the clock, so runs repeat."""
     settings, filling = settings.resolved(observation_space), settings.find(BufferSettings)
     busy = settings.run.workers if filling and filling.background else 0
-    threads = 1 if settings.is_small(observation_space) else max(torch.get_num_threads() - busy, 1)
+    free = (torch.get_num_threads() - busy) // settings.run.learners
+    threads = 1 if settings.is_small(observation_space) else max(free, 1)
     if _has_only_modest_mlps(settings, observation_space):
         threads = min(threads, _MOST_THREADS_FOR_MLPS)
     settings = settings.changed(threads=settings.run.compute.threads or threads)
@@ -155,7 +169,8 @@ def _keeps_replay_on_device(settings: Settings, observation_space: Space, env_de
     if not is_possible or env_device is None or device.type == "cpu" or env_device.type != device.type:
         return False
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else sizes.memory()
-    return 2 * spaces.bytes_in(observation_space) * (replay.buffer.buffer_size or 0) <= free / 2
+    rows = (replay.buffer.buffer_size or 0) // settings.run.learners
+    return 2 * spaces.bytes_in(observation_space) * rows <= free / 2
 
 
 def _outer_keys(space: Space) -> set[tuple[Any, ...]]:

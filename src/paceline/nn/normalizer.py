@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline import devices
+from paceline.distributed import ALONE
 from paceline.errors import TrainingError, require_shape
 from paceline.jit import kernel
 
@@ -22,6 +23,7 @@ class Normalizer(nn.Module):
     count: Tensor
     mean: Tensor
     var: Tensor
+    ranks = ALONE  # among several learners, it counts the batches of them all
 
     def __init__(self, size: int, clip: float = 10.0) -> None:
         super().__init__()
@@ -39,9 +41,12 @@ class Normalizer(nn.Module):
         """Merge in a batch of shape `[..., size]` (Chan et al. 1979)."""
         self._require_size(x)
         x = x.reshape(-1, len(self.mean)).to(self.mean)
+        is_traced = torch.compiler.is_compiling() or torch.overrides.has_torch_function([x])
+        if self.ranks.are_several and not is_traced:
+            self._add(x, *_pooled(self.ranks.stacked(_moments(x))))
+            return
         if not len(x):
             return
-        is_traced = torch.compiler.is_compiling() or torch.overrides.has_torch_function([x])
         if x.is_cpu and x.dtype == torch.float32 and x.numel() <= _MOST_FOR_KERNEL and not is_traced:
             is_finite = _merge(
                 x.detach().contiguous().numpy(),
@@ -53,8 +58,11 @@ class Normalizer(nn.Module):
                 raise _overflow(x)
             return
         var, mean = torch.var_mean(x, 0, correction=0)
-        self.count += len(x)
-        share, shift = len(x) / self.count, mean - self.mean
+        self._add(x, len(x), mean, var, is_traced)
+
+    def _add(self, x: Tensor, count: Any, mean: Tensor, var: Tensor, is_traced: bool = False) -> None:
+        self.count += count
+        share, shift = count / self.count.clamp(min=1), mean - self.mean
         self.var.copy_((1 - share) * self.var + share * var + (share * (1 - share) * shift) * shift)
         self.mean += share * shift
         if x.is_cpu and not is_traced and not self.var.isfinite().all():  # elsewhere, a checkpoint looks
@@ -74,6 +82,7 @@ class Ranges(nn.Module):
     low: Tensor
     high: Tensor
     seen: Tensor
+    ranks = ALONE
 
     def __init__(self, channels: int, low: float, high: float) -> None:
         super().__init__()
@@ -87,12 +96,15 @@ class Ranges(nn.Module):
 
     @torch.no_grad()
     def update(self, planes: Tensor) -> None:
+        low, high = torch.full_like(self.low, torch.inf), torch.full_like(self.high, -torch.inf)
         if planes.numel():
             planes = planes if planes.dtype == torch.uint8 else planes.to(self.low.dtype)
             low, high = (end((0, 2, 3)).to(self.low)[:, None, None] for end in (planes.amin, planes.amax))
-            self.low.copy_(torch.where(self.seen, self.low.minimum(low), low))
-            self.high.copy_(torch.where(self.seen, self.high.maximum(high), high))
-            self.seen.fill_(True)
+        low, high = self.ranks.stacked(low).amin(0), self.ranks.stacked(high).amax(0)
+        is_first = ~self.seen & (low <= high).all()
+        self.low.copy_(torch.where(is_first, low, self.low.minimum(low)))
+        self.high.copy_(torch.where(is_first, high, self.high.maximum(high)))
+        self.seen.logical_or_(is_first)
 
 
 class RewardNormalizer(nn.Module):
@@ -129,6 +141,12 @@ class RewardNormalizer(nn.Module):
         columns = (rollout[key].cpu().numpy() for key in ("reward", "first", "valid", "env_id"))
         self.returns.update(torch.from_numpy(_returns_so_far(*columns, self.running.numpy(), self.gamma)))
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # With another number of learners, each has other envs, whose episodes start afresh.
+        if (name := f"{prefix}running") in state and state[name].shape != self.running.shape:
+            state[name] = torch.zeros_like(self.running)
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def _update_on_device(self, reward: Tensor, first: Tensor, envs: Tensor) -> None:
         if self.running.device != reward.device:
             self.to(reward.device, reward.dtype)
@@ -143,7 +161,22 @@ class RewardNormalizer(nn.Module):
         return torch.where(scale > 0, scale, 1)
 
 
+def _moments(x: Tensor) -> Tensor:
+    """The count, the mean and the variance, as three rows."""
+    var, mean = torch.var_mean(x, 0, correction=0) if len(x) else x.new_zeros(2, x.shape[1])
+    return torch.stack([torch.full_like(mean, len(x)), mean, var])
+
+
+def _pooled(moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """From those of several batches, those of all their rows."""
+    counts, means, variances = moments.unbind(1)
+    shares = counts / counts.sum(0).clamp(min=1)
+    mean = (shares * means).sum(0)
+    return counts[:, 0].long().sum(), mean, (shares * (variances + (means - mean).square())).sum(0)
+
+
 def _overflow(x: Tensor) -> TrainingError:
+    x = x if len(x) else x.new_zeros(1, x.shape[1])  # it was another learner's
     return TrainingError(
         f"The running statistics are no longer finite, after a value of {x.abs().max():.3g} in entry "
         f"{x.abs().nan_to_num(torch.inf).amax(0).argmax()} of the observations or rewards. "

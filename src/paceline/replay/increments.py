@@ -6,14 +6,13 @@ runs of serial numbers. Those of earlier saves are hard links, so each folder is
 
 import os
 import re
-import shutil
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from paceline.files import sync_folder
+from paceline.files import link_or_copy, sync_folder
 from paceline.replay import ring as rings
 from paceline.replay import saving
 from paceline.replay.buffer import ReplayBuffer
@@ -44,7 +43,7 @@ class Increments:
             )
             for span, path in earlier:
                 if span[0] < start:
-                    _link(path, folder / path.name)
+                    link_or_copy(path, folder / path.name)
             while start < written and self._rows and table:
                 slot = start % buffer.capacity
                 stop = min(written, start + buffer.capacity - slot)  # the ring may wrap
@@ -113,12 +112,3 @@ def _covers(spans: list[tuple[int, ...]], start: int, stop: int) -> bool:
     for first, last in spans:
         start = max(start, last) if first <= start else start
     return start >= stop
-
-
-def _link(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # a file system without hard links
-        shutil.copyfile(source, target)
-        with target.open("r+b") as file:
-            os.fsync(file.fileno())

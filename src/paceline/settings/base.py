@@ -45,6 +45,8 @@ class Settings(Group):
     """From so many on, a run that the native backend does not suit waits for Inductor."""
     READS_CRITIC_KEYS: ClassVar[bool] = False
     """Whether the learner's critic reads `job.critic_space`, as those of `ActorCritic` and `QNetworks` do."""
+    TOTALS: ClassVar[tuple[str, ...]] = ("num_envs", "workers", "batch_size", "buffer_size")
+    """The counts that several learners divide between them. Each is built with its share."""
     AGENTS: ClassVar[Literal["independent", "one", "central", "joint"]] = "independent"
     """With several agents, each group has a learner of its own; if `"central"`, its rollouts have the game's
     state too. A `"joint"` learner gets whole games. Those two need several agents; `"one"` refuses them."""
@@ -203,11 +205,11 @@ def _require_room(settings: Settings, obs_bytes: int) -> None:
     """By the least that each could take."""
     run, row = settings.run, 2 * obs_bytes + _BYTES_BESIDE_OBSERVATIONS
     if collect := settings.find(CollectSettings):
-        rows = run.num_envs * collect.rollout_steps
+        rows = run.num_envs * collect.rollout_steps // run.learners
         sizes.require_memory(rows * row, f"A rollout of {rows:,} steps", "rollout_steps or num_envs")
     if sample := settings.find(SampleSettings):
         sizes.require_memory(sample.batch_size * row, f"A batch of {sample.batch_size:,} rows", "batch_size")
     if (buffer := settings.find(BufferSettings)) and (capacity := buffer.buffer_size):
         filled = min(capacity, run.steps) * obs_bytes // max(run.env.frame_stack, 4)  # frames are kept once
         needed = filled + capacity * _BYTES_BESIDE_OBSERVATIONS
-        sizes.require_memory(needed, f"Replay of {capacity:,} rows", "buffer_size")
+        sizes.require_memory(needed // run.learners, f"Replay of {capacity:,} rows", "buffer_size")

@@ -159,13 +159,17 @@ class ProfileSettings(Group):
 class RunSettings(Group):
     """The run."""
 
-    CHANGEABLE = ("steps", "device")
+    CHANGEABLE = ("steps", "device", "learners", "learner_timeout")
     RANK = 0
 
     steps: int = setting(100_000, "env steps to train for, over all envs", least=1)
     seed: int = setting(0, "the seed that all random streams come from", least=0)
     num_envs: int = setting(8, "envs that step side by side", least=1, most=2**20)
     workers: int = setting(0, "processes that step the envs; 0 steps them in this one", least=0, most=4096)
+    learners: int = setting(
+        1, "processes that train together, each with its share of the envs and batches", least=1, most=4096
+    )
+    learner_timeout: float = setting(600.0, "seconds that they wait for one another", above=0, most=10**6)
     device: str = setting(
         "auto",
         "cpu, cuda or cuda:1; auto is a GPU, but for small networks beside envs on the host",
@@ -185,7 +189,7 @@ class RunSettings(Group):
 
 @dataclass(frozen=True)
 class RaySettings(Group):
-    """Collecting on Ray."""
+    """Collectors and learners on Ray."""
 
     RANK = 3
 

@@ -55,7 +55,11 @@ def _without_tensors(value: Any) -> Any:
 
 
 def read(path: Path) -> Any:
-    tensors = safetensors.torch.load(path.read_bytes())
+    return from_bytes(path.read_bytes())
+
+
+def from_bytes(content: bytes) -> Any:
+    tensors = safetensors.torch.load(content)
 
     def walk(value: Any) -> Any:
         if isinstance(value, dict):

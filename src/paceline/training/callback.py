@@ -9,6 +9,7 @@ from paceline.envs.outcomes import number_of
 from paceline.errors import UsageError
 from paceline.nn import DeterministicPolicy
 from paceline.store import state_file
+from paceline.training.learners.followers import Followers
 from paceline.training.protocols import AnyCollector
 
 
@@ -23,9 +24,11 @@ class LiveRun:
     policy: DeterministicPolicy
     """It shares the weights that are being trained."""
 
-    def __init__(self, path: Path, policy: DeterministicPolicy, collector: AnyCollector | None) -> None:
+    def __init__(
+        self, path: Path, policy: DeterministicPolicy, collector: AnyCollector | None, followers: Followers
+    ) -> None:
         self.path, self.policy, self.metrics = path, policy, {}
-        self._collector = collector
+        self._collector, self._followers = collector, followers
         self.env_attributes: dict[str, Any] = {}
         self.logged: dict[str, float | None] = {}
         self.stopping = False
@@ -56,11 +59,13 @@ class LiveRun:
                 f"{name} must be plain data or arrays, for checkpoints to keep it, not {value!r:.60}."
             ) from None
         self._envs().set_attr(name, value)
+        self._followers.ask("reach_envs", "set_attr", name, value)
         self.env_attributes[name] = value
 
     def get_attr(self, name: str) -> list[Any]:
         """Read an attribute of every training env."""
-        return self._envs().get_attr(name)
+        values = self._envs().get_attr(name)
+        return values + [x for theirs in self._followers.ask("reach_envs", "get_attr", name) for x in theirs]
 
     def _envs(self) -> AnyCollector:
         if self._collector is None:

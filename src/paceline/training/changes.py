@@ -1,12 +1,16 @@
 """Which settings differ when a run is resumed, whether by a flag or by an edit of `config.yaml`."""
 
 import json
+import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from paceline.envs import references
 from paceline.errors import UsageError
+from paceline.settings import BufferSettings, Settings
+
+log = logging.getLogger("paceline")
 
 Changes = dict[str, tuple[Any, Any]]
 """For each setting, its value before and after."""
@@ -26,6 +30,24 @@ def allowed_changes(
                 f"{name} cannot change in the middle of a run: it was {old}, and is now {new}. "
                 "Nothing was changed. Put it back, or start a new run."
             )
+    return changes
+
+
+def changes_on_resuming(before: Mapping[str, Any], after: Mapping[str, Any], settings: Settings) -> Changes:
+    """With another number of learners, totals may have been rounded up. This says so."""
+    old, new = before["learners"], settings.run.learners
+    changes = allowed_changes(
+        before, after, settings.changeable().union(settings.TOTALS if old != new else ())
+    )
+    if old != new:
+        differences = ["episodes start afresh", *["replay is refilled"] * bool(settings.find(BufferSettings))]
+        differences += [
+            f"{name} is {x[1]}, not {x[0]}" for name, x in changes.items() if name in settings.TOTALS
+        ]
+        log.warning(
+            "The run had %d learner%s and goes on with %d, so not exactly as an unbroken one: %s.",
+            *(old, "s" * (old > 1), new, "; ".join(differences)),
+        )
     return changes
 
 

@@ -89,6 +89,7 @@ def settings_to_play(values: Mapping[str, object], most_envs: int = 1) -> Settin
         critic_keys=env.actor_keys or env.critic_keys,
         device="auto",
         workers=0,
+        learners=1,
         step_timeout=None,
         profile_workers=(),
     )

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline import observation_keys, reading, seeding, spaces
 from paceline.cuda_graphs import Capturing
+from paceline.distributed import ALONE, Ranks
 from paceline.envs.goals import Goals
 from paceline.envs.teams.roster import Group, largest_agents_space, roster_of
 from paceline.errors import UsageError
@@ -40,8 +41,9 @@ class Job:
         env_space: Space,
         action_space: Space,
         new_collector: Callable[..., Any] | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
-        self.settings, self.new_collector = settings, new_collector
+        self.settings, self.new_collector, self.ranks = settings, new_collector, ranks
         self.roster = roster = roster_of(env_space)
         actor_space: Space
         critic_space: Space
@@ -74,8 +76,8 @@ class Job:
         """With several agents, a job for each group, which has one agent's spaces."""
 
     @classmethod
-    def of(cls, task: Task) -> Self:
-        job = cls(task.settings, task.env.observation_space, task.env.action_space, task.collector)
+    def of(cls, task: Task, ranks: Ranks = ALONE) -> Self:
+        job = cls(task.settings, task.env.observation_space, task.env.action_space, task.collector, ranks)
         job.goals = task.goals() if "hindsight" in task.settings.replay_options else None
         return job
 
@@ -150,6 +152,8 @@ class Job:
         captures = self._capturing.is_on
         self._move(loss, [optimizer] if isinstance(optimizer, Optimizer) else optimizer)
         update = Update(loss, optimizer, cuda_graph=captures, autocast=autocast, **options)
+        if self.ranks.are_several:
+            update.average_over(self.ranks)
         if captures:
             update.share_capturing(self._capturing)
         if update.compiled:
@@ -161,7 +165,13 @@ class Job:
     def collector(self, policy: nn.Module, **options: Any) -> AnyCollector:
         """For a loop: the collector that the settings ask for, with these `options` too."""
         assert self.new_collector
-        return self.new_collector(policy, **options)
+        collector = self.new_collector(policy, **options)
+        collector.ranks = self.ranks
+        return collector
+
+    def mean_over_learners(self, tensor: Tensor) -> Tensor:
+        """For a statistic that is kept outside the loss. Every learner must call this at the same point."""
+        return self.ranks.stacked(tensor).mean(0)
 
     def buffer(self, sampler: Sampler, capacity: int | None = None, **options: Any) -> ReplayBuffer:
         """For a loop: a `ReplayBuffer`, by default of `buffer_size`, that the run's workers can fill."""
@@ -190,7 +200,7 @@ class Job:
         is_decided = spaces.alike(space, largest_agents_space(self.env_space))
         read_as = run.env.read_as if is_decided else reading.decided(space, {})
         settings = self.settings.changed(num_envs=run.num_envs * len(group), read_as=read_as)
-        job = type(self)(settings, space, group.action_space)
+        job = type(self)(settings, space, group.action_space, ranks=self.ranks)
         job.backends, job.phases, job.state_space = self.backends, self.phases, self.state_space
         job._whole, job._capturing, job._films = self, self._capturing, self._films  # noqa: SLF001
         return job

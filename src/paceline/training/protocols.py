@@ -32,6 +32,8 @@ class Kept:
     """A part of a checkpoint that is one `value`, such as a counter. Its tensors come back on the CPU."""
 
     value: Any
+    per_env: bool = False
+    """Whether it is about the learner's envs, so that it starts afresh if the number of learners changes."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"value": self.value}

@@ -1,45 +1,31 @@
 """What goes into a run's checkpoints, and how it is put back."""
 
-import contextlib
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from paceline import spaces
-from paceline.collect import Collector, streams
 from paceline.errors import UsageError
-from paceline.replay.device import DeviceReplay
-from paceline.replay.increments import Increments, SeveralIncrements
-from paceline.settings import BufferSettings
 from paceline.store import checkpoints, policy_file, state_file
 from paceline.store.checkpoints import POLICY, REPLAY, STATE
-from paceline.training.algorithm import parts_of
 from paceline.training.job import Job
+from paceline.training.learner_state import LearnerState
+from paceline.training.learners.followers import Followers
 from paceline.training.protocols import Loop, Trained
 
 log = logging.getLogger("paceline")
 
 
 class Saver:
-    """Saves the policy, the declared parts, the envs' positions, replay and the random streams."""
+    """Saves the policy, and the state of every learner."""
 
     def __init__(self, run: Path, job: Job, learner: Trained, loop: Loop) -> None:
-        self._run, self._job, self._policy, self._collector = run, job, learner.policy, loop.collector
-        self._parts = parts_of(job, learner, loop)
-        self._filling = job.settings.find(BufferSettings)
-        collects = loop.collector is not None
-        self._replay: Increments | SeveralIncrements | DeviceReplay | None = None
-        if isinstance(buffer := loop.buffer, DeviceReplay):
-            self._replay = buffer
-        elif isinstance(buffer, tuple):
-            self._replay = SeveralIncrements(buffer)
-        elif buffer is not None:
-            self._replay = Increments(buffer, rows=collects)
+        self._run, self._job, self._policy = run, job, learner.policy
+        self._own, self._followers = LearnerState(job, learner, loop), Followers(job.ranks)
         self._latest: Path | None = None
+        self._latest_replay: Path | None = None  # which the buffers were last saved to, or loaded from
         self._has_replay = True
-        if loop.collector is not None:
-            loop.collector.keep_journal()
 
     def read(self) -> dict[str, Any]:
         """The newest intact checkpoint's state. Empty if the run stopped before its first whole one."""
@@ -54,42 +40,39 @@ class Saver:
             )
         return state_file.read(self._latest / STATE) if self._latest else {}
 
+    def share_start(self) -> None:
+        """In a new run, any other learners start from this one's weights."""
+        self._followers.start(self._own, 0, 0, rates=True, stored=None)
+
     def restore(self, state: Mapping[str, Any], envs: bool, rates: bool) -> None:
         """Of what `read` gave, all but the random streams, and perhaps the rates. This writes nothing."""
         assert self._latest
-        job = self._job
+        job, own, others = self._job, self._own, state.get("learners", [])
+        regrouped, (step, updates, *_) = 1 + len(others) != job.ranks.count, state["counts"]
         saved = policy_file.StoredPolicy.read(self._latest / POLICY)
         try:
             spaces.require_same((saved.env_space, saved.action_space), (job.env_space, job.action_space))
         except UsageError as error:
             raise UsageError(f"{error} Nothing was changed.") from None
-        optimizers = [optimizer for update in job.updates for optimizer in update.optimizers]
-        fresh_rates = [group["lr"] for optimizer in optimizers for group in optimizer.param_groups]
 
         # Version 0.1.0 had what is now `Kept` apart from the parts.
         stored = {name: {"value": value} for name, value in state["agent"].get("kept", {}).items()}
-        stored |= state["agent"]["parts"]
-        for name, part in self._parts.items():
-            if name not in stored:
-                raise self._misfit(name, f"it has only {', '.join(stored)}")
-            try:
-                part.load_state_dict(stored[name])
-            except (LookupError, RuntimeError, TypeError, ValueError) as error:
-                lines = str(error).splitlines() or [repr(error)]
-                raise self._misfit(name, lines[min(1, len(lines) - 1)].strip()) from None
+        own.load_parts(stored | state["agent"]["parts"], rates, regrouped)
+        self._followers.start(own, step, updates, rates, None if regrouped else others)
+        if regrouped:
+            own.start_envs_afresh(step)
+            return
 
-        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-        for group, rate in () if rates else zip(groups, fresh_rates, strict=True):
-            group["lr"] = rate
-
-        if self._replay is not None and not self._has_replay:
+        if own.replay is not None and not self._has_replay:
             log.warning(
                 "Replay is damaged in every checkpoint. The run goes on from %s, and refills it.",
                 self._latest,
             )
-        elif self._replay is not None and (self._latest / REPLAY).exists():
-            self._replay.load(self._latest / REPLAY)
-        if envs and self._collector and (reason := self._collector.go_on_from(state["collector"])):
+        elif own.replay is not None and (replay := self._latest / REPLAY).exists():
+            self._followers.load_replay(replay)
+            own.replay.load(replay)
+            self._latest_replay = replay
+        if envs and (reason := own.put_envs_back(state["collector"])):
             log.warning("Resuming with fresh episodes, so not exactly as an unbroken run: %s.", reason)
 
     def write(self, step: int, score: float | None, progress: Mapping[str, Any] | None) -> None:
@@ -102,9 +85,10 @@ class Saver:
             checkpoints.write_synced(folder / POLICY, policy)
             if progress is None:
                 return
-            with self._paused():
+            with self._own.paused():
                 self._write_state(folder, progress)
         self._latest = checkpoints.folder_of(self._run, step)
+        self._latest_replay = self._latest / REPLAY
         checkpoints.prune(self._run, job.settings.run.report.keep_checkpoints)
         job.save_films(self._run)
 
@@ -122,28 +106,14 @@ class Saver:
         checkpoints.prune(self._run, self._job.settings.run.report.keep_checkpoints)
 
     def _write_state(self, folder: Path, progress: Mapping[str, Any]) -> None:
-        parts = {name: part.state_dict() for name, part in self._parts.items()}
-        state = {
-            **progress,
-            "agent": {**progress["agent"], "parts": parts},
-            "collector": self._collector and self._collector.position(),
-            "streams": streams.random_streams(),
-        }
+        own, parts = self._own, self._own.of_parts()
+        state = {**progress, "agent": {**progress["agent"], "parts": parts}, **own.of_envs()}
+        if others := self._followers.states(own, parts):
+            state["learners"] = others
         checkpoints.write_synced(folder / STATE, state_file.to_bytes(state))
-        if self._replay is not None and (self._filling is None or self._filling.save_replay):
-            self._replay.save(folder / REPLAY, self._latest and self._latest / REPLAY)
-
-    def _paused(self) -> contextlib.AbstractContextManager[None]:
-        """Workers that write into replay have to pause. Any others that are at work may go on."""
-        if self._filling and self._filling.background and not isinstance(self._collector, Collector | None):
-            return self._collector.idle()
-        return contextlib.nullcontext()
-
-    def _misfit(self, name: str, cause: str) -> UsageError:
-        return UsageError(
-            f"The checkpoint does not fit the part {name!r} as the algorithm, the env and config.yaml now "
-            f"make it: {cause.rstrip('. ')}. Nothing was changed. Undo that, or start a new run."
-        )
+        if own.replay is not None and own.saves_replay:
+            own.replay.save(folder / REPLAY, self._latest_replay)
+            self._followers.save_replay(folder / REPLAY, self._latest_replay)
 
 
 def _holds(checkpoint: Path, policy: bytes) -> bool:

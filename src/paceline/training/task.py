@@ -32,7 +32,7 @@ from paceline.settings import CollectSettings, Settings
 from paceline.training.env_plan import EnvPlan, to_evaluate
 from paceline.training.protocols import AnyCollector
 from paceline.training.runtime import isolated
-from paceline.workers.ray_cluster import connected
+from paceline.workers.ray_cluster import connected, is_running
 
 _DEFAULT_WORKERS = 2
 
@@ -41,16 +41,17 @@ class Task:
     """`env` is what a local collector steps. With any other, it serves only for the spaces.
 
     `settings` are those given, with the numbers of envs and workers settled. `insist`: the user chose the
-    former, so it must hold.
+    former, so it must hold. Among several learners, they are the share of the one with this `rank`.
     """
 
-    def __init__(self, source: Any, settings: Settings, insist: bool = False) -> None:
+    def __init__(self, source: Any, settings: Settings, insist: bool = False, rank: int = 0) -> None:
         self._given = given = references.name_of(source) if references.file_of(source) else source
-        self._stack, self._plan = contextlib.ExitStack(), EnvPlan.of(source, settings)
+        self._stack, self._plan = contextlib.ExitStack(), EnvPlan.of(_share(source, settings, rank), settings)
         self.source = source = self._plan.source
         self._collects = settings.find(CollectSettings) is not None
         report = settings.run.report
         self.is_evaluated_elsewhere = report.eval_env is not None or bool(report.eval_env_kwargs)
+        self._has_only_some_envs = isinstance(given, list | tuple) and settings.run.learners > 1
         collect = settings.find(CollectSettings)
         self._remote = collect is not None and collect.collector != "local"
         workers = settings.run.workers or _DEFAULT_WORKERS * self._remote
@@ -186,6 +187,7 @@ class Task:
         """Training's own, if they serve as well. `is_changed`: a callback has set something in them."""
         run = self.settings.run
         is_unfit = is_changed or self._remote or self._plan.has_training_aids or self.is_evaluated_elsewhere
+        is_unfit = is_unfit or self._has_only_some_envs
         is_unfit = is_unfit or (run.num_envs > run.report.eval_episodes and self.env.device is None)
         return (self.evaluation_env if is_unfit or "evaluation_env" in vars(self) else None) or self.env
 
@@ -220,8 +222,8 @@ class Task:
             raise UsageError(f"num_envs, {run.num_envs}, must be a multiple of workers, {run.workers}.")
         if collect and collect.max_restarts and not self._remote:
             raise UsageError("max_restarts needs --collector sync, async or ray.")
-        if collect and collect.ray.ray_address and collect.collector != "ray":
-            raise UsageError("ray_address needs --collector ray.")
+        if collect and collect.ray.ray_address and collect.collector != "ray" and run.learners == 1:
+            raise UsageError("ray_address needs --collector ray, or --learners.")
         if any(worker >= run.workers * self._remote for worker in run.profiling.profile_workers):
             raise UsageError(
                 "profile_workers must be among the workers of a sync or async collector, from 0."
@@ -230,7 +232,8 @@ class Task:
     def _join_ray(self, collect: CollectSettings) -> dict[str, Any]:
         """Returns the collector's options."""
         run, ray = self.settings.run, collect.ray
-        self._stack.enter_context(connected(ray.ray_address, math.ceil(run.workers * ray.ray_cpus)))
+        address = None if run.learners > 1 and is_running() else ray.ray_address  # the learners are on it
+        self._stack.enter_context(connected(address, math.ceil(run.workers * ray.ray_cpus)))
         options: dict[str, Any] = {"sync": not collect.lags, "start_timeout": ray.ray_timeout}
         options |= {"cpus_per_worker": ray.ray_cpus, "gpus_per_worker": ray.ray_gpus}
         options["policy_device"] = "cuda" if ray.ray_gpus else "cpu"
@@ -248,3 +251,14 @@ class Task:
         timeout = None if run.workers and not workers else run.env.step_timeout
         env = make_env(plan.source, count, workers, step_timeout=timeout, **plan.options)
         return env if sources.is_ready(plan.source) else self._stack.enter_context(env)  # else the caller's
+
+
+def _share(source: Any, settings: Settings, rank: int) -> Any:
+    """Of a list of envs, one learner's."""
+    learners = settings.run.learners
+    if learners == 1 or not isinstance(source, list | tuple):
+        return source
+    if len(source) % learners:
+        raise UsageError(f"The list's {len(source)} envs do not divide among {learners} learners.")
+    each = len(source) // learners
+    return source[rank * each : (rank + 1) * each]

@@ -17,9 +17,10 @@ from paceline.store import checkpoints, policy_file, result_file
 from paceline.store.metrics_file import METRICS
 from paceline.store.run_folder import RunConfig, RunFolder
 from paceline.training.callback import Callback, LiveRun
-from paceline.training.changes import allowed_changes, scores_differ
+from paceline.training.changes import changes_on_resuming, scores_differ
 from paceline.training.evaluations import Evaluations
 from paceline.training.job import Job
+from paceline.training.learners.followers import Followers
 from paceline.training.protocols import Loop, Round, Trained
 from paceline.training.ranking import Ranking
 from paceline.training.reporting.dashboards import open_dashboards
@@ -56,10 +57,10 @@ class Trainer:
         # Without one, each checkpoint is scored by the return of the latest episodes.
         best_by = self._report.best_by or (evaluations and "eval_return")
         self._ranking = Ranking.by(best_by) if best_by else None
-        self._watch = Watch(loop)
+        self._watch, self._followers = Watch(loop), Followers(job.ranks)
         self._saver = Saver(folder.path, job, learner, loop)
         policy = policy_file.deterministic(learner.policy, job.observation_space, job.action_space)
-        self.live = LiveRun(folder.path, policy, loop.collector)
+        self.live = LiveRun(folder.path, policy, loop.collector, self._followers)
 
         self._resumed = resumed = self._saver.read() if folder.exists else {}
         self.step, self.updates, self._samples, self._score = resumed.get("counts", (0, 0, 0, None))
@@ -73,6 +74,8 @@ class Trainer:
         self._names_logged: set[str] = set()
         if resumed:
             self._restore(resumed)
+        else:
+            self._saver.share_start()
         for name, value in resumed.get("env_attributes", {}).items():
             self.live.set_attr(name, value)
         self._saved_step, self._saved_at = self.step, time.monotonic()
@@ -96,6 +99,7 @@ class Trainer:
                 if self.step < self._run.steps:
                     result_file.remove(self._folder.path)
                     self._take_rounds()
+                self._followers.end()
             self._warn_of_unlogged()
         except BaseException as error:
             if not (self.step or self.updates):
@@ -113,7 +117,7 @@ class Trainer:
         report, before = self._report, self.step
         self.step += done.steps
         self.updates += done.updates
-        self._samples += done.samples
+        self._samples += done.samples * self._job.ranks.count
         self._metrics |= done.metrics
         last = before < self._run.steps <= self.step
 
@@ -143,6 +147,7 @@ class Trainer:
             log.warning(
                 "Stopped at step %s. To go on: paceline resume %s", f"{self.step:,}", self._folder.named
             )
+            self._followers.end()
             self._stop.obey()
 
         if self._profiler and self.updates:
@@ -171,7 +176,7 @@ class Trainer:
             if "settings" in state
             else {"env": RunConfig.of_run(self._folder.path).env}
         )
-        changes = allowed_changes(before, now, self._job.settings.changeable())
+        changes = changes_on_resuming({"learners": 1} | before, now, self._job.settings)
         keeps_rates = "settings" in state and not any(name.endswith("lr") for name in changes)
         self._saver.restore(state, envs=self.step < self._run.steps, rates=keeps_rates)
         self._notes += [f"Up to step {self.step:,}, {name} was {old}." for name, (old, _) in changes.items()]
@@ -184,14 +189,16 @@ class Trainer:
         if self._resumed:
             streams.set_random_streams(self._resumed["streams"])
         self._resumed = {}  # or a second copy of all weights would stay in memory
-        self._schedule()
+        self._go_on()
         for done in self._loop.rounds(self.step, self.updates):
             self.advance(done)
             if self.live.stopping:
                 break
-            self._schedule()
+            self._go_on()
 
-    def _schedule(self) -> None:
+    def _go_on(self) -> None:
+        if signal := self._followers.go_on():
+            self._stop.received = self._stop.received or signal
         values = self._learner.schedule(max(1 - self.step / self._run.steps, 0.0))
         if not isinstance(values, dict):
             raise ContractError(f"The learner's schedule must return a dict to log, not {values!r:.60}.")
@@ -219,6 +226,7 @@ class Trainer:
             notes = [
                 *_what_is_read(job),
                 f"Update backend: {job.backends[0] or 'eager'}",
+                *[f"Learners: {run.learners}"] * (run.learners > 1),
                 *filter(None, [start]),
             ]
             self._progress = Progress(self._folder.title, run.steps, quiet, self.step, notes)
@@ -265,6 +273,8 @@ class Trainer:
         return metrics | ({"eval_step": evaluated.step} if self._evaluations.is_delayed else {})
 
     def _write_line(self, evaluated: dict[str, float]) -> None:
+        for episodes in filter(None, self._followers.take_episodes()):
+            self._log.add(episodes)
         metrics = self._metrics | self._watch.take_logged() | evaluated
         if collector := self._loop.collector:
             metrics |= {"policy_lag": collector.lag, "restarts": collector.restarts}

@@ -1,4 +1,4 @@
-"""The step itself: forward and backward, then unscale, clip, apply, and move the targets.
+"""The step itself: forward and backward, then average, unscale, clip, apply, and move the targets.
 
 The eager backend runs this, and the others trace it.
 """
@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paceline import tree
+from paceline.distributed import ALONE
 from paceline.errors import UsageError
 from paceline.nn.stand_ins import Slot, distinct_slots
-from paceline.update import loss_scale
+from paceline.update import averaging, loss_scale
 
 Batch = Mapping[str, Any]
 Options = Mapping[str, Any]
@@ -75,6 +76,7 @@ class Step:
 
     def __post_init__(self) -> None:
         self.device = self.optimizers[0].param_groups[0]["params"][0].device
+        self.ranks = ALONE
         self.scale = loss_scale.initial_state(self.device) if self.autocast is torch.float16 else None
 
     def parameters(self) -> list[list[Tensor]]:
@@ -91,11 +93,15 @@ class Step:
     def take(self, batch: Batch, tau: float, options: Options) -> Metrics:
         """Eagerly."""
         self.forget_gradients()
+        buffers = averaging.Buffers(self.loss) if self.ranks.are_several else None
         with torch.enable_grad():
             value, metrics = self.forward(batch, options, self.scale)
             value.backward()
         if all(p.grad is None for own in self.parameters() for p in own):
             raise UsageError(TRAINS_NOTHING)
+        if buffers:
+            gradients = [p.grad for own in self.parameters() for p in own if p.grad is not None]
+            metrics = averaging.average_eagerly(self.ranks, gradients + buffers.changed(), metrics)
         return metrics | self.finish_eagerly(tau, metrics)
 
     def forward(self, batch: Batch, options: Options, scale: Tensor | None) -> tuple[Tensor, Metrics]:

@@ -13,7 +13,8 @@ from paceline.cuda_graphs import Capturing
 from paceline.update import compat
 from paceline.update.capture import CapturedStep
 from paceline.update.step import rows_of
-from paceline.update.traced import Function, by_rule
+from paceline.update.trace import by_rule
+from paceline.update.traced import Function
 
 
 class CompileError(RuntimeError):

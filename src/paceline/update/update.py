@@ -11,9 +11,11 @@ from torch.optim import Optimizer
 
 from paceline import cuda_graphs, tree
 from paceline.cuda_graphs import Capturing
+from paceline.distributed import Ranks
 from paceline.errors import PacelineError, UsageError
 from paceline.threads import one_thread_at_a_time
 from paceline.update import compat
+from paceline.update.halves import TracedHalves
 from paceline.update.native.backend import NativeBackend
 from paceline.update.phases import CapturedPhases, Turn
 from paceline.update.step import (
@@ -141,7 +143,8 @@ class Update:
         tau, rows = self.tau if tau is None else _checked_tau(tau), _checked_rows(data, rows)
         if self._phases and (run := self._prepared_phase(data, rows, [Turn(len(rows), tau, options)])):
             return run()
-        if self._traced and self._traced.is_whole and (run := self._prepared(data, rows, tau, options)):
+        takes_rows = self._traced and (self._traced.is_whole or self._step.ranks.are_several)
+        if takes_rows and (run := self._prepared(data, rows, tau, options)):
             return run()
         for batch in batches_of(data, rows):
             metrics = self(batch, tau=tau, **options)
@@ -163,6 +166,10 @@ class Update:
 
     def share_capturing(self, capturing: Capturing) -> None:
         self.capturing, self._may_run_eagerly = capturing, True
+        self._follow_backends()
+
+    def average_over(self, ranks: Ranks) -> None:
+        self._step.ranks = ranks
         self._follow_backends()
 
     def infer_natively(self, function: Inference, batch: Batch) -> Sequence[Tensor] | None:
@@ -217,12 +224,14 @@ class Update:
             compiler = compat.compiler(backend, self._mode) if backend else None
             torch_backend = TorchBackend(compiler, self.capturing if self._captures else None)
             self._traced = TracedStep(self._step, torch_backend, self._captures)
-            if self._captures and self._traced.is_whole:
+            if self._captures and self._traced.is_whole and not self._step.ranks.are_several:
                 self._phases = CapturedPhases(self._traced, self.capturing)
+        is_halved = self._traced and self._step.ranks.are_several
+        self._stepper = TracedHalves(self._step, self._traced) if self._traced and is_halved else self._traced
 
     def _prepared(self, data: Batch, rows: Tensor | None, tau: float, options: Options) -> Run | None:
         """None if the step is to be taken eagerly."""
-        return self._falling_back(lambda: self._traced and self._traced.prepare(data, rows, tau, options))
+        return self._falling_back(lambda: self._stepper and self._stepper.prepare(data, rows, tau, options))
 
     def _prepared_phase(self, data: Batch, rows: Tensor, turns: list[Turn]) -> Run | None:
         return self._falling_back(lambda: self._phases and self._phases.prepare(data, rows, turns))

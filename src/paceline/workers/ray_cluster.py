@@ -26,6 +26,10 @@ _REDIRECTS = (
 )
 
 
+def is_running() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
 def running_ray() -> Any:
     """The `ray` module, which must be initialised: starting by itself, Ray contacts outside addresses."""
     ray = import_extra("ray", "ray")
@@ -43,7 +47,7 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
         running_ray()
         yield
         return
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if is_running():
         raise UsageError("Ray is initialised already. Leave ray_address out, and that cluster is used.")
     with contextlib.ExitStack() as stack:
         if address == "local":

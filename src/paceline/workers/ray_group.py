@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import pickle
 import time
@@ -19,6 +20,7 @@ from paceline.workers.ray_cluster import REAL_HOME, running_ray
 log = logging.getLogger("paceline")
 
 _LOOK_SECONDS, _GRACE_SECONDS = 0.25, 2.0
+_PINGS = "pings"  # a thread of their own answers them
 
 
 class RayGroup(Group):
@@ -38,10 +40,14 @@ class RayGroup(Group):
     ) -> None:
         super().__init__(names)
         self._ray, self._resources, self._start_timeout = running_ray(), resources, start_timeout
-        self._actor_class = self._ray.remote(**resources, max_restarts=0)(_Actor)
+        self._actor_class = self._ray.remote(**resources, max_restarts=0, concurrency_groups={_PINGS: 1})(
+            _Actor
+        )
         self._actors: dict[int, Any] = {}
         self._replies: dict[Any, int] = {}  # in the order that they were asked for
         self._unplaced: dict[int, tuple[Any, float]] = {}
+        self._building: set[int] = set()
+        self._pings: dict[int, tuple[Any, float]] = {}
         self._closed = False
         self.timeout: float | None = None
         """The seconds for which an object's `pulse` may stand still during a call."""
@@ -67,6 +73,7 @@ class RayGroup(Group):
             seconds = _LOOK_SECONDS if patience is None else min(_LOOK_SECONDS, patience)
             ready, _ = self._ray.wait(list(self._replies), timeout=seconds) if self._replies else ([], [])
             self._check_on_unplaced()  # also while others keep answering
+            self._check_on_frozen()
             if ready:
                 return self._read(ready[0])
             if patience is not None and time.monotonic() - began >= patience:
@@ -109,12 +116,15 @@ class RayGroup(Group):
 
     def _start(self, index: int, factory: bytes) -> None:
         self._actors[index] = actor = self._actor_class.remote()
-        self._unplaced[index] = actor.placed.remote(), time.monotonic() + self._start_timeout
+        self._building.add(index)
+        self._pings.pop(index, None)
+        self._unplaced[index] = actor.ping.remote(), time.monotonic() + self._start_timeout
         self._replies[actor.build.remote(factory)] = index
 
     def _read(self, reference: Any) -> tuple[int, Any]:
         index = self._replies.pop(reference)
         self._unplaced.pop(index, None)
+        self._building.discard(index)
         try:
             reply = self._ray.get(reference)
         except self._ray.exceptions.RayError as error:  # its process or node is gone, or its reply with that
@@ -132,6 +142,23 @@ class RayGroup(Group):
                     f"{self.names[index]} found no room within {self._start_timeout:g} s. {cause} "
                     "Ask for fewer workers or less for each, or add nodes."
                 )
+
+    def _check_on_frozen(self) -> None:
+        """An actor times its own steps, but not if one holds the GIL, or if its machine has frozen.
+
+        A ping may have to wait for the GIL more than once, so it is given twice the time.
+        """
+        if self.timeout is None:
+            return
+        now = time.monotonic()
+        for index in set(self._replies.values()) - self._building:
+            ping, sent = self._pings.get(index, (None, -math.inf))
+            if now - sent < self.timeout / 2:
+                continue
+            if ping is None or self._ray.wait([ping], timeout=0)[0]:
+                self._pings[index] = self._actors[index].ping.options(concurrency_group=_PINGS).remote(), now
+            elif now - sent > 2 * self.timeout:
+                raise self._error(WorkerTimeoutError, index, f"did not answer within {self.timeout:g} s.")
 
     def _shortfall(self, cluster: dict[str, float], count: int) -> str:
         wanted = {name: count * self._resources[f"num_{name.lower()}s"] for name in ("CPU", "GPU")}
@@ -156,7 +183,7 @@ class _Actor:
         self._thread = ThreadPoolExecutor(1)
         self._server: Any = None
 
-    def placed(self) -> None:
+    def ping(self) -> None:
         pass
 
     def build(self, factory: bytes) -> Failure | None:

@@ -234,7 +234,7 @@ class DreamerV3Loss(nn.Module):
 
 class DreamerV3:
     def __init__(self, settings: DreamerV3Settings, job: Job) -> None:
-        self.settings = settings
+        self.settings, self.job = settings, job
         form = {"classes": settings.classes, "blocks": settings.blocks, "unimix": settings.actor_unimix}
         self.policy = latent_policy(settings, job, v3=True, noise=0.0, initial_std=1.0, **form)
         self.world = world = WorldModel(self.policy, settings, reward_outputs=settings.bins)
@@ -266,7 +266,7 @@ class DreamerV3:
         metrics = self.update(batch)
         returns = metrics.pop("returns").flatten()
         ends = [returns.kthvalue(max(round(share * len(returns)), 1)).values for share in (0.05, 0.95)]
-        self.loss.percentiles.lerp_(torch.stack(ends), _SPREAD_RATE)
+        self.loss.percentiles.lerp_(self.job.mean_over_learners(torch.stack(ends)), _SPREAD_RATE)
         return metrics
 
 

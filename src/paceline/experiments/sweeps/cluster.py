@@ -15,9 +15,8 @@ from typing import Any
 
 import cloudpickle
 
-from paceline.envs import references, sources
-from paceline.envs.calls import Call
-from paceline.experiments.lookup import Found
+from paceline.envs import references
+from paceline.experiments.lookup import with_files_loaded
 from paceline.experiments.sweeps import mirror
 from paceline.experiments.sweeps.runner import Order, Report, Runner
 from paceline.workers.ray_cluster import REAL_HOME, running_ray
@@ -25,9 +24,6 @@ from paceline.workers.ray_cluster import REAL_HOME, running_ray
 _MOST_SUBMITTED = 256
 _SECONDS_BETWEEN_COPIES = 10.0
 _MESSAGES_AHEAD = 4
-
-Shipped = list[tuple[Any, str]]
-"""Code from the user's files, each with the name that a run's config is to have for it."""
 
 
 @dataclasses.dataclass
@@ -91,23 +87,9 @@ class Cluster:
 
 
 def _with_files_by_value(order: Order) -> bytes:
-    """An order and its `Shipped`. A node may lack the user's files, which Ray's pickler would refer to."""
-    shipped: Shipped = []
-
-    def loaded(value: Any, load: Any = sources.load) -> Any:
-        if isinstance(value, tuple):
-            return tuple(
-                dataclasses.replace(x, code=loaded(x.code)) if isinstance(x, Call) else x for x in value
-            )
-        if not references.file_of(value):
-            return value
-        shipped.append((load(str(value)), references.name_of(value)))
-        return shipped[-1][0]
-
-    described = Found.of(order.algorithm).algorithm.settings.described()
-    settings = {name: loaded(x) if described[name].code else x for name, x in order.settings.items()}
-    algorithm = loaded(order.algorithm, lambda name: Found.of(name).algorithm)
-    order = dataclasses.replace(order, algorithm=algorithm, env=loaded(order.env), settings=settings)
+    """A node may lack the user's files, which Ray's pickler would refer to."""
+    algorithm, env, settings, shipped = with_files_loaded(order.algorithm, order.env, order.settings)
+    order = dataclasses.replace(order, algorithm=algorithm, env=env, settings=settings)
     return cloudpickle.dumps((order, shipped))
 
 

@@ -19,9 +19,10 @@ from paceline.envs.calls import Call
 from paceline.errors import PacelineError
 from paceline.experiments import launch, preflight
 from paceline.experiments.lookup import Found, with_code_loaded, with_code_named
-from paceline.experiments.planning import Plan, planned_task, resolved
+from paceline.experiments.planning import Plan, planned_task, settled
 from paceline.experiments.warm_start import WarmStart, inherited_settings
 from paceline.settings import BufferSettings, CollectSettings, Settings
+from paceline.settings.shares import share_of
 from paceline.store.config_file import config_text
 from paceline.store.run_folder import CONFIG
 from paceline.training.job import Job
@@ -128,9 +129,9 @@ def _checked(order: Order) -> Needs:
         with planned_task(plan) as task:
             preflight.look_over(found, task)
             with contextlib.chdir(order.home):
-                settings = resolved(task.settings, task.agents_space, task.env.device)
+                settings = settled(task)
                 config_text(with_code_named(settings))
-                task.settings = with_code_loaded(settings)
+                task.settings = with_code_loaded(share_of(settings))
                 job = Job.of(task)
                 for own in [job] if settings.AGENTS == "joint" else job.groups.values() or [job]:
                     found.algorithm.build_learner(own.settings, own)
@@ -142,7 +143,7 @@ def _checked(order: Order) -> Needs:
 def _needs_of(settings: Settings, own_process: bool) -> Needs:
     """Workers that move in step with the learner leave it their cores while it learns."""
     run, collect, buffer = settings.run, settings.find(CollectSettings), settings.find(BufferSettings)
-    threads = run.compute.threads or 1
+    threads = (run.compute.threads or 1) * run.learners
     is_at_once = (collect and collect.lags) or (buffer and buffer.background)
     cores = threads + run.workers if is_at_once else max(threads, run.workers)
     return Needs(cores, run.device.startswith("cuda"), own_process, run.steps)

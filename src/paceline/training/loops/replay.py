@@ -1,5 +1,6 @@
 """The loop of algorithms that collect into replay and learn from it: in turn, or both at once."""
 
+import collections
 import dataclasses
 import math
 import typing
@@ -10,6 +11,7 @@ from paceline.collect.columns import Rollout
 from paceline.errors import UsageError
 from paceline.replay import ReplayBuffer
 from paceline.settings import BufferSettings, NetSettings, ReplaySettings, Settings
+from paceline.settings.shares import totals_of
 from paceline.training.job import Job
 from paceline.training.loops.replayer import Replayer
 from paceline.training.loops.sources import WholeBatches
@@ -56,7 +58,7 @@ class ReplayLoop:
         self._filled = typing.cast(ReplayBuffer, _Counting(self.buffer, returns)) if returns else self.buffer
         statistics = ReplayStatistics(learner.calibrate, normalize_reward, returns)
         self._replayer = Replayer(job, learner, source, statistics)
-        self._job, self._steps, self._ratio = job, settings.run.steps, settings.update_ratio
+        self._job, self._steps, self._ratio = job, settings.run.steps, totals_of(settings).update_ratio
         self._filling = filling = settings.require(BufferSettings)
         # Learning from random steps alone would undo what a warm start has brought.
         random_steps = 0 if settings.run.start.init_from else filling.warmup_steps
@@ -73,8 +75,9 @@ class ReplayLoop:
 
     def rounds(self, step: int, updates: int) -> Iterator[Round]:
         collector = self.collector
-        if step and not len(self.buffer):  # resumed without replay: no updates are owed for the refill
-            self._learning_from.value = (collector.steps_collected + self._filling.warmup_steps, updates)
+        # If it was resumed without replay, no updates fall due while that is refilled.
+        if step and not all(self._job.ranks.numbers(len(self.buffer))):
+            self._learning_from.value = (self._collected() + self._filling.warmup_steps, updates)
         if self._filling.background and isinstance(collector, MultiSyncCollector | MultiAsyncCollector):
             return self._in_the_background(collector, step, updates)
         return self._in_turn(step, updates)
@@ -85,7 +88,7 @@ class ReplayLoop:
             with self._job.phases["collect"]:
                 done = Round(collector.collect_into(self._filled), collector.episodes)
             step += done.steps
-            if self._has_rows or self.buffer.can_be_sampled:
+            if self._has_rows or all(self._job.ranks.numbers(self.buffer.can_be_sampled)):
                 self._has_rows = True
                 self._replayer.learn(done, updates, self._due_by(step) - updates)
             elif step > self._learning_from.value[0]:  # an agent may join late, and is owed nothing before
@@ -98,28 +101,33 @@ class ReplayLoop:
     ) -> Iterator[Round]:
         phases, done = self._job.phases, Round()
         # At a checkpoint, collection was a little ahead.
-        self._replayer.learn(done, updates, self._due_by(collector.steps_collected) - updates)
+        self._replayer.learn(done, updates, self._due_by(self._collected()) - updates)
         updates += done.updates
         least = max(self._learning_from.value[0] - collector.steps_collected, 0)
         collector.start(self.buffer, updates_per_step=self._ratio, min_steps=least)
         due = collector.updates()
         while True:
             with phases["wait" if updates else "warm_up"]:
-                if next(due, None) is None:
+                if not all(self._job.ranks.numbers(next(due, None) is not None)):
                     break
             self._replayer.learn(done, updates, 1)
             updates += 1
             if updates % self._filling.publish_every == 0:
                 # First, so that weights that have diverged never reach an env. The run is not over yet.
-                done.steps = min(collector.steps_collected, self._steps - 1) - step
+                done.steps = min(self._collected(), self._steps - 1) - step
                 done.episodes = collector.episodes
                 yield done
                 step, done = step + done.steps, Round()
                 with phases["publish"]:
                     collector.update_policy_weights()
+        collections.deque(due, 0)  # another learner may have been due one update fewer
         collector.stop()
-        done.steps, done.episodes = collector.steps_collected - step, collector.episodes
+        done.steps, done.episodes = self._collected() - step, collector.episodes
         yield done
+
+    def _collected(self) -> int:
+        """In the background, each of several learners has its own estimate."""
+        return min(self._job.ranks.numbers(self.collector.steps_collected))
 
     def _due_by(self, step: int) -> int:
         start, made = self._learning_from.value

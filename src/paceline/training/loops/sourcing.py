@@ -21,6 +21,7 @@ from paceline.settings import (
     Settings,
 )
 from paceline.settings.learning import SampleSettings
+from paceline.settings.shares import totals_of
 from paceline.training.job import Job
 from paceline.training.loops.sources import Slices, Source, Transitions, WithDemonstrations
 from paceline.training.loops.statistics import ReturnScale
@@ -72,7 +73,7 @@ def _source(
     settings: Settings, job: Job, rows: int, capacity: int | None = None, frame_stack: int = 1
 ) -> Transitions | Slices:
     sample, gamma = settings.require(SampleSettings), settings.require(NetSettings).gamma
-    updates = max(settings.planned_updates, 1)
+    updates = max(totals_of(settings).planned_updates, 1)
     by_priority = PrioritizedSampler(sample.priority_alpha, sample.priority_beta, anneal_over=updates)
     sampler = by_priority if sample.prioritized else UniformSampler()
     if sequences := _sequences(settings, job):

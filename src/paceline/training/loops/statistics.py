@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline import tree
+from paceline.distributed import ALONE
 from paceline.nn import Normalizer, RewardNormalizer
 
 _CALIBRATION_BATCHES = 16
@@ -48,12 +49,14 @@ class _WithLargest(Normalizer):
         self.reach(x)
 
     def reach(self, x: Tensor) -> None:
-        if x.numel():
-            self.largest.clamp_(min=x.abs().max().to(self.largest))
+        own = x.abs().max().to(self.largest) if x.numel() else self.largest[0]
+        self.largest.clamp_(min=self.ranks.stacked(own).max())
 
 
 class ReplayStatistics(nn.Module):
     """They come from sampled batches, since with background collection the learner sees nothing else."""
+
+    ranks = ALONE
 
     def __init__(
         self,
@@ -89,7 +92,8 @@ class ReplayStatistics(nn.Module):
             if not is_due and self._scale_rewards:
                 self._count_on_device(batches["reward"])
         else:
-            is_due = update % _UPDATES_BETWEEN == 0 or (self._awaits_reward and batches["reward"].any())
+            is_first_paid = self._awaits_reward and any(self.ranks.numbers(batches["reward"].any()))
+            is_due = update % _UPDATES_BETWEEN == 0 or is_first_paid
         if is_due:
             counted = {key: batches[key] for key in ("obs", "reward")}
             self._count(counted if count == 1 else tree.map_leaves(lambda x: x[: len(x) // count], counted))
@@ -126,9 +130,11 @@ class ReplayStatistics(nn.Module):
         """The same moments, with no shape that depends on the data."""
         rewards = self.rewards if self._is_on_device else self.rewards.to(reward.device)
         before = rewards.count.float()
-        square = (rewards.var + rewards.mean.square()) * before + reward.square().sum()
-        total = rewards.count.add_(reward.count_nonzero()).clamp(min=1)
-        rewards.mean.copy_((rewards.mean * before + reward.sum()) / total)
+        own = torch.stack([reward.count_nonzero().to(reward), reward.sum(), reward.square().sum()])
+        paid, first, second = self.ranks.stacked(own).sum(0)
+        square = (rewards.var + rewards.mean.square()) * before + second
+        total = rewards.count.add_(paid.long()).clamp(min=1)
+        rewards.mean.copy_((rewards.mean * before + first) / total)
         square = torch.where(rewards.count > 0, square / total, 1)
         rewards.var.copy_(square - rewards.mean.square())
         self.factor = square.clamp(min=1e-30).rsqrt()

@@ -24,7 +24,7 @@ class Splitter:
     def __init__(self, roster: Roster, group: Group, games: int, has_state: bool) -> None:
         self._roster, self._group, self._columns = roster, group, games * len(group)
         self._state_keys = list(roster.state_space.spaces) if has_state else []  # type: ignore[attr-defined]
-        self.waiting = Kept({})
+        self.waiting = Kept({}, per_env=True)
 
     def __call__(self, games: Rollout) -> Rollout:
         moves, turns = self._moves(games), self._turns(games)

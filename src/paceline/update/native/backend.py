@@ -11,7 +11,8 @@ from paceline.update.native.kernels.player import Code
 from paceline.update.native.program import Program
 from paceline.update.native.recording import Recorder
 from paceline.update.optimizer_rules import ADAM
-from paceline.update.traced import Function, by_rule
+from paceline.update.trace import by_rule
+from paceline.update.traced import Function
 
 log = logging.getLogger("paceline")
 

@@ -1,0 +1,1 @@
+"""Starting a run's other learners, and what each of those runs."""

@@ -1,0 +1,39 @@
+"""The settings' counts are totals. Each of several learners is built with its share of them."""
+
+from collections.abc import Collection
+from typing import TypeVar
+
+from paceline.errors import UsageError
+from paceline.settings.base import Settings
+
+S = TypeVar("S", bound=Settings)
+
+
+def share_of(settings: S) -> S:
+    """Rounded up."""
+    learners = settings.run.learners
+    shares = {name: -(-total // learners) for name, total in _counts(settings).items()}
+    return settings.changed(**shares) if shares else settings
+
+
+def totals_of(share: S) -> S:
+    totals = {name: count * share.run.learners for name, count in _counts(share).items()}
+    return share.changed(**totals) if totals else share
+
+
+def rounded_up(settings: S, given: Collection[str]) -> S:
+    """So that all totals divide among the learners. Those `given` by the user must do so already."""
+    learners = settings.run.learners
+    for name, total in _counts(settings).items():
+        if name in given and (left_over := total % learners):
+            nearest = filter(None, [total - left_over, total - left_over + learners])
+            raise UsageError(
+                f"{name}, {total}, is a total, and does not divide among {learners} learners. "
+                f"Use {' or '.join(map(str, nearest))}."
+            )
+    return totals_of(share_of(settings))
+
+
+def _counts(settings: Settings) -> dict[str, int]:
+    values = settings.flat() if settings.run.learners > 1 else {}
+    return {name: values[name] for name in settings.TOTALS if type(values.get(name)) is int}

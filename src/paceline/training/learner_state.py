@@ -1,0 +1,107 @@
+"""All that one learner has to keep in a checkpoint, and how it is put back."""
+
+import contextlib
+import logging
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from paceline.collect import Collector, streams
+from paceline.errors import UsageError
+from paceline.replay.device import DeviceReplay
+from paceline.replay.increments import Increments, SeveralIncrements
+from paceline.settings import BufferSettings
+from paceline.store import state_file
+from paceline.training.algorithm import parts_of
+from paceline.training.job import Job
+from paceline.training.protocols import Loop, Trained
+
+log = logging.getLogger("paceline")
+
+
+class LearnerState:
+    """The declared parts, the envs' positions, replay and the random streams."""
+
+    def __init__(self, job: Job, learner: Trained, loop: Loop) -> None:
+        self._job, self._collector = job, loop.collector
+        self.parts = parts_of(job, learner, loop)
+        self._filling = job.settings.find(BufferSettings)
+        self._modules = nn.ModuleList([update.loss for update in job.updates])
+        self._modules.extend(part for part in self.parts.values() if isinstance(part, nn.Module))
+        self.replay: Increments | SeveralIncrements | DeviceReplay | None = None
+        if isinstance(buffer := loop.buffer, DeviceReplay):
+            self.replay = buffer
+        elif isinstance(buffer, tuple):
+            self.replay = SeveralIncrements(buffer)
+        elif buffer is not None:
+            self.replay = Increments(buffer, rows=loop.collector is not None)
+        if loop.collector is not None:
+            loop.collector.keep_journal()
+        for module in self._modules.modules() if job.ranks.are_several else ():
+            if hasattr(type(module), "ranks"):  # a running statistic, which then counts all learners' data
+                vars(module)["ranks"] = job.ranks
+
+    @property
+    def saves_replay(self) -> bool:
+        return self.replay is not None and (self._filling is None or self._filling.save_replay)
+
+    def of_parts(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+    def of_envs(self) -> dict[str, Any]:
+        return {
+            "collector": self._collector and self._collector.position(),
+            "streams": streams.random_streams(),
+        }
+
+    @torch.no_grad()
+    def sizes_of_weights(self) -> list[float]:
+        return [float(weight.abs().sum()) for weight in self._modules.parameters()]
+
+    def load_parts(self, stored: Mapping[str, Any], rates: bool, regrouped: bool = False) -> None:
+        """`rates`: the learning rates too. `regrouped`: it is from another number of learners."""
+        optimizers = [optimizer for update in self._job.updates for optimizer in update.optimizers]
+        fresh_rates = [group["lr"] for optimizer in optimizers for group in optimizer.param_groups]
+        for name, part in self.parts.items():
+            if name not in stored:
+                raise _misfit(name, f"it has only {', '.join(stored)}")
+            if regrouped and getattr(part, "per_env", False):
+                continue
+            try:
+                part.load_state_dict(stored[name])
+            except (LookupError, RuntimeError, TypeError, ValueError) as error:
+                lines = str(error).splitlines() or [repr(error)]
+                raise _misfit(name, lines[min(1, len(lines) - 1)].strip()) from None
+
+        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+        for group, rate in () if rates else zip(groups, fresh_rates, strict=True):
+            group["lr"] = rate
+
+    def put_envs_back(self, position: dict[str, Any]) -> str | None:
+        """Returns why they start fresh episodes instead, if they do."""
+        return self._collector.go_on_from(position) if self._collector else None
+
+    def start_envs_afresh(self, step: int) -> None:
+        random = np.random.PCG64([self._job.settings.run.seed, step])
+        self.put_envs_back({"steps": step, "random": random.state, "native_cells": True, "workers": None})
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """Workers that write into replay have to pause. Any others that are at work may go on."""
+        if self._filling and self._filling.background and not isinstance(self._collector, Collector | None):
+            return self._collector.idle()
+        return contextlib.nullcontext()
+
+
+def checksums(parts: Mapping[str, Any]) -> dict[str, int]:
+    return {name: zlib.crc32(state_file.to_bytes(state)) for name, state in parts.items()}
+
+
+def _misfit(name: str, cause: str) -> UsageError:
+    return UsageError(
+        f"The checkpoint does not fit the part {name!r} as the algorithm, the env and config.yaml now "
+        f"make it: {cause.rstrip('. ')}. Nothing was changed. Undo that, or start a new run."
+    )

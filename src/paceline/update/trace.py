@@ -1,0 +1,102 @@
+"""The two halves of a step, as they are traced: on tensors that stand for the held ones."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from paceline.errors import UsageError
+from paceline.nn.stand_ins import slots_of, standing_in
+from paceline.update.averaging import Buffers
+from paceline.update.held import Held, Trained
+from paceline.update.step import TRAINS_NOTHING, Batch, Metrics, Options, Step
+
+Optimise = Callable[[Trained, Tensor, Tensor], None]
+"""Applies the rule, given the weight and its gradient."""
+Gradients = dict[int, Tensor]
+"""By the places of their weights among the held ones."""
+
+
+class Trace:
+    def __init__(self, step: Step, held: Held, tensors: Sequence[Tensor]) -> None:
+        self._step, rest = step, iter(tensors)
+        self._weights = {id(weight): next(rest) for weight in held.weights}
+        self._places = {key: place for place, key in enumerate(self._weights)}
+        self._trained = held.trained(rest)
+        self._scale = None if step.scale is None else next(rest)
+        self.changed: list[int] = []
+        """The places of the buffers that the loss has changed, if several learners need to know."""
+
+    def differentiate(self, batch: Batch, options: Options) -> tuple[Metrics, Gradients]:
+        """As `backward` would leave them, each gradient has memory of its own, laid out as its weight is."""
+        step, weights, live = self._step, self._weights, dict(self._weights)
+        keys = [id(item.parameter) for item in self._trained]
+        for key in keys:
+            if not live[key].requires_grad:
+                live[key] = weights[key].detach().requires_grad_()
+        slots = [(registry, name, id(registry[name])) for registry, name in slots_of(step.loss)]
+        with torch.enable_grad(), standing_in(step.loss, lambda tensor: live[id(tensor)]):
+            buffers = Buffers(step.loss) if step.ranks.are_several else None
+            value, metrics = step.forward(batch, options, self._scale)
+            assigned = [
+                (key, registry[name].detach().clone())
+                for registry, name, key in slots
+                if registry[name] is not live[key]
+            ]
+            if buffers:
+                changed = set(map(id, buffers.changed()))
+                places = {self._places[key] for registry, name, key in slots if id(registry[name]) in changed}
+                self.changed = sorted(places)
+            found = torch.autograd.grad(value, [live[key] for key in keys], allow_unused=True) if keys else ()
+        with torch.no_grad():
+            metrics = {name: value.clone() for name, value in metrics.items()}  # as they were before the step
+            gradients = {
+                self._places[key]: torch.empty_like(live[key]).copy_(gradient)
+                for key, gradient in zip(keys, found, strict=True)
+                if gradient is not None
+            }
+            for key, tensor in assigned:  # buffers that the loss gave a new value with `=`
+                weights[key].copy_(tensor)
+        if not gradients:
+            raise UsageError(TRAINS_NOTHING)
+        return metrics, gradients
+
+    def finish(self, gradients: Gradients, metrics: Metrics, tau: float, optimise: Optimise) -> Metrics:
+        step, weights, trained = self._step, self._weights, self._trained
+        if (factor := step.rate_factor(metrics)) is not None:
+            trained = _with_scaled_rates(trained, factor)
+        used: list[list[tuple[Trained, Tensor]]] = [[] for _ in step.optimizers]
+        for item in trained:
+            if (place := self._places[id(item.parameter)]) in gradients:
+                used[item.optimizer].append((item, gradients[place]))
+
+        def apply(optimizer: int, finite: Tensor | None) -> None:
+            for item, gradient in used[optimizer]:
+                _optimise_if(finite, optimise, item, weights[id(item.parameter)], gradient)
+
+        with standing_in(step.loss, lambda tensor: weights[id(tensor)]):
+            return step.finish([[gradient for _, gradient in own] for own in used], apply, tau, self._scale)
+
+
+def by_rule(item: Trained, weight: Tensor, gradient: Tensor) -> None:
+    item.rule.apply(item.group, weight, gradient, item.state, item.numbers)
+
+
+def _with_scaled_rates(trained: list[Trained], factor: Tensor) -> list[Trained]:
+    """Every rule's first number is its learning rate."""
+    groups = {id(item.numbers): item.numbers for item in trained}
+    scaled = {key: torch.cat([numbers[:1] * factor, numbers[1:]]) for key, numbers in groups.items()}
+    return [item._replace(numbers=scaled[id(item.numbers)]) for item in trained]
+
+
+def _optimise_if(
+    finite: Tensor | None, optimise: Optimise, item: Trained, weight: Tensor, gradient: Tensor
+) -> None:
+    if finite is None:
+        optimise(item, weight, gradient)
+        return
+    tensors = [weight, *item.state.values()]
+    before = [tensor.clone() for tensor in tensors]
+    optimise(item, weight, gradient)
+    for tensor, old in zip(tensors, before, strict=True):
+        tensor.copy_(torch.where(finite.to(tensor.device), tensor, old))
