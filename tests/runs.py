@@ -86,6 +86,14 @@ def prepared(name):
     return algorithm, env, COMMON | settings
 
 
+def check_impala_goes_on_without_a_stalled_env(**settings):
+    claim = Path("claim").absolute()
+    settings |= COMMON | ON_POLICY | {"env_kwargs": {"claim": str(claim)}, "checkpoint_every": 200}
+    result = paceline.train("impala", "toys:OneStalls", out="run", **settings)
+    assert claim.exists() and result.steps == 640
+    assert json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])["updates"] == 9
+
+
 def outcome(run):
     """The final weights, and the lines of metrics without their timings."""
     lines = [json.loads(line) for line in Path(run, "metrics.jsonl").read_bytes().splitlines()]

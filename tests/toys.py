@@ -1,9 +1,11 @@
 """Small envs whose right answers are known."""
 
+import contextlib
 import ctypes
 import os
 import signal
 import time
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -195,6 +197,20 @@ class Slow(Count):
 
     def step(self, action):
         time.sleep(self.seconds)
+        return super().step(action)
+
+
+class OneStalls(Count):
+    """The first of all these to take a step makes the folder `claim`, and never finishes that step."""
+
+    def __init__(self, claim):
+        super().__init__()
+        self.claim = Path(claim)
+
+    def step(self, action):
+        with contextlib.suppress(FileExistsError):
+            self.claim.mkdir()
+            time.sleep(3600)
         return super().step(action)
 
 

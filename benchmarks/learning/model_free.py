@@ -61,6 +61,7 @@ ONE_CHEETAH = {"env": "HalfCheetah-v5", "steps": 100_000, "seeds": range(1), "ep
 TASKS = [
     Task("ppo", "CartPole-v1", 100_000, 475, "500 at 100k (Zoo)", seeds=range(10)),
     Task("a2c", "CartPole-v1", 200_000, 475, "500 at 500k (Zoo)"),
+    Task("impala", "CartPole-v1", 300_000, 475, seeds=range(5)),
     Task("reinforce", "CartPole-v1", 300_000, 475, seeds=range(10, 13)),
     Task("dqn", "CartPole-v1", 100_000, 475, "500 at 50k (Zoo)", seeds=range(10, 13)),
     Task("ppo", "Acrobot-v1", 100_000, -100, "-74 at 1M (Zoo)"),

@@ -20,7 +20,7 @@ TUNED = [
     Task("sac", "HalfCheetah-v5", 100_000, episodes=10),
     Task("flash-sac", "HalfCheetah-v5", 100_000, episodes=10),
     Task("dqn", OURS + "MinAtar", 500_000),
-    Task("rainbow", OURS + "MinAtar", 500_000),
+    Task("rainbow", OURS + "MinAtar", 500_000, seeds=range(10, 13)),
     Task("dqn", OURS + "BitFlipping", 50_000, metric="success_rate"),
     Task("dqn", OURS + "BitFlipping", 50_000, **HER),
     Task("sac", MAZE.format("UMaze"), 50_000, seeds=range(10, 13), **HER),

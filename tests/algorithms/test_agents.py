@@ -19,6 +19,7 @@ from paceline.training import Batches
 from paceline.training.loops.sourcing import online_source
 from paceline.training.loops.statistics import ReplayStatistics
 from processes import run_python
+from runs import check_impala_goes_on_without_a_stalled_env
 from toys import Count, Cue, Echo, Masked, Picture, Reach, Steered
 
 ON_POLICY, OFFLINE = ["ppo", "a2c", "reinforce"], ["bc", "td3-bc", "cql", "iql"]
@@ -319,3 +320,7 @@ def test_a_sparse_reward_is_scaled_from_its_first_showing():
     statistics = ReplayStatistics(lambda obs: None, scale_rewards=True)
     statistics.calibrate(lambda: {"obs": None, "reward": torch.zeros(2)})
     assert statistics.scaled_reward({"obs": None, "reward": torch.tensor([0, 1e6])}, 1).tolist() == [0, 1]
+
+
+def test_impala_never_waits_for_its_slowest_env():
+    check_impala_goes_on_without_a_stalled_env()

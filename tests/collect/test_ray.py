@@ -17,7 +17,7 @@ from actors import Constant, Counter, Unpicklable
 from paceline.workers import ray_cluster
 from paceline.workers.ray_group import RayGroup
 from processes import run_python
-from runs import COMMON, OFF_POLICY, PQN, outcome
+from runs import COMMON, OFF_POLICY, PQN, check_impala_goes_on_without_a_stalled_env, outcome
 from toys import Count, Drift, Faulty, Talk
 
 NODE = {"node_ip_address": "127.0.0.1", "resources": {"TPU": 0}, "num_gpus": 0}
@@ -140,6 +140,10 @@ def test_an_actor_that_finds_no_room_is_reported_while_another_keeps_answering(c
                 group.send(0, "copy")
                 time.sleep(0.05)
                 assert group.receive() == (0, [])
+
+
+def test_impala_never_waits_for_its_slowest_env(cluster):
+    check_impala_goes_on_without_a_stalled_env(collector="ray")
 
 
 def test_a_learner_on_another_node_is_named_when_that_is_lost_and_the_run_resumes(cluster):

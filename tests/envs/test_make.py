@@ -259,3 +259,12 @@ def test_triton_is_loaded_before_an_env_file_can_load_mesa(start):
     more = ", None, env_device='cpu'" * (start == "Collector")
     done = run_python("-c", f"import paceline; paceline.{start}('own.py:Env'{more}); raise SystemExit(9)")
     assert done.returncode == 0, done.stderr
+
+
+def test_a_wrapper_class_that_builds_its_own_env_is_a_source():
+    class Short(gymnasium.Wrapper):
+        def __init__(self):
+            super().__init__(gymnasium.make("CartPole-v1", max_episode_steps=3))
+
+    result = paceline.train("a2c", Short, steps=64, eval_episodes=2, quiet=True)
+    assert result.returns == [3, 3]

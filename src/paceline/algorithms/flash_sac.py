@@ -27,8 +27,7 @@ from paceline.training import Batch, Batches, Job, LearningRates, Metrics, Repla
 
 _LARGEST_RETURN = 5.0
 _ENTROPY_OF_EACH_ACTION = 0.5 * math.log(2 * math.pi * math.e * 0.15**2)  # a Gaussian's, of deviation 0.15
-_FINAL_SHARE_OF_LR = 0.5
-_PAPER = {"hidden": (128, 128), "critic_hidden": (256, 256), "atoms": 101, "lr": 3e-4}
+_PAPER = {"hidden": (128, 128), "critic_hidden": (256, 256), "atoms": 101, "lr": 3e-4, "lr_floor": 0.5}
 
 
 class FlashSACLoss(QLoss):
@@ -133,7 +132,7 @@ class _Critic(nn.Module):
 class FlashSACSettings(Settings):
     """FlashSAC."""
 
-    CHANGEABLE = ("tau", "actor_every", "target_entropy")
+    CHANGEABLE = ("lr_floor", "tau", "actor_every", "target_entropy")
     INHERITED = ("alpha", "atoms")
     READS_CRITIC_KEYS = True
     PRESETS: ClassVar = {
@@ -146,13 +145,14 @@ class FlashSACSettings(Settings):
     net: NetSettings = group(
         hidden=setting((64,), "the width of each residual block, which is 4 times as wide inside", least=1),
         activation="relu",
-        lr_schedule=setting("cosine", "constant; or linear or cosine, to half of lr"),
+        lr_schedule=setting("cosine", "constant; or linear or cosine, down to lr_floor"),
         normalize_obs=False,  # the first layer does
     )
     collect: CollectSettings = group(rollout_steps=8)
     replay: ReplaySettings = group()
     goals: HindsightSettings = group()
     demonstrations: DemonstrationSettings = group()
+    lr_floor: float = setting(0.05, "where lr_schedule ends, as a share of lr", least=0, most=1)
     atoms: int = setting(101, "the values that a critic's distribution is over", least=2, most=1000)
     tau: float = setting(0.01, "how far the targets move at each update", above=0, most=1)
     actor_every: int = setting(2, "critic updates for each of the actor and the temperature", least=1)
@@ -200,7 +200,7 @@ class FlashSAC:
             tau=settings.tau,
             after_step=self.normalize_weights,
         )
-        self.rates = LearningRates(optimizer, net.schedule, _FINAL_SHARE_OF_LR)
+        self.rates = LearningRates(optimizer, net.schedule, settings.lr_floor)
         self.parts = {"update": self.update}
         self.actor_every = settings.actor_every
 

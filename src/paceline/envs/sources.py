@@ -115,7 +115,8 @@ def option(source: Any, name: str, value: Any) -> dict[str, Any]:
             source = _resolve_name(source)
     parameters = _parameters(source) if value is not None and callable(source) else {}
     if isinstance(source, type):
-        passes_on = value in getattr(source, "metadata", {}).get(f"{name}s", ())
+        metadata = getattr(source, "metadata", None)  # a wrapper's is a property
+        passes_on = isinstance(metadata, dict) and value in metadata.get(f"{name}s", ())
     else:  # any env that Gymnasium makes takes that one
         passes_on = name == "render_mode" and any(x.kind is x.VAR_KEYWORD for x in parameters.values())
     return {name: value} if name in parameters or passes_on else {}
