@@ -5,13 +5,13 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: train test lint interface bench bench-compare bench-peers learn soak simulators gpu pin gl
+.PHONY: train test lint docs interface installs bench bench-compare bench-peers learn soak simulators gpu pin gl
 
 train: .venv/ready
 	$(BIN)/paceline train ppo CartPole-v1
 
 # Unless told not to, xdist runs files of few tests last, and the longest is one of those.
-test: lint gl
+test: lint docs gl
 	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not slow" $(ARGS)
 
 lint: .venv/ready-to-test
@@ -20,8 +20,18 @@ lint: .venv/ready-to-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+docs: .venv/ready-to-test
+	$(BIN)/mkdocs build --strict
+
 interface: .venv/ready
 	$(BIN)/python tests/interface.py
+	$(BIN)/python tests/reference.py
+
+# uv fetches that Python, unless it is a path. The newest is installed from the last commit.
+NEWEST_PYTHON ?= 3.14
+installs: .venv/ready
+	tests/installs.sh lowest $(BIN)/python $(ARGS)
+	tests/installs.sh newest $(NEWEST_PYTHON) $(ARGS)
 
 bench: .venv/ready-to-test gl
 	$(BIN)/python -m benchmarks run $(ARGS)

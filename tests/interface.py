@@ -1,4 +1,4 @@
-"""The public interface, as the snapshot that CI holds and as docs/api.md. `make interface` rewrites both.
+"""The public interface, as the snapshot that CI holds. `make interface` rewrites it.
 
 Public are the names in `NAMESPACES`, their members that have a docstring, and the command's flags.
 """
@@ -19,7 +19,7 @@ from paceline import cli
 from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.cli.parser import Parser
 
-SNAPSHOT, PAGE = Path(__file__).with_suffix(".txt"), Path(__file__).parents[1] / "docs/api.md"
+SNAPSHOT = Path(__file__).with_suffix(".txt")
 NAMESPACES = (
     paceline,
     paceline.nn,
@@ -30,25 +30,6 @@ NAMESPACES = (
 )
 SPECIAL = ("__call__", "__iter__", "__len__", "_reset", "_step", "_close", "_spaces", "_attach")
 ALIASES = ("Batch", "Metrics")  # for annotations
-SECTIONS = {
-    "Runs": ("experiments", "training.callback", "store.policy_file"),
-    "Transforms": ("envs.transforms",),
-    "Envs": ("envs",),
-    "Collectors": ("collect",),
-    "Replay": ("replay",),
-    "Value estimators": ("returns",),
-    "Writing an algorithm": ("training",),
-    "Settings": ("settings",),
-    "Losses and updates": ("algorithms", "update"),
-    "Networks": ("nn", "tree"),
-    "Errors": ("errors",),
-}
-HEAD = """# API reference
-
-What is on this page, the command's flags and the [stored formats](reliability.md#stored-formats) keep working
-in later releases. All else is private, whatever its name. Methods that start with `_` are for subclasses.
-`paceline train ALGO --help` lists the settings. `make interface` writes this page from the docstrings.
-"""
 
 
 def public_objects():
@@ -165,56 +146,7 @@ def breaks(before, now):
     return found
 
 
-def _entry(name, function, text, indent=""):
-    parameters = parameters_of(function)
-    first_named = next((i for i, x in enumerate(parameters) if x[0] == "+"), None)
-    if first_named is not None and "*args" not in parameters:
-        parameters.insert(first_named, "*")
-    call = f"({', '.join(x.lstrip('+') for x in parameters)})" if callable(function) else ""
-    head = textwrap.fill(name + call, 110, initial_indent=indent, subsequent_indent=indent + " " * 8)
-    return f"{head}\n{textwrap.indent(text, indent + '    ')}".rstrip()
-
-
-def _described(name, thing, names):
-    """`names` has the public classes, and for a private base the first class that it was described under."""
-    if not inspect.isclass(thing):
-        return _entry(name, thing, inspect.getdoc(thing))
-    texts, members = [], {}
-    for base in own_bases(thing):
-        if base is not thing and base in names:
-            mentioned = any(f"`{names[base]}`" in text for text in texts)
-            silent = not (documented_members(base) or base in public_objects().values())
-            texts += [] if mentioned or silent else [f"See also {names[base]}."]
-            break
-        names.setdefault(base, thing.__name__)
-        owners = [base, *[base.__init__] * ("__init__" in vars(base))]
-        texts += [inspect.cleandoc(owner.__doc__) for owner in owners if owner.__doc__]
-        members = members | {
-            key: text for key, text in documented_members(base).items() if key not in members
-        }
-    entries = [_entry(f".{key}", getattr(thing, key, None), text, "    ") for key, text in members.items()]
-    constructor = constructor_of(thing) if inspect.isfunction(thing.__init__) else None
-    return "\n\n".join([_entry(name, constructor, "\n\n".join(texts)), *["\n".join(entries)] * bool(entries)])
-
-
-def page():
-    objects = public_objects()
-    names = {thing: thing.__name__ for thing in objects.values()}
-    parts = [HEAD, " · ".join(f"[{title}](#{title.lower().replace(' ', '-')})" for title in SECTIONS) + "\n"]
-    for title, homes in SECTIONS.items():
-        here = [
-            name for name, x in objects.items() if x.__module__.removeprefix("paceline.").startswith(homes)
-        ]
-        text = "\n\n\n".join(
-            _described(name, objects.pop(name), names) for name in sorted(here, key=str.swapcase)
-        )
-        parts.append(f"## {title}\n\n```\n{text}\n```\n")
-    assert not objects
-    return "\n".join(parts)
-
-
 if __name__ == "__main__":
     if found := breaks(recorded(), current()):
         sys.exit("\n".join(["These would break programs that use Paceline:", *found]))
     SNAPSHOT.write_text("".join(" ".join([f"{name}:", *each]) + "\n" for name, each in current().items()))
-    PAGE.write_text(page())

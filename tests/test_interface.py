@@ -3,6 +3,7 @@ import inspect
 import pytest
 
 import interface
+import reference
 
 
 def test_nothing_public_is_removed_or_changed():
@@ -11,7 +12,7 @@ def test_nothing_public_is_removed_or_changed():
 
 def test_the_snapshot_and_the_reference_are_complete():
     assert interface.recorded() == interface.current(), "Run: make interface"
-    assert interface.PAGE.read_text() == interface.page(), "Run: make interface"
+    assert [x.name for x, text in reference.pages() if x.read_text() != text] == [], "Run: make interface"
     assert [name for name, thing in interface.public_objects().items() if not inspect.getdoc(thing)] == []
 
 

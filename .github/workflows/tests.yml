@@ -17,13 +17,49 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
       - run: sudo make gl
       - run: .ci/run
+
+  installs:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.11"
+      - run: make installs
+
+  other-systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - os: macos-latest
+            tests: tests/test_docs.py tests/collect/test_multi.py tests/update/test_native.py
+          # Windows has no worker processes, which these pages use.
+          - os: windows-latest
+            tests: >-
+              tests/test_docs.py tests/update/test_native.py
+              -k "not (collectors or dreamer or impala or scaling or seeds or sweeps)"
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.11"
+      - run: pip install ".[dev,offline,onnx,pettingzoo,plot,video]"
+      - run: pytest -q -m "not slow" ${{ matrix.tests }}

@@ -25,4 +25,4 @@ def table(head, rows):
 def fill(page, section, content):
     """Replace what the page has between `<!-- section -->` and the next `<!-- end -->`."""
     pattern = rf"(?s)(<!-- {section} -->\n).*?(<!-- end -->)"
-    page.write_text(re.sub(pattern, lambda match: f"{match[1]}{content}\n\n{match[2]}", page.read_text()))
+    page.write_text(re.sub(pattern, lambda match: f"{match[1]}\n{content}\n\n{match[2]}", page.read_text()))

@@ -46,7 +46,8 @@ def write(rows):
     fill(PAGE, "training", _table(whole_runs, COLUMNS[:-1]) if whole_runs else "Not measured yet.")
     fill(PAGE, "summary", f"{_summary(parts)}\n\n{_runs(groups)}")
     fill(PAGE, "rows", "\n\n".join(sections))
-    chart.draw(PAGE.with_suffix(".png"), {name: row["speed_ups"] for name, row in whole_runs.items()}, parts)
+    if whole_runs:
+        chart.draw(PAGE.with_name("speed.png"), {name: row["speed_ups"] for name, row in whole_runs.items()})
 
 
 def _table(rows, columns):

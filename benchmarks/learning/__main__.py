@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks.learning import beside_rsl_rl, dreamer, experiments, model_free, off_policy, teams
+from benchmarks.learning import beside_rsl_rl, dreamer, experiments, model_free, off_policy, page, teams
 
 SECTIONS = {
     "model-free": model_free,
@@ -29,6 +29,7 @@ def main():
                 task.train(arguments.jobs)
         if tasks:
             section.write_page()
+    page.draw_curves([task for section in SECTIONS.values() for task in section.TASKS])
 
 
 if __name__ == "__main__":

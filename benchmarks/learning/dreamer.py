@@ -12,11 +12,12 @@ from paceline.store.run_folder import RunConfig
 
 BALANCE, CHEETAH, TWO = "dmc/cartpole-balance", "dmc/cheetah-run", range(30, 32)
 PIXELS = {"seeds": range(30, 31), "variant": "pixels", "settings": {"pixels": True}, "episodes": 10}
+FILMED = Task("dreamer-v3", CHEETAH, 16_000, **PIXELS)
 TASKS = [
-    Task("dreamer-v3", BALANCE, 20_000, 800, seeds=TWO, episodes=10),
     Task("dreamer-v3", "CartPole-v1", 20_000, 475, seeds=range(40, 45), episodes=10),
+    Task("dreamer-v3", BALANCE, 20_000, 800, seeds=TWO, episodes=10),
     Task("dreamer", BALANCE, 20_000, 600, seeds=TWO, episodes=10),
-    Task("dreamer-v3", CHEETAH, 16_000, **PIXELS),
+    FILMED,
     Task("dreamer", CHEETAH, 16_000, **PIXELS),
 ]
 # The mean return at each number of the simulator's steps, from the score files of
@@ -34,10 +35,8 @@ PUBLISHED_PACE = {("dreamer-v3", CHEETAH): (2048, 4)}
 def write_page():
     more = ["random", "published", "published at equal updates", "minutes"]
     page.write_table("dreamer", [*model_free.HEAD, *more], TASKS, _rows)
-    if all(task.is_done for task in TASKS):
-        _draw_curves()
-        strips = [_dream(task) for task in TASKS if task.settings.get("pixels")]
-        imageio.v3.imwrite(page.PAGE.with_name("results-dreams.png"), np.concatenate(strips))
+    if FILMED.is_done:
+        imageio.v3.imwrite(page.PAGE.with_name("results-dreams.png"), _dream(FILMED))
 
 
 def _rows(task):
@@ -61,20 +60,8 @@ def _repeat_of(task):
     return int(RunConfig.of_run(task.runs[0]).values["action_repeat"])
 
 
-def _draw_curves():
-    figure = paceline.plot([run for task in TASKS for run in task.runs], points=25)
-    panels = {axes.get_title(): axes for axes in figure.axes}
-    for task in TASKS:
-        if curve := PUBLISHED.get((task.algorithm, task.env)):
-            steps = np.array(list(curve)) / _repeat_of(task)
-            panels[task.env].plot(steps, list(curve.values()), "o--", label=f"{task.algorithm}, published")
-            panels[task.env].legend(frameon=False)
-    figure.savefig(page.PAGE.with_name("results-dreamer.png"), dpi=80)
-
-
 def _dream(task):
     """Of the six sequences in the run's video, the one that moves most, with time from left to right."""
     frames = imageio.v3.imread(task.runs[0] / "dreams.gif")
     sequences = np.split(frames[..., :3], 6, 2)
-    strip = np.concatenate(max(sequences, key=lambda x: x[:, : x.shape[1] // 3].std(0).sum()), 1)
-    return np.pad(strip, ((0, 16), (0, 0), (0, 0)), constant_values=255)
+    return np.concatenate(max(sequences, key=lambda x: x[:, : x.shape[1] // 3].std(0).sum()), 1)

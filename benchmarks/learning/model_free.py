@@ -25,6 +25,11 @@ def mixed_dataset(*_):
     return {"dataset": str(_MIXED)}
 
 
+def teacher(task, _):
+    [run] = paceline.sweep("ppo", task.env, seeds=[50], out=KEPT / "teacher").runs
+    return {"teacher": str(run)}
+
+
 def stable_baselines_sac(task, seed, folder):
     """With the Zoo's settings."""
     import gymnasium
@@ -71,6 +76,7 @@ TASKS = [
     Task("td3", "Pendulum-v1", 20_000, -200, "-152 at 20k (Zoo)"),
     Task("ddpg", "Pendulum-v1", 20_000, -200, "-152 at 20k (Zoo)"),
     Task("redq", "Pendulum-v1", 6000, -200),
+    Task("distill", "CartPole-v1", 50_000, 475, prepare=teacher),
     Task("bc", "Pendulum-v1", 20_000, **OFFLINE),
     Task("td3-bc", "Pendulum-v1", 30_000, **OFFLINE),
     Task("cql", "Pendulum-v1", 20_000, **OFFLINE),
@@ -90,19 +96,16 @@ HEAD = ["steps", "evaluation", "each seed", "late training", "mark: seeds past"]
 
 def write_page():
     page.write_table("model-free", [*HEAD, "to compare"], TASKS, _rows)
-    if all(task.is_done for task in TASKS):
-        drawn = [
-            task for task in TASKS if not (task.settings or task.prepare or task.env.startswith("toys:"))
-        ]
-        paceline.plot(
-            [run for task in drawn for run in task.runs], page.PAGE.with_name("results.png"), points=25
-        )
 
 
 def cells(task, repeat=1):
     unit = task.settings.get("env_kwargs", {}).get("pay", 1)
     scores = [score / unit for score in task.scores()]
-    late = "" if task.prepare else page.shown(statistics.fmean(task.scores("episode_return")) / unit)
+    late = (
+        ""
+        if task.prepare is mixed_dataset
+        else page.shown(statistics.fmean(task.scores("episode_return")) / unit)
+    )
     past = (
         "" if task.mark is None else f"{task.mark:,}: {sum(x >= task.mark for x in scores)} of {len(scores)}"
     )
@@ -110,5 +113,5 @@ def cells(task, repeat=1):
 
 
 def _rows(task):
-    data = task.prepare and f"the data: {page.shown(json.loads(_MIXED_RETURN.read_text()))}"
+    data = task.prepare is mixed_dataset and f"the data: {page.shown(json.loads(_MIXED_RETURN.read_text()))}"
     return [[*cells(task), data or task.published]]

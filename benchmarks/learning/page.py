@@ -1,7 +1,8 @@
-"""The tables of docs/results.md."""
+"""The tables of docs/results.md, and the curve on each algorithm's page."""
 
 import statistics
 
+import paceline
 from benchmarks.harness.figures import fill, table
 from benchmarks.learning.runs import ROOT
 
@@ -16,6 +17,16 @@ def write_table(section, head, tasks, rows_of):
     for task in tasks:
         rows += rows_of(task) if task.is_done else [row for row in before if row[:2] == names(task)]
     fill(PAGE, section, table(["algorithm", "env", *head], rows))
+
+
+def draw_curves(tasks):
+    """Each algorithm's is of its first task that has the default settings."""
+    plain = {task.algorithm: task for task in reversed(tasks) if not task.variant}
+    for name, task in plain.items():
+        if task.is_done:
+            figure = paceline.plot(task.runs, points=25)
+            figure.set_size_inches(6, 3.2)
+            figure.savefig(PAGE.parent / f"algorithms/curves/{name}.png", dpi=90)
 
 
 def names(task):

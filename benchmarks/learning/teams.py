@@ -11,8 +11,8 @@ from benchmarks.learning.runs import Task
 SPREAD, SPEAKER = (f"mpe2.simple_{name}_v4:parallel_env" for name in ("spread", "speaker_listener"))
 SELF_PLAY = {"settings": {"self_play": True}, "variant": "self-play", "episodes": 1000}
 TASKS = [
-    Task("mappo", SPREAD, 250_000, episodes=200),
     Task("mappo", SPEAKER, 200_000, episodes=200),
+    Task("mappo", SPREAD, 250_000, episodes=200),
     Task("qmix", "games:TwoSteps", 10_000, settings={"epsilon": 1.0}, episodes=1),
     Task(
         "qmix", "games:TwoSteps", 10_000, settings={"epsilon": 1.0, "mixer": "vdn"}, variant="VDN", episodes=1

@@ -12,7 +12,7 @@ _CLOSE = 0.75
 
 
 class PacelineError(Exception):
-    """An error whose message says all there is to say: the command prints it without a traceback."""
+    """The base of Paceline's errors. The command prints one's message, without a traceback."""
 
 
 class UsageError(PacelineError, ValueError):

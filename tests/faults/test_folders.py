@@ -83,7 +83,7 @@ def test_a_damaged_manifest_and_stray_files_are_passed_over(old, new, caplog):
     Path("a/checkpoints/7").touch()
     assert checkpoints.best(Path("a")) != newest
     paceline.resume("a", quiet=True)
-    assert outcome("a") == before and "passed over" in caplog.text
+    assert outcome("a") == before and "is skipped" in caplog.text
 
 
 def rates_of(run):

@@ -30,7 +30,9 @@ from paceline.training import (
 
 
 class A2CLoss(PolicyGradientLoss):
-    """-mean(A log pi(a)) + value_coef mean((V - target)^2) - entropy_coef H
+    """With `A` the advantage and `H` the entropy:
+
+        -mean(A log pi(a)) + value_coef mean((V - target)^2) - entropy_coef H
 
     The batch also holds `advantage`.
     """

@@ -49,7 +49,7 @@ class BCSettings(Settings):
     net: NetSettings = group(hidden=(128, 128), activation="relu", layer_norm=True, anneal_lr=True)
     offline: DatasetSettings = group()
     tanh_mean: bool = setting(True, "put bounded actions' mean through tanh, as SAC and TD3 do")
-    log_std: float = setting(-1.5, "continuous actions' log deviation, for sampling and for fine-tuning")
+    log_std: float = setting(-1.5, "continuous actions' log std, for sampling and for fine-tuning")
     loss: type[BCLoss] = setting(BCLoss, "file.py:name, a class to use in place of BCLoss", code=True)
 
 

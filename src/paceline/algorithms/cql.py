@@ -109,11 +109,11 @@ class CQLSettings(Settings):
     net: NetSettings = group(activation="relu")
     offline: DatasetSettings = group()
     penalty: float = setting(0.5, "the weight of the conservative term", least=0)
-    samples: int = setting(4, "continuous actions drawn for it from each of its three sources", least=1)
-    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
+    samples: int = setting(4, "continuous actions sampled from each of the penalty's three sources", least=1)
+    tau: float = setting(0.005, "the Polyak rate of the target networks", above=0, most=1)
     actor_lr: float | None = setting(None, "the actor's learning rate; auto is lr", least=0)
-    alpha: float = setting(0.2, "the temperature, which weighs the entropy, at first", above=0)
-    learn_alpha: bool = setting(True, "tune it so as to hold the target entropy")
+    alpha: float = setting(0.2, "the initial entropy coefficient (temperature)", above=0)
+    learn_alpha: bool = setting(True, "tune alpha to hold target_entropy")
     target_entropy: float | None = setting(
         None, "auto is minus the action's size, or half the most that the legal Discrete actions allow"
     )

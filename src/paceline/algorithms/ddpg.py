@@ -36,7 +36,9 @@ _MUJOCO = {"hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "normalize_rewar
 
 
 class DDPGLoss(QLoss):
-    """mean((Q(s, a) - reward - discount Q_target(s', mu_target(s')))^2) - mean(Q(s, mu(s)))
+    """With `mu` the actor:
+
+        mean((Q(s, a) - reward - discount Q_target(s', mu_target(s')))^2) - mean(Q(s, mu(s)))
 
     The first term trains the critics and the trunk; the second, which `actor=False` leaves out, the actor.
     `actor` maps features to actions between -1 and 1.
@@ -100,8 +102,8 @@ class DDPGSettings(Settings):
     replay: ReplaySettings = group()
     goals: HindsightSettings = group()
     demonstrations: DemonstrationSettings = group()
-    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
-    noise: float = setting(0.2, "the deviation of exploration, where actions' bounds are -1 and 1", above=0)
+    tau: float = setting(0.005, "the Polyak rate of the target networks", above=0, most=1)
+    noise: float = setting(0.2, "the exploration noise's std, with actions scaled to -1..1", above=0)
     loss: type[DDPGLoss] = setting(DDPGLoss, "file.py:name, a class to use in place of DDPGLoss", code=True)
 
 

@@ -67,15 +67,15 @@ class DistillSettings(Settings):
     collect: CollectSettings = group(rollout_steps=64)
     teacher: str | None = setting(None, "the run whose policy to imitate")
     teacher_checkpoint: str = setting("latest", "which of its checkpoints: latest, best or a step")
-    noise: float = setting(0.1, "the deviation of the student's exploration", above=0)
+    noise: float = setting(0.1, "the std of the student's exploration noise", above=0)
     epochs: int = setting(4, "passes over each rollout", least=1, most=10_000)
     batch_size: int | None = setting(
-        None, "rows per update; auto is sequence_length steps of every env", least=1
+        None, "samples per update; auto is sequence_length steps of every env", least=1
     )
-    recurrent: Literal["gru", "lstm"] | None = setting(None, "give the student a memory: gru or lstm")
-    memory_size: int = setting(64, "that memory's units", least=1, most=2**15)
+    recurrent: Literal["gru", "lstm"] | None = setting(None, "make the student recurrent: gru or lstm")
+    memory_size: int = setting(64, "the hidden size of the GRU or LSTM", least=1, most=2**15)
     sequence_length: int = setting(
-        16, "steps that its gradient flows through; it divides rollout_steps", least=1
+        16, "steps of backpropagation through time; it divides rollout_steps", least=1
     )
 
     @property
@@ -84,7 +84,7 @@ class DistillSettings(Settings):
 
     def resolved(self, observation_space: Space) -> Self:
         if not self.teacher:
-            raise UsageError("Name the run to learn from: --teacher RUN.")
+            raise UsageError("Name the run to imitate: --teacher RUN.")
         if self.recurrent and self.collect.rollout_steps % self.sequence_length:
             raise UsageError(
                 f"sequence_length, {self.sequence_length}, "

@@ -117,12 +117,12 @@ class DQNSettings(Settings):
     goals: HindsightSettings = group()
     memory: MemorySettings = group()
     demonstrations: DemonstrationSettings = group()
-    double: bool = setting(True, "let the online network choose the next action, and the target value it")
-    dueling: bool = setting(True, "learn a state's value and its actions' advantages in separate streams")
-    huber: bool = setting(False, "count errors above 1 linearly, not squared")
+    double: bool = setting(True, "double Q-learning: the online network picks the next action")
+    dueling: bool = setting(True, "dueling networks: separate streams for value and advantages")
+    huber: bool = setting(False, "use the Huber loss instead of the squared error")
     target_every: int = setting(100, "updates between copies to the target network", least=1)
     epsilon: float = setting(0.05, "the final probability of a random action", least=0, most=1)
-    exploration: float = setting(0.2, "the part of the run over which it falls from 1", least=0, most=1)
+    exploration: float = setting(0.2, "the share of the run over which epsilon falls from 1", least=0, most=1)
     loss: type[DQNLoss] = setting(DQNLoss, "file.py:name, a class to use in place of DQNLoss", code=True)
 
     def defaults(self, given: Collection[str], env: object) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class FlashSACLoss(QLoss):
     Args:
         actor: maps features to a `SquashedGaussian`.
         critics: each maps features and a raw action to logits over the `atoms`.
-        target_entropy: by default that of a Gaussian whose deviation is 0.15.
+        target_entropy: by default that of a Gaussian whose std is 0.15.
 
     For the rest, see `QLoss`.
     """
@@ -90,7 +90,7 @@ class FlashSACLoss(QLoss):
 
     def q_values(self, obs: Any, action: Any = None) -> Tensor:
         if action is None:
-            raise UsageError("Continuous actions are too many to value them all. Give one.")
+            raise UsageError("With continuous actions, q_values needs the action to evaluate.")
         logits = _logits(self.critics, self.trunk(obs), self.actions.to_raw(action))
         return self.atoms.mean(logits.softmax(-1)).mean(0)
 
@@ -153,11 +153,11 @@ class FlashSACSettings(Settings):
     goals: HindsightSettings = group()
     demonstrations: DemonstrationSettings = group()
     lr_floor: float = setting(0.05, "where lr_schedule ends, as a share of lr", least=0, most=1)
-    atoms: int = setting(101, "the values that a critic's distribution is over", least=2, most=1000)
-    tau: float = setting(0.01, "how far the targets move at each update", above=0, most=1)
-    actor_every: int = setting(2, "critic updates for each of the actor and the temperature", least=1)
-    alpha: float = setting(0.01, "the temperature, which weighs the entropy, at first", above=0)
-    target_entropy: float | None = setting(None, "auto is that of a Gaussian whose deviation is 0.15")
+    atoms: int = setting(101, "the atoms of each critic's distribution", least=2, most=1000)
+    tau: float = setting(0.01, "the Polyak rate of the target networks", above=0, most=1)
+    actor_every: int = setting(2, "critic updates for each update of the actor and alpha", least=1)
+    alpha: float = setting(0.01, "the initial entropy coefficient (temperature)", above=0)
+    target_entropy: float | None = setting(None, "auto is that of a Gaussian whose std is 0.15")
     longest_hold: int = setting(16, "the most steps that exploration's noise is held for", least=1, most=1000)
     loss: type[FlashSACLoss] = setting(
         FlashSACLoss, "file.py:name, a class to use in place of FlashSACLoss", code=True

@@ -87,11 +87,9 @@ class IQLSettings(Settings):
     run: RunSettings = group(steps=30_000)
     net: NetSettings = group(hidden=(128, 128), activation="relu", anneal_lr=True)
     offline: DatasetSettings = group()
-    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
-    expectile: float = setting(
-        0.8, "which expectile of the data's action values a state is worth", above=0, most=1
-    )
-    beta: float = setting(10.0, "how sharply the actor prefers the better actions in the data", least=0)
+    tau: float = setting(0.005, "the Polyak rate of the target networks", above=0, most=1)
+    expectile: float = setting(0.8, "the expectile of Q that V regresses on", above=0, most=1)
+    beta: float = setting(10.0, "the inverse temperature of the advantage weights", least=0)
     loss: type[IQLLoss] = setting(IQLLoss, "file.py:name, a class to use in place of IQLLoss", code=True)
 
 

@@ -99,7 +99,7 @@ class ActorCritic:
         self.policy = policy = job.policy(
             net, head=head, log_std=own.log_std, **cell if cell.get("cell") else {}
         )
-        """What acts."""
+        """The policy that collects."""
         self.reward_normalizer = RewardNormalizer(settings.run.num_envs, net.gamma)
         """One of the learner's parts."""
         self.weights: dict[str, Any] = {"value_coef": own.value_coef, "entropy_coef": own.entropy_coef}

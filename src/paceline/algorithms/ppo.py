@@ -158,11 +158,11 @@ class PPOSettings(Settings):
     actor_critic: ActorCriticSettings = group()
     advantage: AdvantageSettings = group()
     epochs: int = setting(10, "passes over each rollout", least=1, most=10_000)
-    batch_size: int = setting(256, "rows per update", least=2)
-    clip: float = setting(0.2, "how far from 1 the probability ratio may go", above=0)
+    batch_size: int = setting(256, "samples in each minibatch", least=2)
+    clip: float = setting(0.2, "the clip range of the probability ratio", above=0)
     anneal_clip: bool = setting(False, "lower the clip range linearly to 0")
     value_clip: float | None = setting(
-        None, "how far a value may move from the rollout's, as it is scaled", above=0
+        None, "the clip range of the value, in units of scaled rewards", above=0
     )
     normalize_advantage: bool = setting(True, "standardise the advantages within each batch")
     target_kl: float | None = setting(

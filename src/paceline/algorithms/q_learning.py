@@ -44,7 +44,7 @@ class QLoss(nn.Module):
                 f"{type(self).__name__} needs {' or '.join(self.ACTIONS)} actions, not {action_space}."
             )
         self.discrete = spaces.choices(action_space) is not None
-        """Whether the actions are choices."""
+        """Whether the actions are discrete."""
         self.actions: Any = action_map(action_space)
         """Its `to_raw(action)` scales a batch's actions as the critics take them."""
         if not isinstance(critics, Critics):
@@ -64,7 +64,7 @@ class QLoss(nn.Module):
     def q_values(self, obs: Any, action: Any = None) -> Tensor:
         """The critics' mean, for `load_critic`: of actions in the env's units, or of all Discrete ones."""
         if action is None and not self.discrete:
-            raise UsageError("Continuous actions are too many to value them all. Give one.")
+            raise UsageError("With continuous actions, q_values needs the action to evaluate.")
         raw = None if action is None else self.actions.to_raw(action)
         return self._values(self.critics, self.trunk(obs), raw).mean(0)
 
@@ -133,7 +133,7 @@ class QNetworks:
                 )
             options |= {"cell": memory.recurrent, "memory_size": memory.memory_size, "remembers_action": True}
         self.policy = policy = job.policy(self._net, **options)
-        """What acts."""
+        """The policy that collects."""
         self.critic_encoder = job.critic_encoder(self._net) if job.has_privileged_critic else None
         """If the critics have keys of their own."""
         self.trunk: nn.Module = nn.Identity() if self.critic_encoder else policy.encoder

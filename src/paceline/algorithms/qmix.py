@@ -125,13 +125,11 @@ class QMIXSettings(Settings):
         ),
     )
     mixer: Literal["qmix", "vdn"] = setting("qmix", "qmix, a network that reads the state; or vdn, the sum")
-    mixer_width: int = setting(32, "the units of that network", least=1)
-    double: bool = setting(
-        True, "let the online networks choose the next actions, and the targets value them"
-    )
+    mixer_width: int = setting(32, "the width of the mixing network", least=1)
+    double: bool = setting(True, "double Q-learning: the online networks pick the next actions")
     target_every: int = setting(200, "updates between copies to the target networks", least=1)
     epsilon: float = setting(0.05, "the final probability of a random action", least=0, most=1)
-    exploration: float = setting(0.4, "the part of the run over which it falls from 1", least=0, most=1)
+    exploration: float = setting(0.4, "the share of the run over which epsilon falls from 1", least=0, most=1)
     loss: type[QMIXLoss] = setting(QMIXLoss, "file.py:name, a class to use in place of QMIXLoss", code=True)
 
     def defaults(self, given: Collection[str], env: object) -> dict[str, Any]:

@@ -126,22 +126,22 @@ class RainbowSettings(Settings):
     goals: HindsightSettings = group()
     demonstrations: DemonstrationSettings = group()
     distribution: Literal["categorical", "quantile"] = setting(
-        "categorical", "of returns: categorical, over fixed atoms, or quantile"
+        "categorical", "of returns: categorical (C51) or quantile (QR-DQN)"
     )
     atoms: int = setting(51, "the number of atoms or quantiles", least=2, most=1000)
     v_max: float | None = setting(
         None, "the highest of evenly spaced atoms; auto is 2 / (1 - gamma), and spaces them closest around 0"
     )
-    v_min: float | None = setting(None, "the lowest; auto is minus the highest")
-    double: bool = setting(True, "let the online network choose the next action, and the target value it")
-    dueling: bool = setting(True, "learn a state's value and its actions' advantages in separate streams")
+    v_min: float | None = setting(None, "the lowest atom; auto is minus v_max")
+    double: bool = setting(True, "double Q-learning: the online network picks the next action")
+    dueling: bool = setting(True, "dueling networks: separate streams for value and advantages")
     noisy: bool = setting(True, "explore with learned noise on the weights")
-    noise: float = setting(0.5, "its scale at first", above=0)
+    noise: float = setting(0.5, "the initial scale of the weights' noise", above=0)
     target_every: int = setting(100, "updates between copies to the target network", least=1)
     epsilon: float = setting(
         0.0, "the final probability of a random action; 0.05 if not noisy", least=0, most=1
     )
-    exploration: float = setting(0.0, "the part of the run over which it falls from 1", least=0, most=1)
+    exploration: float = setting(0.0, "the share of the run over which epsilon falls from 1", least=0, most=1)
     loss: type[RainbowLoss] = setting(
         RainbowLoss, "file.py:name, a class to use in place of RainbowLoss", code=True
     )

@@ -26,7 +26,7 @@ _MUJOCO = {"hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "normalize_rewar
 
 
 class REDQLoss(SACLoss):
-    """`SACLoss`, but the target takes the least of a random `subset` of critics, and the actor their mean."""
+    """`SACLoss`, whose target is the minimum of a random `subset` of critics. The actor uses the mean."""
 
     def __init__(
         self,
@@ -74,13 +74,13 @@ class REDQSettings(Settings):
     replay: ReplaySettings = group(updates_per_step=5.0)
     goals: HindsightSettings = group()
     demonstrations: DemonstrationSettings = group()
-    actor_every: int = setting(5, "critic updates for each of the actor and the temperature", least=1)
+    actor_every: int = setting(5, "critic updates for each update of the actor and alpha", least=1)
     critics: int = setting(10, "critics in the ensemble", least=1, most=1000)
-    subset: int = setting(2, "how many of them, drawn afresh for each update, make the target", least=1)
-    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
+    subset: int = setting(2, "critics drawn at random for each target", least=1)
+    tau: float = setting(0.005, "the Polyak rate of the target networks", above=0, most=1)
     actor_lr: float | None = setting(None, "the actor's learning rate; auto is lr", least=0)
-    alpha: float = setting(0.2, "the temperature, which weighs the entropy, at first", above=0)
-    learn_alpha: bool = setting(True, "tune it so as to hold the target entropy")
+    alpha: float = setting(0.2, "the initial entropy coefficient (temperature)", above=0)
+    learn_alpha: bool = setting(True, "tune alpha to hold target_entropy")
     target_entropy: float | None = setting(
         None, "auto is minus the action's size, or half the most that the legal Discrete actions allow"
     )

@@ -30,7 +30,7 @@ _MUJOCO = {"hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "normalize_rewar
 
 
 class SACLoss(QLoss):
-    """With actions from the policy, `Q` the least of the critics and `H` the entropy, the sum of:
+    """With actions from the policy, `Q` the minimum of the critics and `H` the entropy, the sum of:
 
         critics, trunk:  0.5 sum_i mean((Q_i(s, a) - reward - discount (Q_target(s', a') + alpha H(s')))^2)
         actor:           -mean(Q(s, a') + alpha H(s))
@@ -141,10 +141,10 @@ class SACSettings(Settings):
     goals: HindsightSettings = group()
     memory: MemorySettings = group()
     demonstrations: DemonstrationSettings = group()
-    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
+    tau: float = setting(0.005, "the Polyak rate of the target networks", above=0, most=1)
     actor_lr: float | None = setting(None, "the actor's learning rate; auto is lr", least=0)
-    alpha: float = setting(0.2, "the temperature, which weighs the entropy, at first", above=0)
-    learn_alpha: bool = setting(True, "tune it so as to hold the target entropy")
+    alpha: float = setting(0.2, "the initial entropy coefficient (temperature)", above=0)
+    learn_alpha: bool = setting(True, "tune alpha to hold target_entropy")
     target_entropy: float | None = setting(
         None, "auto is minus the action's size, or half the most that the legal Discrete actions allow"
     )

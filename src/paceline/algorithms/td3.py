@@ -28,7 +28,7 @@ _MUJOCO = {"hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "normalize_rewar
 
 
 class TD3Loss(DDPGLoss):
-    """`DDPGLoss`, whose target is the least of the critics' values and whose actor follows the first, with
+    """`DDPGLoss`, whose target is the minimum of the critics' values and whose actor follows the first, with
 
     a' = clamp(mu_target(s') + clamp(target_noise N(0, 1), -noise_clip, noise_clip), -1, 1)
     """
@@ -67,11 +67,11 @@ class TD3Settings(Settings):
     goals: HindsightSettings = group()
     memory: MemorySettings = group()
     demonstrations: DemonstrationSettings = group()
-    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
-    noise: float = setting(0.2, "the deviation of exploration, where actions' bounds are -1 and 1", above=0)
-    actor_every: int = setting(2, "critic updates for each of the actor and the targets", least=1)
-    target_noise: float = setting(0.2, "the deviation of the noise on the target's action", least=0)
-    noise_clip: float = setting(0.5, "the most that this noise may be", least=0)
+    tau: float = setting(0.005, "the Polyak rate of the target networks", above=0, most=1)
+    noise: float = setting(0.2, "the exploration noise's std, with actions scaled to -1..1", above=0)
+    actor_every: int = setting(2, "critic updates for each update of the actor and targets", least=1)
+    target_noise: float = setting(0.2, "the std of the target policy's smoothing noise", least=0)
+    noise_clip: float = setting(0.5, "the bound that target_noise is clipped to", least=0)
     loss: type[TD3Loss] = setting(TD3Loss, "file.py:name, a class to use in place of TD3Loss", code=True)
 
 

@@ -52,10 +52,10 @@ class TD3BCSettings(Settings):
     net: NetSettings = group(hidden=(128, 128), activation="relu")
     offline: DatasetSettings = group()
     value_weight: float = setting(2.5, "the weight of the value, against 1 for the dataset's action", least=0)
-    tau: float = setting(0.005, "how far the targets move at each update", above=0, most=1)
-    actor_every: int = setting(2, "critic updates for each of the actor and the targets", least=1)
-    target_noise: float = setting(0.2, "the deviation of the noise on the target's action", least=0)
-    noise_clip: float = setting(0.5, "the most that this noise may be", least=0)
+    tau: float = setting(0.005, "the Polyak rate of the target networks", above=0, most=1)
+    actor_every: int = setting(2, "critic updates for each update of the actor and targets", least=1)
+    target_noise: float = setting(0.2, "the std of the target policy's smoothing noise", least=0)
+    noise_clip: float = setting(0.5, "the bound that target_noise is clipped to", least=0)
     loss: type[TD3BCLoss] = setting(
         TD3BCLoss, "file.py:name, a class to use in place of TD3BCLoss", code=True
     )

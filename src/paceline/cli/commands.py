@@ -148,7 +148,7 @@ def _changeable_settings(arguments: list[str]) -> dict[str, Any]:
 
 
 def evaluate(arguments: list[str]) -> None:
-    parser = Parser("eval", "Run a trained policy, with its likeliest actions, and report the returns.")
+    parser = Parser("eval", "Run a trained policy deterministically, and report the returns.")
     parser.add_argument("run", metavar="DIR", help="a run folder")
     parser.add_argument(
         "--episodes", metavar="N", type=whole_number, default=10, help="how many (default: 10)"
@@ -188,7 +188,7 @@ def record(arguments: list[str]) -> None:
         help="an id such as pendulum/mixed-v0, for Minari's store; or a folder",
     )
     parser.add_argument(
-        "--sample", action="store_true", help="explore as in training (default: the likeliest actions)"
+        "--sample", action="store_true", help="explore as in training (default: act deterministically)"
     )
     parser.add_argument(
         "--random",

@@ -22,7 +22,7 @@ class BaseCollector:
         self.warmup_steps = require_count("warmup_steps", warmup_steps, 0)
         self.total_steps = None if total_steps is None else require_count("total_steps", total_steps)
         self.steps_collected = 0
-        """Over all envs. Filler rows are not counted."""
+        """Over all envs. Padding rows are not counted."""
 
     @property
     def finished(self) -> bool:

@@ -352,7 +352,7 @@ class MultiSyncCollector(_MultiCollector):
 
 
 class MultiAsyncCollector(_MultiCollector):
-    """Each rollout is one worker's, `[steps, envs_per_worker, ...]`: first ready, first served.
+    """Each rollout is one worker's, `[steps, envs_per_worker, ...]`: in the order that they are ready.
 
     It takes the arguments of `MultiSyncCollector`, and `max_lag`: the most versions by which a rollout may
     be behind the latest, by default twice the number of workers. A slow worker is waited for rather than

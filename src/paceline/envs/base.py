@@ -99,7 +99,7 @@ class BatchedEnv:
         device: Any = None,
     ) -> None:
         self.num_envs = require_count("num_envs", num_envs)
-        """How many."""
+        """The number of them."""
         self.observation_space = observation_space
         """Of a single env."""
         self.action_space = action_space

@@ -82,7 +82,7 @@ def evaluate_run(
             Any code that they name is imported.
         wrappers, transforms: by default the run's. Given an `env`, those that are code must be given again.
             A name alone keeps the arguments that it had.
-        stochastic: sample actions as in training, instead of taking the likeliest.
+        stochastic: sample actions as in training, instead of acting deterministically.
         policy: the policy's class, if it is your own, as for `load_policy`; or its `"file.py:name"`.
         extra_env_kwargs: added to the others, so that one can be changed and the rest kept.
         video: an `.mp4` or `.gif` file to film the first episode into, for up to 10,000 steps. It shows

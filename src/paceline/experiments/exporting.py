@@ -50,7 +50,7 @@ def export(
     encoder: Any = None,
     policy: Any = None,
 ) -> ExportResult:
-    """Write a run's policy, from raw observations to its likeliest actions, for batches of any size.
+    """Write a run's policy, from raw observations to deterministic actions, for batches of any size.
 
     The normaliser, the action mask and the actions' scaling are part of it. A recurrent policy also takes
     a `state`, which is zeros at an episode's start, and returns the next. The file is kept only if it

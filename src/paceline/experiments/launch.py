@@ -128,7 +128,7 @@ def resume(
     quiet: bool = False,
     **settings: Any,
 ) -> TrainResult:
-    """Go on with a run from its newest checkpoint, to the result that it would have had unbroken.
+    """Go on with a run from its newest checkpoint, as if it had never stopped.
 
     Given a sweep's folder, it goes on with that, and returns a `SweepResult`. It then takes only `jobs`,
     `ray_address` and `quiet`.

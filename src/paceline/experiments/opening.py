@@ -40,7 +40,7 @@ class GivenEnv:
 
 @dataclasses.dataclass(frozen=True)
 class TrainedRun:
-    """`policy` takes the likeliest actions, and `exploring` acts as in training."""
+    """`policy` is deterministic, and `exploring` acts as in training."""
 
     config: RunConfig
     settings: Settings

@@ -104,4 +104,4 @@ def _require_fit_to_evaluate(task: Task) -> None:
     try:
         spaces.require_same((actor_space, env.action_space), (other.observation_space, other.action_space))
     except UsageError as error:
-        raise UsageError(f"The env to evaluate in does not fit. {error}") from None
+        raise UsageError(f"The evaluation env does not fit the policy. {error}") from None

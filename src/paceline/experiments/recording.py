@@ -50,7 +50,7 @@ def record(
 
     Args:
         out: an id, such as `"pendulum/mixed-v0"`, for Minari's local store; anything else is a folder.
-        sample: explore as in training, instead of taking the likeliest actions.
+        sample: explore as in training, instead of acting deterministically.
         random: the share of the steps to take, in episodes of their own, with random actions.
         seed: by default one that follows from the run's.
         checkpoint, env, env_kwargs, encoder, policy, extra_env_kwargs, wrappers, transforms: as for

@@ -31,7 +31,7 @@ class Categorical:
 
     @property
     def mode(self) -> Tensor:
-        """The likeliest."""
+        """The most probable choice."""
         return self.logits.argmax(-1)
 
     def sample(self) -> Tensor:

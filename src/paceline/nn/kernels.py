@@ -1,6 +1,6 @@
 """The built-in policies' forward pass, for a few rows on the CPU.
 
-The sampling kernels take their noise as an argument; None asks for the likeliest action.
+The sampling kernels take their noise as an argument; None asks for the deterministic action.
 """
 
 import math

@@ -92,7 +92,7 @@ class StochasticPolicy(nn.Module):
         return self._sample(self.distribution(obs))
 
     def deterministic(self) -> "DeterministicPolicy":
-        """A policy that shares these weights and always takes the likeliest action."""
+        """A policy that shares these weights and always takes the mode of the distribution."""
         return DeterministicPolicy(self)
 
     def _add_memory(self) -> int:
@@ -175,7 +175,7 @@ class RecurrentPolicy(StochasticPolicy):
 
 
 class DeterministicPolicy(nn.Module):
-    """Maps raw observations to the likeliest actions of `policy`, in the env's own units."""
+    """Maps raw observations to the deterministic actions of `policy`, in the env's own units."""
 
     def __init__(self, policy: Any) -> None:
         super().__init__()
@@ -203,7 +203,7 @@ class DeterministicPolicy(nn.Module):
 
 
 class DeterministicRecurrentPolicy(DeterministicPolicy):
-    """Maps raw observations and a state to a dict of the likeliest `action` and the next `state`."""
+    """Maps raw observations and a state to a dict of the deterministic `action` and the next `state`."""
 
     def initial_state(self, num_envs: int) -> Any:
         return self.policy.initial_state(num_envs)

@@ -64,7 +64,7 @@ class TeamPolicy(nn.Module):
         self._predictors.clear()
 
     def deterministic(self) -> "TeamPolicy":
-        """A team that shares these weights and always takes the likeliest actions."""
+        """A team that shares these weights and acts deterministically."""
         policies = [policy.deterministic() for policy in self.policies]
         for policy, own, group in zip(policies, self.policies, self.roster.groups, strict=True):
             policy.observation_space = getattr(own, "observation_space", group.observation_space)

@@ -42,7 +42,7 @@ class Settings(Group):
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """For each preset, what it changes."""
     UPDATES_TO_REPAY_COMPILING: ClassVar[int] = 10_000
-    """From so many on, a run that the native backend does not suit waits for Inductor."""
+    """A run that plans this many updates takes Inductor, unless the native backend suits it."""
     READS_CRITIC_KEYS: ClassVar[bool] = False
     """Whether the learner's critic reads `job.critic_space`, as those of `ActorCritic` and `QNetworks` do."""
     TOTALS: ClassVar[tuple[str, ...]] = ("num_envs", "workers", "batch_size", "buffer_size")
@@ -176,7 +176,9 @@ class Settings(Group):
         described["preset"] = dataclasses.replace(preset, choices=names)
         if "dataset" in described and "collector" not in described:
             described["steps"] = dataclasses.replace(steps, help="updates to train for")
-            described["eval_every"] = dataclasses.replace(every, help="updates between those; auto is 10%")
+            described["eval_every"] = dataclasses.replace(
+                every, help="updates between evaluations; auto is 10%"
+            )
         return described
 
     def _read_as(self, observation_space: Space) -> dict[str, str]:

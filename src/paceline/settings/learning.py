@@ -22,7 +22,7 @@ class NetSettings(Group):
     )
 
     lr: float = setting(1e-3, "the learning rate", least=0)
-    gamma: float = setting(0.99, "the discount", least=0, most=1)
+    gamma: float = setting(0.99, "the discount factor", least=0, most=1)
     hidden: tuple[int, ...] = setting((64, 64), "the layer widths of the MLPs", least=1)
     critic_hidden: tuple[int, ...] | None = setting(
         None, "other widths for the critics; auto is hidden", least=1
@@ -32,7 +32,7 @@ class NetSettings(Group):
     encoder: Callable[[Space], nn.Module] | None = setting(
         None, "file.py:name, which builds your own module before the MLPs, given the space", code=True
     )
-    encoder_kwargs: dict[str, Any] = setting({}, "its further arguments, as name=value ...")
+    encoder_kwargs: dict[str, Any] = setting({}, "more arguments for the encoder, as name=value ...")
     normalize_obs: bool = setting(True, "standardise observations by running statistics")
     normalize_reward: bool = setting(True, "scale rewards by running statistics")
     optimizer: Literal["adam", "adamw", "rmsprop"] = setting("adam", "adam, adamw or rmsprop")
@@ -64,7 +64,7 @@ class ActorCriticSettings(Group):
 
     entropy_coef: float = setting(0.0, "the weight of the entropy bonus", least=0)
     value_coef: float = setting(0.5, "the weight of the value loss", least=0)
-    log_std: float = setting(0.0, "continuous actions' initial log deviation; their bounds are -1 and 1")
+    log_std: float = setting(0.0, "continuous actions' initial log std, with bounds scaled to -1..1")
     tanh_mean: bool = setting(False, "put bounded actions' mean through tanh, as bc does")
     critic_init: Literal["orthogonal", "uniform"] = setting(
         "orthogonal", "the critic's first weights: orthogonal, or uniform as in torch, which are smaller"
@@ -82,10 +82,10 @@ class AdvantageSettings(Group):
     INHERITED = ("recurrent", "memory_size")
 
     lam: float = setting(0.95, "GAE's lambda", least=0, most=1)
-    recurrent: Literal["gru", "lstm"] | None = setting(None, "give the policy a memory: gru or lstm")
-    memory_size: int = setting(64, "that memory's units", least=1, most=2**15)
+    recurrent: Literal["gru", "lstm"] | None = setting(None, "make the policy recurrent: gru or lstm")
+    memory_size: int = setting(64, "the hidden size of the GRU or LSTM", least=1, most=2**15)
     sequence_length: int | None = setting(
-        None, "steps that its gradient flows through; it divides rollout_steps, and auto is up to 16", least=1
+        None, "steps of backpropagation through time; it divides rollout_steps, and auto is up to 16", least=1
     )
 
 
@@ -96,10 +96,12 @@ class BufferSettings(Group):
     CHANGEABLE = ("publish_every", "save_replay")
 
     buffer_size: int | None = setting(
-        None, "rows of replay; auto is a million, or as many observations as take 3 GB", least=2
+        None,
+        "transitions that replay holds; auto is a million, or as many observations as take 3 GB",
+        least=2,
     )
     warmup_steps: int = setting(1000, "random steps before learning starts", least=0)
-    warmup_hold: int = setting(1, "steps that each of those actions is held for, on average", least=1)
+    warmup_hold: int = setting(1, "steps that each warm-up action is held for, on average", least=1)
     background: bool = setting(False, "have the workers fill replay while the learner trains")
     publish_every: int = setting(20, "in the background, updates between sending out the weights", least=1)
     save_replay: bool = setting(True, "keep replay in checkpoints; without it, a resumed run refills it")
@@ -111,11 +113,11 @@ class SampleSettings(Group):
 
     CHANGEABLE = ("batch_size",)
 
-    batch_size: int = setting(128, "rows per update", least=1)
-    n_step: int = setting(1, "steps of real reward in each target", least=1, most=1000)
-    prioritized: bool = setting(False, "replay rows in proportion to their error")
-    priority_alpha: float = setting(0.6, "how strongly priorities count", least=0)
-    priority_beta: float = setting(0.4, "how far their bias is corrected; it rises to 1", least=0, most=1)
+    batch_size: int = setting(128, "samples in each minibatch", least=1)
+    n_step: int = setting(1, "the n of n-step returns", least=1, most=1000)
+    prioritized: bool = setting(False, "prioritized replay, by TD error")
+    priority_alpha: float = setting(0.6, "the exponent of the priorities", least=0)
+    priority_beta: float = setting(0.4, "the importance-sampling exponent, which rises to 1", least=0, most=1)
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,7 @@ class DemonstrationSettings(Group):
     dataset: str | None = setting(
         None, "steps to replay beside the run's own: a Minari dataset's id or folder, or a .npz or .hdf5 file"
     )
-    dataset_share: float = setting(0.5, "the part of each batch that is from those", above=0, most=1)
+    dataset_share: float = setting(0.5, "the share of each batch that is from the dataset", above=0, most=1)
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,7 @@ class HindsightSettings(Group):
     CHANGEABLE = ("hindsight_share",)
 
     hindsight: bool = setting(False, "replay steps as if the goal had been what was achieved later (HER)")
-    hindsight_share: float = setting(0.8, "the part of each batch that gets such a goal", least=0, most=1)
+    hindsight_share: float = setting(0.8, "the share of each batch that is relabelled", least=0, most=1)
 
 
 @dataclass(frozen=True)
@@ -169,7 +171,9 @@ class MemorySettings(Group):
 
     INHERITED = ("recurrent", "memory_size")
 
-    recurrent: Literal["gru", "lstm"] | None = setting(None, "give the policy a memory: gru or lstm")
-    memory_size: int = setting(64, "that memory's units", least=1, most=2**15)
-    sequence_length: int = setting(8, "consecutive steps that its gradient flows through", least=1, most=1000)
-    burn_in: int = setting(4, "steps before those, which only refresh the stored state", least=0, most=1000)
+    recurrent: Literal["gru", "lstm"] | None = setting(None, "make the policy recurrent: gru or lstm")
+    memory_size: int = setting(64, "the hidden size of the GRU or LSTM", least=1, most=2**15)
+    sequence_length: int = setting(8, "steps of backpropagation through time", least=1, most=1000)
+    burn_in: int = setting(
+        4, "steps before each sequence that only refresh the stored state", least=0, most=1000
+    )

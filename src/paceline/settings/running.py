@@ -20,12 +20,14 @@ class EnvSettings(Group):
         (), "Gymnasium wrappers for each env, as module:Name ..., the innermost first", code=True
     )
     transforms: tuple[Call, ...] = setting(
-        (), "those of paceline.transforms by name, or your own as file.py:Name, after the wrappers", code=True
+        (), "transforms to apply after the wrappers, by name or as file.py:Name", code=True
     )
     actor_keys: tuple[str, ...] | None = setting(
         None, "the observation's keys that the actor reads; auto is all"
     )
-    critic_keys: tuple[str, ...] | None = setting(None, "those that the critic reads; auto is all")
+    critic_keys: tuple[str, ...] | None = setting(
+        None, "the observation's keys that the critic reads; auto is all"
+    )
     frame_stack: int = setting(1, "how many of the latest observations the policy sees", least=1, most=1000)
     action_repeat: int = setting(1, "simulator steps that each action is held for", least=1)
     action_bounds: tuple[float, ...] | None = setting(
@@ -52,7 +54,7 @@ class TeamSettings(Group):
         {},
         "agents that share a policy, as group=agent,agent or group=pattern* ...; the rest go by their spaces",
     )
-    share_policy: bool = setting(True, "without it, each agent has a policy of its own")
+    share_policy: bool = setting(True, "let agents with the same spaces share a policy")
     agent_ids: bool = setting(False, "add each agent's number to its observation, so that they can differ")
     self_play: bool = setting(False, "in a game of two sides, train against the policy's own past")
     self_play_pool: int = setting(
@@ -85,7 +87,7 @@ class ReportSettings(Group):
     eval_every: int | None = setting(None, "steps between evaluations during training", least=1)
     eval_env: Any = setting(None, "another env to evaluate in, such as held-out levels", code=True)
     eval_env_kwargs: dict[str, Any] = setting(
-        {}, "its arguments, as name=value ...; without an eval_env, changes to env_kwargs"
+        {}, "eval_env's arguments, as name=value ...; without an eval_env, changes to env_kwargs"
     )
     info_keys: tuple[str, ...] = setting(
         (), "entries of the env's info to log at episodes' ends, as info/KEY"
@@ -101,9 +103,11 @@ class ReportSettings(Group):
     tensorboard: bool = setting(False, "log for TensorBoard too, into the run folder")
     wandb: str | None = setting(None, "log to this Weights & Biases project too")
     checkpoint_every: int | None = setting(None, "steps between checkpoints; auto is 10% of the run", least=1)
-    checkpoint_minutes: float = setting(15.0, "and at most this long between them", above=0)
-    keep_checkpoints: int = setting(3, "how many of the latest to keep, besides the best", least=1)
-    stop_timeout: float = setting(20.0, "seconds that Ctrl-C or SIGTERM waits for one to begin", above=0)
+    checkpoint_minutes: float = setting(15.0, "the most minutes between checkpoints", above=0)
+    keep_checkpoints: int = setting(3, "recent checkpoints to keep, besides the best", least=1)
+    stop_timeout: float = setting(
+        20.0, "seconds that Ctrl-C or SIGTERM waits for a checkpoint to begin", above=0
+    )
 
 
 @dataclass(frozen=True)
@@ -117,7 +121,7 @@ class StartSettings(Group):
         None, "a run folder whose actor, critics, normalisers and network settings to start from"
     )
     init_checkpoint: str = setting("latest", "which of its checkpoints: latest, best or a step")
-    init_critics: bool = setting(True, "take its critics too")
+    init_critics: bool = setting(True, "load that run's critics too")
 
 
 @dataclass(frozen=True)
@@ -127,7 +131,7 @@ class ComputeSettings(Group):
     RANK = 3
 
     threads: int | None = setting(None, "torch's CPU threads; auto is 1 for small nets", least=1, most=1024)
-    compile: bool | None = setting(None, "compile the update; auto does wherever that repays")
+    compile: bool | None = setting(None, "compile the update; auto does if that saves time overall")
     compile_backend: str | None = setting(
         None, "native, inductor or another of torch.compile's; auto goes by the networks and the run's length"
     )
@@ -164,15 +168,17 @@ class RunSettings(Group):
 
     steps: int = setting(100_000, "env steps to train for, over all envs", least=1)
     seed: int = setting(0, "the seed that all random streams come from", least=0)
-    num_envs: int = setting(8, "envs that step side by side", least=1, most=2**20)
+    num_envs: int = setting(8, "the number of parallel envs", least=1, most=2**20)
     workers: int = setting(0, "processes that step the envs; 0 steps them in this one", least=0, most=4096)
     learners: int = setting(
         1, "processes that train together, each with its share of the envs and batches", least=1, most=4096
     )
-    learner_timeout: float = setting(600.0, "seconds that they wait for one another", above=0, most=10**6)
+    learner_timeout: float = setting(
+        600.0, "seconds that a learner waits for the others", above=0, most=10**6
+    )
     device: str = setting(
         "auto",
-        "cpu, cuda or cuda:1; auto is a GPU, but for small networks beside envs on the host",
+        "cpu, cuda or cuda:1; auto is a GPU, unless the networks are small and the envs on the CPU",
     )
     preset: str | None = setting(
         None,
@@ -196,10 +202,10 @@ class RaySettings(Group):
     ray_address: str | None = setting(
         None, "the cluster's HOST:PORT, or local for a private one; auto is the Ray that is running"
     )
-    ray_async: bool = setting(False, "take Ray's rollouts as they are ready, not in step")
+    ray_async: bool = setting(False, "take Ray's rollouts asynchronously, as they are ready")
     ray_cpus: float = setting(1, "CPUs that each Ray worker reserves", least=0)
-    ray_gpus: float = setting(0, "GPUs that each reserves; with any, its policy acts there", least=0)
-    ray_timeout: float = setting(60, "seconds that one may wait for room on the cluster", above=0)
+    ray_gpus: float = setting(0, "GPUs that each Ray worker reserves, and runs its policy on", least=0)
+    ray_timeout: float = setting(60, "seconds that an actor may wait for room on the cluster", above=0)
 
 
 @dataclass(frozen=True)
@@ -210,7 +216,7 @@ class CollectSettings(Group):
 
     rollout_steps: int = setting(128, "steps per env between rounds of updates", least=1)
     collector: Literal["local", "sync", "async", "ray"] = setting(
-        "local", "where the policy acts: local (here); in workers, sync (in step) or async; or on ray"
+        "local", "where the policy acts: local (here); in workers, sync or async; or on ray"
     )
     max_lag: int | None = setting(
         None, "versions of the weights by which async rollouts may lag; auto is twice the workers", least=1

@@ -108,7 +108,7 @@ def newest_intact(among: list[Path], wanted: Collection[str]) -> Path | None:
     for path in reversed(among):
         if not (damaged := _first_damaged(path, wanted)):
             return path
-        log.warning("The checkpoint %s is damaged (%s), and is passed over.", path, damaged)
+        log.warning("The checkpoint %s is damaged (%s), and is skipped.", path, damaged)
     # One that has another version than the rest is damaged. If all have, a later Paceline wrote them.
     versions = {_unchecked_manifest(path).get("format_version", FORMAT_VERSION) for path in among}
     if len(versions) == 1:

@@ -122,7 +122,7 @@ def load_policy(
     encoder: EncoderFactory | None = None,
     policy: PolicyFactory | None = None,
 ) -> DeterministicPolicy:
-    """A run's policy: a module from a batch of raw observations to its likeliest actions.
+    """A run's policy: a module from a batch of raw observations to deterministic actions.
 
     Its `predict(obs)` does the same with NumPy, for one observation or a batch. For a run of several agents
     it is a `TeamPolicy`, whose `predict` takes and returns dicts by agent.
@@ -226,7 +226,7 @@ def chosen(run: Path, name: str) -> Path:
     if name not in among:
         raise UsageError(f"{run} has no checkpoint {name!r}, only {', '.join(among)}.")
     if name == "best" and not checkpoints.best(run):
-        checkpoints.log.warning("No checkpoint of %s has a score, so the latest stands in for the best.", run)
+        checkpoints.log.warning("No checkpoint of %s has a score, so the latest is used as the best.", run)
     if not (found := checkpoints.newest_intact(among[name], [checkpoints.POLICY])):
         raise UsageError(f"The {name} checkpoint of {run} is damaged.")
     return found

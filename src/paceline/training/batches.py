@@ -62,7 +62,7 @@ class Batches:
             start = stop
 
     def __len__(self) -> int:
-        """How many."""
+        """The number of them."""
         return 1 if self.rows is None else self.rows.shape[0]
 
     def __iter__(self) -> Iterator[Batch]:

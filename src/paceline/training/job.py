@@ -60,7 +60,7 @@ class Job:
         self.action_space = action_space
         """Of a single env."""
         self.discrete = spaces.choices(self.action_space) is not None
-        """Whether the actions are choices."""
+        """Whether the actions are discrete."""
         # The first is the one that its updates take.
         self.backends = backends.with_fallbacks(settings, largest_agents_space(env_space))
         self._capturing = Capturing("The update", bool(settings.run.compute.cuda_graph))

@@ -59,7 +59,7 @@ class Learner(Protocol):
 
     @property
     def policy(self) -> nn.Module:
-        """What collects. Its `deterministic()` gives a module on the same weights, to evaluate and export."""
+        """The policy that collects. Its `deterministic()`, on the same weights, is evaluated and exported."""
 
     @property
     def parts(self) -> Mapping[str, Stateful]:

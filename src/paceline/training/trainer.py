@@ -341,7 +341,7 @@ class Trainer:
         except OSError as error:
             raise TrainingError(
                 f"Cannot write to {self._folder.path}: {error.strerror or error}. Its checkpoints are "
-                "intact; once that is mended, `paceline resume` goes on from the last."
+                "intact; once that is fixed, `paceline resume` goes on from the last."
             ) from None
 
 

@@ -19,7 +19,7 @@ _ADAMW_DECAY = 0.01
 
 
 class LeanOptimizer(Optimizer):
-    """A base for an optimiser that spares a run the seconds that importing torch's compiler takes."""
+    """A `torch.optim.Optimizer` whose methods do not import torch's compiler, which takes seconds."""
 
     add_param_group = inspect.unwrap(Optimizer.add_param_group)
     state_dict = inspect.unwrap(Optimizer.state_dict)

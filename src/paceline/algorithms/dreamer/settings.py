@@ -34,12 +34,10 @@ class WorldSettings(Settings):
     images: ImageSettings = group()
     train_ratio: float = setting(64, "steps replayed for each step collected", above=0)
     batch_size: int = setting(16, "sequences per update", least=1)
-    sequence_length: int = setting(16, "observations in each", least=2)
-    stored_latents: bool = setting(
-        False, "start each from the state that the policy had there, not from zero. New runs do"
-    )
-    horizon: int = setting(10, "steps to imagine from each of those", least=2, most=1000)
-    gamma: float = setting(0.99, "the discount", least=0, most=1)
+    sequence_length: int = setting(16, "steps in each sequence", least=2)
+    stored_latents: bool = setting(False, "start sequences from the policy's stored state; on in new runs")
+    horizon: int = setting(10, "the imagination horizon", least=2, most=1000)
+    gamma: float = setting(0.99, "the discount factor", least=0, most=1)
     lam: float = setting(0.95, "the lambda of imagined returns", least=0, most=1)
     normalize_obs: bool = setting(True, "standardise observations other than images by running statistics")
     normalize_reward: bool = setting(True, "scale rewards by running statistics")
@@ -49,10 +47,10 @@ class WorldSettings(Settings):
     image_weight: float = setting(10.0, "the weight of reconstructing images", least=0)
     reward_weight: float = setting(1.0, "the weight of predicting rewards", least=0)
     continue_weight: float = setting(1.0, "the weight of predicting that an episode goes on", least=0)
-    free_nats: float = setting(1.0, "the KL divergence that costs nothing", least=0)
+    free_nats: float = setting(1.0, "free nats: the KL divergence below which there is no loss", least=0)
     memory_size: int = setting(128, "units of the recurrent state", least=1, most=2**15)
     latents: int = setting(16, "stochastic variables in the state", least=1, most=2**15)
-    rssm_units: int = setting(64, "the width of the layers around those", least=1, most=2**15)
+    rssm_units: int = setting(64, "the width of the RSSM's dense layers", least=1, most=2**15)
     units: int = setting(64, "the width of all other dense layers", least=1, most=2**15)
     encoder_layers: int = setting(
         2, "hidden layers that encode, and that decode, a vector", least=1, most=1000
@@ -63,13 +61,13 @@ class WorldSettings(Settings):
     convolutions: Literal["strided", "v1", "v3"] = setting(
         "strided", "for images: strided (cheap), or a paper's, v1 or v3"
     )
-    depth: int = setting(8, "their channels, which later layers multiply", least=1, most=2**15)
+    depth: int = setting(8, "the first convolution's channels", least=1, most=2**15)
     video: bool = setting(True, "with images, keep dreams.gif: real frames, reconstructed and imagined")
     compile_mode: Literal["default", "max-autotune"] = setting(
         "default", "Inductor's: default or max-autotune"
     )
     compile_losses: tuple[Literal["world", "actor", "value"], ...] = setting(
-        ("world", "actor", "value"), "which to compile"
+        ("world", "actor", "value"), "the losses to compile"
     )
 
     @property

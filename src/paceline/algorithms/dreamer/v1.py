@@ -71,13 +71,11 @@ class DreamerSettings(WorldSettings):
     continue_weight: float = 10.0
     gamma: float = 0.97
     lr: float = setting(1.5e-3, "the world model's learning rate", least=0)
-    actor_lr: float = setting(6e-4, "the actor's", least=0)
-    value_lr: float = setting(2e-3, "the critic's", least=0)
-    max_grad_norm: float | None = setting(
-        100.0, "the norm that each of their gradients is clipped to", above=0
-    )
-    initial_std: float = setting(1.0, "the actor's deviation at first, before tanh", above=0)
-    noise: float = setting(0.15, "the deviation of exploration, where actions' bounds are -1 and 1", least=0)
+    actor_lr: float = setting(6e-4, "the actor's learning rate", least=0)
+    value_lr: float = setting(2e-3, "the critic's learning rate", least=0)
+    max_grad_norm: float | None = setting(100.0, "the norm that each gradient is clipped to", above=0)
+    initial_std: float = setting(1.0, "the actor's initial std, before tanh", above=0)
+    noise: float = setting(0.15, "the exploration noise's std, with actions scaled to -1..1", least=0)
 
     @classmethod
     def preset_for(cls, env: object, device: str) -> str:

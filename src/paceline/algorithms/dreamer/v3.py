@@ -95,7 +95,7 @@ class DreamerV3Settings(WorldSettings):
     bins: int = setting(63, "an odd number of bins for rewards and values", least=3, most=2**15)
     reach: float = setting(6.0, "the outermost bins, in symlog; both grow with gamma", above=0, most=80)
     lr: float = setting(1e-3, "the learning rate", least=0)
-    lr_warmup: int = setting(100, "updates over which it rises from 0", least=0)
+    lr_warmup: int = setting(100, "updates over which the learning rate rises from 0", least=0)
     entropy_coef: float = setting(1e-3, "the weight of the entropy bonus", least=0)
     actor_unimix: float = setting(
         0.0, "the uniform share of a discrete actor's choices. New runs have 0.01", least=0, most=1

@@ -65,7 +65,7 @@ class WorldModel(nn.Module):
         return states, rssm.posterior(states[..., : rssm.memory], evidence), targets
 
     def state_of(self, obs: Any, before: Tensor) -> Tensor:
-        """The likeliest, given the policy's state before `obs`."""
+        """The most probable, given the policy's state before `obs`."""
         rssm = self.rssm
         evidence = rssm.from_embedding(self.encoder(self.encoder.prepare(obs, before.device)))
         return rssm.observe(before[:, : rssm.size], before[:, rssm.size :], evidence, None)

@@ -72,7 +72,7 @@ class DeviceAdapter(BatchedEnv):
         final = next((info[key] for key in shims.FINAL_OBS_KEYS if info.get(key) is not None), None)
         if final is None and not self._warned and out.truncated.any():
             self._warned = True
-            log.warning("The simulator reports no info['final_obs']; the observation before stands in.")
+            log.warning("The simulator reports no info['final_obs']; using the observation before it.")
         _copy(out.next_obs, out.obs if final is None else final, ("final_obs",))
         _copy(out.obs, obs, ("obs",))
         ended = out.terminated | out.truncated

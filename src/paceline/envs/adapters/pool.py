@@ -15,7 +15,7 @@ from paceline.tree import Tree
 
 
 class PoolAdapter(BatchedEnv):
-    """A synchronous EnvPool as a `BatchedEnv`. Envs are reset as soon as they end, so no step is filler.
+    """A synchronous EnvPool as a `BatchedEnv`. Envs are reset as soon as they end, so no step is padding.
 
     A pool takes seeds only when it is made, so seeding takes `remake`, which makes it again.
     """

@@ -17,7 +17,7 @@ from paceline.tree import Path, Tree
 
 
 class Transform(BatchedEnv):
-    """Settings until it is called with an env; the call returns a copy that wraps that env, as `self.env`.
+    """The base of the transforms. Calling one on an env returns a copy that wraps it, as `self.env`.
 
     A subclass names the arrays of `out` that it writes itself in `owns`, and shares the rest with the
     wrapped env. It overrides any of `_spaces`, `_attach`, `_reset` and `_step`.

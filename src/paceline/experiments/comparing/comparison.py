@@ -21,7 +21,7 @@ class GroupScore:
     env: str | None
     """None where scores are normalised and pooled over envs."""
     runs: int
-    """How many."""
+    """The number of them."""
     iqm: float
     """The interquartile mean of the `scores`."""
     interval: tuple[float, float]

@@ -55,7 +55,9 @@ def choices_of(name: str, given: Any, as_plain_values: bool = False) -> list[Any
         values = given if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]
         return [value.tolist() if isinstance(value, np.generic | np.ndarray) else value for value in values]
     if re.search(r"\d,0\d", given):
-        raise UsageError(f"{name}={given} is ambiguous. Commas part values, so write 0.001 and 1024 without.")
+        raise UsageError(
+            f"{name}={given} is ambiguous. Commas separate values, so write 0.001 and 1024 without."
+        )
     words = [word.strip() for word in _split_outside_brackets(given)]
     if not all(words):
         raise UsageError(f"{name}={given} has an empty value. List them as in lr=1e-3,3e-4.")

@@ -56,7 +56,7 @@ class Actor(nn.Module):
         return (torch.rand if self.discrete else torch.randn)(*leading, self.noise_size, device=like.device)
 
     def act(self, state: Tensor, noise: Tensor | None, mask: Tensor | None = None) -> Tensor:
-        """Without noise, the likeliest action."""
+        """Without noise, the deterministic action."""
         distribution = self(state, mask)
         if self.discrete:
             return one_hot_draw(distribution.log_probs.exp(), None if noise is None else noise[..., 0])

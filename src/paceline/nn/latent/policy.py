@@ -62,7 +62,7 @@ class LatentPolicy(nn.Module):
 
 
 class DeterministicLatentPolicy(DeterministicRecurrentPolicy):
-    """Takes the likeliest latent, and the likeliest action given that."""
+    """Takes the most probable latent, and the deterministic action given that."""
 
     def forward(self, obs: Tree, state: Tensor | None = None) -> dict[str, Any]:
         return self.policy(obs, state, explore=False)

@@ -61,7 +61,7 @@ class CategoricalLatent(nn.Module):
 
 
 def one_hot_draw(probs: Tensor, uniform: Tensor | None) -> Tensor:
-    """The choice in whose share of 0 to 1 the number `uniform` falls; with None, the likeliest."""
+    """The choice in whose share of 0 to 1 the number `uniform` falls; with None, the mode."""
     places = torch.arange(probs.shape[-1], device=probs.device)
     if uniform is None:
         return (probs.argmax(-1, keepdim=True) == places).to(probs.dtype)

@@ -21,7 +21,7 @@ from paceline.training.protocols import Kept, Learner, Round, Stateful
 
 
 class ReplayLoop:
-    """Collects into replay, and makes the updates that fall due; with `background`, both at once.
+    """Collects into replay, and makes the updates that are due; with `background`, both at once.
 
     It needs `NetSettings`, `CollectSettings` and `ReplaySettings`. A batch has `obs`, `action`, `reward`,
     `next_obs` and `discount`, and if prioritized `weight`. The loop scales its rewards, and now and then has
@@ -51,7 +51,7 @@ class ReplayLoop:
         returns = None
         if largest_return is not None and normalize_reward:
             if settings.require(BufferSettings).background:
-                raise UsageError("Rewards are scaled by returns, which background hides. Leave it out.")
+                raise UsageError("This algorithm scales rewards by every rollout. Leave out --background.")
             returns = ReturnScale(settings.run.num_envs, settings.require(NetSettings).gamma, largest_return)
         source = online_source(settings, job, returns) if buffer is None else WholeBatches(buffer)
         self.buffer = source.buffer
@@ -91,7 +91,9 @@ class ReplayLoop:
             if self._has_rows or all(self._job.ranks.numbers(self.buffer.can_be_sampled)):
                 self._has_rows = True
                 self._replayer.learn(done, updates, self._due_by(step) - updates)
-            elif step > self._learning_from.value[0]:  # an agent may join late, and is owed nothing before
+            elif (
+                step > self._learning_from.value[0]
+            ):  # an agent may join late, and gets no updates for earlier steps
                 self._learning_from.value = (step, updates)
             updates += done.updates
             yield done

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Install Paceline as a user would, and run the docs' examples with that copy, outside the checkout.
+# usage: installs.sh lowest|newest PYTHON [arguments of pytest]
+set -euo pipefail
+versions=$1 python=$2
+shift 2
+root=$(cd "$(dirname "$0")/.." && pwd)
+uv=$root/.venv/bin/uv
+venv=$root/.venv-$versions
+for_tests=(gymnasium-robotics hypothesis minigrid onnxruntime psutil pytest pytest-timeout scipy tensordict)
+
+"$uv" venv -q --clear --python "$python" "$venv"
+if [ "$versions" = lowest ]; then
+    "$uv" build -q --wheel --out-dir "$venv/wheel" "$root"
+    "$uv" pip compile -q --python "$venv" --resolution lowest-direct --extra all "$root/pyproject.toml" |
+        grep -iE "^($(grep -oE '"[A-Za-z_0-9-]+>=' "$root/pyproject.toml" | tr -d '">=' | tr _ - | paste -sd'|'))==" >"$venv/lowest.txt"
+    "$uv" pip install -q --python "$venv" -c "$venv/lowest.txt" "$(echo "$venv"/wheel/*.whl)[all]" "${for_tests[@]}"
+else
+    "$uv" pip install -q --python "$venv" "paceline[all] @ git+file://$root" "${for_tests[@]}"
+fi
+
+cd "$(mktemp -d)"
+"$venv/bin/paceline" train ppo CartPole-v1 --quiet
+"$venv/bin/pytest" -q "$root/tests/test_docs.py" "$@"
