@@ -28,7 +28,7 @@ interface: .venv/ready
 	$(BIN)/python tests/reference.py
 
 # uv fetches that Python, unless it is a path. The newest is installed from the last commit.
-NEWEST_PYTHON ?= 3.14
+NEWEST_PYTHON ?= 3.15
 installs: .venv/ready
 	tests/installs.sh lowest $(BIN)/python $(ARGS)
 	tests/installs.sh newest $(NEWEST_PYTHON) $(ARGS)

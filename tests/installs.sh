@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Install Paceline as a user would, and run the docs' examples with that copy, outside the checkout.
+# Install Paceline as a user would, and run the docs' examples and the updates' tests with that copy, outside the checkout.
 # usage: installs.sh lowest|newest PYTHON [arguments of pytest]
 set -euo pipefail
 versions=$1 python=$2
@@ -7,18 +7,19 @@ shift 2
 root=$(cd "$(dirname "$0")/.." && pwd)
 uv=$root/.venv/bin/uv
 venv=$root/.venv-$versions
-for_tests=(gymnasium-robotics hypothesis minigrid onnxruntime psutil pytest pytest-timeout scipy tensordict)
+for_tests=(gymnasium-robotics hypothesis minigrid psutil pytest pytest-timeout scipy tensordict)
 
 "$uv" venv -q --clear --python "$python" "$venv"
 if [ "$versions" = lowest ]; then
     "$uv" build -q --wheel --out-dir "$venv/wheel" "$root"
     "$uv" pip compile -q --python "$venv" --resolution lowest-direct --extra all "$root/pyproject.toml" |
         grep -iE "^($(grep -oE '"[A-Za-z_0-9-]+>=' "$root/pyproject.toml" | tr -d '">=' | tr _ - | paste -sd'|'))==" >"$venv/lowest.txt"
-    "$uv" pip install -q --python "$venv" -c "$venv/lowest.txt" "$(echo "$venv"/wheel/*.whl)[all]" "${for_tests[@]}"
+    "$uv" pip install -q --python "$venv" -c "$venv/lowest.txt" "$(echo "$venv"/wheel/*.whl)[all]" "${for_tests[@]}" onnxruntime
 else
     "$uv" pip install -q --python "$venv" "paceline[all] @ git+file://$root" "${for_tests[@]}"
+    set -- -k "not (deployment or off-policy)" "$@" # onnxruntime and h5py have no wheels there
 fi
 
 cd "$(mktemp -d)"
 "$venv/bin/paceline" train ppo CartPole-v1 --quiet
-"$venv/bin/pytest" -q "$root/tests/test_docs.py" "$@"
+"$venv/bin/pytest" -q -m "not slow" "$root"/tests/{test_docs.py,update/test_native.py,update/test_update.py} "$@"
