@@ -63,18 +63,21 @@ def settings_of(kind):
     described = kind.described()
     own = [field.name for field in dataclasses.fields(kind) if field.name in described]
     names = dict.fromkeys(name for name in (*MOST_TUNED, *own) if name in described and name != "loss")
+    if "collector" not in described:
+        del names["num_envs"]  # offline, they only evaluate
     usual = kind.for_new_run({}, "any env", "cpu").flat()
-    presets = {x: kind.for_new_run({"preset": x}, "any env", "cpu").flat() for x in kind.PRESETS}
+    # The locomotion preset's values grow with the envs, so they are shown for a simulator on a GPU.
+    presets = {x: kind.for_new_run({"preset": x}, "mjlab/any", "cuda").flat() for x in kind.PRESETS}
     rows = [
         [
             f"`{name}`",
-            shown(usual[name]),
+            "auto" if usual[name] is None and "auto" in described[name].help else shown(usual[name]),
             changes(usual[name], {preset: own[name] for preset, own in presets.items()}),
             described[name].help,
         ]
         for name in names
     ]
-    return table(["setting", "default", "in presets", "meaning"], rows)
+    return table(["setting", "default", "in other presets", "meaning"], rows)
 
 
 def changes(usual, by_preset):
@@ -84,22 +87,27 @@ def changes(usual, by_preset):
 
 
 def shared_settings():
-    groups = {}
-    for name in ("ppo", "sac", "dreamer"):
+    groups, takers = {}, {}
+    for name, family in {"ppo": "on-policy", "sac": "off-policy", "dreamer": "Dreamer"}.items():
         kind = ALGORITHMS[name].settings
         own = {field.name for field in dataclasses.fields(kind)}
         for one in kind.described().values():
             if one.name not in own:
                 groups.setdefault(one.heading, {}).setdefault(one.name, one.help)
-    return "\n\n".join(
-        f"## {title}\n\n" + table(["setting", "meaning"], [[f"`{x}`", text] for x, text in own.items()])
-        for (_, title), own in sorted(groups.items(), key=lambda item: item[0][0])
-    )
+                takers.setdefault(one.heading, {})[family] = None
+
+    parts = []
+    for heading, own in sorted(groups.items(), key=lambda item: item[0][0]):
+        parts.append(f"## {heading[1]}")
+        if len(takers[heading]) < 3:
+            parts.append(f"For {' and '.join(takers[heading])} algorithms.")
+        parts.append(table(["setting", "meaning"], [[f"`{name}`", text] for name, text in own.items()]))
+    return "\n\n".join(parts)
 
 
 def shown(value):
     if isinstance(value, tuple):
-        return " ".join(map(str, value)) or "none"
+        return " ".join(map(str, value)) or "no layers"
     if value is None or isinstance(value, bool):
         return {None: "unset", True: "on", False: "off"}[value]
     return f"{value:,}" if isinstance(value, int) else f"{value:g}" if isinstance(value, float) else value

@@ -85,7 +85,9 @@ TASKS = [
 
 
 def write_page():
-    page.write_table("experiments", ["mark", "median steps to it", "each seed", "at the end"], TASKS, _rows)
+    page.write_table(
+        "experiments", ["threshold", "median steps to it", "each seed", "at the end"], TASKS, _rows
+    )
 
 
 def _rows(task):

@@ -91,7 +91,7 @@ TASKS = [
     Task("ppo", "Hopper-v5", 1_000_000, 2383, "2,383 (CleanRL)", episodes=10),
     Task("stable-baselines3", **ONE_CHEETAH, variant="sac", trainer=stable_baselines_sac),
 ]
-HEAD = ["steps", "evaluation", "each seed", "late training", "mark: seeds past"]
+HEAD = ["steps", "evaluation", "each seed", "late training", "threshold: seeds past it"]
 
 
 def write_page():

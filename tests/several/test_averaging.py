@@ -115,6 +115,25 @@ def test_two_learners_on_halves_of_a_batch_equal_one_on_all_of_it(name, monkeypa
         compare(*step)
 
 
+def test_an_eager_loss_may_use_other_parameters_in_each_learner():
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads = nn.ParameterList(torch.zeros(()) for _ in range(3))
+
+        def forward(self, batch):
+            return self.heads[int(batch["head"])] * (2 + 4 * batch["head"]), {}
+
+    def weights(ranks):
+        loss = Branching()
+        update = paceline.Update(loss, torch.optim.SGD(loss.parameters(), 1.0))
+        update.average_over(ranks)
+        update({"head": torch.tensor(float(ranks.rank))})
+        return [head.item() for head in loss.heads]
+
+    assert as_two_learners(weights) == [-1, -3, 0]
+
+
 class Regression(nn.Module):
     def __init__(self):
         super().__init__()

@@ -14,7 +14,7 @@ import gymnasium
 import pytest
 import torch
 import yaml
-from crews import ENDLESS, LOOPBACK, Crew, on_two_nodes
+from crews import ENDLESS, LOOPBACK, Crew, on_two_nodes, paceline_command
 
 import paceline
 from paceline import UsageError, WorkerError
@@ -108,6 +108,9 @@ def test_one_learners_run_goes_on_with_two_and_its_totals_are_rounded_up(caplog)
 def test_defaults_are_rounded_up_and_a_users_own_total_must_divide():
     first = Plan(ALGORITHMS["sac"].settings, {"learners": 3, "device": "cpu"}, "Pendulum-v1").first
     assert (first.run.num_envs, first.replay.sample.batch_size, first.run.steps) == (3, 129, 50_000)
+    given = {"learners": 3, "device": "cpu", "recurrent": "gru", "collector": "sync", "workers": 6}
+    first = Plan(ALGORITHMS["sac"].settings, given, "Pendulum-v1").first
+    assert (first.run.num_envs, first.replay.sample.batch_size) == (6, 3 * 6 * 8)
     for env, given, message in [
         ("CartPole-v1", {"batch_size": 100, "learners": 3}, "batch_size, 100, .* 3 learners. Use 99 or 102"),
         ("CartPole-v1", {"num_envs": 1, "learners": 4}, r"num_envs, 1, .* Use 4\.$"),
@@ -117,6 +120,32 @@ def test_defaults_are_rounded_up_and_a_users_own_total_must_divide():
         with pytest.raises(UsageError, match=message):
             paceline.train("ppo", env, out="run", **given)
     assert not Path("run").exists() and not our_workers()
+
+
+@pytest.mark.slow
+def test_each_learner_draws_its_own_demonstrations():
+    def noting(settings, job):
+        def learn(batches):
+            first, second = job.ranks.stacked(next(iter(batches))["obs"][4:])
+            assert not first.equal(second)
+            return {}
+
+        learner = ALGORITHMS["sac"].learner(settings, job)
+        learner.learn = learn
+        return learner
+
+    _, env, offline = prepared("iql")
+    settings = COMMON | OFF_POLICY | {"batch_size": 16, "dataset": offline["dataset"], "learners": 2}
+    run = paceline.train(dataclasses.replace(ALGORITHMS["sac"], learner=noting), env, **settings).path
+    assert lines_of(run)[-1]["updates"] == 100
+
+
+@pytest.mark.slow
+def test_a_warm_up_in_the_background_may_outlast_the_timeout():
+    flags = ["--background", "--workers", "2", "--warmup-steps", "200", "--steps", "220", "--learners", "2"]
+    flags += ["--env-kwargs", "seconds=0.18", "--learner-timeout", "8", "--eval-episodes", "0"]
+    [command] = paceline_command("train", "dqn", "toys:Slow", "--out", "run", *flags)
+    assert subprocess.run(command).returncode == 0 and lines_of("run")[-1]["updates"] > 0
 
 
 def test_an_error_in_another_learner_is_named_with_its_traceback():

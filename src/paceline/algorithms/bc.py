@@ -12,7 +12,7 @@ from paceline.training import Batch, Batches, Job, LearningRates, Metrics, Offli
 
 
 class BCLoss(nn.Module):
-    """For Box actions, the mean squared error of the policy's mean, where their bounds are -1 and 1.
+    """For Box actions, the mean squared error of the policy's mean, with actions scaled to -1..1.
 
     For any others, `-mean(log pi(a | s))`. A batch has `obs`, `action` and perhaps `weight`.
     """

@@ -27,7 +27,7 @@ from paceline.training import (
 
 
 class DistillLoss(nn.Module):
-    """The squared error of the student's mean from the batch's `label`; for choices, the cross-entropy.
+    """The squared error of the student's mean from the batch's `label`; if discrete, the cross-entropy.
 
     A recurrent student's batch is `[T, B, ...]`, and has `state`, `first` and `valid` too.
     """

@@ -37,7 +37,7 @@ class FlashSACLoss(QLoss):
         actor:           mean(alpha log pi(a | s) - mean(Z_min(s, a)))
         log_alpha:       alpha (entropy - target_entropy)
 
-    Whatever is being trained, and the target critics, normalise by `s` and `s'` together. `actor=False`
+    Batch norm takes its statistics from `s` and `s'` together, in the target critics too. `actor=False`
     leaves the last two terms out.
 
     Args:

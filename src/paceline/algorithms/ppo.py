@@ -45,7 +45,7 @@ _SELF_PLAY: dict[str, Any] = {
 
 
 class PPOLoss(PolicyGradientLoss):
-    """With `w` the ratio of an action's probability now to its probability when it was taken:
+    """With `A` the advantage, `H` the entropy, and `w` an action's probability over that when it was taken:
 
         -mean(min(w A, clamp(w, 1 - clip, 1 + clip) A)) + value_coef mean((V - target)^2) - entropy_coef H
 

@@ -35,8 +35,8 @@ _ADAM_EPSILON_FOR_ONE_ROW = 0.005  # the paper's, at its batches of 32
 class RainbowLoss(QLoss):
     """How far `Z(s, a)` is from `reward + discount Z_target(s', a')`, where `a'` is the best legal action.
 
-    Over atoms, that is the KL divergence from the target's projection on them. For quantiles, it is the
-    quantile Huber loss (Dabney et al. 2018), summed over them. Each row's loss is its `error`.
+    For C51, that is the KL divergence from the target's projection on them. For quantiles, it is the
+    quantile Huber loss (Dabney et al. 2018), summed over them. A row's loss is also its priority.
 
     Args:
         network: a `DistributionalPolicy`'s `actor[0]`.

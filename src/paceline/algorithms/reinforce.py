@@ -29,7 +29,7 @@ class ReinforceLoss(PolicyGradientLoss):
 
         -mean(w (G - V) log pi(a)) + value_coef mean((V - G)^2) - entropy_coef H
 
-    `w` is 1, or if the batch has the `log_prob` that an action was taken with, its probability ratio up to 1.
+    `w` is 1, or if the batch has the `log_prob` that an action was taken with, the importance ratio, up to 1.
     For the rest, see `PolicyGradientLoss`.
     """
 

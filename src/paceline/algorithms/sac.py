@@ -33,7 +33,7 @@ class SACLoss(QLoss):
     """With actions from the policy, `Q` the minimum of the critics and `H` the entropy, the sum of:
 
         critics, trunk:  0.5 sum_i mean((Q_i(s, a) - reward - discount (Q_target(s', a') + alpha H(s')))^2)
-        actor:           -mean(Q(s, a') + alpha H(s))
+        actor:           -mean(Q(s, pi(s)) + alpha H(s))
         log_alpha:       log_alpha (mean(H(s)) - target_entropy)
 
     Expectations over Discrete actions are exact. `actor=False` leaves the last two terms out.

@@ -40,7 +40,7 @@ def train(arguments: list[str]) -> None:
         raise UsageError("Name the algorithm and the env first, as in: paceline train ppo CartPole-v1")
 
     import_algorithms()
-    from paceline.experiments.launch import algorithm_of
+    from paceline.experiments.configs import algorithm_of
     from paceline.experiments.lookup import Found
     from paceline.store.run_folder import RunConfig
 
@@ -58,7 +58,7 @@ def train(arguments: list[str]) -> None:
 
 def _print_help_for_env(parser: Parser, found: Any, arguments: list[str]) -> None:
     """And exit. The defaults are those that a run would have, given the env and the other arguments."""
-    from paceline.experiments.launch import settings_to_show
+    from paceline.experiments.configs import settings_to_show
 
     settings, reader = found.algorithm.settings.described(), _train_parser(optional=True)
     reader.add_settings(settings)
@@ -131,7 +131,7 @@ def _changeable_settings(arguments: list[str]) -> dict[str, Any]:
     if not (runs := [Path(word) for word in arguments if Path(word, "config.yaml").expanduser().is_file()]):
         return {}
     import_algorithms()
-    from paceline.experiments.launch import algorithm_of, stored_settings
+    from paceline.experiments.configs import algorithm_of, stored_settings
     from paceline.experiments.lookup import Found
     from paceline.store.run_folder import RunConfig
 
@@ -333,7 +333,9 @@ def _evaluation_summary(returns: Any) -> str:
 
 def _summary(returns: list[float], what: str) -> str:
     mean, spread = statistics.fmean(returns), statistics.pstdev(returns)
-    return f"{what}: {_number(mean)} +/- {_number(spread)} over {len(returns)} episodes"
+    return (
+        f"{what}: {_number(mean)} +/- {_number(spread)} over {len(returns)} episode{'s' * (len(returns) > 1)}"
+    )
 
 
 def _number(value: float) -> str:

@@ -352,7 +352,8 @@ class Collector(BaseCollector):
         self._actor.act(0)
         self._explorer = self._explorer or random_actor(self.env, self._random, self._hold)
         if self.ledger:
-            left = -(-(self.warmup_steps - self.steps_collected) // (steps * self.env.num_envs))
+            in_a_round = steps * self.env.num_envs * self.ranks.count
+            left = -(-(self.warmup_steps - self.steps_collected) // in_a_round)
             self._explorer.draw_ahead(left * steps)
         columns = self._fill(self._explorer, steps, stop_at_episode_end, False)
         length = len(columns["reward"])

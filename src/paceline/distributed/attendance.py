@@ -13,6 +13,7 @@ from paceline.errors import PacelineError, UsageError, WorkerError, WorkerTimeou
 _ROLL_CALL_SECONDS, _POLL_SECONDS = 3.0, 0.01
 _SECONDS_BETWEEN_SIGNS = 0.5
 _STANDARD_ERROR = 2
+_ERRORS = {"UsageError": UsageError, "WorkerTimeoutError": WorkerTimeoutError}
 
 
 class Attendance:
@@ -30,11 +31,15 @@ class Attendance:
         self.is_explained = False
 
     def wait_for_all(self) -> None:
-        self.store.set(f"joined/{self.rank}", "")
+        """From then on the timeout is the first learner's, since only that one may have the run's config."""
+        self.store.set(f"joined/{self.rank}", str(self.timeout))
         began = time.monotonic()
         while self._lacking("joined"):
-            self.look_up(time.monotonic() - began)
+            self.check_others(time.monotonic() - began)
             time.sleep(_POLL_SECONDS)
+        self.timeout = float(self.store.get("joined/0"))
+        self.stop_watchdog()
+        self.show_life()
 
     def show_life(self) -> None:
         """A learner that has shown none for the timeout prints where it is stuck, and ends.
@@ -46,8 +51,8 @@ class Attendance:
             faulthandler.dump_traceback_later(patience, exit=True, file=_STANDARD_ERROR)
             self._last_sign = now
 
-    def look_up(self, waited: float) -> None:
-        """Now and then in a wait. It raises if that is in vain."""
+    def check_others(self, waited: float) -> None:
+        """Call this while waiting. It raises if a learner has failed, or the timeout has passed."""
         self.show_life()
         if waited > self.timeout:
             raise self.explain(None)
@@ -82,8 +87,10 @@ class Attendance:
         else:
             self._shared(WorkerError(f"Learner {self.rank} was stopped."))
 
-    def close(self) -> None:
+    def stop_watchdog(self) -> None:
+        """Until the next `show_life`."""
         faulthandler.cancel_dump_traceback_later()
+        self._last_sign = -math.inf
 
     def _roll_call(self, cause: str | None) -> PacelineError:
         self.store.set("broken", cause or "")
@@ -100,7 +107,7 @@ class Attendance:
                 return self._blame(absent, is_late=cause is None)
             time.sleep(_POLL_SECONDS)
         kind, _, text = self.store.get("verdict").decode().partition(" ")
-        return {one.__name__: one for one in (UsageError, WorkerTimeoutError)}.get(kind, WorkerError)(text)
+        return _ERRORS.get(kind, WorkerError)(text)
 
     def _blame(self, absent: list[int], is_late: bool) -> WorkerError:
         named = f"Learner{'s' * (len(absent) > 1)} {', '.join(map(str, absent))}"

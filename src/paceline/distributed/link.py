@@ -40,10 +40,11 @@ class Link:
             with self._explaining():
                 self._shared.add_up(vector, factor, self._wait)
             return
-        if vector.is_cuda:
-            self._nccl.allreduce([vector]).wait()  # only the stream waits
-        else:
-            with self._explaining():
+        with self._explaining():
+            if vector.is_cuda:
+                # If only the stream waited, a lost learner would block the host's next read, unnamed.
+                self._wait(functools.partial(_is_done_on_gpu, self._nccl.allreduce([vector])))
+            else:
                 self._wait(functools.partial(_is_done, self._gloo.allreduce([vector])))
         if factor != 1:
             vector.mul_(factor)
@@ -53,6 +54,9 @@ class Link:
 
     def receive(self, other: int, tensor: Tensor) -> None:
         self._pass(lambda: self._gloo.recv([tensor], other, 0))
+
+    def allow_long_wait(self) -> None:
+        self._attendance.stop_watchdog()
 
     def close(self) -> None:
         if nccl := vars(self).pop("_nccl", None):
@@ -73,7 +77,7 @@ class Link:
             return getattr(distributed, f"ProcessGroup{backend}")(store, self.rank, self.count, timeout)
 
     def _pass(self, start: Callable[[], Any]) -> None:
-        """Gloo closes a connection on which a message is late, so this cannot look up while it waits."""
+        """Gloo closes a connection whose message is late, so this has to wait in one go."""
         self._attendance.show_life()
         began = time.monotonic()
         try:
@@ -85,7 +89,7 @@ class Link:
     def _wait(self, is_done: Callable[[float], bool]) -> None:
         began = time.monotonic()
         while not is_done(_LOOK_SECONDS):
-            self._attendance.look_up(time.monotonic() - began)
+            self._attendance.check_others(time.monotonic() - began)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -101,3 +105,11 @@ def _is_done(work: Any, seconds: float) -> bool:
     with contextlib.suppress(RuntimeError):
         return work.wait(datetime.timedelta(seconds=seconds))
     return work.is_completed() and work.wait()  # which raises if it has failed
+
+
+def _is_done_on_gpu(work: Any, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not work.is_completed():
+        if time.monotonic() > deadline:
+            return False
+    return work.wait()

@@ -31,17 +31,17 @@ class Ranks:
         self._link, self.count = None, 1
 
     def vector(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """One that is quick to `average`. Any other call may overwrite it."""
+        """A scratch vector to `average`, in shared memory if possible. Any other call may overwrite it."""
         assert self._link
         return self._link.vector(size, dtype, device)
 
     def average(self, vector: Tensor) -> None:
-        """In place. It is contiguous."""
+        """Replace a contiguous vector with its mean over the learners."""
         if self._link:
             self._link.add_up(vector, 1 / self.count)
 
     def stacked(self, tensor: Tensor) -> Tensor:
-        """Every learner's, along a new first axis."""
+        """All-gather a tensor, along a new first axis."""
         if not self._link:
             return tensor[None]
         rows = tensor.new_zeros(self.count, *tensor.shape)
@@ -50,11 +50,25 @@ class Ranks:
         return rows
 
     def numbers(self, own: int) -> list[int]:
-        """Every learner's."""
+        """All-gather one int from each learner, in the order of their ranks."""
         return self.stacked(torch.tensor(int(own))).tolist() if self._link else [own]
 
+    def all_have(self, condition: Any) -> bool:
+        return all(self.numbers(bool(condition)))
+
+    def any_has(self, condition: Any) -> bool:
+        return any(self.numbers(bool(condition)))
+
+    def least(self, own: int) -> int:
+        return min(self.numbers(own))
+
+    def allow_long_wait(self) -> None:
+        """Until the next of the other calls, this learner does not take its own silence for a hang."""
+        if self._link:
+            self._link.allow_long_wait()
+
     def broadcast(self, value: Any = None) -> Any:
-        """The first learner's."""
+        """Returns the first learner's `value`."""
         if self.rank:
             return self.receive(0)
         pickled = _pickled(value) if self._link else None
@@ -63,7 +77,7 @@ class Ranks:
         return value
 
     def gather(self, value: Any) -> list[Any]:
-        """For the first learner, every learner's. The others get nothing."""
+        """The first learner gets every learner's `value`, and the others an empty list."""
         if self.rank:
             self.send(0, value)
             return []

@@ -90,8 +90,9 @@ class SharedSums:
             os.write(self._sockets[0].descriptor, message)
         for own in self._sockets:
             wait(functools.partial(_has_come, own.descriptor, message))
-        for own in () if self._rank else self._sockets:
-            os.write(own.descriptor, message)
+        if not self._rank:
+            for own in self._sockets:
+                os.write(own.descriptor, message)
 
 
 def _has_come(descriptor: int, message: bytes, seconds: float) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.errors import UsageError
-from paceline.experiments.launch import stored_settings
+from paceline.experiments.configs import stored_settings
 from paceline.experiments.lookup import Found, with_code_loaded
 from paceline.files import StrPath
 from paceline.nn import RewardNormalizer

@@ -10,12 +10,18 @@ from typing import Any
 
 import torch
 
-from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.collect.episodes import NO_EPISODES
 from paceline.envs import references
-from paceline.envs.calls import given_again
 from paceline.errors import UsageError
 from paceline.experiments import preflight
+from paceline.experiments.configs import (
+    algorithm_of,
+    before_importing_code,
+    env_of,
+    over_file,
+    require_same_built_in,
+    settings_to_resume,
+)
 from paceline.experiments.evaluation import Evaluation
 from paceline.experiments.learners.crew import Crew
 from paceline.experiments.learners.following import follow
@@ -26,21 +32,19 @@ from paceline.experiments.warm_start import WarmStart, inherited_settings
 from paceline.files import StrPath
 from paceline.nn import DeterministicPolicy
 from paceline.settings import RunSettings, Settings
-from paceline.settings.shares import rounded_up, share_of
+from paceline.settings.shares import share_of
 from paceline.store import checkpoints, result_file
 from paceline.store.run_folder import CONFIG, SWEEP, RunConfig, RunFolder, require_free
 from paceline.training.algorithm import Algorithm, parts_of
 from paceline.training.callback import Callback
-from paceline.training.changes import allowed_changes
 from paceline.training.evaluations import evaluations_for
 from paceline.training.job import Job
 from paceline.training.reporting.dashboards import require_dashboards
 from paceline.training.reporting.progress import EvaluationProgress
-from paceline.training.runtime import explaining_memory, pick_device, precision
+from paceline.training.runtime import explaining_memory, precision
 from paceline.training.task import Task
 from paceline.training.teams.independent import learner_and_loop
 from paceline.training.trainer import Trainer
-from paceline.update.update import NATIVE
 
 log = logging.getLogger("paceline")
 
@@ -96,8 +100,8 @@ def train(
     """
     file = None if config is None else RunConfig.read(Path(config))
     found = Found.of(algorithm_of(file) if algorithm is None else algorithm)
-    env = _env_of(file) if env is None else env
-    given = _over_file(file, found.name, settings) if file else settings
+    env = env_of(file) if env is None else env
+    given = over_file(file, found.name, settings) if file else settings
     folder = None if out is None else Path(out).expanduser()
 
     def claim() -> RunFolder:
@@ -106,7 +110,7 @@ def train(
     with found.blamed():
         kind = found.algorithm.settings
         if file:
-            _before_importing_code(kind, file, settings)
+            before_importing_code(kind, file, settings)
         if result := _as_follower(given, env, folder):
             return result
         if folder:
@@ -161,52 +165,15 @@ def resume(
     if result := _as_follower(config.values | changes, env, path):
         return result
     found = Found.of(algorithm_of(config) if algorithm is None else algorithm)
-    _require_same_built_in(config, found.name)
+    require_same_built_in(config, found.name)
     source = config.source(env)
     env_name = config.env if env is None else references.name_of(env)
     with found.blamed():
-        chosen = _settings_to_resume(found.algorithm.settings, config, changes)
+        chosen = settings_to_resume(found.algorithm.settings, config, changes)
         with contextlib.closing(RunFolder(path, found.name, env_name, exists=True)) as folder:
             is_new = not any(map(checkpoints.was_whole, checkpoints.saved(path)))
             building = stored_task(source, share_of(chosen))
             return _run(found, source, chosen, building, lambda: folder, quiet, callback, is_new)
-
-
-def settings_to_show(found: Found, env: str | None, config: str | None, given: dict[str, Any]) -> Settings:
-    """Those that `train` would start from. If its name does not tell the preset, the env is built."""
-    kind = found.algorithm.settings
-    if config:
-        file = RunConfig.read(Path(config))
-        given = _over_file(file, found.name, given)
-        env = env or (None if file.env == references.UNNAMED else file.source(None))
-    plan = Plan(kind, inherited_settings(kind, given), env)
-    if env is None or plan.first.run.preset != "classic":
-        return plan.first
-    with planned_task(
-        dataclasses.replace(plan, given=plan.given | {"workers": 0, "step_timeout": None})
-    ) as task:
-        return plan.fitted_to(task)
-
-
-def algorithm_of(config: RunConfig | None) -> str:
-    if config is None or not config.algorithm:
-        mend = f", or add a line such as `algorithm: ppo` to {config.path}" if config else ""
-        raise UsageError(f"Name the algorithm and the env first, as in: paceline train ppo CartPole-v1{mend}")
-    if config.algorithm == references.UNNAMED:
-        raise UsageError(
-            f"The algorithm of {config.path} had no importable name. Give it again: as algorithm= in "
-            "Python, or as file.py:name."
-        )
-    config.before_importing("algorithm", None)
-    return config.algorithm
-
-
-def stored_settings(kind: type[Settings], config: RunConfig) -> Settings:
-    kind.described()  # whatever is wrong with the class is not the file's fault
-    try:
-        return kind.read(config.values)
-    except UsageError as error:
-        raise UsageError(f"{config.path}: {error}") from None
 
 
 def _as_follower(given: dict[str, Any], env: Any, folder: Path | None) -> TrainResult | None:
@@ -274,11 +241,12 @@ def _run(
 
 
 def _callbacks(settings: Settings, given: Callback | Sequence[Callback] | None) -> list[Callback]:
-    listed = (
-        given if isinstance(given, Sequence) and not isinstance(given, str) else [given] * (given is not None)
-    )
     callbacks = [call.loaded("callbacks").bound("callbacks") for call in settings.run.report.callbacks]
-    for callback in (callbacks := callbacks + list(listed)):
+    if isinstance(given, Sequence) and not isinstance(given, str):
+        callbacks += given
+    elif given is not None:
+        callbacks.append(given)
+    for callback in callbacks:
         if not callable(callback):
             raise UsageError(f"callback must be a function that takes a LiveRun, not {callback!r:.60}.")
     return callbacks
@@ -299,60 +267,3 @@ def _finish(task: Task, trainer: Trainer, folder: RunFolder, quiet: bool) -> Tra
     spent = {"steps": trainer.step, "seconds": round(trainer.seconds, 3)}
     result_file.write(folder.path, {"success_rate": None} | returns.summary() | spent)
     return TrainResult(folder.named, policy, trainer.step, returns, returns.success_rate)
-
-
-def _env_of(config: RunConfig | None) -> str:
-    if config is None or config.env == references.UNNAMED:
-        missing = f" {config.path} names none that can be imported." if config else ""
-        raise UsageError(f"Name the env after the algorithm, as in: paceline train ppo CartPole-v1.{missing}")
-    return config.source(None)
-
-
-def _require_same_built_in(config: RunConfig, name: str) -> None:
-    """A user's own may well start from another's settings, or have moved."""
-    named = config.algorithm.lower()
-    if named != name and {named, name} <= ALGORITHMS.keys():
-        raise UsageError(f"{config.path} is for {named}, not {name}.")
-
-
-def _over_file(config: RunConfig, algorithm: str, given: dict[str, Any]) -> dict[str, Any]:
-    _require_same_built_in(config, algorithm)
-    values = dict(config.values)
-    presets = {str(source["preset"]) for source in (given, values) if "preset" in source}
-    if config.algorithm and len(presets) > 1:
-        raise UsageError(f"The values in {config.path} would beat the preset's. Give only one of the two.")
-    if "background" in given and values.get("collector") == "local":
-        del values["collector"]  # so that it follows
-    return _with_changes(values, given)
-
-
-def _with_changes(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    values = dict(values)
-    if "compile_backend" in given:
-        values.pop("compile", None)  # so that it follows
-    return values | given
-
-
-def _before_importing_code(kind: type[Settings], config: RunConfig, given: dict[str, Any]) -> None:
-    for name, described in kind.described().items():
-        if described.code:
-            config.before_importing(name, given.get(name))
-
-
-def _settings_to_resume(kind: type[Settings], config: RunConfig, changes: dict[str, Any]) -> Settings:
-    _before_importing_code(kind, config, changes)
-    stored = stored_settings(kind, config)
-    settings = kind.read(_with_changes(config.values, changes))
-    lists = [name for name in changes if kind.described()[name].code and kind.described()[name].takes_names]
-    settings = settings.changed(
-        **{name: given_again(settings.flat()[name], stored.flat()[name]) for name in lists}
-    )
-    allowed_changes(stored.flat(), settings.flat(), stored.changeable())
-    settings = rounded_up(settings, changes).changed(device=pick_device(settings.run.device))
-    if settings.run.learners != stored.run.learners and "threads" not in changes:
-        settings = settings.changed(threads=None)
-    if settings.run.compute.compile_backend == NATIVE and settings.run.device != "cpu":
-        return settings.changed(compile=None, compile_backend=None, cuda_graph=None)  # it has moved
-    if settings.run.device != stored.run.device and "cuda_graph" not in changes:
-        return settings.changed(cuda_graph=None)
-    return settings

@@ -98,7 +98,9 @@ class WarmStart:
         """A squashed head has the same means as a bounded one, and then its log deviations."""
         if not (theirs in _THROUGH_TANH and ours in _THROUGH_TANH):
             said = ["go through tanh" if head in _THROUGH_TANH else "are clipped" for head in (theirs, ours)]
-            raise self._misfit("actor's head", f"its actions {said[0]}, and {self.algorithm}'s {said[1]}")
+            can_follow = theirs in _THROUGH_TANH and "tanh_mean" in self.job.settings.flat()
+            cause = f"its actions {said[0]}, and {self.algorithm}'s {said[1]}"
+            raise self._misfit("actor's head", cause, "Add --tanh-mean." if can_follow else "")
         layer = {}
         for name in [name for name in own if name.startswith("actor.0.")][-2:]:
             if name in weights and weights[name].shape[1:] == own[name].shape[1:]:

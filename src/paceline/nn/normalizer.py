@@ -66,7 +66,7 @@ class Normalizer(nn.Module):
         self.var.copy_((1 - share) * self.var + share * var + (share * (1 - share) * shift) * shift)
         self.mean += share * shift
         if x.is_cpu and not is_traced and not self.var.isfinite().all():  # elsewhere, a checkpoint looks
-            raise _overflow(x)
+            raise _overflow(x[:0] if self.ranks.are_several and _moments(x).isfinite().all() else x)
 
     def _require_size(self, x: Tensor) -> None:
         if len(self.mean) > 1:  # a single quantity may come in any shape
@@ -176,10 +176,12 @@ def _pooled(moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _overflow(x: Tensor) -> TrainingError:
-    x = x if len(x) else x.new_zeros(1, x.shape[1])  # it was another learner's
+    """`x` is empty if the value was another learner's."""
+    cause = "a huge value in another learner's share"
+    if len(x):
+        cause = f"a value of {x.abs().max():.3g} in entry {x.abs().nan_to_num(torch.inf).amax(0).argmax()}"
     return TrainingError(
-        f"The running statistics are no longer finite, after a value of {x.abs().max():.3g} in entry "
-        f"{x.abs().nan_to_num(torch.inf).amax(0).argmax()} of the observations or rewards. "
+        f"The running statistics are no longer finite, after {cause} of the observations or rewards. "
         "Clip it in the env."
     )
 

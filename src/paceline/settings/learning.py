@@ -39,7 +39,7 @@ class NetSettings(Group):
     weight_decay: float | None = setting(None, "auto is 0.01 for adamw, and otherwise 0", least=0)
     lr_schedule: Literal["constant", "linear", "cosine", "adaptive"] | None = setting(
         None,
-        "constant; linear or cosine, to 0; or for PPO adaptive, by the KL divergence. auto goes by anneal_lr",
+        "constant; linear or cosine, to 0; or for PPO adaptive, by the KL divergence. auto follows anneal_lr",
     )
     anneal_lr: bool = setting(False, "lower the learning rate linearly to 0, unless lr_schedule is given")
     max_grad_norm: float | None = setting(None, "the norm that gradients are clipped to", above=0)
@@ -127,7 +127,7 @@ class ReplaySettings(Group):
     updates_per_step: float = setting(1.0, "updates for each env step", above=0)
     device_replay: bool | None = setting(
         None,
-        "keep replay on the device; auto does beside a simulator there, in half its free memory",
+        "keep replay on the GPU; auto does with a GPU simulator, if it fits in half the free memory",
     )
     sample: SampleSettings = group()
     buffer: BufferSettings = group()

@@ -37,7 +37,7 @@ class EnvSettings(Group):
     read_as: dict[str, str] = setting(
         {}, "how the networks read an observation's parts, as key=vector, key=grid or key=image ..."
     )
-    standard_atari: bool = setting(True, "give an Atari game the protocol of ALE/, however it is named")
+    standard_atari: bool = setting(True, "apply the standard Atari preprocessing to any Atari id")
     pixels: bool = setting(False, "observe a dmc/ task through its camera")
     step_timeout: float | None = setting(None, "seconds after which a silent worker is an error", above=0)
 
@@ -52,11 +52,11 @@ class TeamSettings(Group):
 
     agent_groups: dict[str, Any] = setting(
         {},
-        "agents that share a policy, as group=agent,agent or group=pattern* ...; the rest go by their spaces",
+        "agents that share a policy, as group=agent,agent or group=pattern* ...; others are grouped by space",
     )
     share_policy: bool = setting(True, "let agents with the same spaces share a policy")
     agent_ids: bool = setting(False, "add each agent's number to its observation, so that they can differ")
-    self_play: bool = setting(False, "in a game of two sides, train against the policy's own past")
+    self_play: bool = setting(False, "in a game of two sides, train against past snapshots of the policy")
     self_play_pool: int = setting(
         8, "snapshots to keep, of which one stays the first policy", least=2, most=100
     )
@@ -133,7 +133,8 @@ class ComputeSettings(Group):
     threads: int | None = setting(None, "torch's CPU threads; auto is 1 for small nets", least=1, most=1024)
     compile: bool | None = setting(None, "compile the update; auto does if that saves time overall")
     compile_backend: str | None = setting(
-        None, "native, inductor or another of torch.compile's; auto goes by the networks and the run's length"
+        None,
+        "native, inductor or another of torch.compile's; auto depends on the networks and the run's length",
     )
     cuda_graph: bool | None = setting(
         None, "capture updates, and rollouts of an env that allows it, as CUDA graphs; auto does on CUDA"
@@ -149,7 +150,7 @@ class ProfileSettings(Group):
     RANK = 4
 
     profile: bool = setting(False, "write Chrome traces into the run folder, and say where the time went")
-    profile_skip: int = setting(5, "rounds of the loop to let pass first, from the first update", least=0)
+    profile_skip: int = setting(5, "rounds to skip before profiling, from the first update", least=0)
     profile_warmup: int = setting(1, "rounds to run the profiler for without keeping them", least=0)
     profile_record: int = setting(3, "rounds to record", least=1)
     profile_workers: tuple[int, ...] = setting((), "the collector's workers to trace too, from 0", least=0)
@@ -182,7 +183,7 @@ class RunSettings(Group):
     )
     preset: str | None = setting(
         None,
-        "the defaults to start from: classic, mujoco, atari or locomotion; auto goes by the env",
+        "the defaults to start from: classic, mujoco, atari or locomotion; auto depends on the env",
         choices=("classic", "mujoco", "atari", "locomotion"),
     )
     env: EnvSettings = group()
@@ -222,7 +223,7 @@ class CollectSettings(Group):
         None, "versions of the weights by which async rollouts may lag; auto is twice the workers", least=1
     )
     max_restarts: int = setting(0, "how many of the collector's workers to replace if they fail", least=0)
-    stagger_episodes: bool = setting(False, "start a robot simulator's episode clocks at random")
+    stagger_episodes: bool = setting(False, "randomise a robot simulator's first episode lengths")
     ray: RaySettings = group()
 
     @property

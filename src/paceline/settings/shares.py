@@ -5,12 +5,14 @@ from typing import TypeVar
 
 from paceline.errors import UsageError
 from paceline.settings.base import Settings
+from paceline.settings.learning import MemorySettings
+from paceline.settings.running import CollectSettings
 
 S = TypeVar("S", bound=Settings)
 
 
 def share_of(settings: S) -> S:
-    """Rounded up."""
+    """One learner's settings: each total divided by the number of learners, and rounded up."""
     learners = settings.run.learners
     shares = {name: -(-total // learners) for name, total in _counts(settings).items()}
     return settings.changed(**shares) if shares else settings
@@ -31,7 +33,22 @@ def rounded_up(settings: S, given: Collection[str]) -> S:
                 f"{name}, {total}, is a total, and does not divide among {learners} learners. "
                 f"Use {' or '.join(map(str, nearest))}."
             )
-    return totals_of(share_of(settings))
+    share = share_of(settings)
+    for name, unit in _units(share).items():
+        if name not in given:
+            share = share.changed(**{name: -(-share.flat()[name] // unit) * unit})
+    return totals_of(share)
+
+
+def _units(share: Settings) -> dict[str, int]:
+    """What each of a learner's counts has to be a multiple of."""
+    units = {}
+    if share.run.learners > 1:
+        if (collect := share.find(CollectSettings)) and collect.collector != "local":
+            units["num_envs"] = max(share.run.workers, 1)
+        if (memory := share.find(MemorySettings)) and memory.recurrent:
+            units["batch_size"] = memory.sequence_length
+    return units
 
 
 def _counts(settings: Settings) -> dict[str, int]:

@@ -1,7 +1,6 @@
 """All that one learner has to keep in a checkpoint, and how it is put back."""
 
 import contextlib
-import logging
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from paceline.collect import Collector, streams
+from paceline.distributed import ALONE, Ranks
 from paceline.errors import UsageError
 from paceline.replay.device import DeviceReplay
 from paceline.replay.increments import Increments, SeveralIncrements
@@ -19,8 +19,6 @@ from paceline.store import state_file
 from paceline.training.algorithm import parts_of
 from paceline.training.job import Job
 from paceline.training.protocols import Loop, Trained
-
-log = logging.getLogger("paceline")
 
 
 class LearnerState:
@@ -41,9 +39,8 @@ class LearnerState:
             self.replay = Increments(buffer, rows=loop.collector is not None)
         if loop.collector is not None:
             loop.collector.keep_journal()
-        for module in self._modules.modules() if job.ranks.are_several else ():
-            if hasattr(type(module), "ranks"):  # a running statistic, which then counts all learners' data
-                vars(module)["ranks"] = job.ranks
+        if job.ranks.are_several:
+            _pool_statistics(self._modules, job.ranks)
 
     @property
     def saves_replay(self) -> bool:
@@ -59,17 +56,20 @@ class LearnerState:
         }
 
     @torch.no_grad()
-    def sizes_of_weights(self) -> list[float]:
-        return [float(weight.abs().sum()) for weight in self._modules.parameters()]
+    def fingerprint(self) -> np.ndarray:
+        """For each weight, its norm and its projection on a fixed direction, as two rows."""
+        flat = [weight.flatten().float() for weight in self._modules.parameters()]
+        projections = [x @ torch.arange(len(x), device=x.device).cos() for x in flat]
+        return np.array([[float(x.norm()) for x in flat], list(map(float, projections))])
 
-    def load_parts(self, stored: Mapping[str, Any], rates: bool, regrouped: bool = False) -> None:
-        """`rates`: the learning rates too. `regrouped`: it is from another number of learners."""
+    def load_parts(self, stored: Mapping[str, Any], rates: bool, shared_only: bool = False) -> None:
+        """`rates`: the learning rates too. `shared_only`: skip the parts that each learner has its own of."""
         optimizers = [optimizer for update in self._job.updates for optimizer in update.optimizers]
         fresh_rates = [group["lr"] for optimizer in optimizers for group in optimizer.param_groups]
         for name, part in self.parts.items():
             if name not in stored:
                 raise _misfit(name, f"it has only {', '.join(stored)}")
-            if regrouped and getattr(part, "per_env", False):
+            if shared_only and getattr(part, "per_env", False):
                 continue
             try:
                 part.load_state_dict(stored[name])
@@ -77,9 +77,10 @@ class LearnerState:
                 lines = str(error).splitlines() or [repr(error)]
                 raise _misfit(name, lines[min(1, len(lines) - 1)].strip()) from None
 
-        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-        for group, rate in () if rates else zip(groups, fresh_rates, strict=True):
-            group["lr"] = rate
+        if not rates:
+            groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+            for group, rate in zip(groups, fresh_rates, strict=True):
+                group["lr"] = rate
 
     def put_envs_back(self, position: dict[str, Any]) -> str | None:
         """Returns why they start fresh episodes instead, if they do."""
@@ -98,6 +99,13 @@ class LearnerState:
 
 def checksums(parts: Mapping[str, Any]) -> dict[str, int]:
     return {name: zlib.crc32(state_file.to_bytes(state)) for name, state in parts.items()}
+
+
+def _pool_statistics(modules: nn.Module, ranks: Ranks) -> None:
+    """Running statistics declare `ranks = ALONE`. From now on, they count all learners' data."""
+    for module in modules.modules():
+        if getattr(type(module), "ranks", None) is ALONE:
+            vars(module)["ranks"] = ranks
 
 
 def _misfit(name: str, cause: str) -> UsageError:

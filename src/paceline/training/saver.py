@@ -20,9 +20,9 @@ log = logging.getLogger("paceline")
 class Saver:
     """Saves the policy, and the state of every learner."""
 
-    def __init__(self, run: Path, job: Job, learner: Trained, loop: Loop) -> None:
+    def __init__(self, run: Path, job: Job, learner: Trained, loop: Loop, followers: Followers) -> None:
         self._run, self._job, self._policy = run, job, learner.policy
-        self._own, self._followers = LearnerState(job, learner, loop), Followers(job.ranks)
+        self._own, self._followers = LearnerState(job, learner, loop), followers
         self._latest: Path | None = None
         self._latest_replay: Path | None = None  # which the buffers were last saved to, or loaded from
         self._has_replay = True
@@ -48,7 +48,8 @@ class Saver:
         """Of what `read` gave, all but the random streams, and perhaps the rates. This writes nothing."""
         assert self._latest
         job, own, others = self._job, self._own, state.get("learners", [])
-        regrouped, (step, updates, *_) = 1 + len(others) != job.ranks.count, state["counts"]
+        step, updates, *_ = state["counts"]
+        regrouped = 1 + len(others) != job.ranks.count
         saved = policy_file.StoredPolicy.read(self._latest / POLICY)
         try:
             spaces.require_same((saved.env_space, saved.action_space), (job.env_space, job.action_space))
@@ -57,7 +58,7 @@ class Saver:
 
         # Version 0.1.0 had what is now `Kept` apart from the parts.
         stored = {name: {"value": value} for name, value in state["agent"].get("kept", {}).items()}
-        own.load_parts(stored | state["agent"]["parts"], rates, regrouped)
+        own.load_parts(stored | state["agent"]["parts"], rates, shared_only=regrouped)
         self._followers.start(own, step, updates, rates, None if regrouped else others)
         if regrouped:
             own.start_envs_afresh(step)
@@ -72,7 +73,8 @@ class Saver:
             self._followers.load_replay(replay)
             own.replay.load(replay)
             self._latest_replay = replay
-        if envs and (reason := own.put_envs_back(state["collector"])):
+        reasons = [envs and own.put_envs_back(state["collector"]), *self._followers.ask("why_afresh")]
+        if reason := next(filter(None, reasons), None):
             log.warning("Resuming with fresh episodes, so not exactly as an unbroken run: %s.", reason)
 
     def write(self, step: int, score: float | None, progress: Mapping[str, Any] | None) -> None:

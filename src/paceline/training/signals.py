@@ -57,7 +57,7 @@ class StopRequests:
         again, self.received, self._received_at = self.received is not None, number, time.monotonic()
         if again or not self._has_unsaved_work():
             self.obey()
-        os.write(2, b"\nStopping at the next checkpoint. Signal again to stop at once.\n")
+        os.write(2, b"\nFinishing this round and saving. Signal again to stop at once.\n")
         self._timer.start()
 
     def _insist(self) -> None:

@@ -119,7 +119,8 @@ class Task:
         options |= {"step_timeout": run.env.step_timeout, "max_restarts": collect.max_restarts}
         options |= {"max_lag": collect.max_lag} if collect.lags else {}
         if run.device != "cpu" and not to_host:
-            options["policy_device"] = share_gpus(run.workers)[1] if run.device == "cuda" else run.device
+            has_all_gpus = run.device == "cuda" and run.learners == 1
+            options["policy_device"] = share_gpus(run.workers)[1] if has_all_gpus else run.device
         kind: Any = MultiAsyncCollector if collect.lags else MultiSyncCollector
         if collect.collector == "ray":
             kind, options = RayCollector, options | self._join_ray(collect)

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline import reading
 from paceline.collect import streams
 from paceline.errors import ContractError, EnvDataError, TrainingError, UsageError
 from paceline.nn import Normalizer
@@ -25,6 +24,7 @@ from paceline.training.protocols import Loop, Round, Trained
 from paceline.training.ranking import Ranking
 from paceline.training.reporting.dashboards import open_dashboards
 from paceline.training.reporting.metrics_log import MetricsLog, numbers
+from paceline.training.reporting.opening import opening_lines
 from paceline.training.reporting.profiling import Profiler
 from paceline.training.reporting.progress import Progress
 from paceline.training.saver import Saver
@@ -54,11 +54,11 @@ class Trainer:
         self._evaluations, self._callbacks = evaluations, callbacks
         self._job, self._learner, self._loop = job, learner, loop
         self._run, self._report = job.settings.run, job.settings.run.report
-        # Without one, each checkpoint is scored by the return of the latest episodes.
+        # Without best_by or evaluations, a checkpoint is scored by the return of the latest episodes.
         best_by = self._report.best_by or (evaluations and "eval_return")
         self._ranking = Ranking.by(best_by) if best_by else None
         self._watch, self._followers = Watch(loop), Followers(job.ranks)
-        self._saver = Saver(folder.path, job, learner, loop)
+        self._saver = Saver(folder.path, job, learner, loop, self._followers)
         policy = policy_file.deterministic(learner.policy, job.observation_space, job.action_space)
         self.live = LiveRun(folder.path, policy, loop.collector, self._followers)
 
@@ -104,11 +104,14 @@ class Trainer:
         except BaseException as error:
             if not (self.step or self.updates):
                 self._folder.discard()
+            elif self._stop.received and self.step == self._saved_step:
+                step = f"{self.step:,}"
+                log.warning("Stopped at step %s. To go on: paceline resume %s", step, self._folder.named)
             elif not isinstance(error, TrainingError):
                 # In mid-round, only the policy is sure to be whole. If it has diverged, this says so.
                 # But a simulator's NaN, when it is found late, is the cause of that.
                 is_found_late = isinstance(error, EnvDataError) and self._watch.is_put_off
-                with contextlib.suppress(*[TrainingError] * is_found_late):
+                with contextlib.suppress(TrainingError) if is_found_late else contextlib.nullcontext():
                     self.save(whole=False)
             raise
 
@@ -144,9 +147,6 @@ class Trainer:
                 self._stop.be_patient()
                 self.save()
         if self._stop.received:
-            log.warning(
-                "Stopped at step %s. To go on: paceline resume %s", f"{self.step:,}", self._folder.named
-            )
             self._followers.end()
             self._stop.obey()
 
@@ -223,12 +223,7 @@ class Trainer:
             if run.profiling.profile:
                 self._profiler = Profiler(run.profiling, path / "profile", job.phases, self._loop.collector)
                 stack.push(self._profiler.close)
-            notes = [
-                *_what_is_read(job),
-                f"Update backend: {job.backends[0] or 'eager'}",
-                *[f"Learners: {run.learners}"] * (run.learners > 1),
-                *filter(None, [start]),
-            ]
+            notes = opening_lines(job, start)
             self._progress = Progress(self._folder.title, run.steps, quiet, self.step, notes)
             stack.callback(self._progress.close)
             yield
@@ -274,7 +269,9 @@ class Trainer:
 
     def _write_line(self, evaluated: dict[str, float]) -> None:
         for episodes in filter(None, self._followers.take_episodes()):
-            self._log.add(episodes)
+            self._log.add(episodes, sources=self._job.ranks.count)
+            if not self._evaluations:
+                self._score = self._log.recent_return
         metrics = self._metrics | self._watch.take_logged() | evaluated
         if collector := self._loop.collector:
             metrics |= {"policy_lag": collector.lag, "restarts": collector.restarts}
@@ -343,17 +340,3 @@ class Trainer:
                 f"Cannot write to {self._folder.path}: {error.strerror or error}. Its checkpoints are "
                 "intact; once that is fixed, `paceline resume` goes on from the last."
             ) from None
-
-
-def _what_is_read(job: Job) -> list[str]:
-    if job.roster:
-        return [
-            f"{group.name} ({len(group)} agent{'s' * (len(group) > 1)}): {line}"
-            for group in job.roster.groups
-            for line in _what_is_read(job.groups[group.name])
-        ]
-    readers = {"Reading": job.observation_space}
-    if job.has_privileged_critic:
-        readers = {"The actor reads": job.observation_space, "The critic reads": job.critic_space}
-    read_as = job.settings.run.env.read_as
-    return [reading.summary(space, reading.within(space, read_as), who) for who, space in readers.items()]

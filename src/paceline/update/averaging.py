@@ -31,7 +31,7 @@ class Buffers:
 
 
 def single_numbers(metrics: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """The others, such as each row's error, stay with their learner."""
+    """The scalar metrics, which are averaged. Others, such as each row's error, stay local."""
     return {
         name: x for name, x in metrics.items() if not x.ndim and x.is_floating_point() and x.device == device
     }
@@ -54,11 +54,23 @@ def unpacked(vector: Tensor, like: Sequence[Tensor]) -> tuple[list[Tensor], Tens
 
 
 @torch.no_grad()
-def average_eagerly(ranks: Ranks, tensors: list[Tensor], metrics: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The `tensors` in place. Returns the metrics."""
-    numbers = single_numbers(metrics, tensors[0].device)
+def average_eagerly(
+    ranks: Ranks, parameters: Sequence[Tensor], buffers: list[Tensor], metrics: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """The gradients and the buffers in place. Returns the metrics.
+
+    An eager loss may branch on its data, and so use other parameters in one learner than in another.
+    """
+    device = parameters[0].device
+    numbers = single_numbers(metrics, device)
+    is_used = torch.tensor([float(x.grad is not None) for x in parameters], device=device)
+    gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in parameters]
+    tensors = [*gradients, *buffers, is_used]
     vector = packed([*tensors, *numbers.values()], dtype_for(tensors))
     ranks.average(vector)
+
     parts, rest = unpacked(vector, tensors)
     torch._foreach_copy_(tensors, parts)
+    for parameter, gradient, by_any in zip(parameters, gradients, is_used.tolist(), strict=True):
+        parameter.grad = gradient if by_any else None
     return metrics | dict(zip(numbers, rest.clone().unbind(), strict=True))

@@ -111,9 +111,12 @@ class TracedHalves:
         # Inductor is slow to write into a part of an input.
         will_change = self._step.max_grad_norm is not None or self._step.scale is not None
         gradients = [
-            part
-            if weight.is_contiguous() and weight.dtype == part.dtype and not will_change
-            else torch.empty_like(weight).copy_(part)
-            for weight, part in zip(trained, parts, strict=False)
+            _as_gradient_of(weight, part, will_change) for weight, part in zip(trained, parts, strict=False)
         ]
         return gradients, {name: rest[place].clone() for place, name in enumerate(first.averaged)}
+
+
+def _as_gradient_of(weight: Tensor, part: Tensor, must_copy: bool) -> Tensor:
+    if must_copy or weight.dtype != part.dtype or not weight.is_contiguous():
+        return torch.empty_like(weight).copy_(part)
+    return part

@@ -100,8 +100,8 @@ class Step:
         if all(p.grad is None for own in self.parameters() for p in own):
             raise UsageError(TRAINS_NOTHING)
         if buffers:
-            gradients = [p.grad for own in self.parameters() for p in own if p.grad is not None]
-            metrics = averaging.average_eagerly(self.ranks, gradients + buffers.changed(), metrics)
+            trained = [p for own in self.parameters() for p in own if p.requires_grad]
+            metrics = averaging.average_eagerly(self.ranks, trained, buffers.changed(), metrics)
         return metrics | self.finish_eagerly(tau, metrics)
 
     def forward(self, batch: Batch, options: Options, scale: Tensor | None) -> tuple[Tensor, Metrics]:

@@ -140,7 +140,7 @@ class TracedStep:
         values = graph(tensors, batch, rows)
         metrics = dict(zip(results.metrics, values, strict=False))
         if self.is_whole:
-            self.held.note_step(results.trained)
+            self.note_step(results)
             return metrics
         return self.finish_eagerly(results, values[len(metrics) :], metrics, tau)
 

@@ -35,7 +35,7 @@ class WorldSettings(Settings):
     train_ratio: float = setting(64, "steps replayed for each step collected", above=0)
     batch_size: int = setting(16, "sequences per update", least=1)
     sequence_length: int = setting(16, "steps in each sequence", least=2)
-    stored_latents: bool = setting(False, "start sequences from the policy's stored state; on in new runs")
+    stored_latents: bool = setting(False, "start sequences from the policy's stored state")
     horizon: int = setting(10, "the imagination horizon", least=2, most=1000)
     gamma: float = setting(0.99, "the discount factor", least=0, most=1)
     lam: float = setting(0.95, "the lambda of imagined returns", least=0, most=1)

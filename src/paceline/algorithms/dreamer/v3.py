@@ -93,13 +93,11 @@ class DreamerV3Settings(WorldSettings):
     classes: int = setting(16, "the values that each stochastic variable can take", least=2, most=2**15)
     blocks: int = setting(4, "the blocks that the recurrent state is split into", least=1, most=2**15)
     bins: int = setting(63, "an odd number of bins for rewards and values", least=3, most=2**15)
-    reach: float = setting(6.0, "the outermost bins, in symlog; both grow with gamma", above=0, most=80)
+    reach: float = setting(6.0, "the largest bin, in symlog; this and bins grow with gamma", above=0, most=80)
     lr: float = setting(1e-3, "the learning rate", least=0)
     lr_warmup: int = setting(100, "updates over which the learning rate rises from 0", least=0)
     entropy_coef: float = setting(1e-3, "the weight of the entropy bonus", least=0)
-    actor_unimix: float = setting(
-        0.0, "the uniform share of a discrete actor's choices. New runs have 0.01", least=0, most=1
-    )
+    actor_unimix: float = setting(0.0, "the uniform share of a discrete actor's choices", least=0, most=1)
 
     @property
     def state_size(self) -> int:
@@ -135,8 +133,11 @@ class DreamerV3Loss(nn.Module):
 
         squared errors + two-hot reward + continue + max(KL(sg q | p), free) + 0.1 max(KL(q | sg p), free)
         - w (sg(R - V) / max(1, spread) log pi(a) + entropy_coef H)
-        + w (twohot(V, R) + twohot(V, V_slow)), over imagined states, weighted by their chance `w` of coming
+        + w (twohot(V, R) + twohot(V, V_slow)), over imagined states, with `w` their discounted probability
         + 0.3 (the same, over replayed states, with their real rewards)
+
+    `q` and `p` are the posterior and the prior, `sg` stops gradients, `R` is the lambda return, `spread`
+    the range of `R` from its 5th to its 95th percentile, and `V_slow` a moving average of the critic.
     """
 
     percentiles: Tensor

@@ -68,8 +68,8 @@ def compare(
         notes.append("Not every group was run on every env, so the envs are not pooled.")
     if any(group.too_few_runs for group in overall):
         notes.append(
-            f"With under {_FEWEST_RUNS} runs in a group, or one on an env, there are too few runs to tell: "
-            "the intervals are too narrow. Add seeds."
+            f"With under {_FEWEST_RUNS} runs in a group, or only one for an env, there are "
+            "too few runs to tell: the intervals are too narrow. Add seeds."
         )
 
     comparison = Comparison(metric or "return", overall, by_env, pairs, notes)

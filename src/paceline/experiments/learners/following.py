@@ -43,7 +43,9 @@ class Assignment:
         values = {name: x for name, x in share.flat().items() if x is not described[name].default}
         algorithm = found.algorithm if found.name == references.UNNAMED else found.name
         sent = algorithm, None if sources.is_ready(env) else env, values | _ONLY_FOR_THE_FIRST
-        return cls(*with_files_loaded(*sent)[:3] if with_files else sent)
+        if with_files:
+            return cls(*with_files_loaded(*sent)[:3])
+        return cls(*sent)
 
     def settings(self, kind: type[Settings], place: Place) -> Settings:
         settings = kind.from_flat({name: one.default for name, one in kind.described().items()} | self.values)
@@ -67,7 +69,7 @@ class Waiting:
         try:
             follow(place)
         except WorkerTimeoutError as error:
-            if str(error).startswith("Learner 0 ") and place.rank == 1:
+            if str(error).startswith(("Learner 0 ", "Learners 0,")) and place.rank == 1:
                 print(f"error: {error}", file=sys.stderr, flush=True)
         except PacelineError:
             pass
@@ -98,7 +100,7 @@ def _train(ranks: Ranks, place: Place, work: Assignment, own_env: Any) -> tuple[
 
 @contextlib.contextmanager
 def _without_warnings() -> Iterator[None]:
-    """The first learner gives the same ones."""
+    """They would repeat the first learner's."""
     log = logging.getLogger("paceline")
     level = log.level
     log.setLevel(logging.ERROR)

@@ -60,7 +60,7 @@ class Torchrun:
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """One learner's in a run, and how it reaches the others."""
+    """A learner's rank, and how it reaches the others."""
 
     rank: int
     count: int
@@ -75,12 +75,12 @@ class Place:
     def joined(self, check_processes: Callable[[], object] = lambda: None) -> Iterator[Ranks]:
         """Within this, an error in any learner becomes one in all."""
         with contextlib.ExitStack() as stack:
-            for name in _INTERFACES if self.is_on_one_machine else ():
-                if name not in os.environ:
+            for name in _INTERFACES:
+                if self.is_on_one_machine and name not in os.environ:
                     os.environ[name] = _LOOPBACK
                     stack.callback(os.environ.pop, name)
             attendance = Attendance(self._store(), self.rank, self.count, self.timeout, check_processes)
-            stack.callback(attendance.close)
+            stack.callback(attendance.stop_watchdog)
             try:
                 link = Link(attendance, SharedSums(self.seat) if self.seat else None)
                 stack.callback(link.close)

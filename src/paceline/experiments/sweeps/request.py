@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -217,6 +218,8 @@ def _seeds(given: Any) -> list[int]:
         for word in entry.strip("[]").replace(",", " ").split() if isinstance(entry, str) else [entry]:
             span: Any = word
             if not isinstance(word, range):
+                if re.fullmatch(r"\d+-\d+", str(word)):
+                    raise UsageError(f"Write a range of seeds as {word.replace('-', '..')}, not {word}.")
                 first, _, last = str(word).partition("..")
                 span = range(whole_number("A seed", first), whole_number("A seed", last or first) + 1)
                 if not span:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,8 +17,6 @@ from paceline.training.protocols import Loop, Trained
 from paceline.training.signals import StopRequests
 from paceline.training.watch import Watch
 
-log = logging.getLogger("paceline")
-
 
 class Follower:
     def __init__(self, job: Job, learner: Trained, loop: Loop) -> None:
@@ -28,6 +25,7 @@ class Follower:
         self._stop = StopRequests(self._run.report.stop_timeout, lambda: True)
         self._unlogged: list[Episodes] = []
         self._streams: dict[str, Any] | None = None
+        self._why_afresh: str | None = None
         self.step = self._updates = 0
 
     def train(self) -> None:
@@ -43,15 +41,18 @@ class Follower:
         self.step, self._updates = step, updates
         shared, stored = state_file.from_bytes(parts), self._ranks.receive(0)
         if not stored:
-            self._own.load_parts(shared, rates, regrouped=True)
+            self._own.load_parts(shared, rates, shared_only=True)
             if step:
                 self._own.start_envs_afresh(step)
             return
         own = state_file.from_bytes(stored)
         self._own.load_parts(shared | own["parts"], rates)
         self._unlogged, self._streams = [Episodes(*own["unlogged"])], own["streams"]
-        if step < self._run.steps and (reason := self._own.put_envs_back(own["collector"])):
-            log.info("Learner %d resumes with fresh episodes: %s.", self._ranks.rank, reason)
+        if step < self._run.steps:
+            self._why_afresh = self._own.put_envs_back(own["collector"])
+
+    def why_afresh(self) -> None:
+        self._ranks.gather(self._why_afresh)
 
     def state(self, leaders: dict[str, int]) -> None:
         self._stop.be_patient()
@@ -63,7 +64,7 @@ class Follower:
                 "unlogged": dataclasses.astuple(self._episodes()),
                 **self._own.of_envs(),
             }
-            self._ranks.gather((self._own.sizes_of_weights(), state_file.to_bytes(state)))
+            self._ranks.gather((self._own.fingerprint(), state_file.to_bytes(state)))
 
     def save_replay(self) -> None:
         """Empty files stand for those that the run folder has already."""

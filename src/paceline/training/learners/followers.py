@@ -1,4 +1,4 @@
-"""The first learner's hold on the others. If it is alone, all of this does nothing."""
+"""How the first learner directs the others. If it is alone, all of this does nothing."""
 
 import enum
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from paceline.store import state_file
 from paceline.training.learner_state import LearnerState, checksums
 from paceline.training.learners import transfer
 
-_ROUNDING = {"rtol": 1e-3, "atol": 1e-4}  # processors of different kinds round differently
+_SHARE_OF_NORM, _LEAST_DIFFERENCE = 1e-3, 1e-5  # processors of different kinds round differently
 
 
 class Order(enum.IntEnum):
@@ -51,12 +51,12 @@ class Followers:
             transfer.send(self._ranks, rank, _replay_of(rank, folder))
 
     def states(self, own: LearnerState, parts: Mapping[str, Any]) -> list[Any]:
-        """Of each, what is not as in this learner's `parts`."""
+        """Each one's env state, and the parts that differ from these. Raises if the weights have diverged."""
         if not self._others:
             return []
-        weights, states = own.sizes_of_weights(), []
-        for rank, (sizes, state) in enumerate(self.ask("state", checksums(parts)), 1):
-            if not np.allclose(sizes, weights, **_ROUNDING, equal_nan=True):
+        ours, states = own.fingerprint(), []
+        for rank, (theirs, state) in enumerate(self.ask("state", checksums(parts)), 1):
+            if (np.abs(theirs - ours) > _SHARE_OF_NORM * ours[0] + _LEAST_DIFFERENCE).any():
                 raise TrainingError(
                     f"The weights of learner {rank} have moved away from those of learner 0. With several "
                     "learners, only an Update from job.update may train them."
@@ -66,9 +66,10 @@ class Followers:
 
     def save_replay(self, folder: Path, previous: Path | None) -> None:
         self._call("save_replay")
-        for rank in self._others:
-            before = previous and _replay_of(rank, previous)
+        earlier = {rank: previous and _replay_of(rank, previous) for rank in self._others}
+        for rank, before in earlier.items():  # first, so that all save at the same time
             self._ranks.send(rank, transfer.names_in(before) if before else [])
+        for rank, before in earlier.items():
             transfer.receive(self._ranks, rank, _replay_of(rank, folder), before)
 
     def take_episodes(self) -> list[Episodes]:

@@ -44,7 +44,7 @@ class OnPolicyLoop:
             done = Round(self.collector.steps_collected - before, episodes)
 
             with self._job.phase("update"):
-                if all(self._job.ranks.numbers(len(rows))) and (step or is_calibrated):
+                if self._job.ranks.all_have(len(rows)) and (step or is_calibrated):
                     self._learn(rollout, done, updates)
                 # Only now, so that the loss saw the same features as the policy that acted.
                 learner.calibrate(_only_rows(flattened(rollout["obs"]), rows, rollout["valid"].numel()))
@@ -65,7 +65,7 @@ class OnPolicyLoop:
         if valid.device != self._device:
             # With an env in several columns, its returns could not be carried on as they are on a device.
             is_whole = valid.is_cpu and self._rollouts_in_a_round == 1 and bool(valid.all())
-            is_whole = all(self._job.ranks.numbers(is_whole))
+            is_whole = self._job.ranks.all_have(is_whole)
             rollout = devices.upload(rollout, self._device)
             rollout["valid"] = devices.all_true(rollout["valid"]) if is_whole else rollout["valid"]
         return rollout, episodes
@@ -77,13 +77,13 @@ class OnPolicyLoop:
             if not isinstance(batches, Batches):
                 found = type(batches).__name__
                 raise ContractError(f"The learner's batches must yield Batches(data), not {found}.")
-            if not (count := min(ranks.numbers(len(batches)))):
+            if not (count := ranks.least(len(batches))):
                 return
             if batches.rows is not None and count < len(batches):
                 batches = Batches(batches.data, batches.rows[:count], batches.size)
             batches.first = updates_before + done.updates + 1
             done.learn(self._learner, batches)
-        ranks.numbers(0)
+        ranks.least(0)  # tells any learner that has batches left that this one has none
 
 
 def _only_rows(data: tree.Tree, rows: Tensor, total: int) -> tree.Tree:

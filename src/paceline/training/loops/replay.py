@@ -76,7 +76,7 @@ class ReplayLoop:
     def rounds(self, step: int, updates: int) -> Iterator[Round]:
         collector = self.collector
         # If it was resumed without replay, no updates fall due while that is refilled.
-        if step and not all(self._job.ranks.numbers(len(self.buffer))):
+        if step and not self._job.ranks.all_have(len(self.buffer)):
             self._learning_from.value = (self._collected() + self._filling.warmup_steps, updates)
         if self._filling.background and isinstance(collector, MultiSyncCollector | MultiAsyncCollector):
             return self._in_the_background(collector, step, updates)
@@ -88,12 +88,11 @@ class ReplayLoop:
             with self._job.phases["collect"]:
                 done = Round(collector.collect_into(self._filled), collector.episodes)
             step += done.steps
-            if self._has_rows or all(self._job.ranks.numbers(self.buffer.can_be_sampled)):
+            if self._has_rows or self._job.ranks.all_have(self.buffer.can_be_sampled):
                 self._has_rows = True
                 self._replayer.learn(done, updates, self._due_by(step) - updates)
-            elif (
-                step > self._learning_from.value[0]
-            ):  # an agent may join late, and gets no updates for earlier steps
+            elif step > self._learning_from.value[0]:
+                # An agent that joins late gets no updates for the steps before that.
                 self._learning_from.value = (step, updates)
             updates += done.updates
             yield done
@@ -108,9 +107,10 @@ class ReplayLoop:
         least = max(self._learning_from.value[0] - collector.steps_collected, 0)
         collector.start(self.buffer, updates_per_step=self._ratio, min_steps=least)
         due = collector.updates()
+        self._job.ranks.allow_long_wait()  # for the whole warm-up
         while True:
             with phases["wait" if updates else "warm_up"]:
-                if not all(self._job.ranks.numbers(next(due, None) is not None)):
+                if not self._job.ranks.all_have(next(due, None) is not None):
                     break
             self._replayer.learn(done, updates, 1)
             updates += 1
@@ -129,7 +129,7 @@ class ReplayLoop:
 
     def _collected(self) -> int:
         """In the background, each of several learners has its own estimate."""
-        return min(self._job.ranks.numbers(self.collector.steps_collected))
+        return self._job.ranks.least(self.collector.steps_collected)
 
     def _due_by(self, step: int) -> int:
         start, made = self._learning_from.value

@@ -65,7 +65,7 @@ class Replayer:
 
 
 def _batches_that_fit(job: Job) -> int:
-    """Large ones would push each other out of the cache."""
+    """How many batches to sample at once, so that they all stay in the cache."""
     room = _BYTES_SAMPLED_AT_ONCE if job.settings.run.device == "cpu" else _BYTES_SAMPLED_FOR_A_DEVICE
     size = 2 * job.settings.require(SampleSettings).batch_size * max(spaces.bytes_in(job.env_space), 16)
     return min(max(room // size, 1), phases.MOST_STEPS)

@@ -109,6 +109,8 @@ class WithDemonstrations:
 class _Draws:
     """A dataset's rows are read again on resuming, so only its buffer's random stream is kept."""
 
+    per_env = True  # each learner draws its own rows
+
     def __init__(self, stream: np.random.BitGenerator) -> None:
         self._stream = stream
 

@@ -28,7 +28,7 @@ from paceline.training.loops.statistics import ReturnScale
 
 
 def online_source(settings: Settings, job: Job, returns: ReturnScale | None = None) -> Source:
-    """`returns` makes room for those of any dataset."""
+    """If given, `returns` is widened to cover any dataset's largest return."""
     rows = _rows_in_a_batch(settings)
     if settings.require(ReplaySettings).device_replay:
         return Transitions(_device_replay(settings, job), rows, {})

@@ -25,7 +25,7 @@ class ReturnScale(RewardNormalizer):
         self.returns, self.bound = _WithLargest(), bound
 
     def make_room_for(self, episodes: dict[str, Tensor]) -> None:
-        """Whole ones from elsewhere, end to end in one column."""
+        """Raise the largest return seen to that of a dataset's whole episodes, shaped `[T, 1]`."""
         first = (episodes["terminated"] | episodes["truncated"]).roll(1, 0)
         marks = {"valid": torch.ones_like(first), "env_id": torch.zeros_like(first, dtype=torch.long)}
         theirs = ReturnScale(1, self.gamma, self.bound)
@@ -77,7 +77,7 @@ class ReplayStatistics(nn.Module):
             self._count(sample())
 
     def updates_at_one_scale(self, update: int) -> int:
-        """From this one on."""
+        """How many updates, from `update` on, can share one reward scale."""
         if self._is_on_device:
             return sys.maxsize
         return 1 if self._awaits_reward else _UPDATES_BETWEEN - update % _UPDATES_BETWEEN
@@ -92,7 +92,7 @@ class ReplayStatistics(nn.Module):
             if not is_due and self._scale_rewards:
                 self._count_on_device(batches["reward"])
         else:
-            is_first_paid = self._awaits_reward and any(self.ranks.numbers(batches["reward"].any()))
+            is_first_paid = self._awaits_reward and self.ranks.any_has(batches["reward"].any())
             is_due = update % _UPDATES_BETWEEN == 0 or is_first_paid
         if is_due:
             counted = {key: batches[key] for key in ("obs", "reward")}

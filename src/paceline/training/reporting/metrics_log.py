@@ -42,9 +42,10 @@ class MetricsLog:
         """Of training, over all the times that the run was started."""
         return time.monotonic() - self._started
 
-    def add(self, episodes: Episodes) -> None:
+    def add(self, episodes: Episodes, sources: int = 1) -> None:
+        """If they are from one of several `sources`, they take only their share of the recent ones."""
         self._unlogged.append(episodes)
-        self._recent.extend(episodes.returns[-_RECENT_EPISODES:].tolist())
+        self._recent.extend(episodes.returns[-max(_RECENT_EPISODES // sources, 1) :].tolist())
         self.recent_return = statistics.fmean(self._recent)
 
     def write(

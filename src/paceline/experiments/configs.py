@@ -1,0 +1,113 @@
+"""Merging a config file, or a stored run's config, with the settings that were given."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from paceline.algorithms.catalogue import ALGORITHMS
+from paceline.envs import references
+from paceline.envs.calls import given_again
+from paceline.errors import UsageError
+from paceline.experiments.lookup import Found
+from paceline.experiments.planning import Plan, planned_task
+from paceline.experiments.warm_start import inherited_settings
+from paceline.settings import Settings
+from paceline.settings.shares import rounded_up
+from paceline.store.run_folder import RunConfig
+from paceline.training.changes import allowed_changes
+from paceline.training.runtime import pick_device
+from paceline.update.update import NATIVE
+
+
+def settings_to_show(found: Found, env: str | None, config: str | None, given: dict[str, Any]) -> Settings:
+    """Those that `train` would start from. If its name does not tell the preset, the env is built."""
+    kind = found.algorithm.settings
+    if config:
+        file = RunConfig.read(Path(config))
+        given = over_file(file, found.name, given)
+        env = env or (None if file.env == references.UNNAMED else file.source(None))
+    plan = Plan(kind, inherited_settings(kind, given), env)
+    if env is None or plan.first.run.preset != "classic":
+        return plan.first
+    with planned_task(
+        dataclasses.replace(plan, given=plan.given | {"workers": 0, "step_timeout": None})
+    ) as task:
+        return plan.fitted_to(task)
+
+
+def algorithm_of(config: RunConfig | None) -> str:
+    if config is None or not config.algorithm:
+        mend = f", or add a line such as `algorithm: ppo` to {config.path}" if config else ""
+        raise UsageError(f"Name the algorithm and the env first, as in: paceline train ppo CartPole-v1{mend}")
+    if config.algorithm == references.UNNAMED:
+        raise UsageError(
+            f"The algorithm of {config.path} had no importable name. Give it again: as algorithm= in "
+            "Python, or as file.py:name."
+        )
+    config.before_importing("algorithm", None)
+    return config.algorithm
+
+
+def stored_settings(kind: type[Settings], config: RunConfig) -> Settings:
+    kind.described()  # whatever is wrong with the class is not the file's fault
+    try:
+        return kind.read(config.values)
+    except UsageError as error:
+        raise UsageError(f"{config.path}: {error}") from None
+
+
+def env_of(config: RunConfig | None) -> str:
+    if config is None or config.env == references.UNNAMED:
+        missing = f" {config.path} names none that can be imported." if config else ""
+        raise UsageError(f"Name the env after the algorithm, as in: paceline train ppo CartPole-v1.{missing}")
+    return config.source(None)
+
+
+def require_same_built_in(config: RunConfig, name: str) -> None:
+    """A user's own may well start from another's settings, or have moved."""
+    named = config.algorithm.lower()
+    if named != name and {named, name} <= ALGORITHMS.keys():
+        raise UsageError(f"{config.path} is for {named}, not {name}.")
+
+
+def over_file(config: RunConfig, algorithm: str, given: dict[str, Any]) -> dict[str, Any]:
+    require_same_built_in(config, algorithm)
+    values = dict(config.values)
+    presets = {str(source["preset"]) for source in (given, values) if "preset" in source}
+    if config.algorithm and len(presets) > 1:
+        raise UsageError(f"The values in {config.path} would beat the preset's. Give only one of the two.")
+    if "background" in given and values.get("collector") == "local":
+        del values["collector"]  # so that it is derived from background
+    return _with_changes(values, given)
+
+
+def _with_changes(values: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    values = dict(values)
+    if "compile_backend" in given:
+        values.pop("compile", None)  # so that it is derived from compile_backend
+    return values | given
+
+
+def before_importing_code(kind: type[Settings], config: RunConfig, given: dict[str, Any]) -> None:
+    for name, described in kind.described().items():
+        if described.code:
+            config.before_importing(name, given.get(name))
+
+
+def settings_to_resume(kind: type[Settings], config: RunConfig, changes: dict[str, Any]) -> Settings:
+    before_importing_code(kind, config, changes)
+    stored = stored_settings(kind, config)
+    settings = kind.read(_with_changes(config.values, changes))
+    lists = [name for name in changes if kind.described()[name].code and kind.described()[name].takes_names]
+    settings = settings.changed(
+        **{name: given_again(settings.flat()[name], stored.flat()[name]) for name in lists}
+    )
+    allowed_changes(stored.flat(), settings.flat(), stored.changeable())
+    settings = rounded_up(settings, changes).changed(device=pick_device(settings.run.device))
+    if settings.run.learners != stored.run.learners and "threads" not in changes:
+        settings = settings.changed(threads=None)
+    if settings.run.compute.compile_backend == NATIVE and settings.run.device != "cpu":
+        return settings.changed(compile=None, compile_backend=None, cuda_graph=None)  # it has moved
+    if settings.run.device != stored.run.device and "cuda_graph" not in changes:
+        return settings.changed(cuda_graph=None)
+    return settings
