@@ -48,7 +48,7 @@ def parameters_of(function):
     shown = []
     for one in inspect.signature(function).parameters.values():
         name = str(one.replace(annotation=one.empty, default=one.empty))
-        default = "" if one.default is one.empty else f"={one.default!r}".replace(" ", "")
+        default = "" if one.default is one.empty else f"={one.default!r}"
         shown += ["+" * (one.kind is one.KEYWORD_ONLY) + name + default] * (name != "self")
     return shown
 
@@ -120,9 +120,9 @@ def current():
         entries |= {f"{name} is a {base.__name__}": [] for base in bases if base.__module__ != "typing"}
     commands = [("train", name) for name in ALGORITHMS] + [("sweep", "ppo")]
     commands += [(name,) for name in cli._COMMANDS if name not in ("train", "sweep")]
-    return dict(
-        sorted((entries | {f"paceline {' '.join(words)}": flags_of(*words) for words in commands}).items())
-    )
+    entries |= {f"paceline {' '.join(words)}": flags_of(*words) for words in commands}
+    # In the snapshot, spaces separate the parameters.
+    return {name: [one.replace(" ", "") for one in entries[name]] for name in sorted(entries)}
 
 
 def recorded():

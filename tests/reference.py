@@ -134,7 +134,9 @@ def entry(name, thing, homes):
         texts = class_texts(name, thing, homes)
     else:
         function, texts = thing, [markdown(inspect.getdoc(thing))]
-    call = textwrap.fill(name + signature(function), 100, subsequent_indent="    ")
+    call = name + signature(function)
+    if len(call) > 100:
+        call = "\n".join([f"{name}(", *(f"    {one}," for one in parameters(function)), ")"])
     return "\n\n".join([f"### {short(name)}", *[f"```python\n{call}\n```"] * bool(function), *texts])
 
 
@@ -166,11 +168,15 @@ def short(name):
 
 
 def signature(function):
-    parameters = parameters_of(function)
-    first_named = next((place for place, x in enumerate(parameters) if x[0] == "+"), None)
-    if first_named is not None and "*args" not in parameters:
-        parameters.insert(first_named, "*")
-    return f"({', '.join(x.lstrip('+') for x in parameters)})" if callable(function) else ""
+    return f"({', '.join(parameters(function))})" if callable(function) else ""
+
+
+def parameters(function):
+    found = parameters_of(function)
+    first_named = next((place for place, x in enumerate(found) if x[0] == "+"), None)
+    if first_named is not None and "*args" not in found:
+        found.insert(first_named, "*")
+    return [one.lstrip("+").replace("'", '"') for one in found]
 
 
 def markdown(docstring):

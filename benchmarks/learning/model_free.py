@@ -76,6 +76,7 @@ TASKS = [
     Task("td3", "Pendulum-v1", 20_000, -200, "-152 at 20k (Zoo)"),
     Task("ddpg", "Pendulum-v1", 20_000, -200, "-152 at 20k (Zoo)"),
     Task("redq", "Pendulum-v1", 6000, -200),
+    Task("flash-sac", "Pendulum-v1", 20_000, -200),
     Task("distill", "CartPole-v1", 50_000, 475, prepare=teacher),
     Task("bc", "Pendulum-v1", 20_000, **OFFLINE),
     Task("td3-bc", "Pendulum-v1", 30_000, **OFFLINE),

@@ -176,7 +176,8 @@ def assert_learns(algorithm, scales=FAR, **settings):
         settings |= {"dataset": recorded(Reach, 3000, env_kwargs=scales), "eval_every": 10**6}
     if algorithm not in ON_POLICY:
         settings |= {"hidden": (32, 32), "lr": 3e-3, "gamma": 0.9, "tau": 0.02, "batch_size": 64}
-    settings |= {"hidden": (16,)} if algorithm == "flash-sac" else {}
+    if algorithm == "flash-sac":
+        settings["hidden"], steps[algorithm] = (16,), 3000
     settings |= {"value_weight": 20} if algorithm == "td3-bc" else {}  # the data is random
     settings |= {"warmup_steps": 400} if algorithm in OFF_POLICY else {}
     result = train(algorithm, Reach, steps=steps.get(algorithm, 1800), env_kwargs=scales, **settings)

@@ -84,6 +84,8 @@ def test_every_algorithm_trains_resumes_and_exports(algorithm, device):
         offline = {"dataset": "data", "steps": 2, "hidden": [4], "batch_size": 4}
         given |= SMALL | {"teacher": teacher.path} if algorithm == "distill" else offline
         paceline.record(teacher.path, 20, "data")
+    elif algorithm == "impala" and device.startswith("pretend"):
+        pytest.skip("its workers are other processes, which lack the pretend device")
     else:
         given = (
             SMALL | (REPLAY if algorithm in ("ddpg", "redq") else ON_THE_DEVICE.get(algorithm, {})) | given

@@ -175,7 +175,7 @@ def test_held_out_levels_give_every_score(algorithm, settings, capsys):
 def test_another_env_has_its_own_arguments_and_must_fit():
     result = train("a2c", "lab:Reporting", env_kwargs={"level": 2}, eval_env="toys:Count")
     assert result.returns == paceline.evaluate_run(result.path, 1) == paceline.evaluate("toys:Count", None, 1)
-    with pytest.raises(paceline.UsageError, match="env to evaluate in does not fit"):
+    with pytest.raises(paceline.UsageError, match="evaluation env does not fit"):
         train("a2c", "lab:Reporting", eval_env="CartPole-v1")
 
 

@@ -28,6 +28,7 @@ from .dqn import falling_epsilon, feed_and_copy_targets
 _LARGEST_USUAL_REWARD = 2.0  # once rewards have a root mean square of 1
 _LONGEST_HORIZON = 10_000
 _LEAST_MASS = 1e-12
+_WEIGHT_DECAY = 0.1
 _LOWEST_PRIORITY = 0.01  # or a row that is known by heart would outweigh the rest of its batch
 _ADAM_EPSILON_FOR_ONE_ROW = 0.005  # the paper's, at its batches of 32
 
@@ -106,12 +107,17 @@ class RainbowSettings(Settings):
     PRESETS: ClassVar = {
         "atari": {"steps": 10_000_000, "hidden": (512,), "batch_size": 32, "lr": 6.25e-5, "anneal_lr": False}
         | {"warmup_steps": 20_000, "warmup_hold": 1, "target_every": 2000, "normalize_reward": False}
-        | {"layer_norm": False},
+        | {"layer_norm": False, "optimizer": "adam", "priority_alpha": 0.5},
     }
 
     run: RunSettings = group(num_envs=8)
     net: NetSettings = group(
-        hidden=(128, 64), activation="relu", layer_norm=True, anneal_lr=True, max_grad_norm=10.0
+        hidden=(128, 64),
+        activation="relu",
+        layer_norm=True,
+        optimizer="adamw",
+        anneal_lr=True,
+        max_grad_norm=10.0,
     )
     collect: CollectSettings = group(rollout_steps=4)
     replay: ReplaySettings = group(
@@ -119,7 +125,7 @@ class RainbowSettings(Settings):
         batch_size=64,
         n_step=3,
         prioritized=True,
-        priority_alpha=0.5,
+        priority_alpha=0.3,
         warmup_steps=setting(10_000, "random steps before learning starts: a tenth of the run", least=0),
         warmup_hold=5,
     )
@@ -156,6 +162,8 @@ class RainbowSettings(Settings):
 
     def defaults(self, given: Collection[str], env: object) -> dict[str, Any]:
         defaults = {"warmup_steps": min(self.run.steps // 10, 20_000)} | super().defaults(given, env)
+        if self.net.optimizer == "adamw":
+            defaults["weight_decay"] = _WEIGHT_DECAY
         if not self.noisy:
             defaults |= {"epsilon": 0.05, "exploration": 0.0 if self.run.start.init_from else 0.2}
         return defaults
