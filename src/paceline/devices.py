@@ -1,6 +1,7 @@
 """Working with a device without waiting for it: whole trees in one transfer, and masks known to be true."""
 
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ def upload(data: Tree, device: torch.device) -> Tree:
     leaves = tree.leaves(data)
     places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.is_cpu and x.numel()]
     if places and device.type != "cpu":
-        sizes = (-(-leaves[i].nbytes // _ALIGNMENT) * _ALIGNMENT for i in places)
+        sizes = (math.ceil(leaves[i].nbytes / _ALIGNMENT) * _ALIGNMENT for i in places)
         *starts, total = itertools.accumulate(sizes, initial=0)
         block = torch.empty(total, dtype=torch.uint8, pin_memory=device.type == "cuda")
         for i, start in zip(places, starts, strict=True):

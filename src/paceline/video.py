@@ -1,6 +1,7 @@
 """Writing frames to an MP4 or a GIF."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -43,6 +44,6 @@ def _in_colour_and_large(frame: np.ndarray) -> np.ndarray:
         )
     frame = np.atleast_3d(frame)
     frame = frame[..., :3] if frame.shape[-1] >= 3 else frame[..., -1:].repeat(3, -1)
-    zoom = -(-_SMALLEST_SIDE // min(frame.shape[:2]))
+    zoom = math.ceil(_SMALLEST_SIDE / min(frame.shape[:2]))
     frame = frame.repeat(zoom, 0).repeat(zoom, 1)
     return frame[: frame.shape[0] // 2 * 2, : frame.shape[1] // 2 * 2]  # H.264 needs even sides

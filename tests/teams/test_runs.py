@@ -123,10 +123,9 @@ def test_self_play_learns_a_duel_and_is_scored_from_both_seats(capsys):
     main(["eval", "strong", "--against", "weak", "--json"])
     printed = json.loads(capsys.readouterr().out)
     assert sorted(printed["returns"]) == [0] * 5 + [1] * 5
-    assert (printed["win_rate/left"], printed["win_rate/right"]) == (
-        1,
-        0,
-    )
+    assert (printed["win_rate/left"], printed["win_rate/right"]) == (1, 0)
+    main(["eval", "strong"])
+    assert "Opponent: random\n" in capsys.readouterr().out
     assert paceline.evaluate_run("weak", 4, against="strong@latest") == [0, -1, -1, 0]
     paceline.train("ppo", TIC_TAC_TOE, out="other", **SHORT)
     with pytest.raises(UsageError, match=r"other cannot play this game\. There is no agent 'left'"):

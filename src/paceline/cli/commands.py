@@ -174,7 +174,7 @@ def evaluate(arguments: list[str]) -> None:
         returns = paceline.evaluate_run(**with_pairs(values))
         if values["video"]:
             print(f"Video saved in {values['video']}")
-    print(json.dumps(returns.summary()) if as_json else _evaluation_summary(returns))
+    print(json.dumps(returns.summary()) if as_json else _evaluation_summary(returns, values["against"]))
 
 
 def record(arguments: list[str]) -> None:
@@ -323,8 +323,10 @@ def _add_overrides(parser: Parser) -> None:
         )
 
 
-def _evaluation_summary(returns: Any) -> str:
+def _evaluation_summary(returns: Any, against: str | None = None) -> str:
     lines = [_summary(returns, "Evaluation return")]
+    if "win_rate" in returns.scores:
+        lines.append(printable(f"Opponent: {against or 'random'}"))
     lines += [] if returns.success_rate is None else [f"Success rate: {returns.success_rate:.3g}"]
     lines += [printable(f"info/{key}: {_number(mean)}") for key, mean in returns.info.items()]
     lines += [printable(f"{name}: {_number(mean)}") for name, mean in returns.scores.items()]

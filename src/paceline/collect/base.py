@@ -1,5 +1,6 @@
 """What all collectors share: a budget of steps, iteration, and reaching the envs."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -78,7 +79,7 @@ class BaseCollector:
         if self.total_steps is None:
             return steps
         left = self.total_steps - self.steps_collected - promised
-        return max(0, min(steps, -(-left // (num_envs * self.ranks.count))))
+        return max(0, min(steps, math.ceil(left / (num_envs * self.ranks.count))))
 
     def _require_budget(self) -> None:
         if self.finished:

@@ -1,5 +1,6 @@
 """Rollouts from a policy and a batched env, in this process."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -353,7 +354,7 @@ class Collector(BaseCollector):
         self._explorer = self._explorer or random_actor(self.env, self._random, self._hold)
         if self.ledger:
             in_a_round = steps * self.env.num_envs * self.ranks.count
-            left = -(-(self.warmup_steps - self.steps_collected) // in_a_round)
+            left = math.ceil((self.warmup_steps - self.steps_collected) / in_a_round)
             self._explorer.draw_ahead(left * steps)
         columns = self._fill(self._explorer, steps, stop_at_episode_end, False)
         length = len(columns["reward"])

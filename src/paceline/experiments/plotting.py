@@ -1,6 +1,7 @@
 """`paceline.plot`: learning curves, with runs that differ only in their seed as one line and a band."""
 
 import collections
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -52,7 +53,7 @@ def plot(
         names.add(name := metric or run.usual_metric)
         panels[run.config.env].setdefault(run.label, []).append(_curve(run.folder, x, name))
 
-    columns, rows = min(len(panels), _PANELS_IN_A_ROW), -(-len(panels) // _PANELS_IN_A_ROW)
+    columns, rows = min(len(panels), _PANELS_IN_A_ROW), math.ceil(len(panels) / _PANELS_IN_A_ROW)
     figure = figures.Figure((6.4 * columns, 4.2 * rows), layout="constrained")
     colours: dict[str, str] = {}  # the same in every panel
     for place, (env, groups) in enumerate(panels.items(), 1):

@@ -4,6 +4,8 @@
 positive leaf below it. A node is always recomputed from its children, so rounding errors never build up.
 """
 
+import math
+
 import numpy as np
 
 from paceline.jit import in_place_kernel
@@ -13,7 +15,7 @@ Array = np.ndarray
 
 def sizes(capacity: int) -> tuple[int, int]:
     """The lengths of `sums` and `minima`."""
-    inner = max(1, -(-(capacity - 1) // 7))
+    inner = max(1, math.ceil((capacity - 1) / 7))
     return 8 * inner + 1, inner
 
 

@@ -59,7 +59,7 @@ class Table:
         """Columns whose rows lie side by side in one record, so that a draw misses the cache only once."""
         self.small.sort(key=lambda path: -self.dtypes[path].itemsize)  # so that all are aligned
         widest = max((self.dtypes[p].itemsize for p in self.small), default=1)
-        record = -(-sum(sizes[p] for p in self.small) // widest) * widest
+        record = math.ceil(sum(sizes[p] for p in self.small) / widest) * widest
         apart = [p for p in self.paths if p not in self.small]
         *columns, records = storage.allocate(
             [*(layout[p] for p in apart), ((capacity, record), np.dtype(np.uint8))], memory

@@ -1,5 +1,6 @@
 """The settings' counts are totals. Each of several learners is built with its share of them."""
 
+import math
 from collections.abc import Collection
 from typing import TypeVar
 
@@ -14,7 +15,7 @@ S = TypeVar("S", bound=Settings)
 def share_of(settings: S) -> S:
     """One learner's settings: each total divided by the number of learners, and rounded up."""
     learners = settings.run.learners
-    shares = {name: -(-total // learners) for name, total in _counts(settings).items()}
+    shares = {name: math.ceil(total / learners) for name, total in _counts(settings).items()}
     return settings.changed(**shares) if shares else settings
 
 
@@ -36,7 +37,7 @@ def rounded_up(settings: S, given: Collection[str]) -> S:
     share = share_of(settings)
     for name, unit in _units(share).items():
         if name not in given:
-            share = share.changed(**{name: -(-share.flat()[name] // unit) * unit})
+            share = share.changed(**{name: math.ceil(share.flat()[name] / unit) * unit})
     return totals_of(share)
 
 

@@ -1,4 +1,4 @@
-"""Which backend a run's updates take. The plan decides, never the clock, so that runs repeat."""
+"""Which backend a run's updates take. The settings decide, never a timing, so that runs repeat."""
 
 import logging
 

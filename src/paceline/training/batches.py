@@ -1,6 +1,7 @@
 """The batches of several updates as one value, so that an `Update` can take all their steps in one call."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -110,6 +111,6 @@ def _shuffled(rows: Tensor, total: int, size: int, epochs: int) -> Tensor:
         return rows.repeat(epochs, 1)
     orders = torch.stack([torch.randperm(len(rows), device=rows.device) for _ in range(epochs)])
     if len(rows) % size:
-        wanted = -(-len(rows) // size) * size
-        orders = orders.repeat(1, -(-wanted // len(rows)))[:, :wanted]
+        wanted = math.ceil(len(rows) / size) * size
+        orders = orders.repeat(1, math.ceil(wanted / len(rows)))[:, :wanted]
     return (orders if len(rows) == total else rows[orders]).reshape(-1, size)

@@ -59,7 +59,7 @@ class Task:
         if not insist and isinstance(source, list | tuple):
             count = len(source)
         elif not insist:
-            count = -(-count // workers) * workers if self._remote else max(count, workers)
+            count = math.ceil(count / workers) * workers if self._remote else max(count, workers)
         self.settings = settings.changed(num_envs=count, workers=workers)
         self._check(collect)
         self.to_evaluate = to_evaluate(given, self.settings)

@@ -38,7 +38,7 @@ class SharedMemory:
         """Arrays of these shapes and dtypes, zero at first. One layout gives all processes the same."""
         starts = [0]
         for shape, dtype in layout:
-            starts.append(starts[-1] + -(-size_of([(shape, dtype)]) // _CACHE_LINE) * _CACHE_LINE)
+            starts.append(starts[-1] + math.ceil(size_of([(shape, dtype)]) / _CACHE_LINE) * _CACHE_LINE)
         total = max(starts.pop(), 1)
         if os.fstat(self.descriptor).st_size < total:
             os.ftruncate(self.descriptor, total)

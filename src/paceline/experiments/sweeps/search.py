@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import json
 import logging
+import math
 import statistics
 from pathlib import Path
 from typing import Any
@@ -163,7 +164,7 @@ def _stages_of(folder: Path, steps: int) -> dict[int, float]:
     lines = read_lines(folder / METRICS)
     key = "episode_return" if any("episode_return" in line for line in lines) else "eval_return"
     scored = [line for line in lines if line.get(key) is not None]
-    by_stage = itertools.groupby(scored, lambda line: min(-(-_STAGES * line["step"] // steps), _STAGES))
+    by_stage = itertools.groupby(scored, lambda line: min(math.ceil(_STAGES * line["step"] / steps), _STAGES))
     means = {stage: statistics.fmean(line[key] for line in own) for stage, own in by_stage}
     return {stage: mean for stage, mean in means.items() if stage * steps <= _STAGES * lines[-1]["step"]}
 

@@ -1,5 +1,6 @@
 """Choosing how the tape does a matrix product."""
 
+import math
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def _cycles(target: View, left: View, right: View) -> float:
     (_, rows, columns), depth = target.shape, left.shape[2]
     if _suits_dot(left, right):
         return rows * columns * (depth / 8 + 8)
-    tiles = -(-rows // TILE_ROWS) * -(-columns // TILE_COLUMNS)
+    tiles = math.ceil(rows / TILE_ROWS) * math.ceil(columns / TILE_COLUMNS)
     packing = depth * columns / (8 if right.strides[2] == 1 else 2)
     stray_columns = columns % TILE_COLUMNS if target.strides[2] == 1 else columns
     return tiles * (TILE_ROWS * depth + 30) + packing + 2 * rows * stray_columns
