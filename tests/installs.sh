@@ -15,6 +15,10 @@ if [ "$versions" = lowest ]; then
     "$uv" pip compile -q --python "$venv" --resolution lowest-direct --extra all "$root/pyproject.toml" |
         grep -iE "^($(grep -oE '"[A-Za-z_0-9-]+>=' "$root/pyproject.toml" | tr -d '">=' | tr _ - | paste -sd'|'))==" >"$venv/lowest.txt"
     "$uv" pip install -q --python "$venv" -c "$venv/lowest.txt" "$(echo "$venv"/wheel/*.whl)[all]" "${for_tests[@]}" onnxruntime
+    # The extras that the docs' examples leave out.
+    set -- "$root"/tests/{envs/test_adapters.py,experiments/test_{callback,dashboards}.py,teams/test_contract.py} "$@"
+    set -- "$root"/tests/experiments/test_sweep.py::test_a_search_prunes_and_ends_with_the_best_on_fresh_seeds "$@"
+    set -- "$root"/tests/collect/test_ray.py::test_a_sweeps_runs_come_back_whole_and_are_those_of_train "$@"
 else
     "$uv" pip install -q --python "$venv" "paceline[all] @ git+file://$root" "${for_tests[@]}"
     set -- -k "not (deployment or off-policy)" "$@" # onnxruntime and h5py have no wheels there

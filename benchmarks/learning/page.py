@@ -25,6 +25,7 @@ def draw_curves(tasks):
     for name, task in plain.items():
         if task.is_done:
             figure = paceline.plot(task.runs, points=25)
+            figure.axes[0].set_title(task.short_env)
             figure.set_size_inches(6, 3.2)
             figure.savefig(PAGE.parent / f"algorithms/curves/{name}.png", dpi=90)
 
@@ -34,7 +35,8 @@ def names(task):
 
 
 def shown(value):
-    return f"{value:,.0f}" if abs(value) >= 20 else f"{value:.2f}"
+    decimals = 0 if abs(value) >= 50 else 1 if abs(value) >= 10 else 2
+    return f"{value:,.{decimals}f}"
 
 
 def mean_and_each(scores, form=shown):
