@@ -14,6 +14,7 @@ if [ "$versions" = lowest ]; then
     "$uv" build -q --wheel --out-dir "$venv/wheel" "$root"
     "$uv" pip compile -q --python "$venv" --resolution lowest-direct --extra all "$root/pyproject.toml" |
         grep -iE "^($(grep -oE '"[A-Za-z_0-9-]+>=' "$root/pyproject.toml" | tr -d '">=' | tr _ - | paste -sd'|'))==" >"$venv/lowest.txt"
+    echo mujoco==3.3.2 >>"$venv/lowest.txt" # dm_control needs the MuJoCo that it was built for, but accepts any later one
     "$uv" pip install -q --python "$venv" -c "$venv/lowest.txt" "$(echo "$venv"/wheel/*.whl)[all]" "${for_tests[@]}" onnxruntime
     # The extras that the docs' examples leave out.
     set -- "$root"/tests/{envs/test_adapters.py,experiments/test_{callback,dashboards}.py,teams/test_contract.py} "$@"

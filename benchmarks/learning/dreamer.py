@@ -10,13 +10,13 @@ from benchmarks.learning import model_free, page
 from benchmarks.learning.runs import Task
 from paceline.store.run_folder import RunConfig
 
-BALANCE, CHEETAH, TWO = "dmc/cartpole-balance", "dmc/cheetah-run", range(30, 32)
+BALANCE, CHEETAH = "dmc/cartpole-balance", "dmc/cheetah-run"
 PIXELS = {"seeds": range(30, 31), "variant": "pixels", "settings": {"pixels": True}, "episodes": 10}
 FILMED = Task("dreamer-v3", CHEETAH, 16_000, **PIXELS)
 TASKS = [
-    Task("dreamer-v3", BALANCE, 20_000, 800, seeds=TWO, episodes=10),
+    Task("dreamer-v3", BALANCE, 20_000, 800, seeds=range(30, 34), episodes=10),
     Task("dreamer-v3", "CartPole-v1", 20_000, 475, seeds=range(40, 45), episodes=10),
-    Task("dreamer", BALANCE, 20_000, 600, seeds=TWO, episodes=10),
+    Task("dreamer", BALANCE, 20_000, 600, seeds=range(30, 32), episodes=10),
     FILMED,
     Task("dreamer", CHEETAH, 16_000, **PIXELS),
 ]
