@@ -193,5 +193,6 @@ def test_help_lists_settings_and_the_top_level_needs_no_torch(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["train", "ppo", "--help"])
     assert "--rollout-steps" in capsys.readouterr().out
-    script = "import sys, paceline.cli as c; c.main([]); import paceline.envs; print('torch' in sys.modules)"
-    assert run_python("-c", script).stdout.endswith("False\n")
+    script = "import sys, paceline.cli as c; c.main([]); print('numpy' in sys.modules)"
+    script += "; import paceline.envs; print('torch' in sys.modules)"
+    assert run_python("-c", script).stdout.endswith("False\nFalse\n")

@@ -9,7 +9,6 @@ import paceline
 from paceline.cli.arguments import HELP, import_algorithms, value_of, with_several
 from paceline.cli.parser import Parser, whole_number
 from paceline.errors import UsageError, printable
-from paceline.store.run_folder import TRIALS
 
 _ABOUT_SWEEP = """\
 Train many seeds and settings side by side. Run it again, or `paceline resume DIR`, to go on with it.
@@ -105,6 +104,9 @@ def report(result: Any) -> None:
         print(printable(f"The best settings are in {result.best}, for paceline train --config."))
     for folder, why in result.failed.items():
         print(printable(f"{folder} failed: {why.splitlines()[0] if why else ''}"), file=sys.stderr)
+
+    from paceline.store.run_folder import TRIALS  # only now, since it would slow down --help
+
     if any(not (result.best and folder.parent.name == TRIALS) for folder in result.failed):
         print(printable(f"Once that is mended: paceline resume {result.path}"), file=sys.stderr)
         sys.exit(1)
