@@ -1,10 +1,11 @@
 """Local Minari datasets: finding, reading and writing them. Nothing is downloaded, and no env is made."""
 
+import dataclasses
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ from gymnasium import Space
 
 from paceline import observation_keys, spaces, tree
 from paceline.datasets.checking import DAMAGE, REWARDS, Episode, fitted, require_legal
+from paceline.datasets.stages import Stage
 from paceline.envs.convert import Mismatch, fit
 from paceline.errors import UsageError, import_extra, nearest
 
 _ID = re.compile(r"([-\w]{2,}/)*[-\w]+-v\d+")
 _METADATA = Path("data", "metadata.json")
+_APPLIED = "paceline_applied"
 
 
 def locate(name: str | os.PathLike[str]) -> Path:
@@ -43,8 +46,17 @@ def destination(name: str | os.PathLike[str]) -> tuple[Path, str]:
     return folder, str(name) if is_id else plain if _ID.fullmatch(plain) else f"{plain}-v0"
 
 
-def write(folder: Path, dataset_id: str, episodes: Iterable[Episode], *both_spaces: Space) -> None:
-    """Write beside `folder` and then rename, so that the dataset appears whole or not at all."""
+def write(
+    folder: Path,
+    dataset_id: str,
+    episodes: Iterable[Episode],
+    *both_spaces: Space,
+    applied: Sequence[Stage] = (),
+) -> None:
+    """Write beside `folder` and then rename, so that the dataset appears whole or not at all.
+
+    `applied` lists the wrappers and transforms that the episodes have been through.
+    """
     minari = import_extra("minari", "offline")
     from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage
@@ -61,6 +73,7 @@ def write(folder: Path, dataset_id: str, episodes: Iterable[Episode], *both_spac
         # Minari would otherwise store images as JPEG.
         storage = MinariStorage.new(partial / "data", *both_spaces, jpeg_encoding=False)
         storage.update_metadata({"dataset_id": dataset_id, "minari_version": minari.__version__})
+        storage.update_metadata({_APPLIED: [dataclasses.asdict(stage) for stage in applied]})
         storage.update_episodes(
             EpisodeBuffer(
                 observations=tree.map_leaves(

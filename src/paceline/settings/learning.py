@@ -134,12 +134,26 @@ class ReplaySettings(Group):
 
 
 @dataclass(frozen=True)
+class DatasetReadingSettings(Group):
+    """Reading the dataset."""
+
+    CHANGEABLE = ("dataset_transformed", "dataset_ignore")
+
+    dataset_transformed: bool | None = setting(
+        None,
+        "the dataset has been through the run's wrappers and transforms already; auto goes by the dataset",
+    )
+    dataset_ignore: tuple[str, ...] = setting((), "arrays of a .npz or .hdf5 file to leave out")
+
+
+@dataclass(frozen=True)
 class DatasetSettings(Group):
     """Sampling."""
 
     CHANGEABLE = ("dataset",)
 
     dataset: str | None = setting(None, "a local Minari dataset's id or folder, or a .npz or .hdf5 file")
+    reading: DatasetReadingSettings = group()
     sample: SampleSettings = group()
 
 
@@ -153,6 +167,7 @@ class DemonstrationSettings(Group):
         None, "steps to replay beside the run's own: a Minari dataset's id or folder, or a .npz or .hdf5 file"
     )
     dataset_share: float = setting(0.5, "the share of each batch that is from the dataset", above=0, most=1)
+    reading: DatasetReadingSettings = group()
 
 
 @dataclass(frozen=True)

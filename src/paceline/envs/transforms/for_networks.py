@@ -7,6 +7,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 
 from paceline import observation_keys, reading, spaces, text, tree
+from paceline.envs.arrays import Array
 from paceline.envs.base import BatchedEnv
 from paceline.envs.teams.roster import roster_of
 from paceline.envs.transforms.base import Transform, replace_leaves
@@ -44,6 +45,27 @@ def with_action_bounds(bounds: Sequence[float], env: BatchedEnv) -> BatchedEnv:
 
 def with_text_as_bytes(env: BatchedEnv) -> BatchedEnv:
     return _TextAsBytes()(env) if spaces.has_text(env.observation_space) else env
+
+
+def with_info(keys: Sequence[str], env: BatchedEnv) -> BatchedEnv:
+    """Add the numbers that a run tracks for its `info_keys` to each step's `info`, and so to its rollouts."""
+    lacking = [key for key in keys if key not in env.out.info]
+    return _WithInfo(lacking)(env) if lacking and not roster_of(env.observation_space) else env
+
+
+class _WithInfo(Transform):
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._keys = keys
+
+    def _attach(self) -> None:
+        added = {key: 0 * self.out.reward for key in self._keys}
+        self.out.info = self.out.info | added
+        self._copies = [(array, self.out.outcomes[f"info/{key}"]) for key, array in added.items()]
+
+    def _step(self, action: Tree, mask: Array | None) -> None:
+        self.env.step(action, mask)
+        for array, outcome in self._copies:
+            array[...] = outcome
 
 
 class _Narrowed(Transform):

@@ -1,0 +1,66 @@
+"""The stages between a run's env and its networks, as a dataset's metadata names them."""
+
+import inspect
+import json
+from collections.abc import Sequence
+
+import gymnasium
+
+from paceline.datasets.stages import Stage
+from paceline.envs import transforms
+from paceline.envs.calls import Call
+from paceline.settings import Settings
+
+_NEUTRAL = {"action_bounds": None, "action_repeat": 1, "step_limit": None, "frame_stack": 1}
+
+
+def stages_of(settings: Settings) -> list[Stage]:
+    """Return the run's stages in the order in which they act. This imports its wrappers and transforms."""
+    env = settings.run.env
+    wrappers = [call.loaded("wrappers", gymnasium.wrappers) for call in env.wrappers]
+    batched = [call.loaded("transforms", transforms) for call in env.transforms]
+    values = {name: getattr(env, name) for name in _NEUTRAL}
+    return [
+        *(Stage("wrappers", _spelled_out(call, takes_env=True)) for call in wrappers),
+        *(Stage("transforms", _spelled_out(call, not isinstance(call.code, type))) for call in batched),
+        *(Stage(name, _as_text(value)) for name, value in values.items() if value != _NEUTRAL[name]),
+    ]
+
+
+def with_only(settings: Settings, places: Sequence[int]) -> Settings:
+    """Return the settings of a run that has only the stages at these places in `stages_of(settings)`."""
+    env, stages = settings.run.env, stages_of(settings)
+    calls = [*env.wrappers, *env.transforms]
+    kept = {stages[place].setting for place in places}
+    lists = {
+        name: tuple(calls[place] for place in places if stages[place].setting == name)
+        for name in ("wrappers", "transforms")
+    }
+    return settings.changed(**lists, **{name: off for name, off in _NEUTRAL.items() if name not in kept})
+
+
+def _spelled_out(call: Call, takes_env: bool) -> str:
+    """The text is the same wherever the code's file is, and however its arguments were given."""
+    code, args, kwargs = call.code, call.args, call.kwargs
+    if isinstance(code, transforms.Transform):
+        code, (args, kwargs), takes_env = type(code), code.built_with, False
+    signature = inspect.signature(code.__init__ if isinstance(code, type) else code)
+    leading = [None] * (isinstance(code, type) + takes_env)  # self, and the env
+    bound = signature.bind_partial(*leading, *args, **kwargs)
+    bound.apply_defaults()
+    arguments = list(bound.arguments.items())[len(leading) :]
+    listed = ", ".join(f"{name}={_as_text(value)}" for name, value in arguments)
+    return f"{_name_of(code)}({listed})"
+
+
+def _as_text(value: object) -> str:
+    """10 and 10.0 give the same text. Functions and other objects go by their names."""
+    plain = json.dumps(
+        value, default=lambda x: x.tolist() if hasattr(x, "ravel") else _name_of(x), skipkeys=True
+    )
+    numbers = json.loads(plain, parse_float=lambda text: int(x) if (x := float(text)).is_integer() else x)
+    return json.dumps(numbers, sort_keys=True)
+
+
+def _name_of(thing: object) -> str:
+    return getattr(thing, "__name__", type(thing).__name__)
