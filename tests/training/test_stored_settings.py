@@ -1,4 +1,4 @@
-"""Each algorithm and preset must resolve to the settings that it had in version 0.1.0. New ones may appear.
+"""Each algorithm and preset must resolve to the settings that it had in each release. New ones may appear.
 
 Left out are `threads`, `device` and `dataset`, which depend on the machine, and `compile`, whose automatic
 choice is free to change.
@@ -13,9 +13,17 @@ from gymnasium.spaces import Box
 
 from paceline.algorithms.catalogue import ALGORITHMS
 
-STORED = yaml.safe_load((Path(__file__).parents[1] / "stored" / "settings-1.yaml").read_text())
+FILES = {"0.1.0": "settings-1.yaml", "0.2.0": "settings-2.yaml"}
+STORED = {
+    version: yaml.safe_load((Path(__file__).parents[1] / "stored" / file).read_text())
+    for version, file in FILES.items()
+}
 CASES = [
-    (algorithm, case) for algorithm, cases in STORED["algorithms"].items() for case in cases if case != "base"
+    (version, algorithm, case)
+    for version, stored in STORED.items()
+    for algorithm, cases in stored["algorithms"].items()
+    for case in cases
+    if case != "base"
 ]
 
 # Replay's size follows from the observations'. They are described here so that no simulator has to start.
@@ -33,10 +41,7 @@ def resolve(algorithm, env, given):
     return settings.resolved(OBSERVATIONS[env]).flat()
 
 
-@pytest.mark.parametrize(("algorithm", "case"), CASES)
-def test_the_settings_are_as_they_were(algorithm, case):
-    stored = STORED["algorithms"][algorithm]
-    expected = STORED["common"] | stored["base"] | stored[case]
+def apply_changes_since_0_1_0(expected, algorithm, case):
     expected.pop("compile_backend", None)  # chosen with `compile`, and stored in each run's own config
     if (algorithm, case.partition(" ")[0]) == ("dreamer", "paper"):
         expected["continue_weight"] = 10.0  # with none, termination was ignored
@@ -45,9 +50,19 @@ def test_the_settings_are_as_they_were(algorithm, case):
     if case.startswith("size") and not case.startswith("size1m"):
         expected.pop("buffer_size")  # new runs store latents too, in the same memory
 
+
+@pytest.mark.parametrize(("version", "algorithm", "case"), CASES)
+def test_the_settings_are_as_they_were(version, algorithm, case):
+    stored = STORED[version]["algorithms"][algorithm]
+    expected = STORED[version]["common"] | stored["base"] | stored[case]
+    if version == "0.1.0":
+        apply_changes_since_0_1_0(expected, algorithm, case)
+
     preset, env = case.split(" on ")
     given = {"preset": preset}
-    if algorithm in ("cql", "iql"):
+    if algorithm == "distill":
+        given["teacher"] = "."
+    if algorithm in ("bc", "td3-bc", "cql", "iql"):
         # The dataset is looked for, but not read.
         Path("empty/data").mkdir(parents=True)
         Path("empty/data/metadata.json").touch()
