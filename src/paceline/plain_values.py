@@ -1,31 +1,91 @@
-"""Values typed as text, where no type is declared for them: the arguments of an env, say.
+"""Reads and writes values that have no declared type, such as the arguments of an env.
 
 YAML's syntax is used, but not its guesses: it takes `3e-4` for text, `010` for 8 and `no` for false.
 """
 
+import base64
+import binascii
+import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import yaml
 
 from paceline.errors import UsageError
 
-_MAX_DEPTH = 20
+MAX_DEPTH = 20
+
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "~": None}
+_NOT_FINITE = {".inf": math.inf, "-.inf": -math.inf, ".nan": math.nan}
 _AMBIGUOUS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+# A tuple is written as `!!seq [1, 2]`, which other YAML readers take for a list. `_LIST` is never written.
+_TUPLE, _SET, _BYTES = (f"tag:yaml.org,2002:{name}" for name in ("seq", "set", "binary"))
+_LIST = "list"
+
+
+class _SplitNumberError(yaml.MarkedYAMLError):
+    """YAML has split what looks like one number at its comma."""
+
+    def __init__(self, first: yaml.Node, second: yaml.Node) -> None:
+        self.start_mark = first.start_mark
+        self.advice = (
+            f"{first.value},{second.value}. Commas separate values, so write numbers such as 0.001 and "
+            "1024 without them, and several values as [1, 2]"
+        )
+        super().__init__(problem=f"a number is ambiguous: {self.advice}", problem_mark=first.start_mark)
+
+
+class _Loader(yaml.BaseLoader):
+    DEFAULT_SEQUENCE_TAG = _LIST
+
+
+class _QuickLoader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[misc]
+    DEFAULT_SEQUENCE_TAG = _LIST
+
+
+class _Dumper(yaml.SafeDumper):
+    DEFAULT_SEQUENCE_TAG = _LIST
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.Node:
+        is_plain = guess_value(text) == text and text.lower() not in _AMBIGUOUS
+        # Only double quotes keep the rarer line breaks as they are.
+        style = '"' if re.search("[\x85\u2028\u2029]", text) else None if is_plain else "'"
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+    def represent_entries(self, entries: Iterable[object]) -> yaml.Node:
+        is_row = all(isinstance(entry, int | float) for entry in entries)
+        return self.represent_sequence(_TUPLE if isinstance(entries, tuple) else _LIST, entries, is_row)
+
+    def represent_members(self, members: set[object]) -> yaml.Node:
+        return self.represent_mapping(_SET, dict.fromkeys(sorted(members, key=repr)))
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+_Dumper.add_representer(list, _Dumper.represent_entries)
+_Dumper.add_representer(tuple, _Dumper.represent_entries)
+_Dumper.add_representer(set, _Dumper.represent_members)
+
+
+def yaml_text(value: object) -> str:
+    """Returns the YAML that `value_of` reads as `value`."""
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
 
 
 def guess_value(text: str) -> Any:
     """The number, truth value or None that `text` spells; otherwise the text."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
-    if re.fullmatch(r"[-+]?(0|[1-9]\d*(_\d+)*)", text):  # not 007, which is more likely a name
+    # Not 007, which is more likely a name, nor more digits than Python converts.
+    if re.fullmatch(r"[-+]?(0|[1-9]\d*(_\d+)*)", text) and len(text) < 4000:
         return int(text)
     if re.fullmatch(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)", text):
         return float(text)
-    return {".inf": math.inf, "-.inf": -math.inf}.get(text, text)
+    return _NOT_FINITE.get(text, text)
 
 
 def value_of_flag(name: str, text: str) -> Any:
@@ -38,25 +98,33 @@ def value_of_flag(name: str, text: str) -> Any:
         raise UsageError(f"In {name}={text}: {explained(error)}. For text, write '{name}=\"...\"'.") from None
 
 
-def composed(text: str | bytes, loader: Any = yaml.BaseLoader) -> Any:
+def composed(text: str | bytes, quickly: bool = False) -> Any:
     """Its YAML nodes. What could make a small file expand without end is refused first."""
-    depth = 0
+    depth, loader = 0, _QuickLoader if quickly else _Loader
     for event in yaml.parse(text, loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > _MAX_DEPTH:
-            raise problem(event, f"values are nested more than {_MAX_DEPTH} deep")
+        if depth > MAX_DEPTH:
+            raise problem(event, f"values are nested more than {MAX_DEPTH} deep")
         if isinstance(event, yaml.AliasEvent):
             raise problem(event, "aliases (*name) are not supported; write the value out")
-        if getattr(event, "tag", None):
+        if getattr(event, "tag", None) not in (None, _TUPLE, _SET, _BYTES):
             raise problem(event, "tags (!name) are not supported; write a plain value")
     return yaml.compose(text, loader)
 
 
 def value_of(node: yaml.Node) -> Any:
     if isinstance(node, yaml.MappingNode):
+        if node.tag == _SET:
+            return {_key_of(key, is_member=True) for key, _ in node.value}
         return mapping_of(node, _key_of, value_of)
     if isinstance(node, yaml.SequenceNode):
-        return [value_of(item) for item in node.value]
+        _require_whole_numbers(node.value)
+        return (tuple if node.tag == _TUPLE else list)(map(value_of, node.value))
+    if node.tag == _BYTES:
+        try:
+            return base64.b64decode(node.value.encode())
+        except binascii.Error:
+            raise problem(node, "this is not valid base64") from None
     if getattr(node, "style", None):
         return node.value
     if meant := _AMBIGUOUS.get(node.value.lower()):
@@ -67,13 +135,17 @@ def value_of(node: yaml.Node) -> Any:
 def mapping_of(
     node: yaml.MappingNode, read_key: Callable[[yaml.Node], Any], read_value: Callable[[yaml.Node], Any]
 ) -> dict[Any, Any]:
+    for (_, before), (key, value) in itertools.pairwise(node.value):
+        if _are_digits_around_a_comma(before, key) and not (value.value or getattr(value, "style", None)):
+            raise _SplitNumberError(before, key)
     result = {}
     for key, value in node.value:
-        if not isinstance(key, yaml.ScalarNode):
-            raise problem(key, "a name must be plain text")
         if (name := read_key(key)) in result:
             raise problem(key, f"{name} is set a second time")
-        result[name] = read_value(value)
+        try:
+            result[name] = read_value(value)
+        except _SplitNumberError as error:
+            raise problem(error, f"{name} is ambiguous: {error.advice}") from None
     return result
 
 
@@ -86,7 +158,27 @@ def explained(error: yaml.YAMLError) -> str:
     return "YAML takes spaces, not tabs" if "'\\t'" in text else text
 
 
-def _key_of(node: yaml.Node) -> Any:
-    """A whole number stays one, as the key of a table of costs does."""
-    guess = None if getattr(node, "style", None) else guess_value(node.value)
-    return guess if type(guess) is int else node.value
+def _key_of(node: yaml.Node, is_member: bool = False) -> object:
+    """A number stays one, as in a table of costs, and so do coordinates. Any other key is text."""
+    if isinstance(node, yaml.SequenceNode):
+        return tuple(_key_of(part, is_member=True) for part in node.value)
+    if not isinstance(node, yaml.ScalarNode):
+        raise problem(node, "a name must be plain text")
+    guess = node.value if node.style else guess_value(node.value)
+    return guess if is_member or type(guess) in (int, float) else node.value
+
+
+def _require_whole_numbers(entries: list[yaml.Node]) -> None:
+    """YAML splits `[0,001]` and `[10,000]` at the comma, which is not what their writer meant."""
+    for first, second in itertools.pairwise(entries):
+        is_padded = isinstance(second.value, str) and re.match(r"0\d", second.value)
+        if is_padded and _are_digits_around_a_comma(first, second) and not re.match(r"0\d", first.value):
+            raise _SplitNumberError(first, second)
+
+
+def _are_digits_around_a_comma(first: yaml.Node, second: yaml.Node) -> bool:
+    if not all(isinstance(node, yaml.ScalarNode) and not node.style for node in (first, second)):
+        return False
+    is_adjacent = second.start_mark.index - first.end_mark.index == 1
+    is_adjacent &= second.start_mark.line == first.end_mark.line
+    return is_adjacent and first.value[-1:].isdigit() and second.value[:1].isdigit()

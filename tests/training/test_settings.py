@@ -60,7 +60,7 @@ def test_every_spelling_gives_the_same_settings(content):
         ("lr: !!python/object/apply:os.mkdir [made]", "tags"),
         ("a: &a [1]\nb: [*a, *a]", "aliases"),
         ("lr: " + "[" * 5000, "nested more than"),
-        ("#" * 200_000, "too large"),
+        ("#" * 8_000_001, "too large"),
         (b"# caf\xe9", "not UTF-8"),
         (b"PK\x03\x04", "not a text file"),
     ],

@@ -7,23 +7,42 @@ import sys
 import sysconfig
 import zlib
 from collections.abc import Iterable, Iterator
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
+from paceline.envs import user_files
 from paceline.errors import UsageError, nearest
 
 UNNAMED = "unnamed"
 
 _FILES_PREFIX = "_paceline_env_"
 _known_as: dict[int, str] = {}
+_helpers: dict[Path, int] = {}  # the checksum that each had when a file imported it
+_pinned: list[dict[Path, ModuleType]] = []
 
 
 def import_code(where: str) -> ModuleType:
     """`path/to/file.py`, or `package.module`."""
-    return _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+    if not where.endswith(".py"):
+        return _import_module(where)
+    imported, path = _pinned[-1] if _pinned else {}, Path(where).expanduser().resolve()
+    if path not in imported:
+        imported[path] = _import_file(Path(where))
+    return imported[path]
+
+
+@contextlib.contextmanager
+def pinned() -> Iterator[None]:
+    """Within this, each file is imported once. So a run is not evaluated on an edit made while it trained."""
+    _pinned.append({})
+    try:
+        yield
+    finally:
+        _pinned.pop()
 
 
 def forget_files() -> None:
@@ -79,12 +98,14 @@ def _import_file(path: Path) -> ModuleType:
     path = _existing(path)
     if path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve()) and "-packages" not in str(path):
         require_outside_stdlib("builtins", str(path))
+    _forget_edited_helpers()
     name = f"{_FILES_PREFIX}{zlib.crc32(bytes(path) + path.read_bytes()):08x}"
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # so that it can import the files beside it
         spec = importlib.util.spec_from_file_location(name, path, submodule_search_locations=None)
         assert spec and spec.loader
+        files_before = _modules_by_file().keys()
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
@@ -93,8 +114,32 @@ def _import_file(path: Path) -> ModuleType:
             if isinstance(error, ImportError) and "relative import with no known parent" in str(error):
                 return _import_from_package(path)
             raise
+        finally:
+            helpers = user_files.sources_behind(str(path)).keys() - files_before - {path}
+            _helpers.update({helper: _checksum(helper) for helper in helpers})
         cloudpickle.register_pickle_by_value(module)
     return sys.modules[name]
+
+
+def _forget_edited_helpers() -> None:
+    """If a module that a file imported has been edited, has all such files and modules imported again."""
+    if all(_checksum(helper) == checksum for helper, checksum in _helpers.items() if helper.exists()):
+        return
+    for file, name in _modules_by_file().items():
+        if file in _helpers:
+            del sys.modules[name]
+    _helpers.clear()
+    forget_files()
+
+
+def _modules_by_file() -> dict[Path, str]:
+    specs = {name: getattr(module, "__spec__", None) for name, module in list(sys.modules.items())}
+    origins = {name: spec.origin for name, spec in specs.items() if isinstance(spec, ModuleSpec)}
+    return {Path(file).resolve(): name for name, file in origins.items() if file and "-packages" not in file}
+
+
+def _checksum(path: Path) -> int:
+    return zlib.crc32(path.read_bytes())
 
 
 def _import_from_package(path: Path) -> ModuleType:

@@ -1,40 +1,37 @@
-"""Reading and writing config files. Reading one builds only text, lists and dicts, so it runs no code."""
+"""Reads and writes config files. Reading one builds only plain values, so it runs no code."""
 
 import json
 import os
 import re
+import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from paceline.errors import UsageError
-from paceline.plain_values import composed, explained, guess_value, mapping_of, problem, value_of
+from paceline import plain_values
+from paceline.errors import UsageError, printable
+from paceline.plain_values import composed, explained, mapping_of, problem, value_of
 
-_MAX_BYTES = 100_000
-_QUICK_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_MAX_BYTES_WRITTEN = 2_000_000
+_MAX_BYTES_READ = 8_000_000  # 0.2.0 gave each entry of a list a line, so its files are larger
+_MAX_BYTES_READ_SLOWLY = 100_000
+_MAX_ENTRIES = _MAX_BYTES_WRITTEN // 3  # each takes at least a digit, a comma and a space
+_LONGEST_NOTE = 1000
+_CHANGE = re.compile(r"^# Up to step ([\d,]+), (\w+) was (.*?)\.?\r?$", re.MULTILINE)
+_MEND = "Have the env load it from a file, or pass a function that builds the env."
 
 
 def read_config(path: str | os.PathLike[str], quickly: bool = False) -> dict[str, Any]:
-    """The settings in a YAML or JSON file. Values stay text, for `Settings.read` to judge by their type.
+    """Returns the settings in a YAML or JSON file. Values stay text, for `Settings.read` to judge by type.
 
     `quickly` takes libyaml's parser, which is ten times as fast but explains mistakes less well.
     """
     path = Path(path).expanduser()
+    content = _content_of(path)
     try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from None
-    if len(content) > _MAX_BYTES:
-        raise UsageError(f"{path} is over {_MAX_BYTES:,} bytes, too large for a config file.")
-    try:
-        root = composed(_as_yaml(content), _QUICK_LOADER if quickly else yaml.BaseLoader)
-        if root is None:
-            return {}
-        if not isinstance(root, yaml.MappingNode):
-            raise problem(root, "a config file holds lines of the form `name: value`")
-        return mapping_of(root, _name_of_setting, _value_of_setting)
+        return _parsed(_as_yaml(content), quickly or len(content) > _MAX_BYTES_READ_SLOWLY)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UsageError(f"{path}, line {line}: {explained(error)}.") from None
@@ -42,50 +39,108 @@ def read_config(path: str | os.PathLike[str], quickly: bool = False) -> dict[str
         raise UsageError(f"{path} is not a text file, or is not UTF-8. Save it as UTF-8.") from None
 
 
-def config_text(values: dict[str, Any]) -> str:
+def changes_noted(path: Path) -> list[tuple[int, str, str]]:
+    """Returns the step, the setting and its old value, for each change that a resume noted in a run's config."""
+    notes = _CHANGE.findall(_content_of(path).decode(errors="replace"))
+    return [(int(step.replace(",", "") or 0), name, old) for step, name, old in notes]
+
+
+def config_text(values: Mapping[str, object], notes: Sequence[str] = ()) -> str:
+    """Returns the file, with `notes` as comments. Values that `read_config` would not give back are refused."""
+    plain = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+    text = "".join(_text_of(name, value) for name, value in plain.items())
+    if len(text.encode()) > _MAX_BYTES_WRITTEN:
+        raise _too_large(max(plain, key=lambda name: len(str(plain[name]))))
+    lines = (shortened(" ".join(printable(note).split()), _LONGEST_NOTE) for note in notes)
+    return text + "".join(f"# {line}\n" for line in lines)
+
+
+def shortened(text: str, length: int) -> str:
+    """Cuts text that is longer. A checksum of the whole keeps different texts different."""
+    if len(text) <= length:
+        return text
+    return f"{text[: length // 2]}... ({zlib.crc32(text.encode(errors='backslashreplace')):08x})"
+
+
+def _content_of(path: Path) -> bytes:
     try:
-        return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES_READ + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    if len(content) > _MAX_BYTES_READ:
+        raise UsageError(f"{path} is over {_MAX_BYTES_READ:,} bytes, too large for a config file.")
+    return content
+
+
+def _parsed(content: bytes | str, quickly: bool) -> dict[str, Any]:
+    root = composed(content, quickly)
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise problem(root, "a config file holds lines of the form `name: value`")
+    return mapping_of(root, _name_of_setting, _value_of_setting)
+
+
+def _text_of(name: str, value: object) -> str:
+    """Returns one setting's lines, having checked that they read back as its value."""
+    _require_small(name, value)
+    try:
+        text = plain_values.yaml_text({name: value})
+        if isinstance(value, dict | list):
+            [read] = _parsed(text, quickly=True).values()
+            if plain_values.yaml_text({name: read}) != text:
+                raise yaml.YAMLError("a date, or a key that is neither text, a number nor a tuple")
     except yaml.YAMLError as error:
+        is_unknown_type = isinstance(error, yaml.representer.RepresenterError)
+        what = f"{error.args[-1]!r:.80}" if is_unknown_type else getattr(error, "problem", error)
         raise UsageError(
-            f"env_kwargs must be plain data, to be kept in config.yaml, but holds {error.args[-1]!r:.80}. "
+            f"{name} must be plain data, to be kept in config.yaml, but holds {what}. "
             "Pass a function that builds the env instead."
         ) from None
+    return text
 
 
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
+def _require_small(name: str, value: object) -> None:
+    """Refuses at once what would take minutes to write, or would never end because it holds itself."""
+    level, entries = [value], 0
+    for _ in range(plain_values.MAX_DEPTH):
+        containers = [one for one in level if isinstance(one, dict | list | tuple | set)]
+        if (entries := entries + sum(map(len, containers))) > _MAX_ENTRIES:
+            raise _too_large(name)
+        if not containers:
+            return
+        level = [entry for one in containers for entry in (one.values() if isinstance(one, dict) else one)]
+    raise UsageError(f"{name} is nested too deeply to be kept in config.yaml. {_MEND}")
 
-    def represent_text(self, text: str) -> yaml.Node:
-        return self.represent_scalar(
-            "tag:yaml.org,2002:str", text, None if guess_value(text) == text else "'"
-        )
 
-    def represent_row(self, values: Any) -> yaml.Node:
-        return self.represent_sequence("tag:yaml.org,2002:seq", values, flow_style=True)
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
-_Dumper.add_representer(tuple, _Dumper.represent_row)
+def _too_large(name: str) -> UsageError:
+    return UsageError(
+        f"{name} is too large to be kept in config.yaml, which holds {_MAX_BYTES_WRITTEN:,} bytes. {_MEND}"
+    )
 
 
 def _as_yaml(content: bytes) -> bytes | str:
     """JSON is YAML once it has no tabs and no escaped halves of characters."""
     try:
         values = json.loads(content, object_pairs_hook=_once_each)
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
+    except (ValueError, RecursionError):
         return content
     return json.dumps(values, ensure_ascii=False, indent=1)
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    names = [name for name, _ in pairs]
-    if repeated := [name for name in set(names) if names.count(name) > 1]:
-        raise UsageError(f"In the config file, {repeated[0]} is set a second time.")
-    return dict(pairs)
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in found:
+            raise UsageError(f"In the config file, {name} is set a second time.")
+        found[name] = value
+    return found
 
 
 def _name_of_setting(key: yaml.Node) -> str:
+    if not isinstance(key, yaml.ScalarNode):
+        raise problem(key, "a name must be plain text")
     return re.sub(r"[- ]", "_", key.value.strip().lstrip("-").lower())
 
 

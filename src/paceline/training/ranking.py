@@ -7,8 +7,7 @@ from typing import Any, Self
 from paceline.envs import outcomes
 from paceline.errors import UsageError, nearest
 from paceline.settings import ActorCriticSettings, CollectSettings, Settings
-
-_LOWEST = "min:"
+from paceline.store import directions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +17,8 @@ class Ranking:
 
     @classmethod
     def by(cls, best_by: str) -> Self:
-        return cls(best_by.removeprefix(_LOWEST), -1.0 if best_by.startswith(_LOWEST) else 1.0)
+        metric, sign = directions.split(best_by)
+        return cls(metric, sign or 1.0)
 
     def score(self, metrics: Mapping[str, Any]) -> float | None:
         """Higher is better."""

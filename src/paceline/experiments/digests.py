@@ -1,0 +1,155 @@
+"""Computes digests of the user's code and data, so that runs with different versions of them are told apart."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import inspect
+import os
+import types
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+
+from paceline.envs import references, user_files
+from paceline.envs.calls import Call
+from paceline.experiments.lookup import Found
+from paceline.settings import Settings
+from paceline.store import checkpoints
+
+_DIGITS = 16
+_MAX_DEPTH = 12
+_PLAIN = (str, bytes, int, float, complex, types.NoneType, os.PathLike, range, np.generic)
+_DATA_FOLDERS = ("dataset", "init_from", "teacher")
+
+_sent: dict[str, str] = {}
+
+
+def digests_of(found: Found, env: object, settings: Settings, is_new: bool = True) -> dict[str, str]:
+    """Returns a digest for each of the algorithm, the env and the settings that involves files of the user's."""
+    values, described = settings.flat(), settings.described()
+    if not is_new:
+        del values["init_from"]  # it is read only at the start, and may have trained on since
+    code = {"algorithm": found.algorithm if found.name == references.UNNAMED else found.name, "env": env}
+    code |= {
+        name: x for name, x in values.items() if described[name].code and x is not described[name].default
+    }
+    parts = {name: list(_code_parts(value, (), is_name=True)) for name, value in code.items()}
+
+    # An env that writes files may well be given the path of its own log.
+    env_writes = isinstance(env, str | Path) and user_files.writes_files(references.name_of(env))
+    for name in values.keys() - code.keys() - ({"env_kwargs", "eval_env_kwargs"} if env_writes else set()):
+        parts[name] = [_digest_of_file(file) for file in _files_named(values[name], name in _DATA_FOLDERS)]
+    return {name: _digest("\0".join(own)) for name, own in sorted(parts.items()) if own}
+
+
+def digest_of_reference(reference: str) -> str:
+    """Returns the digest of the files behind `file.py:name` or `module:name`, or "" if it is installed."""
+    if reference in _sent:
+        return _sent[reference]
+    sources, data = user_files.behind(reference)
+    parts = sorted([*(_digest(source.code) for source in sources), *map(_digest_of_file, data)])
+    return _digest("\0".join(parts)) if parts else ""
+
+
+@contextlib.contextmanager
+def known_as(digests: Mapping[str, str]) -> Iterator[None]:
+    """Within this, code that was sent from another machine has the digests that its files have there."""
+    _sent.update(digests)
+    try:
+        yield
+    finally:
+        _sent.clear()
+
+
+def _code_parts(value: object, parents: tuple[int, ...], is_name: bool = False) -> Iterator[str]:
+    """Yields text that identifies the code. With `is_name`, the config has its name, so that is left out."""
+    if id(value) in parents or len(parents) > _MAX_DEPTH:
+        return
+    parents = (*parents, id(value))
+    if not is_name and isinstance(value, _PLAIN):
+        yield repr(value)
+    elif is_name and isinstance(value, tuple) and all(isinstance(entry, Call) for entry in value):
+        for call in value:
+            is_stored = call.stored() != references.UNNAMED
+            yield from _code_parts(call.name if is_stored else call, parents, is_name=is_stored)
+    elif isinstance(value, str) and (spec := gymnasium.registry.get(value)):
+        if own := list(_code_parts(spec.entry_point or "", parents, is_name=True)):
+            yield from [*own, *_code_parts([spec.kwargs, spec.max_episode_steps], parents)]
+    elif (name := references.name_of(value)) != references.UNNAMED:
+        yield from filter(None, [digest_of_reference(name), "" if is_name else name])
+    else:
+        for member in _members(value):
+            yield from _code_parts(member, parents)
+
+
+def _members(value: object) -> list[object]:
+    """Returns what defines an object that has no importable name, such as a lambda or a script's class."""
+    if isinstance(value, types.FunctionType):
+        used = [value.__globals__[name] for name in _names_in(value.__code__) if name in value.__globals__]
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                used.append(cell.cell_contents)
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *used]
+    if isinstance(value, types.CodeType):
+        return [value.co_code, value.co_names, value.co_consts]
+    if isinstance(value, type):
+        own = {name: x for name, x in vars(value).items() if inspect.isfunction(x) or name[0] != "_"}
+        return [value.__name__, value.__bases__, own]
+    if isinstance(value, types.ModuleType):
+        return [value.__name__, digest_of_reference(f"{value.__name__}:")]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, Mapping):
+        return [*value, *value.values()]
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, set | frozenset):
+        return sorted(repr(entry) for entry in value if isinstance(entry, (*_PLAIN, tuple)))
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return [value.shape, hashlib.sha256(value.tobytes()).digest()]
+    if dataclasses.is_dataclass(value):
+        return [type(value), *(getattr(value, field.name, None) for field in dataclasses.fields(value))]
+    if isinstance(value, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        return [type(value), value.env]
+    if isinstance(value, gymnasium.Env | gymnasium.vector.VectorEnv) and value.spec:
+        return [type(value), value.spec.id, value.spec.kwargs]
+    return [type(value), getattr(value, "built_with", None)]  # its other attributes change as it is used
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return [*code.co_names, *(name for own in inner for name in _names_in(own))]
+
+
+def _files_named(value: object, may_be_folder: bool) -> list[Path]:
+    """Returns the files that a setting's value names. A run folder stands for its latest policy."""
+    if isinstance(value, Mapping | list | tuple):
+        entries = value.values() if isinstance(value, Mapping) else value
+        return [file for entry in entries for file in _files_named(entry, False)]
+    if not (value and isinstance(value, str | Path)):
+        return []
+    path = Path(os.path.expanduser(value))
+    files = [path]
+    if may_be_folder and os.path.isdir(path):
+        files = [last / checkpoints.POLICY for last in checkpoints.saved(path)[-1:]] or sorted(
+            path.rglob("*")
+        )
+    return [file for file in files if os.path.isfile(file) and os.access(file, os.R_OK)]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:_DIGITS]
+
+
+def _digest_of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
