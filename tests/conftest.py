@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -14,6 +15,9 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+# The record of what the user trusts. It is one for all tests, since some share their runs.
+_STATE = tempfile.TemporaryDirectory(prefix="paceline-state-")
+os.environ["XDG_STATE_HOME"] = _STATE.name
 # A shell starts background jobs with Ctrl-C ignored, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -1,6 +1,7 @@
-"""Writing a file so that it appears whole or not at all."""
+"""Writing a file so that it appears whole or not at all, and telling the folders that Paceline writes."""
 
 import contextlib
+import glob
 import os
 import shutil
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{os.getpid()}-{path.name}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)  # it could be a link
         partial.touch()
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
@@ -27,6 +29,17 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def is_run_or_sweep(folder: Path) -> bool:
+    """Whether a run or a sweep has written into this folder. A `config.yaml` alone could be anyone's."""
+
+    def has(*patterns: str) -> bool:
+        return any(next(glob.iglob(pattern, root_dir=folder), None) for pattern in patterns)  # noqa: PTH207
+
+    is_run = has("config.yaml") and has(".lock", "metrics.jsonl")
+    is_sweep = has("sweep.yaml") and has(".lock", "trials.json", "*/seed-*/config.yaml")
+    return is_run or is_sweep or has("checkpoints/[0-9]*/policy.safetensors")
 
 
 def link_or_copy(source: Path, target: Path) -> None:

@@ -7,13 +7,16 @@ import json
 import statistics
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import paceline
 from paceline.cli import sweeps
 from paceline.cli.arguments import HELP, import_algorithms, value_of, with_pairs, with_several
 from paceline.cli.parser import Parser, whole_number
 from paceline.errors import UsageError, printable
+
+if TYPE_CHECKING:
+    from paceline.store.run_folder import RunConfig
 
 ALGORITHM_NAMES = (
     "ppo, a2c, impala, reinforce, dqn, rainbow, ddpg, td3, sac, redq, flash-sac, bc, td3-bc, cql,\n"
@@ -27,6 +30,9 @@ ENV_FORMS = """\
   pettingzoo/ID, vmas/NAME    several agents: pettingzoo/classic/tictactoe-v3, vmas/navigation
   native/CartPole-v1          Paceline's compiled CartPole-v1 and Pendulum-v1
   file.py:name, module:name   your own env class, or a function that returns an env"""
+_OWN_ALGORITHM = """\
+This run's algorithm is not built in, and --help runs no code that a folder names.
+To see its settings, name it yourself: paceline {} --help"""
 
 
 def train(arguments: list[str]) -> None:
@@ -40,11 +46,13 @@ def train(arguments: list[str]) -> None:
         raise UsageError("Name the algorithm and the env first, as in: paceline train ppo CartPole-v1")
 
     import_algorithms()
-    from paceline.experiments.configs import algorithm_of
     from paceline.experiments.lookup import Found
     from paceline.store.run_folder import RunConfig
 
-    named = named or algorithm_of(RunConfig.read(Path(str(config))))
+    if not (named := named or _algorithm_for_flags(RunConfig.file_as_data(Path(str(config))), arguments)):
+        parser.epilog = _OWN_ALGORITHM.format("train FILE:NAME")
+        parser.print_help()
+        return
     found = Found.of(named)
     with found.blamed():
         settings = found.algorithm.settings.described()
@@ -54,6 +62,18 @@ def train(arguments: list[str]) -> None:
     parser.add_settings(settings)
     parser.explain_unknown = functools.partial(_whose_setting, found.name)
     _report(paceline.train(**with_several(parser.read(arguments), settings)))
+
+
+def _algorithm_for_flags(config: "RunConfig", arguments: list[str]) -> str | None:
+    """Returns the algorithm to import for its flags; or None if a folder names it, and this is for --help."""
+    from paceline.experiments.configs import algorithm_of
+
+    if config.algorithm != config.without_effects().algorithm:
+        if HELP.intersection(arguments):
+            return None
+        flags = [word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")]
+        config.require_consent(dict.fromkeys(flags, arguments), "--trust" in arguments)
+    return algorithm_of(config)
 
 
 def _print_help_for_env(parser: Parser, found: Any, arguments: list[str]) -> None:
@@ -91,6 +111,7 @@ def _train_parser(optional: bool) -> Parser:
         help="a YAML or JSON file of settings, which may also name the algorithm and the env; flags beat it",
     )
     parser.add_argument("--quiet", action="store_true", help="show no progress")
+    parser.add_trust()
     return parser
 
 
@@ -114,7 +135,8 @@ def resume(arguments: list[str]) -> None:
     for name, shown in own.items():
         parser.add_argument(f"--{name.replace('_', '-')}", metavar=shown, help="default: the run's")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
-    settings = _changeable_settings(arguments) if parser.has_other_flags(arguments) else {}
+    parser.add_trust()
+    settings = _changeable_settings(parser, arguments) if parser.has_other_flags(arguments) else {}
     parser.add_settings({name: one for name, one in settings.items() if name not in (*own, "steps")})
     reason = " That cannot change in the middle of a run." if settings else " No run folder is named."
     parser.explain_unknown = lambda name: reason if _algorithms_with(name) else ""
@@ -126,17 +148,20 @@ def resume(arguments: list[str]) -> None:
     (_report if isinstance(result, paceline.TrainResult) else sweeps.report)(result)
 
 
-def _changeable_settings(arguments: list[str]) -> dict[str, Any]:
+def _changeable_settings(parser: Parser, arguments: list[str]) -> dict[str, Any]:
     """Those of the run that the arguments name, with its values as their defaults."""
     if not (runs := [Path(word) for word in arguments if Path(word, "config.yaml").expanduser().is_file()]):
         return {}
     import_algorithms()
-    from paceline.experiments.configs import algorithm_of, stored_settings
+    from paceline.experiments.configs import stored_settings
     from paceline.experiments.lookup import Found
     from paceline.store.run_folder import RunConfig
 
-    config = RunConfig.of_run(runs[0].expanduser())
-    found = Found.of(value_of("--algorithm", arguments) or algorithm_of(config))
+    config = RunConfig.as_data(runs[0].expanduser())
+    if not (named := value_of("--algorithm", arguments) or _algorithm_for_flags(config, arguments)):
+        parser.epilog = _OWN_ALGORITHM.format("resume DIR --algorithm FILE:NAME")
+        return {}
+    found = Found.of(named)
     with found.blamed():
         settings = stored_settings(found.algorithm.settings, config)
     values, changeable = settings.flat(), settings.changeable()
@@ -312,6 +337,7 @@ def _add_policy_flags(parser: Parser) -> None:
 
 def _add_overrides(parser: Parser) -> None:
     _add_policy_flags(parser)
+    parser.add_trust()
     parser.add_argument("--env", metavar="ENV", help="default: the env that it was trained on")
     parser.add_argument("--env-kwargs", metavar="X", nargs="*", help="name=value ..., in place of the run's")
     parser.add_argument(

@@ -56,6 +56,10 @@ class Parser(argparse.ArgumentParser):
         self._advice = f" {greedy[0]} takes what follows it as its value, so put it last." if greedy else ""
         return vars(self.parse_intermixed_args(spelled))
 
+    def add_trust(self) -> None:
+        about = "agree to the code and the connections that someone else's folder names"
+        self.add_argument("--trust", action="store_true", help=about)
+
     def has_other_flags(self, arguments: Sequence[str]) -> bool:
         """Than those that it has so far. Asking for help counts."""
         flags = {word.partition("=")[0].replace("_", "-") for word in arguments if word.startswith("-")}

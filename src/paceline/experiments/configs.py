@@ -1,6 +1,7 @@
 """Merging a config file, or a stored run's config, with the settings that were given."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,17 @@ from paceline.update.update import NATIVE
 
 
 def settings_to_show(found: Found, env: str | None, config: str | None, given: dict[str, Any]) -> Settings:
-    """Those that `train` would start from. If its name does not tell the preset, the env is built."""
+    """Those that `train` would start from. If its name does not tell the preset, the env is built.
+
+    Nothing that a run's folder names is imported, whether or not the user trusts it.
+    """
     kind = found.algorithm.settings
     if config:
-        file = RunConfig.read(Path(config))
+        file = RunConfig.file_as_data(Path(config)).without_effects()
         given = over_file(file, found.name, given)
         env = env or (None if file.env == references.UNNAMED else file.source(None))
+    if "encoder" in kind.described():
+        given = {"encoder": None, "encoder_kwargs": {}} | given  # so that init_from's is not taken
     plan = Plan(kind, inherited_settings(kind, given), env)
     if env is None or plan.first.run.preset != "classic":
         return plan.first
@@ -44,7 +50,6 @@ def algorithm_of(config: RunConfig | None) -> str:
             f"The algorithm of {config.path} had no importable name. Give it again: as algorithm= in "
             "Python, or as file.py:name."
         )
-    config.before_importing("algorithm", None)
     return config.algorithm
 
 
@@ -88,14 +93,14 @@ def _with_changes(values: dict[str, Any], given: dict[str, Any]) -> dict[str, An
     return values | given
 
 
-def before_importing_code(kind: type[Settings], config: RunConfig, given: dict[str, Any]) -> None:
-    for name, described in kind.described().items():
-        if described.code:
-            config.before_importing(name, given.get(name))
+def require_consent_to_start(kind: type[Settings], given: Mapping[str, object], trust: bool) -> None:
+    """Asks about the settings that a new run would inherit from its `init_from`."""
+    settings = kind.read(given)
+    if run := settings.run.start.init_from:
+        RunConfig.as_data(Path(run).expanduser()).require_consent(given, trust, only=settings.inherited())
 
 
 def settings_to_resume(kind: type[Settings], config: RunConfig, changes: dict[str, Any]) -> Settings:
-    before_importing_code(kind, config, changes)
     stored = stored_settings(kind, config)
     settings = kind.read(_with_changes(config.values, changes))
     lists = [name for name in changes if kind.described()[name].code and kind.described()[name].takes_names]

@@ -89,8 +89,8 @@ def load_critic(
     Like `load_policy`, this runs no code from the folder, so an `encoder` or an `algorithm` of your own has
     to be given again. `checkpoint` must be one that the run could be resumed from.
     """
-    path = Path(run).expanduser()
-    config = RunConfig.of_run(path)
+    run = path = Path(run).expanduser()
+    config = RunConfig.as_data(path)
     if algorithm is None and config.algorithm.lower() not in ALGORITHMS:
         raise UsageError(f"{run} was trained with an algorithm of your own. Pass it again, as algorithm=.")
     found = Found.of(config.algorithm if algorithm is None else algorithm)

@@ -72,6 +72,7 @@ def evaluate_run(
     stochastic: bool = False,
     video: StrPath | None = None,
     against: StrPath | None = None,
+    trust: bool = False,
 ) -> Evaluation:
     """Evaluate a run's policy on the CPU, and return each episode's return.
 
@@ -79,7 +80,6 @@ def evaluate_run(
         checkpoint: `"latest"`, `"best"` or a step.
         seed: by default the one that the evaluation after training used.
         env, env_kwargs, encoder: by default those of `config.yaml`, or its `eval_env` and `eval_env_kwargs`.
-            Any code that they name is imported.
         wrappers, transforms: by default the run's. Given an `env`, those that are code must be given again.
             A name alone keeps the arguments that it had.
         stochastic: sample actions as in training, instead of acting deterministically.
@@ -89,19 +89,22 @@ def evaluate_run(
             what the env's `render` returns, or else the image that the policy sees.
         against: in a game of two sides, another run, as `DIR` or `DIR@CHECKPOINT`; or `"random"`, which is
             the default after self-play. The sides alternate, and the returns are those of this run's.
+        trust: agree to the code that someone else's run names. Otherwise it needs your answer at a terminal.
+            Your own runs never ask.
     """
     require_count("episodes", episodes)
     file = None if video is None else VideoFile(Path(video).expanduser().absolute())
-    trained = TrainedRun.read(run, checkpoint, encoder, policy)
-    given = GivenEnv(env, env_kwargs, extra_env_kwargs, wrappers, transforms)
-    source, settings = trained.env_to_play(given, held_out=True)
+    given = GivenEnv(env, env_kwargs, extra_env_kwargs, wrappers, transforms, held_out=True)
+    trained = TrainedRun.read(run, checkpoint, encoder, policy, trust, given)
+    source, settings = trained.env_to_play(given)
     if file:
         settings = settings.changed(
             env_kwargs=_drawing_options(source, trained) | settings.run.env.env_kwargs
         )
     acting, seed = trained.exploring if stochastic else trained.policy, trained.seed_for("evaluation", seed)
     if is_match := against is not None:
-        rival, settings = rivals.read_rival(against, encoder, policy), settings.changed(**rivals.SEATING)
+        rival = rivals.read_rival(against, encoder, policy, trust)
+        settings = settings.changed(**rivals.SEATING)
 
     with trained.task(source, settings, episodes, seed, is_match) as task, contextlib.ExitStack() as stack:
         playing = task.env

@@ -16,14 +16,14 @@ from paceline.errors import UsageError
 from paceline.experiments import preflight
 from paceline.experiments.configs import (
     algorithm_of,
-    before_importing_code,
     env_of,
     over_file,
+    require_consent_to_start,
     require_same_built_in,
     settings_to_resume,
 )
 from paceline.experiments.evaluation import Evaluation
-from paceline.experiments.learners.crew import Crew
+from paceline.experiments.learners.crew import Crew, require_room_for_processes
 from paceline.experiments.learners.following import follow
 from paceline.experiments.learners.meeting import Torchrun
 from paceline.experiments.lookup import Found, with_code_loaded, with_code_named
@@ -51,7 +51,7 @@ log = logging.getLogger("paceline")
 
 @dataclasses.dataclass(frozen=True)
 class TrainResult:
-    """What `train` and `resume` return."""
+    """What `train` and `resume` return. Any function that takes a run's folder takes this too."""
 
     path: Path
     """The run folder."""
@@ -71,6 +71,9 @@ class TrainResult:
         """Of the evaluation episodes; NaN if there were none."""
         return sum(self.returns) / len(self.returns) if self.returns else float("nan")
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
 
 def train(
     algorithm: str | Algorithm | None = None,
@@ -80,6 +83,7 @@ def train(
     config: StrPath | None = None,
     callback: Callback | Sequence[Callback] | None = None,
     quiet: bool = False,
+    trust: bool = False,
     **settings: Any,
 ) -> TrainResult:
     """Train an agent, evaluate it, and leave the run in a folder.
@@ -91,14 +95,17 @@ def train(
         env: anything that `make_env` takes.
         out: the run folder, which must not hold a run yet. By default, a new one under `runs/`.
         config: a YAML or JSON file of settings. If it names the algorithm and the env, as a run's
-            `config.yaml` does, they may be left out. Any code that it names is imported.
+            `config.yaml` does, they may be left out.
         callback: called with a `LiveRun` after each line of metrics, which is every `log_every` steps and
             after each evaluation. If it raises, so does this, once a checkpoint is written. It may be a
             list. Unlike the setting `callbacks`, it is not kept in `config.yaml`.
         quiet: show no progress.
+        trust: agree to the code and the connections that someone else's run names, if `config` or
+            `init_from` is one. Otherwise they need your answer at a terminal. Your own runs never ask.
         settings: such as `steps` and `seed`; they beat the file. `paceline train ppo --help` lists them.
     """
-    file = None if config is None else RunConfig.read(Path(config))
+    named = _without_none(algorithm=algorithm, env=env)
+    file = None if config is None else RunConfig.read(Path(config), settings | named, trust)
     found = Found.of(algorithm_of(file) if algorithm is None else algorithm)
     env = env_of(file) if env is None else env
     given = over_file(file, found.name, settings) if file else settings
@@ -109,12 +116,11 @@ def train(
 
     with found.blamed():
         kind = found.algorithm.settings
-        if file:
-            before_importing_code(kind, file, settings)
         if result := _as_follower(given, env, folder):
             return result
         if folder:
             require_free(folder)
+        require_consent_to_start(kind, given, trust)
         plan = Plan(kind, inherited_settings(kind, given), env)
         return _run(found, env, plan.first, planned_task(plan), claim, quiet, callback, is_new=True)
 
@@ -130,30 +136,29 @@ def resume(
     algorithm: str | Algorithm | None = None,
     callback: Callback | Sequence[Callback] | None = None,
     quiet: bool = False,
+    trust: bool = False,
     **settings: Any,
 ) -> TrainResult:
     """Go on with a run from its newest checkpoint, as if it had never stopped.
 
     Given a sweep's folder, it goes on with that, and returns a `SweepResult`. It then takes only `jobs`,
-    `ray_address` and `quiet`.
+    `ray_address`, `quiet` and `trust`.
 
     Args:
         steps: a new total, to extend it. Schedules then stretch to that.
-        callback, quiet: as for `train`.
-        device, ray_address, env, encoder, algorithm: by default those of `config.yaml`. Any code that they
-            name is imported.
+        callback, quiet, trust: as for `train`.
+        device, ray_address, env, encoder, algorithm: by default those of `config.yaml`.
         settings: new values, such as `lr`, for those that can change; `paceline resume DIR --help` lists
             them. An edit of `config.yaml` does the same.
     """
     path = Path(run).expanduser()
-    named = {"steps": steps, "device": device, "ray_address": ray_address, "encoder": encoder}
-    changes = settings | {name: value for name, value in named.items() if value is not None}
+    changes = settings | _without_none(steps=steps, device=device, ray_address=ray_address, encoder=encoder)
+    named = _without_none(algorithm=algorithm, env=env)
     if (path / SWEEP).is_file() and not (path / CONFIG).exists():
         from paceline.experiments.sweeps.launch import resume_sweep  # which is built on this
 
-        others = {"env": env, "algorithm": algorithm, "callback": callback}
-        changes |= {name: value for name, value in others.items() if value is not None}
-        return typing.cast(TrainResult, resume_sweep(path, quiet, changes))
+        changes |= named | _without_none(callback=callback)
+        return typing.cast(TrainResult, resume_sweep(path, quiet, changes, trust))
 
     if (
         "learners" in changes
@@ -161,9 +166,10 @@ def resume(
         and (result := _as_follower(changes, env, path))
     ):
         return result  # its machine need not have the folder
-    config = RunConfig.of_run(path)
+    config = RunConfig.as_data(path)
     if result := _as_follower(config.values | changes, env, path):
         return result
+    config.require_consent(changes | named, trust)
     found = Found.of(algorithm_of(config) if algorithm is None else algorithm)
     require_same_built_in(config, found.name)
     source = config.source(env)
@@ -174,6 +180,10 @@ def resume(
             is_new = not any(map(checkpoints.was_whole, checkpoints.saved(path)))
             building = stored_task(source, share_of(chosen))
             return _run(found, source, chosen, building, lambda: folder, quiet, callback, is_new)
+
+
+def _without_none(**arguments: object) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def _as_follower(given: dict[str, Any], env: Any, folder: Path | None) -> TrainResult | None:
@@ -203,6 +213,7 @@ def _run(
 ) -> TrainResult:
     home = Path.cwd()
     require_dashboards(first_plan.run.report)
+    require_room_for_processes(first_plan)
     callbacks = _callbacks(first_plan, callback)
     with contextlib.ExitStack() as stack:
         stack.enter_context(explaining_memory())

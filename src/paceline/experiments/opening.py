@@ -26,6 +26,8 @@ log = logging.getLogger("paceline")
 
 Kwargs = dict[str, Any]
 
+_LISTS = ("wrappers", "transforms")
+
 
 @dataclasses.dataclass(frozen=True)
 class GivenEnv:
@@ -36,6 +38,26 @@ class GivenEnv:
     extra_env_kwargs: Kwargs | None
     wrappers: Any
     transforms: Any
+    held_out: bool
+    """Whether the default is the env that the run was evaluated in, rather than trained in."""
+
+    def replaced(self) -> dict[str, object]:
+        """Returns the run's settings that these take the place of."""
+        given = {name: getattr(self, name) for name in ("env", "env_kwargs", *_LISTS)}
+        return {
+            name: x for name, x in (given | {"eval_env_kwargs": self.env_kwargs}).items() if x is not None
+        }
+
+    def settings_taken_from(self, config: RunConfig) -> list[str]:
+        if self.env is not None:  # the run's code is then refused, unless it is given again
+            return [
+                "env",
+                *(name for name in _LISTS if name in self.replaced() or not _is_code(config, name)),
+            ]
+        if not self.held_out:
+            return ["env", *_LISTS]
+        has_other_env = settings_to_play(config.values).run.report.eval_env not in (None, config.env)
+        return ["eval_env", *["env"] * (not has_other_env), *_LISTS]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,17 +70,29 @@ class TrainedRun:
     policy: DeterministicPolicy
 
     @classmethod
-    def read(cls, run: StrPath, checkpoint: str | int, encoder: Any, policy: Any) -> Self:
-        """This imports the encoder, if the run has one, but neither the env nor the algorithm."""
+    def read(
+        cls,
+        run: StrPath,
+        checkpoint: str | int,
+        encoder: Any,
+        policy: Any,
+        trust: bool = False,
+        playing: GivenEnv | None = None,
+    ) -> Self:
+        """Asks for consent to the run's encoder, and with `playing` to its env. It imports only the first."""
         path = Path(run).expanduser()
-        config = RunConfig.of_run(path)
+        config = RunConfig.as_data(path)
+        given = {} if encoder is None else {"encoder": encoder}
+        used = playing.settings_taken_from(config) if playing else []
+        given |= playing.replaced() if playing else {}
 
         def find_encoder() -> Any:
-            config.before_importing("encoder", encoder)
+            config.require_consent(given, trust, only=["encoder", *used])
             stored = config.values.get("encoder")
             return _loaded(encoder or (stored if ":" in str(stored) else None))
 
         policies = policy_file.read(path, checkpoint, find_encoder, _loaded(policy))
+        config.require_consent(given, trust, only=used)
         return cls(config, settings_to_play(config.values), *policies)
 
     def seed_for(self, purpose: str, given: int | None) -> int:
@@ -66,16 +100,15 @@ class TrainedRun:
             return seeding.derive(self.settings.run.seed, purpose)
         return require_count("seed", given, 0)
 
-    def env_to_play(self, given: GivenEnv, held_out: bool) -> tuple[Any, Settings]:
+    def env_to_play(self, given: GivenEnv) -> tuple[Any, Settings]:
         """Its source and settings. Given an env, this imports nothing that the folder names."""
         config, settings = self.config, self.settings
-        if held_out and given.env is None:
+        if given.held_out and given.env is None:
             if settings.run.report.eval_env == references.UNNAMED:
                 raise UsageError(
                     f"{config.path} has an eval_env with no importable name. Give it with --env."
                 )
             is_other = settings.run.report.eval_env is not None
-            config.before_importing("eval_env", None)
             source, settings = to_evaluate(config.env if is_other else config.source(None), settings)
         else:
             source, settings = config.source(given.env), settings.changed(eval_env=None, eval_env_kwargs={})
@@ -89,8 +122,6 @@ class TrainedRun:
                     f"{config.path.parent} was trained with {name}, which are code. With --env, give them "
                     f"again: --{name} {' '.join(code)}; or for none, --{name} alone."
                 )
-            else:
-                config.before_importing(name, None)
         return source, settings.changed(**changes)
 
     @contextlib.contextmanager
@@ -108,7 +139,11 @@ class TrainedRun:
     def _code_among(self, name: str) -> list[str]:
         """All of a list's names, if any is not one of Paceline's own transforms."""
         names = [str(call.code) for call in self.settings.flat()[name]]
-        return names if name == "wrappers" or self.config.code_named_by(name) else []
+        return names if _is_code(self.config, name) else []
+
+
+def _is_code(config: RunConfig, name: str) -> bool:
+    return name == "wrappers" or bool(config.code_named_by(name))
 
 
 def _env_kwargs(own: Kwargs, given: GivenEnv) -> Kwargs:

@@ -45,6 +45,7 @@ def record(
     extra_env_kwargs: dict[str, Any] | None = None,
     wrappers: Sequence[Any] | None = None,
     transforms: Sequence[Any] | None = None,
+    trust: bool = False,
 ) -> RecordResult:
     """Write exactly `steps` steps of a run's policy as a Minari dataset.
 
@@ -53,7 +54,7 @@ def record(
         sample: explore as in training, instead of acting deterministically.
         random: the share of the steps to take, in episodes of their own, with random actions.
         seed: by default one that follows from the run's.
-        checkpoint, env, env_kwargs, encoder, policy, extra_env_kwargs, wrappers, transforms: as for
+        checkpoint, env, env_kwargs, encoder, policy, extra_env_kwargs, wrappers, transforms, trust: as for
             `evaluate_run`, but the default env is the one that it was trained on.
     """
     require_count("steps", steps)
@@ -61,14 +62,17 @@ def record(
         raise UsageError(f"random must be a share from 0 to 1, not {random}.")
     folder, dataset_id = datasets.destination(out)
     returns: list[float] = []
-    trained = TrainedRun.read(run, checkpoint, encoder, policy)
+    given = GivenEnv(env, env_kwargs, extra_env_kwargs, wrappers, transforms, held_out=False)
+    trained = TrainedRun.read(run, checkpoint, encoder, policy, trust, given)
     if isinstance(trained.policy, TeamPolicy):
-        raise UsageError(f"{run} is a run of several agents, and a Minari dataset holds the steps of one.")
+        raise UsageError(
+            f"{Path(run)} is a run of several agents, and a Minari dataset holds the steps of one."
+        )
     seed = trained.seed_for("recording", seed)
     if spaces.has_text(trained.policy.observation_space):
         raise UsageError("This policy reads text, and text cannot be recorded.")
-    given, target = GivenEnv(env, env_kwargs, extra_env_kwargs, wrappers, transforms), folder.absolute()
-    source, settings = trained.env_to_play(given, held_out=False)
+    target = folder.absolute()
+    source, settings = trained.env_to_play(given)
     if settings.run.env.actor_keys:
         settings = settings.changed(critic_keys=None)  # so that the dataset has all the numbers
     with trained.task(source, settings, 1, seed) as task:

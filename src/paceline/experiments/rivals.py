@@ -1,5 +1,6 @@
 """`evaluate_run(against=)`: a run's team on one side of a game, and another on the other."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,14 @@ SEATING = {"self_play": True, "share_policy": False}
 _RANDOM = "random"
 
 
-def read_rival(against: StrPath, encoder: Any, policy: Any) -> TrainedRun | None:
+def read_rival(against: StrPath, encoder: Any, policy: Any, trust: bool) -> TrainedRun | None:
     """None for random play. A run may be followed by its checkpoint, as in `runs/a@best`."""
     if against == _RANDOM:
         return None
-    run, _, checkpoint = str(against).rpartition("@")
+    run, _, checkpoint = os.fspath(against).rpartition("@")
     if not run or Path(against).expanduser().exists():
-        run, checkpoint = str(against), "latest"
-    return TrainedRun.read(run, checkpoint, encoder, policy)
+        run, checkpoint = os.fspath(against), "latest"
+    return TrainedRun.read(run, checkpoint, encoder, policy, trust)
 
 
 def match_of(own: TrainedRun, rival: TrainedRun | None, roster: Roster, stochastic: bool) -> nn.Module:

@@ -13,7 +13,7 @@ from paceline.settings.reader import OTHERS_NAMES, Setting
 
 G = TypeVar("G", bound="Group")
 
-_RESERVED = ("algorithm", "env", "out", "config", "callback", "quiet", "help", "format_version")
+_RESERVED = ("algorithm", "env", "out", "config", "callback", "quiet", "trust", "help", "format_version")
 
 
 def setting(

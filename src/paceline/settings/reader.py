@@ -116,7 +116,7 @@ class Setting:
         if kind is bool and str(word).lower() in _TRUE + _FALSE:
             return str(word).lower() in _TRUE
         if kind is str and (isinstance(value, str | os.PathLike) or type(value).__name__ == "device"):
-            return str(value)
+            return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
         if kind in (int, float) and isinstance(value, str | numbers.Real) and not isinstance(value, bool):
             number = decimal.Decimal(str(value).strip())
             in_range = math.isfinite(number) and self.least <= number <= self.most and number > self.above

@@ -2,27 +2,32 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
+import os
 import re
 import shutil
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Self
 
 from paceline import reading
 from paceline.envs import references
 from paceline.errors import UsageError, printable
-from paceline.store import checkpoints
+from paceline.files import is_run_or_sweep, replacing
+from paceline.store import checkpoints, consent
 from paceline.store.checkpoints import CHECKPOINTS, FORMAT_VERSION
 from paceline.store.config_file import config_text, read_config
+from paceline.store.effects import Effect, effects_of
 from paceline.store.metrics_file import METRICS
 
 CONFIG, SWEEP, TRIALS, _LOCK = "config.yaml", "sweep.yaml", "trials", ".lock"
+INCOMING = ".incoming"
+"""Where a run's files arrive from another machine."""
 DASHBOARDS = ("tensorboard", "wandb")
 """Each names a setting, an extra, and a folder in the run."""
 _FOLDERS = (CHECKPOINTS, *DASHBOARDS)
+
+Given = Mapping[str, object]
 
 
 def require_free(out: Path) -> None:
@@ -46,6 +51,7 @@ def claimed_for_sweep(path: Path | None, title: str) -> Iterator[Path]:
     """Within this, no other process can run the sweep. With `path` None, it is a new folder under `runs/`."""
     try:
         (folder := path or _new_folder(f"sweep-{title}")).mkdir(parents=True, exist_ok=True)
+        _refuse_link(folder / _LOCK)
         lock = (folder / _LOCK).open("a")
     except OSError as error:
         raise UsageError(f"Cannot write the sweep to {path or 'runs'}: {error.strerror}.") from None
@@ -54,18 +60,59 @@ def claimed_for_sweep(path: Path | None, title: str) -> Iterator[Path]:
         yield folder
 
 
+def is_written_by_a_run(path: Path, values: Mapping[str, object]) -> bool:
+    """Whether a config file is a run's or a sweep's, rather than one that the user wrote."""
+    folders = {path.expanduser().absolute().parent, path.expanduser().resolve().parent}
+    return "format_version" in values or "sweep_version" in values or any(map(is_run_or_sweep, folders))
+
+
 @dataclasses.dataclass(frozen=True)
 class RunConfig:
-    """What a config file holds. Only a run's own need name the algorithm and the env."""
+    """What a config file holds. Only a run's own need name the algorithm and the env.
+
+    `read` and `of_run` return only once the user has consented to what the file names.
+    """
 
     path: Path
     algorithm: str
     env: str
     values: dict[str, Any]
+    needs_consent: bool = True
+    """False for a file that the user wrote."""
 
     @classmethod
-    def read(cls, path: Path, quickly: bool = False) -> Self:
+    def read(cls, path: Path, given: Given | None = None, trust: bool = False) -> Self:
+        """Reads a run's config or the user's own. `given` are the settings that will replace its own."""
+        config = cls.file_as_data(path)
+        config.require_consent(given, trust)
+        return config
+
+    @classmethod
+    def of_run(
+        cls, run: Path, given: Given | None = None, trust: bool = False, quickly: bool = False
+    ) -> Self:
+        config = cls.as_data(run, quickly)
+        if not quickly:
+            config.require_consent(given, trust)
+        return config
+
+    @classmethod
+    def as_data(cls, run: Path, quickly: bool = False) -> Self:
+        """Reads a run's config without asking. Call `require_consent` before following anything in it."""
+        if not (run / CONFIG).is_file():
+            problem = (
+                "holds no config.yaml" if run.is_dir() else "is a file" if run.exists() else "does not exist"
+            )
+            raise UsageError(
+                f"There is no run folder at {run}: it {problem}. Give the one that `paceline train` wrote."
+            )
+        return dataclasses.replace(cls.file_as_data(run / CONFIG, quickly), needs_consent=True)
+
+    @classmethod
+    def file_as_data(cls, path: Path, quickly: bool = False) -> Self:
+        """Does the same for a file that may be the user's own."""
         values = read_config(path, quickly)
+        needs_consent = is_written_by_a_run(path, values)
         if "format_version" in values:  # a run wrote it, and a setting that it lacks means what was done then
             values.setdefault("compile_backend", "inductor" if values.get("compile") == "true" else None)
             if "read_as" not in values and str(values.get("env")).startswith("dmc/quadruped-"):
@@ -77,18 +124,39 @@ class RunConfig:
             values.setdefault("standard_atari", False)
         checkpoints.require_known_format(values.pop("format_version", FORMAT_VERSION), path)
         algorithm, env = values.pop("algorithm", None) or "", values.pop("env", None) or references.UNNAMED
-        return cls(path, str(algorithm), str(env), values)
+        return cls(path, str(algorithm), str(env), values, needs_consent)
 
-    @classmethod
-    def of_run(cls, run: Path, quickly: bool = False) -> Self:
-        if not (run / CONFIG).is_file():
-            problem = (
-                "holds no config.yaml" if run.is_dir() else "is a file" if run.exists() else "does not exist"
-            )
-            raise UsageError(
-                f"There is no run folder at {run}: it {problem}. Give the one that `paceline train` wrote."
-            )
-        return cls.read(run / CONFIG, quickly)
+    def effects(self, given: Given | None = None) -> list[Effect]:
+        return effects_of({"algorithm": self.algorithm, "env": self.env, **self.values}, given)
+
+    def require_consent(
+        self, given: Given | None = None, trust: bool = False, only: Collection[str] | None = None
+    ) -> None:
+        """Asks about what the file names, or `only` about these settings and their arguments."""
+        effects = [
+            effect
+            for effect in self.effects(given)
+            if only is None or effect.setting.removesuffix("_kwargs") in only
+        ]
+        for effect in effects:
+            if (file := references.file_of(effect.code)) and not file.expanduser().is_file():
+                flag = f"--{effect.setting.replace('_', '-')} {file.name}:{effect.code.rpartition(':')[2]}"
+                raise UsageError(
+                    f"The {effect.setting} of {self.path} came from {file}, which is not there. Correct "
+                    f"that line, or say where it is now, as in: {flag}"
+                )
+        if self.needs_consent:
+            consent.require(self.path, effects, trust)
+
+    def without_effects(self) -> Self:
+        """Returns the part of a run's config that can be followed without running anything."""
+        named = {effect.setting.removesuffix("_kwargs") for effect in self.effects() if self.needs_consent}
+        return dataclasses.replace(
+            self,
+            algorithm="" if "algorithm" in named else self.algorithm,
+            env=references.UNNAMED if "env" in named else self.env,
+            values={name: x for name, x in self.values.items() if name.removesuffix("_kwargs") not in named},
+        )
 
     def source(self, given: Any) -> Any:
         """The env to build: the one `given`, or else the run's."""
@@ -96,19 +164,10 @@ class RunConfig:
             raise UsageError(
                 f"{self.path.parent} was trained on an env that has no importable name. Give one with --env."
             )
-        self.before_importing("env", given)
         return self.env if given is None else given
 
     def before_importing(self, name: str, given: Any) -> None:
-        """Unless another is `given`: if this setting names code, see that it is still there, and say so."""
-        for stored in self.code_named_by(name) if given is None else ():
-            if (file := references.file_of(stored)) and not file.expanduser().is_file():
-                flag = f"--{name.replace('_', '-')} {file.name}:{stored.rpartition(':')[2]}"
-                raise UsageError(
-                    f"The {name} of {self.path} came from {file}, which is not there. Correct that line, "
-                    f"or say where it is now, as in: {flag}"
-                )
-            _say_once(f"Importing {stored}, the {name} that {self.path.absolute()} names.")
+        self.require_consent(only=[name] * (given is None))
 
     def code_named_by(self, name: str) -> list[str]:
         """Each `module:name` or `file.py:name` in this setting."""
@@ -126,13 +185,14 @@ class RunFolder:
 
     def __init__(self, path: Path | None, algorithm: str, env_name: str, exists: bool = False) -> None:
         self.algorithm, self.env_name, self.exists = algorithm, env_name, exists
+        self._home = Path.cwd()  # where the config's names were looked up
         names = (name.rpartition(":")[2] for name in (algorithm, env_name))
         self.title = "-".join(re.sub("[^A-Za-z0-9_]+", "-", name).strip("-") for name in names)
         try:
             self.named = path or _new_folder(self.title)
             self.path = self.named.absolute()  # an env may change the working directory
             self.path.mkdir(parents=True, exist_ok=True)
-            _refuse_links(self.path)
+            refuse_links(self.path)
             self._lock = (self.path / _LOCK).open("a")
         except OSError as error:
             raise UsageError(f"Cannot write the run to {path or 'runs'}: {error.strerror}.") from None
@@ -159,6 +219,8 @@ class RunFolder:
             partial := self.path / f".{CONFIG}", (config_text(config) + comments).encode()
         )
         partial.replace(self.path / CONFIG)
+        with contextlib.chdir(self._home):
+            consent.remember(effects_of(config))
         return config
 
     def discard(self) -> None:
@@ -191,21 +253,41 @@ def _take_lock(lock: IO[str], folder: Path) -> None:
         )
 
 
-@functools.cache
-def _say_once(text: str) -> None:
-    print(printable(text), file=sys.stderr)
-
-
-def _refuse_links(run: Path) -> None:
+def refuse_links(run: Path) -> None:
     """Single files are replaced, never written into. No link may lead out of a folder that a run fills."""
-    filled = [run / name for name in (CHECKPOINTS, "profile", "tensorboard")]
-    places = [run / _LOCK, run / "wandb", run / "wandb" / "run-id", *filled]
+    filled = [run / name for name in (CHECKPOINTS, "profile", "tensorboard", INCOMING)]
+    logs = run / "wandb"  # Weights & Biases keeps links of its own in there
     inside = (path for folder in filled for path in folder.rglob("*"))
-    for path in itertools.chain(places, inside):
-        if path.is_symlink():
-            raise UsageError(
-                f"{path} is a link, and a run never writes through one. Put a copy in its place."
-            )
+    for path in itertools.chain([run / _LOCK, logs, logs / "run-id", *filled], inside):
+        _refuse_link(path)
+    for path in (run / "profile").rglob("*"):
+        _unshare(path)
+
+
+def require_writable_in_sweep(sweep: Path, run: Path, log: Path) -> None:
+    """Checks that a sweep can write a run's folder and its log, and that both stay inside the sweep."""
+    for path in (log, run, *run.parents[: len(run.relative_to(sweep).parts) - 1]):
+        _refuse_link(path)
+        if not path.exists():
+            continue
+        if not (path.is_file() if path == log else path.is_dir()):
+            raise UsageError(f"{path} is in the way: the sweep needs that name. Move it elsewhere.")
+        if not os.access(path, os.W_OK):
+            raise UsageError(f"Cannot write the sweep to {path}: Permission denied.")
+    refuse_links(run)
+    _unshare(log)
+
+
+def _refuse_link(path: Path) -> None:
+    if path.is_symlink():
+        raise UsageError(f"{path} is a link, and a run never writes through one. Put a copy in its place.")
+
+
+def _unshare(path: Path) -> None:
+    """Replaces a hard link by a copy, so that writing into the file changes no other."""
+    if path.is_file() and path.stat().st_nlink > 1:
+        with replacing(path) as partial:
+            shutil.copyfile(path, partial)
 
 
 def _new_folder(title: str) -> Path:

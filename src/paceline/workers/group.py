@@ -13,7 +13,7 @@ from typing import Any
 from paceline.errors import PacelineError, UsageError, WorkerError, WorkerTimeoutError
 from paceline.workers.channel import Packed, pack, wait
 from paceline.workers.child import Failure
-from paceline.workers.process import WorkerProcess
+from paceline.workers.process import WorkerProcess, require_room
 
 _GRACE_SECONDS = 2.0
 _LIVENESS_SECONDS = 0.25  # a dead worker's connection stays open if a child that it forked holds it
@@ -55,6 +55,7 @@ class WorkerGroup(Group):
 
     def __init__(self, factories: Sequence[Callable[[], Any]], names: Sequence[str]) -> None:
         super().__init__(names)
+        require_room(len(factories), "the number of workers")
         packed = [pack(factory) for factory in factories]
         self._workers: list[WorkerProcess] = []
         self._index_of: dict[int, int] = {}

@@ -8,12 +8,15 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from paceline.errors import UsageError
+from paceline.files import is_run_or_sweep
 from paceline.workers.channel import Channel
 
 # A fresh interpreter that never imports the parent's script: nothing needs a main guard, and no CUDA
-# or GL context, lock or thread is inherited.
+# or GL context, lock or thread is inherited. It is started with -P, so that it does not import from
+# the working directory before it has the parent's path.
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
     "from paceline.workers.child import main; main(int(sys.argv.pop()))"
@@ -26,6 +29,26 @@ _THREAD_VARIABLES = (
     "NUMBA_NUM_THREADS",
     "LP_NUM_THREADS",
 )
+_PROCESSES_FOR_ANY_MACHINE, _PROCESSES_PER_CORE = 128, 8
+# The least memory that a process keeps to itself, once it has imported NumPy and Gymnasium, or torch too.
+_BYTES_OF_A_PROCESS, _BYTES_OF_TORCH = 20 * 10**6, 100 * 10**6
+
+
+def require_room(count: int, mend: str, with_torch: int = 0) -> None:
+    """Refuses to start more processes than this machine can run. `with_torch` of them import torch."""
+    if os.name != "posix":
+        return
+    cores, memory = os.cpu_count() or 1, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if count > (most := max(_PROCESSES_FOR_ANY_MACHINE, _PROCESSES_PER_CORE * cores)):
+        raise UsageError(
+            f"That would start {count:,} processes, but this machine's {cores} cores can serve at most "
+            f"{most:,}. Lower {mend}."
+        )
+    if (needed := count * _BYTES_OF_A_PROCESS + with_torch * _BYTES_OF_TORCH) > memory:
+        raise UsageError(
+            f"That would start {count:,} processes, which take at least {needed / 1e9:,.1f} GB, but this "
+            f"machine has {memory / 1e9:,.1f} GB. Lower {mend}."
+        )
 
 
 class WorkerProcess:
@@ -36,10 +59,10 @@ class WorkerProcess:
         watched, self._lifeline = os.pipe()
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), json.dumps(sys.path, default=str)],
+                [sys.executable, "-P", "-c", _BOOTSTRAP, str(theirs.fileno()), json.dumps(_import_path())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(), watched),
-                env=os.environ | dict.fromkeys(_THREAD_VARIABLES, "1"),
+                env=_environment(),
                 process_group=0,  # Ctrl-C is the parent's to handle; a simulator's own children end with us
             )
             self.pid = self._process.pid
@@ -88,6 +111,19 @@ class WorkerProcess:
             self.channel.connection.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1.0)
+
+
+def _import_path() -> list[str]:
+    """Returns `sys.path`, fixed to the present directory. If that is a run's folder, it is left out."""
+    entries = [Path(entry) for entry in sys.path]
+    return [str(x.absolute()) for x in entries if x.is_absolute() or not is_run_or_sweep(x)]
+
+
+def _environment() -> dict[str, str]:
+    """Python would look up an empty or a relative entry of PYTHONPATH in the working directory."""
+    variables = os.environ | dict.fromkeys(_THREAD_VARIABLES, "1")
+    entries = variables.get("PYTHONPATH", "").split(os.pathsep)
+    return variables | {"PYTHONPATH": os.pathsep.join(x for x in entries if Path(x).is_absolute())}
 
 
 def _never_preempt(pid: int) -> None:

@@ -21,6 +21,7 @@ from paceline.experiments.learners.meeting import Place, Torchrun
 from paceline.experiments.lookup import Found
 from paceline.settings import CollectSettings, Settings
 from paceline.workers import WorkerGroup
+from paceline.workers.process import require_room
 from paceline.workers.ray_cluster import connected, is_running, running_ray
 from paceline.workers.ray_group import RayGroup
 
@@ -122,6 +123,20 @@ class Crew:
 
     def _names(self) -> list[str]:
         return [f"Learner {rank}" for rank in range(1, self._run.learners)]
+
+
+def require_room_for_processes(settings: Settings, runs: int = 1) -> None:
+    """Refuses more learners and workers than this machine can hold, for so many `runs` at once."""
+    run, collect = settings.run, settings.find(CollectSettings)
+    address, collector = (collect.ray.ray_address, collect.collector) if collect else (None, "local")
+    has_cluster = address != "local" and bool(address or collector == "ray" or _drives_ray())
+    if run.learners > 1 and (has_cluster or Torchrun.job()):
+        return  # they may be spread over many machines
+    workers = 0 if has_cluster and collector == "ray" else run.workers
+    counts = {"jobs": runs - 1, "learners": run.learners - 1, "workers": workers}
+    with_torch = run.learners + workers * (collector != "local")
+    flags = " or ".join(f"--{name}" for name, count in counts.items() if count)
+    require_room(runs * (run.learners + workers) - 1, flags, with_torch=runs * with_torch - 1)
 
 
 def _drives_ray() -> bool:

@@ -19,6 +19,8 @@ from paceline.envs import references
 from paceline.experiments.lookup import with_files_loaded
 from paceline.experiments.sweeps import mirror
 from paceline.experiments.sweeps.runner import Order, Report, Runner
+from paceline.store import consent
+from paceline.store.run_folder import CONFIG, RunConfig
 from paceline.workers.ray_cluster import REAL_HOME, running_ray
 
 _MOST_SUBMITTED = 256
@@ -83,6 +85,8 @@ class Cluster:
             return message
         task.has_started = True
         task.receiver.take(message)
+        if isinstance(message, list) and CONFIG in message:  # the node has its own record of choices
+            consent.remember(RunConfig.as_data(task.order.folder).effects())
         return None
 
 

@@ -4,15 +4,22 @@ import contextlib
 import dataclasses
 import logging
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from paceline.envs import references, sources
-from paceline.errors import UsageError, require_count
+from paceline.errors import PacelineError, UsageError, require_count
+from paceline.experiments.configs import require_consent_to_start
+from paceline.experiments.learners.crew import require_room_for_processes
 from paceline.experiments.sweeps.cluster import Cluster
+from paceline.experiments.sweeps.consent import (
+    effects_of_sweep,
+    effects_of_unfinished_runs,
+    require_consent_to_file,
+)
 from paceline.experiments.sweeps.grid import Point, points_of
 from paceline.experiments.sweeps.machine import Machine, Room
 from paceline.experiments.sweeps.overseer import Overseer, Site, checked
@@ -21,8 +28,10 @@ from paceline.experiments.sweeps.request import Request, started_with
 from paceline.experiments.sweeps.runner import Needs, Order
 from paceline.experiments.sweeps.search import BEST, Search
 from paceline.files import StrPath
-from paceline.store import result_file
-from paceline.store.run_folder import claimed_for_sweep, require_free_for_sweep
+from paceline.store import consent, result_file
+from paceline.store.config_file import read_config
+from paceline.store.effects import Effect, effects_of
+from paceline.store.run_folder import SWEEP, claimed_for_sweep, require_free_for_sweep
 from paceline.training.signals import StopRequests
 from paceline.workers.ray_cluster import connected
 
@@ -33,7 +42,7 @@ _STOP_SECONDS = 30.0
 
 @dataclasses.dataclass(frozen=True)
 class SweepResult:
-    """What `sweep` returns."""
+    """What `sweep` returns. Any function that takes a sweep's folder takes this too."""
 
     path: Path
     """The sweep's folder."""
@@ -43,6 +52,9 @@ class SweepResult:
     """Those of the runs and trials that failed, each with why."""
     best: Path | None = None
     """Of a search, the config file that has the best settings."""
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
 
 def sweep(
@@ -57,6 +69,7 @@ def sweep(
     jobs: int | None = None,
     ray_address: str | None = None,
     quiet: bool = False,
+    trust: bool = False,
     **settings: Any,
 ) -> SweepResult:
     """Train every combination of algorithms, envs, settings and seeds, as many at once as there is room for.
@@ -71,7 +84,7 @@ def sweep(
             search, it may be a range such as `"1e-5..1e-2"`, which is logarithmic if it spans a factor of 10.
         out: the sweep's folder. By default, a new one under `runs/`.
         config: a YAML or JSON file of settings. It may also have `algorithm`, `env`, `seeds`, `vary` and
-            `search`. Any code that it names is imported.
+            `search`.
         search: have Optuna try so many values of `vary`, each on a seed of its own, and prune the poor ones.
             The best are then trained on the `seeds`.
         jobs: how many runs go at once, sharing the cores equally. By default each has the threads that
@@ -79,27 +92,40 @@ def sweep(
         ray_address: a cluster's `HOST:PORT` to run them on, `"local"` for a private one, or `"auto"` for the
             Ray that this process has started. With `collector="ray"`, it is the runs' own setting instead.
         quiet: show no progress.
+        trust: as for `train`. It also covers the unfinished runs in `out`.
         settings: for all runs, as for `train`. Each goes to the algorithms that have it.
     """
     own = {"algorithm": algorithm, "env": env, "seeds": seeds, "vary": vary, "search": search}
     file = None if config is None else Path(config).expanduser()
+    if file:
+        require_consent_to_file(file, trust)
     request = Request.of({name: value for name, value in own.items() if value is not None}, settings, file)
-    return carried_out(request, None if out is None else Path(out).expanduser(), jobs, ray_address, quiet)
+    folder = None if out is None else Path(out).expanduser()
+    return carried_out(request, folder, jobs, ray_address, quiet, trust)
 
 
-def resume_sweep(folder: Path, quiet: bool, changes: Mapping[str, Any]) -> SweepResult:
+def resume_sweep(folder: Path, quiet: bool, changes: Mapping[str, Any], trust: bool) -> SweepResult:
     if others := changes.keys() - {"jobs", "ray_address"}:
         raise UsageError(
             f"{folder} is a sweep, whose {min(others)} cannot be changed. Resume its runs singly."
         )
-    request, folder = Request.of_folder(folder), folder.absolute()
-    how = started_with(folder) | {name: value for name, value in changes.items() if value is not None}
-    with contextlib.chdir(request.home):
-        return carried_out(request, folder, how.get("jobs"), how.get("ray_address"), quiet)
+    folder = folder.absolute()
+    with _explaining_os_errors(folder):
+        stored = read_config(folder / SWEEP)
+        how = started_with(folder) | {name: value for name, value in changes.items() if value is not None}
+        home = _home_of(stored)
+        with _working_in(home):
+            effects = effects_of_sweep(stored) + effects_of_unfinished_runs(folder)
+            effects += effects_of({"ray_address": how.get("ray_address")}, changes)
+        effects += [_effect_of_home(home)] * (home != Path.cwd())
+    with _working_in(home):
+        consent.require(folder / SWEEP, effects, trust)
+        request = dataclasses.replace(Request.of_folder(folder), home=home)
+        return carried_out(request, folder, how.get("jobs"), how.get("ray_address"), quiet, trust)
 
 
 def carried_out(
-    request: Request, out: Path | None, jobs: int | None, ray_address: str | None, quiet: bool
+    request: Request, out: Path | None, jobs: int | None, ray_address: str | None, quiet: bool, trust: bool
 ) -> SweepResult:
     room = Room.here(None if jobs is None else require_count("jobs", jobs))
     if request.settings.get("collector") == "ray" and ray_address:
@@ -107,8 +133,9 @@ def carried_out(
         ray_address = None
     search = Search(request) if request.search else None
     points = search.extremes() if search else points_of(request)
-    _look_over(request, points, out)
     total = len(request.seeds) + search.count if search else len(request.seeds) * len(points)
+    with _explaining_os_errors(out):
+        _look_over(request, points, out, 0 if ray_address else min(jobs or 1, total), trust)
     threads = max(room.cores // jobs, 1) if jobs and not ray_address else torch.get_num_threads()
 
     with contextlib.ExitStack() as stack:
@@ -123,8 +150,10 @@ def carried_out(
             machine.close()
             site = stack.enter_context(contextlib.closing(Cluster(threads, jobs)))
 
+        stack.enter_context(_explaining_os_errors(out))
         folder = stack.enter_context(claimed_for_sweep(out, points[0].name.partition(",")[0]))
         request.keep_in(folder, jobs=jobs, ray_address=ray_address)
+        _remember(folder, request.home, ray_address)
         heaviest = max(needs, key=lambda own: (own.gpu, own.cores))
         at_once = jobs or (total if ray_address else max(room.cores // heaviest.cores, 1))
         if not quiet:
@@ -147,19 +176,70 @@ def carried_out(
     )
 
 
-def _look_over(request: Request, points: list[Point], out: Path | None) -> None:
-    """What needs no env to be built, and so is found at once."""
+def _look_over(request: Request, points: list[Point], out: Path | None, at_once: int, trust: bool) -> None:
+    """What needs no env to be built, and so is found at once. `at_once` runs would go on this machine.
+
+    The workers cannot ask for consent, so all that they will follow gets it here.
+    """
     if out:
         require_free_for_sweep(out)
+        consent.require(out, effects_of_unfinished_runs(out), trust)
     for env in request.envs:
         if sources.is_ready(env):
             raise UsageError("Each run of a sweep builds its own env: give an id or a function, not an env.")
         references.name_of(env)
     for point in points:
+        kind = point.found.algorithm.settings
         try:
-            point.found.algorithm.settings.read(point.settings)
+            settings = kind.read(point.settings)
+            if at_once:
+                require_room_for_processes(settings, at_once)
+            require_consent_to_start(kind, point.settings, trust)
         except UsageError as error:
             raise UsageError(f"No run was started. {point.name}: {error}") from None
+
+
+def _home_of(stored: Mapping[str, object]) -> Path:
+    """Returns where the sweep was started, if that is still there and its runs depend on it."""
+    home, settings = Path(str(stored.get("started_in") or "")), {**stored, **_as_dict(stored.get("vary"))}
+    has_paths = any(settings.get(name) not in (None, "null") for name in ("dataset", "init_from", "teacher"))
+    return home.resolve() if home.is_dir() and (has_paths or effects_of_sweep(stored)) else Path.cwd()
+
+
+def _as_dict(value: object) -> dict[str, object]:
+    return value if isinstance(value, dict) else {}
+
+
+def _effect_of_home(home: Path) -> Effect:
+    return Effect("started_in", "", str(home))
+
+
+def _remember(folder: Path, home: Path, ray_address: str | None) -> None:
+    effects = effects_of_sweep(read_config(folder / SWEEP)) + effects_of({"ray_address": ray_address})
+    consent.remember([*effects, _effect_of_home(home)])
+
+
+@contextlib.contextmanager
+def _working_in(home: Path) -> Iterator[None]:
+    """A notebook has "" on its path, which would make Python import from `home` too."""
+    relative = {str(Path(entry).absolute()): entry for entry in sys.path if not Path(entry).is_absolute()}
+    sys.path[:] = [str(Path(entry).absolute()) for entry in sys.path]
+    try:
+        with contextlib.chdir(home):
+            yield
+    finally:
+        sys.path[:] = [relative.pop(entry, entry) for entry in sys.path]
+
+
+@contextlib.contextmanager
+def _explaining_os_errors(folder: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, PacelineError):
+            raise
+        place = error.filename or folder or "runs"
+        raise UsageError(f"Cannot write the sweep to {place}: {error.strerror or error}.") from None
 
 
 def _needs_of(machine: Machine, request: Request, points: list[Point], is_remote: bool) -> list[Needs]:

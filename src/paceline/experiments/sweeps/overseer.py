@@ -11,6 +11,7 @@ from paceline.experiments.sweeps.machine import Machine
 from paceline.experiments.sweeps.progress import SweepProgress
 from paceline.experiments.sweeps.runner import Needs, Order, Report
 from paceline.store import result_file
+from paceline.store.run_folder import require_writable_in_sweep
 from paceline.training.signals import StopRequests
 
 log = logging.getLogger("paceline")
@@ -59,6 +60,7 @@ class Overseer:
         if result_file.read(order.folder):
             self._kept.append(order)
         else:
+            require_writable_in_sweep(order.folder.parents[order.name.count("/")], order.folder, order.log)
             self._site.submit(order)
 
     def ended(self) -> Iterator[Order]:

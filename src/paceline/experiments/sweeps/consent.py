@@ -1,0 +1,71 @@
+"""The consent that a sweep's file needs, and that of the runs in its folder which would be resumed."""
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from paceline.experiments.sweeps.values import choices_of
+from paceline.store import consent, result_file
+from paceline.store.config_file import read_config
+from paceline.store.effects import Effect, effects_of, is_number, leaves_of
+from paceline.store.run_folder import CONFIG, TRIALS, RunConfig, is_written_by_a_run
+
+_HOW_IT_WAS_STARTED = ("started_in", "started_with")
+_LISTS = {"algorithm": "algorithm", "algorithms": "algorithm", "env": "env", "envs": "env"}
+
+
+def require_consent_to_file(path: Path, trust: bool = False) -> None:
+    """For a file that is given as a sweep's `config`. One that the user wrote needs none."""
+    if is_written_by_a_run(path, values := read_config(path)):
+        consent.require(path, effects_of_sweep(values), trust)
+
+
+def effects_of_sweep(values: Mapping[str, object]) -> list[Effect]:
+    """Returns those of all the runs that a sweep's file describes."""
+    effects = [effect for run in _unlike_runs(values) for effect in effects_of(run)]
+    return list({str(effect): effect for effect in effects}.values())
+
+
+def effects_of_unfinished_runs(sweep: Path) -> list[Effect]:
+    """Each is resumed from its own `config.yaml`, which may say something else than the sweep's file."""
+    patterns = (f"*/seed-*/{CONFIG}", f"{TRIALS}/*/{CONFIG}", f"best/*/seed-*/{CONFIG}")
+    runs = [file.parent for pattern in patterns for file in sweep.glob(pattern)]
+    return [x for run in runs if not result_file.read(run) for x in RunConfig.as_data(run).effects()]
+
+
+def _unlike_runs(values: Mapping[str, object]) -> Iterator[dict[str, object]]:
+    """Yields enough of a sweep's runs to show each name together with each of its text arguments."""
+    fixed = {name: x for name, x in values.items() if name not in (*_HOW_IT_WAS_STARTED, *_LISTS, "vary")}
+    axes: dict[str, list[object]] = {}
+    for name in _LISTS.keys() & values.keys():
+        listed = values[name]
+        axes.setdefault(_LISTS[name], []).extend(listed if isinstance(listed, list) else [listed])
+    vary = values.get("vary")
+    for spelled, given in vary.items() if isinstance(vary, Mapping) else ():
+        outer, dot, key = str(spelled).strip().lstrip("-").partition(".")
+        name = outer.lower().replace("-", "_") + dot + key
+        axes.setdefault(name, []).extend(choices_of(name, given, as_plain_values=name not in _LISTS))
+
+    families: dict[str, dict[str, list[object]]] = {}
+    for name, choices in axes.items():
+        family = name.partition(".")[0].removeprefix("eval_").removesuffix("_kwargs")
+        families.setdefault(family, {})[name] = list({_text_in(x): x for x in choices}.values())
+    first = {name: choices[0] for family in families.values() for name, choices in family.items() if choices}
+    yield _with_values(fixed, first)
+    for family in families.values():
+        for chosen in itertools.product(*family.values()):
+            yield _with_values(fixed, first | dict(zip(family, chosen, strict=True)))
+
+
+def _with_values(fixed: Mapping[str, object], varied: Mapping[str, object]) -> dict[str, object]:
+    run = dict(fixed)
+    for name, value in varied.items():
+        outer, dot, key = name.partition(".")
+        entries = run.get(outer)
+        run[outer] = (entries if isinstance(entries, dict) else {}) | {key: value} if dot else value
+    return run
+
+
+def _text_in(value: object) -> str:
+    return json.dumps([leaf for leaf in leaves_of(value) if not is_number(leaf)], default=str)

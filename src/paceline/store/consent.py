@@ -1,0 +1,121 @@
+"""Asks before following someone else's folder, and keeps the record of what this user has chosen.
+
+The record is a folder of the user's own, with one small file for each choice, named by its hash. Runs only
+ever add files to it, so any number of them can write at once.
+"""
+
+import hashlib
+import json
+import logging
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import platformdirs
+
+from paceline.errors import UsageError, printable
+from paceline.store.effects import Effect, is_in_run_or_sweep, is_number
+
+log = logging.getLogger("paceline")
+
+_unwritten: set[Path] = set()
+"""Entries that could not be written. They count until this process ends."""
+
+
+def require(source: Path, effects: Iterable[Effect], trust: bool) -> None:
+    """Returns only if the user has chosen each of these effects of `source` before, or agrees now."""
+    if not (new := unknown(effects)):
+        return
+    lines = dict.fromkeys(str(effect).replace("\n", "\\n") for effect in new)
+    listed = printable("\n  ".join([f"{source} names what you have not chosen before:", *lines]))
+    warning = "Following it is like running a script from whoever wrote it."
+    if not (trust or _agrees_at_terminal(f"{listed}\n{warning} Trust it? [y/N] ")):
+        raise UsageError(f"{listed}\n{warning} If you trust them, add --trust, or trust=True in Python.")
+    for effect in new:
+        _add(_agreed(effect), effect)
+        if _digest_of_received_code(effect):
+            _add(_entry("received", effect.origin), effect)
+
+
+def unknown(effects: Iterable[Effect]) -> list[Effect]:
+    """Returns those that the user has neither chosen nor agreed to."""
+    return [x for x in effects if not (_has(_chosen(x, x.is_installed)) or _has(_agreed(x)))]
+
+
+def remember(effects: Iterable[Effect]) -> None:
+    """Records the effects of a config that this user is running, so that its folder never asks."""
+    for effect in effects:
+        if _has(_entry("received", effect.origin)) or _has(_agreed(effect)):
+            _add(_agreed(effect), effect)  # running someone else's code does not make it the user's own
+            continue
+        # The same module may later be found in the working directory, or on Python's path.
+        _add(_chosen(effect, by_name=False), effect)
+        if not effect.where.endswith(".py"):
+            _add(_chosen(effect, by_name=True), effect)
+        if effect.code and effect.arguments:  # for when the code has moved, and is given again
+            _add(_chosen(Effect(effect.setting, "", effect.arguments), by_name=True), effect)
+
+
+def _chosen(effect: Effect, by_name: bool) -> Path:
+    """The entry for the user's own choice. It still holds after they edit the code, or change a number."""
+    text = [leaf for leaf in effect.leaves() if not is_number(leaf)]
+    return _entry("chosen", _identity(effect, by_name), text)
+
+
+def _agreed(effect: Effect) -> Path:
+    """The entry for someone else's choice, which holds for just these arguments and this version."""
+    identity = _identity(effect, effect.is_installed)
+    return _entry("agreed", identity, effect.leaves(), _digest_of_received_code(effect))
+
+
+def _identity(effect: Effect, by_name: bool) -> list[str]:
+    role = effect.setting.removeprefix("eval_").removesuffix("_kwargs")
+    name = effect.code.removeprefix(effect.where) if effect.where.endswith(".py") else effect.code
+    return [role, name, "" if by_name else effect.origin]
+
+
+def _digest_of_received_code(effect: Effect) -> str:
+    """For code in a run's or a sweep's folder, a digest of it and of the files that it can import there."""
+    if not (effect.origin and is_in_run_or_sweep(folder := Path(effect.origin).parent)):
+        return ""
+    digest = hashlib.sha256()
+    for file in sorted(filter(Path.is_file, folder.rglob("*.py"))):
+        digest.update(bytes(file) + hashlib.sha256(file.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+def _entry(*parts: object) -> Path:
+    name = hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
+    return platformdirs.user_state_path("paceline", appauthor=False) / "trusted" / name
+
+
+def _has(entry: Path) -> bool:
+    try:
+        return entry in _unwritten or entry.is_file()
+    except OSError:
+        return False
+
+
+def _add(entry: Path, effect: Effect) -> None:
+    """Only the file's name counts. Its text is for a user who wants to take a choice back."""
+    if _has(entry):
+        return
+    try:
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        entry.write_text(f"{effect}\n", encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        if not any(other.parent == entry.parent for other in _unwritten):
+            log.warning(
+                "Your choice of code cannot be recorded in %s (%s), so later commands will need --trust.",
+                *(entry.parent, error.strerror),
+            )
+        _unwritten.add(entry)
+
+
+def _agrees_at_terminal(question: str) -> bool:
+    if not all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr)):
+        return False
+    print(question, end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise UsageError("You did not agree, so nothing was run.")
+    return True

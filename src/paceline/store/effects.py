@@ -1,0 +1,184 @@
+"""Lists what following a config would do beyond what is built in: the code it runs, and where it connects.
+
+Any setting that holds more than numbers and plain words counts, unless it is known to be only data. So a
+new setting, or one of a user's own algorithm, is covered without being listed here.
+"""
+
+import dataclasses
+import importlib.machinery
+import importlib.util
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from paceline.files import is_run_or_sweep
+
+# These name keys, metrics or devices, or files that are read as data.
+_ONLY_DATA = frozenset(
+    {"actor_keys", "critic_keys", "info_keys", "read_as", "agent_groups", "best_by", "device"}
+    | {"dataset", "init_from", "teacher", "hidden", "critic_hidden", "action_bounds"}
+)
+_CONNECTIONS = ("ray_address", "wandb")
+_WRAPPERS_THAT_ACT = ("RecordVideo", "HumanRendering")
+_KWARGS = "_kwargs"
+
+_NONE = ("none", "null", "auto", "~", "")
+_NUMBER = r"[-+]?(\d[\d_]*\.?\d*|\.\d+|\.inf|\.nan)([eE][-+]?\d+)?"
+_NUMBERS = re.compile(rf"{_NUMBER}(\.\.{_NUMBER})?")
+_WORDS = re.compile(r"[\w ,+-]*")
+_DOTTED_NAME = re.compile(r"[^\W_][\w -]*(\.[^\W_][\w -]*)*")
+_NAMES_A_PLACE = re.compile(r"(path|file|filename|fname|dir|directory|folder|url|host|address|module)s?$")
+
+Leaf = tuple[tuple[str, ...], object]
+"""A value within nested lists and dicts, after the keys that lead to it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Effect:
+    """One thing that a config has Paceline do. Without `code`, the `arguments` are all that is in doubt."""
+
+    setting: str
+    code: str = ""
+    arguments: object = None
+
+    def __str__(self) -> str:
+        arguments = json.dumps(self.arguments, ensure_ascii=False, default=str)
+        if not self.code:
+            return f"{self.setting}: {arguments}"
+        is_elsewhere = self.origin and not self.code.startswith(self.origin)
+        text = f"{self.setting}: {self.code}" + f" (in {self.origin})" * bool(is_elsewhere)
+        return text + f", called with {arguments}" * bool(self.arguments)
+
+    @property
+    def where(self) -> str:
+        """The file or the module that would be imported."""
+        return self.code if self.code.endswith(".py") else self.code.rpartition(":")[0]
+
+    @property
+    def origin(self) -> str:
+        """The path that `where` leads to from the working directory, found without importing anything."""
+        if self.where.endswith(".py"):
+            return os.path.realpath(os.path.expanduser(self.where))  # noqa: PTH111
+        if not (package := self.where.partition(".")[0]).isidentifier():
+            return ""
+        try:
+            spec = importlib.util.find_spec(package)
+        except ValueError:  # a module that was made in memory
+            return ""
+        if not (spec := spec or importlib.machinery.PathFinder.find_spec(package, [str(Path.cwd())])):
+            return ""
+        places = list(spec.submodule_search_locations or [spec.origin or ""])
+        return os.path.realpath(next((x for x in places if _is_local(Path(x))), places[0]))
+
+    @property
+    def is_installed(self) -> bool:
+        """Whether the code is a module whose name means the same in any working directory."""
+        return not self.where.endswith(".py") and not (self.origin and _is_local(Path(self.origin)))
+
+    def leaves(self) -> list[Leaf]:
+        """Returns the arguments, with the full path of any file that they name in a run's folder."""
+        return [(keys, _located(x)) for keys, x in leaves_of(self.arguments)]
+
+
+def effects_of(values: Mapping[str, object], given: Mapping[str, object] | None = None) -> list[Effect]:
+    """Returns those of a config's `values`, leaving out what the user has `given` in their place."""
+    given = given or {}
+    values = {name: x for name, x in values.items() if name not in _ONLY_DATA and not _is_none(x)}
+    effects = []
+    for name in dict.fromkeys(name.removesuffix(_KWARGS) for name in values):
+        if name in _CONNECTIONS:
+            effects += [] if name in given else [Effect(name, "", values[name])]
+            continue
+        for code, arguments, is_given in _calls_in(name, values, given):
+            if _is_code(name, code) and not is_given:
+                effects.append(Effect(name, code, arguments))
+            elif not _is_plain(Effect(name, "", arguments).leaves()):
+                effects.append(Effect(name + _KWARGS * (name + _KWARGS in values), "", arguments))
+            elif not is_given and name != "env" and name != "eval_env" and not _is_plain([((name,), code)]):
+                effects.append(Effect(name, "", code))
+    return effects
+
+
+def leaves_of(value: object, keys: tuple[str, ...] = ()) -> Iterator[Leaf]:
+    if isinstance(value, Mapping):
+        for key in sorted(value, key=str):
+            yield from leaves_of(value[key], (*keys, str(key)))
+    elif isinstance(value, list | tuple):
+        for place, entry in enumerate(value):
+            yield from leaves_of(entry, (*keys, str(place)))
+    elif keys or value is not None:
+        yield keys, value
+
+
+def is_number(leaf: Leaf) -> bool:
+    """Whether it is a number, a range of numbers, a truth value or None, under ordinary names."""
+    keys, value = leaf
+    has_text = isinstance(value, str) and not _NUMBERS.fullmatch(value)
+    return not has_text and all(_DOTTED_NAME.fullmatch(key) or _NUMBERS.fullmatch(key) for key in keys)
+
+
+def is_in_run_or_sweep(path: Path) -> bool:
+    return any(map(is_run_or_sweep, (path, *path.parents)))
+
+
+def _calls_in(
+    name: str, values: Mapping[str, object], given: Mapping[str, object]
+) -> Iterator[tuple[str, object, bool]]:
+    """Yields each name in a setting, the config's arguments for it, and whether the user replaces it."""
+    value, is_given = values.get(name, ""), name in given
+    kwargs = None if name + _KWARGS in given else values.get(name + _KWARGS)
+    if name == "eval_env" and not is_given and value in ("", values.get("env")):
+        if not kwargs:  # evaluation then builds the training env
+            yield from _calls_in("env", values, given) if value else ()
+            return
+        shared = None if "env_kwargs" in given else values.get("env_kwargs")
+        kwargs = shared | kwargs if isinstance(shared, dict) and isinstance(kwargs, dict) else kwargs
+        value, is_given = values.get("env", ""), "env" in given
+    for entry in (value or [""]) if isinstance(value, list | tuple) else [value]:
+        if isinstance(entry, Mapping) and len(entry) == 1 and not kwargs and _is_call(name, value):
+            [(code, arguments)] = entry.items()
+            # A wrapper that is given again by its name alone keeps these arguments.
+            if not is_given or str(code).rpartition(":")[2] in repr(given[name]):
+                yield str(code), arguments, is_given and code not in _WRAPPERS_THAT_ACT
+        elif isinstance(entry, str):
+            yield entry, kwargs, is_given
+        else:
+            yield "", kwargs, is_given
+            yield "", None if is_given else entry, is_given
+
+
+def _is_call(name: str, value: object) -> bool:
+    return isinstance(value, list | tuple) or name in ("wrappers", "transforms", "callbacks")
+
+
+def _is_code(setting: str, name: str) -> bool:
+    return ":" in name or name.endswith(".py") or (setting == "wrappers" and name in _WRAPPERS_THAT_ACT)
+
+
+def _is_plain(leaves: list[Leaf]) -> bool:
+    """Whether none of them could name a file, a module or a host."""
+    for keys, value in leaves:
+        is_word = isinstance(value, str) and _WORDS.fullmatch(value)
+        if is_word and not (value and any(_NAMES_A_PLACE.search(key.lower()) for key in keys)):
+            value = None
+        if not is_number((keys, value)):
+            return False
+    return True
+
+
+def _is_none(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in _NONE)
+
+
+def _is_local(module: Path) -> bool:
+    """Whether a top-level module or package lies in the working directory, or in a run's folder."""
+    return os.path.realpath(module.parent) == str(Path.cwd()) or is_in_run_or_sweep(module.parent)
+
+
+def _located(value: object) -> object:
+    if not (isinstance(value, str) and value and os.path.exists(value)):  # noqa: PTH110 (it never raises)
+        return value
+    path = Path(value).resolve()
+    return str(path) if is_in_run_or_sweep(path) else value
