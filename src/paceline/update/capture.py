@@ -2,47 +2,43 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from paceline import cuda_graphs
-from paceline.cuda_graphs import Capturing
+from paceline.cuda_graphs import Capturing, Graph
 
 Step = Callable[..., Sequence[Tensor]]
 
-_REHEARSALS = 3
-
 
 class CapturedStep:
-    """A capture is tied to addresses. The first `kept` inputs are used in place; the rest are copied in."""
+    """Takes `step` as a CUDA graph, or uncaptured once a capture or its check has failed.
+
+    A graph is tied to addresses. The first `kept` inputs are used in place, and the rest are copied in.
+    """
 
     def __init__(self, step: Step, kept: int, capturing: Capturing) -> None:
         self._step, self._kept, self._capturing = step, kept, capturing
+        self._graph: Graph | None = None
         self._addresses: list[int] = []
+        self._batch: list[Tensor] = []
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        kept, batch = inputs[: self._kept], inputs[self._kept :]
-        if self._capturing.is_on and (addresses := [tensor.data_ptr() for tensor in kept]) != self._addresses:
-            try:
-                self._batch = [tensor.clone() for tensor in batch]
-                self._replay, self._outputs = capture(self._step, [*kept, *self._batch])
-                self._addresses = addresses
-            except RuntimeError as error:
-                self._capturing.give_up(error)
         if not self._capturing.is_on:
+            self._graph, self._batch = None, []
             return self._step(*inputs)
-        for target, source in zip(self._batch, batch, strict=True):
-            target.copy_(source, non_blocking=True)
-        self._replay()
-        return [output.clone() for output in self._outputs]  # the next replay overwrites them
+        kept, batch = inputs[: self._kept], inputs[self._kept :]
+        addresses = [tensor.data_ptr() for tensor in kept]
+        if self._graph and not self._graph.is_freed and addresses == self._addresses:
+            for target, source in zip(self._batch, batch, strict=True):
+                target.copy_(source, non_blocking=True)
+            return self._graph.replay()
 
-
-def capture(step: Step, inputs: list[Tensor]) -> tuple[Callable[[], None], Sequence[Tensor]]:
-    """A function that replays `step(*inputs)`, and the tensors that it writes. Nothing is trained yet."""
-    device, copies = inputs[0].device, [tensor.clone() for tensor in inputs]
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        for rehearsal in range(1, _REHEARSALS + 1):
-            with cuda_graphs.rehearsing(device, refuse_waits=rehearsal == _REHEARSALS):
-                step(*copies)
-    del copies
-    return cuda_graphs.record(lambda: step(*inputs), device)
+        self._graph = None  # so that its memory is free for the new one
+        self._addresses, self._batch = addresses, [tensor.clone() for tensor in batch]
+        try:
+            self._graph, outputs = cuda_graphs.capture(
+                lambda: tuple(self._step(*kept, *self._batch)), kept, inputs[0].device
+            )
+        except RuntimeError as error:
+            self._capturing.give_up(error)
+        return outputs if self._graph else self(*inputs)
