@@ -46,8 +46,11 @@ def test_each_simulator_gives_the_same_transitions(name):
     is_dropped = name in ("mjlab that resets", "playground")  # so the observation before stands in
     assert next_obs[0] == [1, 2, 3, 4, 5 - is_dropped, 101, 102]
     assert next_obs[1] == [1, 2, 3 - is_dropped, 101, 102, 103 - is_dropped, 201]
-    assert rollout["truncated"].nonzero().tolist() == [[4, 0]]
-    assert rollout["terminated"].nonzero().tolist() == [[2, 1], [5, 1]]
+    ends = [rollout[key].nonzero().tolist() for key in ("truncated", "terminated")]
+    is_success_bootstrapped = name.startswith("maniskill")
+    assert ends == (
+        [[[2, 1], [4, 0], [5, 1]], []] if is_success_bootstrapped else [[[4, 0]], [[2, 1], [5, 1]]]
+    )
     assert rollout["action"].eq(push).all() and rollout["reward"].eq(push).all()
 
 

@@ -12,13 +12,16 @@ import torch
 from gymnasium import Space
 
 from paceline import reading, sizes, spaces
+from paceline.collect import Collector
 from paceline.envs import sources
+from paceline.envs.adapters.device import DeviceAdapter
+from paceline.envs.outcomes import SUCCESS
 from paceline.errors import UsageError
 from paceline.experiments.lookup import with_whole_paths
 from paceline.settings import BufferSettings, CollectSettings, NetSettings, ReplaySettings, Settings
 from paceline.settings.shares import rounded_up, share_of, totals_of
 from paceline.training import backends
-from paceline.training.runtime import pick_device, with_envs
+from paceline.training.runtime import isolated, pick_device, with_envs
 from paceline.training.task import Task
 
 log = logging.getLogger("paceline")
@@ -71,6 +74,12 @@ class Plan:
         robot = env.innermost_env.as_robot
         if robot and robot.actors_group and (robot.actors_group,) in _outer_keys(env.observation_space):
             found["actor_keys"] = [robot.actors_group]
+        simulator = env.innermost_env
+        if isinstance(simulator, DeviceAdapter) and (simulator.is_maniskill or simulator.is_playground):
+            found["standard_simulator"] = True
+            # ManiSkill's episodes end on success, so a policy that is quicker has a lower return.
+            if simulator.is_maniskill and _reports_success(task):
+                found["best_by"] = _success_metric(task.settings)
         return found
 
 
@@ -171,6 +180,21 @@ def _keeps_replay_on_device(settings: Settings, observation_space: Space, env_de
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else sizes.memory()
     rows = (replay.buffer.buffer_size or 0) // settings.run.learners
     return 2 * spaces.bytes_in(observation_space) * rows <= free / 2
+
+
+def _reports_success(task: Task) -> bool:
+    """Takes one random step to find out. ManiSkill's control tasks have no success."""
+    with isolated(task.settings.run.seed):
+        Collector(task.env, None, steps=1).collect()
+    return not task.env.out.outcomes[SUCCESS].isnan().all()
+
+
+def _success_metric(settings: Settings) -> str | None:
+    """Returns the evaluations' success rate if there are any during training, or else training's own."""
+    report, collects = settings.run.report, settings.find(CollectSettings) is not None
+    if report.eval_episodes and (not collects or (report.eval_every and report.eval_env)):
+        return f"eval_{SUCCESS}"
+    return SUCCESS if collects else None
 
 
 def _outer_keys(space: Space) -> set[tuple[Any, ...]]:

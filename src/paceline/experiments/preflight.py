@@ -11,7 +11,7 @@ from paceline.envs.teams.roster import roster_of
 from paceline.errors import UsageError, nearest
 from paceline.experiments.fitting import require_fit
 from paceline.experiments.lookup import Found
-from paceline.settings import DatasetSettings, NetSettings
+from paceline.settings import CollectSettings, DatasetSettings, NetSettings
 from paceline.training.ranking import Ranking
 from paceline.training.runtime import isolated
 from paceline.training.task import Task
@@ -68,7 +68,10 @@ def _require_rankable(task: Task, ranking: Ranking, has_callbacks: bool) -> None
     ranking.require_logged(task.settings, may_log_others=has_callbacks or has_own_metrics)
     report = task.settings.run.report
     is_evaluated = ranking.metric.startswith("eval_") and report.eval_every
-    if is_evaluated and task.has_one_simulator and not report.eval_env:
+    collects = (
+        task.settings.find(CollectSettings) is not None
+    )  # if not, evaluations have the env to themselves
+    if is_evaluated and collects and task.has_one_simulator and not report.eval_env:
         raise UsageError(
             f"best_by {ranking.metric} needs a second env, but training has the only one: "
             f"{task.mend_for_one_simulator}."

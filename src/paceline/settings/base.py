@@ -9,7 +9,7 @@ from gymnasium import Space
 
 from paceline import cuda_graphs, datasets, reading, sizes, spaces
 from paceline.envs import sources
-from paceline.envs.adapters.simulators.names import is_named
+from paceline.envs.adapters.simulators.names import default_num_envs, is_named
 from paceline.errors import UsageError
 from paceline.observation_keys import Keys
 from paceline.settings import replay_options
@@ -30,7 +30,6 @@ _SMALL_WIDTH = 128
 _BYTES_BESIDE_OBSERVATIONS = 32
 _LONGEST_AUTO_SEQUENCE = 16
 _AUTO_REPLAY_BYTES = 3 * 10**9
-_ROBOTS_ON_A_GPU, _ROBOTS_ON_A_CPU = 4096, 64
 _STEPS_OF_EACH_ROBOT = 1500 * 24  # as many iterations as rsl_rl's recipes take
 _UPDATES_FOR_ALL_ROBOTS = 4
 
@@ -103,8 +102,7 @@ class Settings(Group):
         """What has to grow with the number of envs."""
         count = self.run.num_envs
         if "num_envs" not in given and is_named(env):
-            on_cpu = 1 if str(env).startswith("maniskill/") else _ROBOTS_ON_A_CPU
-            count = on_cpu if self.run.device == "cpu" else _ROBOTS_ON_A_GPU
+            count = default_num_envs(str(env), self.run.device)
         found: dict[str, Any] = {"num_envs": count}
         if collect := self.find(CollectSettings):
             found |= {"steps": max(self.run.steps, _STEPS_OF_EACH_ROBOT * count)}

@@ -38,6 +38,11 @@ class EnvSettings(Group):
         {}, "how the networks read an observation's parts, as key=vector, key=grid or key=image ..."
     )
     standard_atari: bool = setting(True, "apply the standard Atari preprocessing to any Atari id")
+    standard_simulator: bool | None = setting(
+        None,
+        "as their own baselines do, bootstrap through ManiSkill's successes and redraw Playground's "
+        "first states; auto does in a new run",
+    )
     pixels: bool = setting(False, "observe a dmc/ task through its camera")
     step_timeout: float | None = setting(None, "seconds after which a silent worker is an error", above=0)
 

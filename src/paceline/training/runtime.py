@@ -12,6 +12,9 @@ from paceline.envs.exits import refusing_exit
 from paceline.envs.parallel import seed_global_streams
 from paceline.errors import TrainingError, UsageError
 
+# Evaluations and checkpoints keep only the CPU's and CUDA's random state, and mps also lacks float64.
+_UNSUPPORTED_DEVICES = ("mps", "xpu", "xla", "hpu", "mtia")
+
 # By the first of these files that the error came through.
 _WHAT_TAKES_MEMORY = {
     "replay/device.py": ("replay", "buffer_size, or keep replay on the host with --no-device-replay"),
@@ -26,6 +29,8 @@ _WHAT_TAKES_MEMORY = {
 def pick_device(name: str) -> str:
     if name.lower() == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
+    if name.lower().partition(":")[0] in _UNSUPPORTED_DEVICES:
+        raise UsageError(f"Paceline trains on cpu or cuda, and not on {name}. Use --device cpu, or auto.")
     try:
         device = torch.device(name.lower())
         torch.zeros(1, device=device).cpu()
@@ -52,15 +57,22 @@ def isolated(seed: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def precision(device: str, tf32: bool) -> Iterator[None]:
-    """This sets the flag that simulators and Inductor read. torch refuses a mix of it and its newer one."""
-    if not (tf32 and cuda_graphs.is_cuda(torch.device(device))):
+    """Turns TF32 on or off for CUDA's matrix products, and puts the caller's choice back afterwards.
+
+    torch has two flags for this. Reading the old one, `allow_tf32`, raises if only the new one was set, as
+    mjlab does. So this reads the new one, and writes the old one, which sets both.
+    """
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    if (before == "tf32") == tf32 or not cuda_graphs.is_cuda(torch.device(device)):
         yield
         return
-    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+    matmul.allow_tf32 = tf32
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
+        matmul.allow_tf32 = not tf32
+        matmul.fp32_precision = before
 
 
 @contextlib.contextmanager
@@ -78,6 +90,9 @@ def explaining_memory() -> Iterator[None]:
 
 @contextlib.contextmanager
 def with_envs(seed: int) -> Iterator[None]:
-    """`isolated`, for a whole command. Its envs neither end the process nor leave it in another folder."""
-    with isolated(seed), contextlib.chdir(Path.cwd()), refusing_exit():
+    """Is `isolated` for a whole command, whose CUDA graphs are freed at its end.
+
+    The command's envs can neither end the process nor leave it in another folder.
+    """
+    with isolated(seed), contextlib.chdir(Path.cwd()), refusing_exit(), cuda_graphs.freeing():
         yield

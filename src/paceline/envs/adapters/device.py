@@ -1,5 +1,6 @@
 """Batched simulators whose tensors stay on a device."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -45,6 +46,14 @@ class DeviceAdapter(BatchedEnv):
         self.as_robot = _as_robot(simulator, self.observation_space)
         is_isaac = names.is_isaac_or_mjlab(simulator) and self.as_robot == Robot("policy")
         self._takes_columns = is_isaac and isinstance(self.action_space, Discrete)
+        self.is_maniskill = self._bootstraps_success = names.is_maniskill(simulator)
+        self.is_playground = isinstance(simulator, Playground)
+
+    def follow_baselines(self, is_standard: bool) -> None:
+        """Turns on or off what the setting `standard_simulator` stands for. It is on at first."""
+        self._bootstraps_success = is_standard and self.is_maniskill
+        if self.is_playground:
+            self._standard.redraws_first_states = is_standard
 
     def take_logged(self) -> dict[str, float]:
         return self._logged.take()
@@ -69,6 +78,8 @@ class DeviceAdapter(BatchedEnv):
         obs, *results, info = self._standard.step(action[:, None] if self._takes_columns else action)
         for name, value in zip(("reward", "terminated", "truncated"), results, strict=True):
             _copy(getattr(out, name), value, (name,))
+        if self._bootstraps_success:
+            self._truncate_successes(info.get("final_info", info))
         final = next((info[key] for key in shims.FINAL_OBS_KEYS if info.get(key) is not None), None)
         if final is None and not self._warned and out.truncated.any():
             self._warned = True
@@ -79,6 +90,16 @@ class DeviceAdapter(BatchedEnv):
         going_on = ~ended
         tree.map_leaves(lambda next_obs, obs: put(next_obs, obs, going_on), out.next_obs, out.obs)
         self._read_info(info, ended)
+
+    def _truncate_successes(self, info: Mapping[str, torch.Tensor]) -> None:
+        """ManiSkill terminates on success, where its dense rewards are highest.
+
+        If no value followed, a policy would earn more by hovering near the goal than by reaching it.
+        """
+        out = self.out
+        succeeded = out.terminated & ~info["fail"].bool() if "fail" in info else out.terminated
+        out.truncated.logical_or_(succeeded)
+        out.terminated.logical_and_(~succeeded)
 
     def _read_info(self, info: Any, ended: torch.Tensor) -> None:
         """Where there is a `final_info`, the rest is about the episodes that have just begun."""

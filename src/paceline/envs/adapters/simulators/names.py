@@ -1,15 +1,23 @@
 """`mjlab/ID`, `maniskill/ID` and `playground/ID`, and telling those simulators' objects by their members."""
 
 import contextlib
+import functools
 import importlib
+import logging
 import os
 import sys
 from collections.abc import Collection
+from types import ModuleType
 from typing import Any
 
 import gymnasium
 
+from paceline.envs.base import BatchedEnv
 from paceline.errors import UsageError, import_extra, nearest
+
+log = logging.getLogger("paceline")
+
+_ENVS_ON_A_GPU, _ENVS_ON_A_CPU = 4096, 64
 
 
 def make_mjlab(
@@ -32,31 +40,34 @@ def make_maniskill(task: str, num_envs: int, device: str | None = None, **option
     _require_known(
         "maniskill", task, importlib.import_module("mani_skill.utils.registration").REGISTERED_ENVS
     )
-    is_on_cpu = (device or _best_device()) == "cpu"
+    device = str(device or _best_device())
+    is_on_cpu = device == "cpu"
     if is_on_cpu and num_envs > 1:
         raise UsageError(f"On a CPU, ManiSkill simulates one env, not {num_envs}. Give --num-envs 1.")
-    defaults: dict[str, Any] = {
-        "obs_mode": "state",
-        "sim_backend": "physx_cpu" if is_on_cpu else "physx_cuda",
-    }
-    if is_on_cpu and options.get("obs_mode", "state").startswith("state") and not options.get("render_mode"):
-        defaults["render_backend"] = "none"  # which would look for a GPU
+    defaults = {"obs_mode": "state", "sim_backend": "physx_cpu"}
+    if not is_on_cpu:  # its backends' names end in the GPU's index, as in physx_cuda:1
+        defaults |= {"sim_backend": f"physx_{device}", "render_backend": f"sapien_{device}"}
+    elif options.get("obs_mode", "state").startswith("state") and not options.get("render_mode"):
+        defaults["render_backend"] = "none"  # the default would look for a GPU
     return gymnasium.make(task, num_envs=num_envs, **defaults | options)
 
 
 def make_playground(task: str, num_envs: int, device: str | None = None, **changes: Any) -> Any:
-    """JAX chooses the device."""
+    """Builds the task on `device`, or on the CPU if JAX has no GPU. `changes` override its config."""
     from paceline.envs.adapters.simulators.playground import Playground
 
-    # Otherwise JAX takes three quarters of the card at once, and torch has to fit in the rest.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = _import_jax()
     registry = import_extra("mujoco_playground", "playground").registry
     _require_known("playground", task, registry.ALL_ENVS)
-    try:
-        env = registry.load(task, config_overrides=changes or None)
-    except KeyError as error:
-        raise UsageError(f"playground/{task} cannot be made with these env_kwargs: {error}") from None
-    return Playground(env, num_envs)
+    device = str(device or _best_device())
+    backend, index = "gpu" if _jax_runs_on_gpu(device) else "cpu", int(device.partition(":")[2] or 0)
+    jax_device = jax.devices(backend)[index if backend == "gpu" else 0]
+    with jax.default_device(jax_device):
+        try:
+            env = registry.load(task, config_overrides=changes or None)
+        except KeyError as error:
+            raise UsageError(f"playground/{task} cannot be made with these env_kwargs: {error}") from None
+    return Playground(env, num_envs, jax_device, overridden=changes.keys())
 
 
 BUILDERS = {"mjlab": make_mjlab, "maniskill": make_maniskill, "playground": make_playground}
@@ -64,6 +75,21 @@ BUILDERS = {"mjlab": make_mjlab, "maniskill": make_maniskill, "playground": make
 
 def is_named(source: Any) -> bool:
     return isinstance(source, str) and source.partition("/")[0] in BUILDERS and ":" not in source
+
+
+def default_num_envs(name: str, device: str) -> int:
+    """Returns how many envs the simulator of this id gets in a run on `device`."""
+    family = name.partition("/")[0]
+    if device != "cpu" and (family != "playground" or _jax_runs_on_gpu(device)):
+        return _ENVS_ON_A_GPU
+    return 1 if family == "maniskill" else _ENVS_ON_A_CPU
+
+
+def following_baselines(is_standard: bool, env: BatchedEnv) -> BatchedEnv:
+    """Applies the setting `standard_simulator` to `env`, as a step among a run's transforms."""
+    if follow := getattr(env.innermost_env, "follow_baselines", None):
+        follow(is_standard)
+    return env
 
 
 def is_vec_env(env: Any) -> bool:
@@ -103,6 +129,28 @@ def _set_in(config: Any, name: str, value: Any) -> None:
     except (AttributeError, KeyError, TypeError):
         raise UsageError(f"env_kwargs names {name!r}, which is not in the task's config.") from None
     own[last] = value
+
+
+def _import_jax() -> ModuleType:
+    # Otherwise JAX takes three quarters of the card at once, and torch has to fit in the rest.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    return import_extra("jax", "playground")
+
+
+def _jax_runs_on_gpu(device: str) -> bool:
+    """That torch sees a GPU says nothing of JAX, which is installed for the CPU unless asked otherwise."""
+    if device == "cpu":
+        return False
+    if not (has_gpu := _import_jax().default_backend() == "gpu"):
+        _warn_that_jax_has_no_gpu()
+    return has_gpu
+
+
+@functools.cache
+def _warn_that_jax_has_no_gpu() -> None:
+    log.warning(
+        "JAX sees no GPU, so Playground simulates on the CPU. To use the GPU: pip install 'playground[cuda]'"
+    )
 
 
 def _best_device() -> str:
