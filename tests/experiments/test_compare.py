@@ -37,12 +37,14 @@ def summary(groups):
     return [(group.label, group.runs, group.iqm) for group in groups]
 
 
-@pytest.mark.parametrize("sizes", [[3], [7], [20], [6, 9, 11]], ids=str)
+@pytest.mark.parametrize("sizes", [[3], [7], [20], [5, 5, 5], [6, 9, 12]], ids=str)
 def test_the_statistics_are_scipys(sizes):
     random = np.random.default_rng(1)
     ours, theirs = ([random.normal(shift, 1, size).round(1) for size in sizes] for shift in (0.5, 0))
 
     def iqm(*samples, axis):
+        if len(set(sizes)) > 1:  # repeated to 36 runs each, the envs weigh the same
+            samples = [np.repeat(own, 36 // own.shape[axis], axis) for own in samples]
         return scipy.stats.trim_mean(np.concatenate(samples, axis), 0.25, axis)
 
     def improvement(*samples, axis):

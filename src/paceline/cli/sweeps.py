@@ -125,7 +125,7 @@ def compare(arguments: list[str]) -> None:
     parser.add_argument(
         "--metric",
         metavar="NAME",
-        help="a key of result.json or of metrics.jsonl (default: the final return)",
+        help="a key of result.json or of metrics.jsonl, or min:NAME or max:NAME (default: the final return)",
     )
     parser.add_argument(
         "--bounds",
@@ -133,7 +133,7 @@ def compare(arguments: list[str]) -> None:
         nargs="+",
         action="extend",
         default=[],
-        help="the scores that count as 0 and 1 when envs are pooled (default: each env's worst and best run)",
+        help="the scores that are scaled to 0 and 1 when envs are pooled (default: those of each env's runs)",
     )
     parser.add_argument(
         "--ignore",
@@ -141,7 +141,7 @@ def compare(arguments: list[str]) -> None:
         nargs="+",
         action="extend",
         default=[],
-        help="settings that may differ within a group, such as an init_from for each seed",
+        help="settings that may differ within a group, such as init_from; or digests, for edited files",
     )
     parser.add_argument(
         "--json",

@@ -1,4 +1,4 @@
-"""Finds the user's own files behind `file.py:name` or `module:name`, by reading them and without running them."""
+"""Finds the user's own files behind `file.py:name` or `module:name`, without running any of them."""
 
 import ast
 import dataclasses
@@ -30,7 +30,7 @@ class Source:
 
 
 def behind(reference: str) -> tuple[list[Source], list[Path]]:
-    """Returns the user's modules that the reference imports, directly or not, and the data files they name."""
+    """Returns the user's modules that the reference imports, however deeply, and the data that they name."""
     sources = sources_behind(reference.rpartition(":")[0])
     named = (
         folder / name
@@ -38,11 +38,17 @@ def behind(reference: str) -> tuple[list[Source], list[Path]]:
         for name in source.file_names
         for folder in (path.parent, Path.cwd())
     )
-    data = {path.resolve() for path in named if os.path.isfile(path) and os.access(path, os.R_OK)}
+    data = {path.resolve() for path in named if is_readable_file(path)}
     return list(sources.values()), sorted(path for path in data if path.suffix != ".py")
 
 
+def is_readable_file(path: Path) -> bool:
+    """Any text may be tried as a path, even one that is too long to be one."""
+    return os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113
+
+
 def writes_files(reference: str) -> bool:
+    """Returns whether the user's code behind the reference has a call that writes a file."""
     return any(_WRITES.search(source.code) for source in behind(reference)[0])
 
 
@@ -56,7 +62,7 @@ def sources_behind(where: str) -> dict[Path, Source]:
         pending = list(_files_of(where, search))
     found: dict[Path, Source] = {}
     while pending:
-        if (path := pending.pop()) in found or not os.path.isfile(path):
+        if (path := pending.pop()) in found or not is_readable_file(path):
             continue
         found[path] = _parsed(path.read_bytes())
         for name in found[path].imports:
@@ -83,7 +89,7 @@ def _files_of(module: str, search: list[str], is_relative: bool = False) -> Iter
         if spec.origin and spec.origin.endswith(".py"):
             yield Path(spec.origin).resolve()
         is_namespace = spec.origin is None
-        folders = [os.path.join(folder, part) for folder in search]
+        folders = [str(Path(folder, part)) for folder in search]
         search = folders if is_namespace else list(spec.submodule_search_locations or ())
 
 

@@ -1,4 +1,4 @@
-"""Computes digests of the user's code and data, so that runs with different versions of them are told apart."""
+"""Computes digests of the user's code and data, to tell runs with different versions of them apart."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ _sent: dict[str, str] = {}
 
 
 def digests_of(found: Found, env: object, settings: Settings, is_new: bool = True) -> dict[str, str]:
-    """Returns a digest for each of the algorithm, the env and the settings that involves files of the user's."""
+    """Returns a digest for the algorithm, the env and each setting, where that involves the user's files."""
     values, described = settings.flat(), settings.described()
     if not is_new:
         del values["init_from"]  # it is read only at the start, and may have trained on since
@@ -137,13 +137,12 @@ def _files_named(value: object, may_be_folder: bool) -> list[Path]:
         return [file for entry in entries for file in _files_named(entry, False)]
     if not (value and isinstance(value, str | Path)):
         return []
-    path = Path(os.path.expanduser(value))
+    path = Path(os.path.expanduser(value))  # noqa: PTH111 (Path's raises for text such as "~x")
     files = [path]
-    if may_be_folder and os.path.isdir(path):
-        files = [last / checkpoints.POLICY for last in checkpoints.saved(path)[-1:]] or sorted(
-            path.rglob("*")
-        )
-    return [file for file in files if os.path.isfile(file) and os.access(file, os.R_OK)]
+    if may_be_folder and path.is_dir():
+        policies = [checkpoint / checkpoints.POLICY for checkpoint in checkpoints.saved(path)]
+        files = policies[-1:] or sorted(path.rglob("*"))
+    return list(filter(user_files.is_readable_file, files))
 
 
 def _digest(text: str) -> str:

@@ -4,15 +4,19 @@ import collections
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from paceline.errors import UsageError, import_extra, nearest, printable, require_count
 from paceline.experiments.comparing import estimates
-from paceline.experiments.comparing.grouping import labelled_runs, short_names
+from paceline.experiments.comparing.grouping import Run, labelled_runs, short_names
 from paceline.files import StrPath, replacing
+from paceline.store import directions
 from paceline.store.metrics_file import METRICS, read_lines
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _X_AXES = {"step": "steps", "time": "seconds"}
 _PANELS_IN_A_ROW = 3
@@ -27,6 +31,7 @@ def plot(
     x: Literal["step", "time"] = "step",
     points: int = 50,
     band: Literal["range", "interval"] = "range",
+    ignore: str | Iterable[str] = (),
 ) -> Any:
     """Draw learning curves, a panel for each env, and return the matplotlib figure.
 
@@ -40,16 +45,33 @@ def plot(
         x: `"step"` or `"time"`.
         points: at most this many to a line, each the mean over its stretch. Fewer are smoother.
         band: with `"interval"`, the line is the interquartile mean, and the band its 95% bootstrap interval.
+        ignore: what may differ within a line, as for `compare`.
     """
     if x not in _X_AXES:
         raise UsageError(f"x must be step or time, not {x!r}.")
     if band not in ("range", "interval"):
         raise UsageError(f"band must be range or interval, not {band!r}.")
     require_count("points", points, 2)
+    figure = figure_of(labelled_runs(runs, ignore), metric and directions.split(metric)[0], x, points, band)
+    if out is not None:
+        path = Path(out).expanduser()
+        if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+            raise UsageError(
+                f"The plot's name must end in a picture's suffix, such as .png, not {path.name!r}."
+            )
+        with replacing(path) as partial:
+            figure.savefig(partial, dpi=120)
+    return figure
+
+
+def figure_of(
+    runs: list[Run], metric: str | None = None, x: str = "step", points: int = 50, band: str = "range"
+) -> "Figure":
+    """Draws a line for each label, with the options of `plot`."""
     figures, ticker = (import_extra(f"matplotlib.{name}", "plot") for name in ("figure", "ticker"))
     panels: dict[str, dict[str, list[np.ndarray]]] = collections.defaultdict(dict)
     names = set()
-    for run in labelled_runs(runs):
+    for run in runs:
         names.add(name := metric or run.usual_metric)
         panels[run.config.env].setdefault(run.label, []).append(_curve(run.folder, x, name))
 
@@ -70,14 +92,6 @@ def plot(
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
         axes.grid(alpha=0.3)
         axes.legend(frameon=False)
-    if out is not None:
-        path = Path(out).expanduser()
-        if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
-            raise UsageError(
-                f"The plot's name must end in a picture's suffix, such as .png, not {path.name!r}."
-            )
-        with replacing(path) as partial:
-            figure.savefig(partial, dpi=120)
     return figure
 
 

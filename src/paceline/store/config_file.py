@@ -40,13 +40,13 @@ def read_config(path: str | os.PathLike[str], quickly: bool = False) -> dict[str
 
 
 def changes_noted(path: Path) -> list[tuple[int, str, str]]:
-    """Returns the step, the setting and its old value, for each change that a resume noted in a run's config."""
+    """Returns the step, the setting and its old value, for each change that a resume has noted."""
     notes = _CHANGE.findall(_content_of(path).decode(errors="replace"))
     return [(int(step.replace(",", "") or 0), name, old) for step, name, old in notes]
 
 
 def config_text(values: Mapping[str, object], notes: Sequence[str] = ()) -> str:
-    """Returns the file, with `notes` as comments. Values that `read_config` would not give back are refused."""
+    """Returns the file, with `notes` as comments. It refuses what `read_config` would not give back."""
     plain = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
     text = "".join(_text_of(name, value) for name, value in plain.items())
     if len(text.encode()) > _MAX_BYTES_WRITTEN:

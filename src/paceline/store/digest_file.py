@@ -20,7 +20,7 @@ class Version:
 
 
 def read(run: Path) -> list[Version]:
-    """Returns the versions, oldest first. A run that used no file of the user's has none, nor has one of 0.2.0."""
+    """Returns the versions, oldest first. A run of 0.2.0 has none, nor has one without the user's files."""
     path = run / DIGESTS
     try:
         return [

@@ -23,7 +23,7 @@ class GroupScore:
     runs: int
     """The number of them."""
     iqm: float
-    """The interquartile mean of the `scores`."""
+    """The interquartile mean of the `scores`, in which each env weighs the same."""
     interval: tuple[float, float]
     """Its 95% bootstrap interval."""
     seconds: float
@@ -46,7 +46,7 @@ class Improvement:
     probability: float
     interval: tuple[float, float]
     verdict: str
-    """`"better"`, `"worse"`, `"no clear difference"` or `"too few runs to tell"`."""
+    """`"better"`, `"worse"`, `"no clear difference"`, `"too few runs to tell"` or `"not scored alike"`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +64,8 @@ class Comparison:
     `over`, `env`, `probability`, `interval` and `verdict`."""
     notes: list[str]
     """What was left out, and what else a reader should know."""
+    lower_is_better: bool = False
+    """Whether that holds for `metric`. Where envs are pooled, 1 is still the better end of the scale."""
 
     def to_dict(self) -> dict[str, Any]:
         """As `compare --json` prints it."""
@@ -82,6 +84,7 @@ class Comparison:
             doubt = ", too few runs" * group.too_few_runs
             row = [group.label, str(group.runs), _number(group.iqm), _span(group.interval) + doubt]
             title = f"{group.env or _ALL_ENVS}: {self.metric}"
+            title += ", lower is better" * bool(self.lower_is_better and group.env)
             found.setdefault(title, [head]).append([*row, _duration(group.seconds)])
         for pair in self.improvements:
             head = ["a run of", "beats one of", "probability", "95% interval", "verdict"]

@@ -1,6 +1,7 @@
 """Robust estimates from few runs, with percentile bootstrap intervals (Agarwal et al. 2021).
 
-Scores come as one array for each env. Runs are resampled within their env, and envs never are.
+Scores come as one array for each env. Each env weighs the same, however many runs it has.
+Runs are resampled within their env, and envs never are.
 """
 
 from collections.abc import Sequence
@@ -14,17 +15,28 @@ _RESAMPLES, _RESAMPLES_OF_PAIRS = 10_000, 2000
 _ENDS = (2.5, 97.5)
 
 
-def interquartile_mean(scores: np.ndarray) -> np.ndarray:
-    """Along the last axis: without the lowest and the highest quarter, each rounded down."""
-    count = scores.shape[-1]
-    return np.sort(scores)[..., count // 4 : count - count // 4].mean(-1)
+def interquartile_mean(scores: Scores, exact: bool = False) -> np.ndarray:
+    """Returns the mean of the middle half along the last axis, with the same weight for each env.
+
+    If all envs have equally many runs, the quarter that is cut off each end is rounded down to whole runs, as
+    in the paper. Otherwise, or if `exact`, it is a quarter of the weight, and a run may count in part.
+    """
+    counts = [own.shape[-1] for own in scores]
+    pooled, total = np.concatenate(scores, -1), sum(counts)
+    if len(set(counts)) == 1 and not exact:
+        return np.sort(pooled)[..., total // 4 : total - total // 4].mean(-1)
+    weights = np.repeat([1 / (count * len(counts)) for count in counts], counts)[pooled.argsort()]
+    upper = weights.cumsum(-1)
+    kept = upper.clip(0.25, 0.75) - (upper - weights).clip(0.25, 0.75)
+    return (np.sort(pooled) * kept).sum(-1) / kept.sum(-1)
 
 
-def iqm_with_interval(scores: Scores, resamples: int = _RESAMPLES) -> tuple[float, Interval]:
+def iqm_with_interval(
+    scores: Scores, resamples: int = _RESAMPLES, exact: bool = False
+) -> tuple[float, Interval]:
     random = np.random.default_rng(0)
     resampled = [np.sort(own)[random.integers(len(own), size=(resamples, len(own)))] for own in scores]
-    estimates = interquartile_mean(np.concatenate(resampled, 1))
-    return float(interquartile_mean(np.concatenate(scores))), _interval(estimates)
+    return float(interquartile_mean(scores, exact)), _interval(interquartile_mean(resampled, exact))
 
 
 def improvement_with_interval(ours: Scores, theirs: Scores) -> tuple[float, Interval]:

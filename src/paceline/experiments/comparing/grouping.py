@@ -1,32 +1,42 @@
-"""Finding run folders, and telling by their settings which are the same experiment."""
+"""Finds run folders, and tells by their settings, files and history which are the same experiment."""
 
 import collections
 import dataclasses
 import json
 import os
+import posixpath
 import re
-from collections.abc import Collection, Iterable
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from paceline.errors import UsageError, nearest
 from paceline.files import StrPath
+from paceline.store import digest_file
 from paceline.store.checkpoints import CHECKPOINTS
+from paceline.store.config_file import changes_noted, shortened
+from paceline.store.digest_file import Version
 from paceline.store.metrics_file import METRICS
 from paceline.store.result_file import RESULT
 from paceline.store.run_folder import CONFIG, TRIALS, RunConfig
 
-# Settings that do not change what is learned.
+# These settings do not change what is learned.
 _INCIDENTAL = re.compile(
-    r"log_every|eval_e(very|pisodes)|(checkpoint|profile|stop|step_timeout|ray_|keep_).*"
-    r"|tensorboard|wandb|info_keys|best_by"
+    r"(log|eval|checkpoint)_every|eval_episodes|checkpoint_minutes|keep_checkpoints|save_replay"
+    r"|(stop|step|learner)_timeout|ray_(address|cpus|gpus|timeout)|tensorboard|wandb|info_keys|best_by"
+    r"|profile(_(skip|warmup|record|workers|shapes|memory|stacks|cuda))?"
 )
-# Those that change only rounding and speed. They split a group only if it would repeat a seed otherwise.
+# These change only rounding and speed. They split a group only if it would repeat a seed otherwise.
 _MACHINERY = ("device", "compile", "compile_backend", "threads", "cuda_graph", "device_replay")
-# Those that mostly follow from others. A label has them only if nothing else tells two groups apart.
+# These mostly follow from others. A label has them only if nothing else tells two groups apart.
 _DERIVED = (*_MACHINERY, "self_play_every")
-_MOST_NAMED = 4
-_UNSET = "unset"
+# These change what a score means, so a label shows them even if they differ only between algorithms.
+_TASK = ("env_kwargs", "wrappers", "step_limit", "eval_env", "eval_env_kwargs")
+_EMPTY = ("null", "[]", "{}")
+_MOST_NAMED, _LONGEST_VALUE, _DIGITS_SHOWN = 4, 120, 8
+_UNSET, _ALL_DIGESTS, _THEN = "unset", "digests", ", then "
+_FOLDER = re.compile(r"""(?:^|(?<=["']))/(?:[^/"'\n]+/)+""")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +44,13 @@ class Run:
     folder: Path
     config: RunConfig
     label: str
-    """The algorithm, and the settings that tell its runs on one env apart."""
+    """The algorithm, and whatever tells its runs on one env apart. Runs with one label and env are alike."""
+    env_digest: str | None
+    """The digest of the env's files that the run ended with, unless that is unknown or ignored."""
+    is_edited: bool
+    """Whether its label has a digest, since the runs have several versions of one of the user's files."""
+    is_unverified: bool
+    """Whether it has no digest of a file that other runs have one of, and so is taken to be like them."""
 
     @property
     def usual_metric(self) -> str:
@@ -42,35 +58,48 @@ class Run:
         return "eval_return" if is_offline else "episode_return"
 
 
-def labelled_runs(given: StrPath | Iterable[StrPath], ignored: Collection[str] = ()) -> list[Run]:
-    """`given` are run folders, or folders that hold them at any depth."""
+def labelled_runs(given: StrPath | Iterable[StrPath], ignore: str | Iterable[str] = ()) -> list[Run]:
+    """`given` are run folders, or folders that hold them at any depth. `ignore` names what may differ."""
     folders = _run_folders([given] if isinstance(given, str | os.PathLike) else given)
-    configs = [RunConfig.of_run(folder, quickly=True) for folder in folders]
-    known = {name for config in configs for name in config.values}
-    if unknown := set(ignored) - known:
-        raise UsageError(f"No run has the setting {min(unknown)!r}.{nearest(min(unknown), known)}")
-    counted = {name for name in known - set(ignored) if not _INCIDENTAL.fullmatch(name)}
-    settings = [
-        {name: shown(x) for name, x in config.values.items() if name in counted} for config in configs
-    ]
-    by_algorithm: dict[str, dict[str, list[dict[str, str]]]] = collections.defaultdict(dict)
-    for config, own in zip(configs, settings, strict=True):
-        by_algorithm[config.algorithm].setdefault(config.env, []).append(own)
-    telling = {name: _telling_names(list(envs.values())) for name, envs in by_algorithm.items()}
-    short = short_names(by_algorithm)
+    configs = [RunConfig.as_data(folder, quickly=True) for folder in folders]
+    versions = [digest_file.read(folder) for folder in folders]
+    counted, digested = _what_counts(configs, versions, ignore)
+    settings = _settings_shown(configs, counted)
+    telling = _names_in_labels(configs, settings)
+    algorithms = short_names(config.algorithm for config in configs)
 
-    def label(config: RunConfig, own: dict[str, str]) -> str:
-        pairs = [f"{name}={own.get(name, _UNSET)}" for name in telling[config.algorithm]]
-        return " ".join([short[config.algorithm] or "unnamed", *pairs])
+    digests = [_digests_shown(own, digested) for own in versions]
+    known = collections.defaultdict[tuple[str, str], set[str]](set)  # by a setting and its value
+    for config, own in zip(configs, digests, strict=True):
+        for name, digest in own.items():
+            known[name, shown(_value_of(config, name))].add(digest)
 
-    return list(map(Run, folders, configs, map(label, configs, settings)))
+    runs = []
+    for folder, config, values, own in zip(folders, configs, settings, digests, strict=True):
+        seen = {name: known[name, shown(_value_of(config, name))] for name in sorted(digested)}
+        edited = [name for name in seen if len(seen[name]) > 1 or _THEN in own.get(name, "")]
+        label = [
+            algorithms[config.algorithm] or "unnamed",
+            *(f"{name}={values.get(name, _UNSET)}" for name in telling[config.algorithm, config.env]),
+            *(f"{name}_digest={own.get(name, 'unrecorded')}" for name in edited),
+            *_changes_shown(config, counted),
+        ]
+        env_digest = own.get("env", "").rpartition(_THEN)[2] or None
+        is_unverified = any(len(seen[name]) == 1 for name in seen.keys() - own.keys() - set(edited))
+        runs.append(Run(folder, config, " ".join(label), env_digest, bool(edited), is_unverified))
+    return runs
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:
-    """A file's name in place of its path, unless two would be the same."""
-    short = {name: Path(name).name if ".py:" in name else name for name in names}
-    counts = collections.Counter(short.values())
-    return {name: own if counts[own] == 1 else name for name, own in short.items()}
+    """Takes folders off the absolute paths in each name, but never so many that two names become the same."""
+    distinct = list(dict.fromkeys(names))
+    folders = [folder for name in distinct for folder in _FOLDER.findall(name)]
+    shared = len(posixpath.commonpath(folders or ["/"]).rstrip("/")) + 1
+    for start in (sys.maxsize, shared):
+        short = [_without_folders(name, start) for name in distinct]
+        if len(set(short)) == len(distinct):
+            return dict(zip(distinct, short, strict=True))
+    return {name: name for name in distinct}
 
 
 def shown(value: Any) -> str:
@@ -78,6 +107,80 @@ def shown(value: Any) -> str:
     if isinstance(value, list | tuple) and value and all(type(part) is int for part in value):
         return "x".join(map(str, value))
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _without_folders(text: str, start: int = sys.maxsize) -> str:
+    """Cuts each absolute path's folders, or only their first `start` characters."""
+    return _FOLDER.sub(lambda folder: folder[0][start:], text)
+
+
+def _value_of(config: RunConfig, name: str) -> object:
+    return {"algorithm": config.algorithm, "env": config.env}.get(name, config.values.get(name))
+
+
+def _what_counts(
+    configs: list[RunConfig], versions: list[list[Version]], ignore: str | Iterable[str]
+) -> tuple[set[str], set[str]]:
+    """Returns the settings whose values must agree within a group, and those whose digests must."""
+    ignored = {name.replace("-", "_") for name in ([ignore] if isinstance(ignore, str) else ignore)}
+    settings = {name for config in configs for name in config.values}
+    digested = {name for own in versions for version in own for name in version.digests}
+    known = {*settings, _ALL_DIGESTS, *(f"{name}_digest" for name in digested)}
+    if unknown := ignored - known:
+        raise UsageError(f"No run has the setting {min(unknown)!r}.{nearest(min(unknown), known)}")
+    counted = {
+        name for name in (settings | {"algorithm", "env"}) - ignored if not _INCIDENTAL.fullmatch(name)
+    }
+    return counted, {name for name in digested & counted if not {_ALL_DIGESTS, f"{name}_digest"} & ignored}
+
+
+def _settings_shown(configs: list[RunConfig], counted: set[str]) -> list[dict[str, str]]:
+    whole = [{name: shown(x) for name, x in config.values.items() if name in counted} for config in configs]
+    short = {name: short_names(own[name] for own in whole if name in own) for name in counted}
+    return [{name: shortened(short[name][x], _LONGEST_VALUE) for name, x in own.items()} for own in whole]
+
+
+def _digests_shown(versions: list[Version], digested: set[str]) -> dict[str, str]:
+    """Returns each setting's digest; or all that it had in turn, if the run was resumed after an edit."""
+    texts, latest = dict[str, str](), dict[str, str]()
+    for version in versions:
+        for name in digested & version.digests.keys():
+            digest = version.digests[name][:_DIGITS_SHOWN]
+            if latest.get(name) != digest:
+                earlier = f"{texts[name]} up to step {version.step:,}{_THEN}" if name in texts else ""
+                texts[name], latest[name] = earlier + digest, digest
+    return texts
+
+
+def _changes_shown(config: RunConfig, counted: set[str]) -> list[str]:
+    """Returns the values that a resumed run had before. A file that has only moved is no change."""
+    return [
+        f"({name}={shortened(_without_folders(old), _LONGEST_VALUE)} up to step {step:,})"
+        for step, name, old in changes_noted(config.path)
+        if name in counted and name not in _MACHINERY
+        if not (
+            _FOLDER.search(old) and _without_folders(old) == _without_folders(str(_value_of(config, name)))
+        )
+    ]
+
+
+def _names_in_labels(
+    configs: list[RunConfig], settings: list[dict[str, str]]
+) -> dict[tuple[str, str], list[str]]:
+    """Returns the settings that labels show, for each algorithm and env."""
+    by_algorithm = collections.defaultdict[str, dict[str, list[dict[str, str]]]](dict)
+    tasks = collections.defaultdict[tuple[str, str], set[str]](set)
+    for config, own in zip(configs, settings, strict=True):
+        by_algorithm[config.algorithm].setdefault(config.env, []).append(own)
+        for name in _TASK:
+            tasks[config.env, name].add("" if own.get(name, "null") in _EMPTY else own[name])
+    found = {}
+    for algorithm, envs in by_algorithm.items():
+        telling = _telling_names(list(envs.values()))
+        for env in envs:
+            differing = [name for name in _TASK if len(tasks[env, name]) > 1 and name not in telling]
+            found[algorithm, env] = telling + differing
+    return found
 
 
 def _telling_names(envs: list[list[dict[str, str]]]) -> list[str]:

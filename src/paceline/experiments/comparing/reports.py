@@ -7,14 +7,16 @@ import html
 import io
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from paceline.errors import UsageError, import_extra
 from paceline.experiments.comparing.comparison import Comparison, Table, one_line
-from paceline.experiments.plotting import plot
+from paceline.experiments.comparing.grouping import Run
+from paceline.experiments.plotting import figure_of
 from paceline.files import StrPath, replacing
 
+_FORMATS = (".md", ".csv", ".html", ".json")
 _MOST_CURVES = 10  # in a panel, which is as many as there are colours
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; margin: 2em auto; max-width: 75em; padding: 0 1em }
@@ -34,8 +36,17 @@ def checked(files: Iterable[StrPath]) -> list[Path]:
     return paths
 
 
-def write(comparison: Comparison, path: Path) -> None:
-    text = _FORMATS[path.suffix.lower()](comparison)
+def write(comparison: Comparison, path: Path, runs: list[Run]) -> None:
+    """`runs` are those that were compared, with their labels."""
+    match path.suffix.lower():
+        case ".md":
+            text = _markdown(comparison)
+        case ".csv":
+            text = _csv(comparison)
+        case ".html":
+            text = _html(comparison, runs)
+        case _:
+            text = json.dumps(comparison.to_dict(), indent=1) + "\n"
     with replacing(path) as partial:
         partial.write_bytes(text.encode(errors="backslashreplace"))
 
@@ -64,11 +75,11 @@ def _csv(comparison: Comparison) -> str:
     return file.getvalue()
 
 
-def _html(comparison: Comparison) -> str:
+def _html(comparison: Comparison, runs: list[Run]) -> str:
     parts = [f"<h2>{_text(title)}</h2>\n{_html_table(table)}" for title, table in comparison.tables().items()]
     parts += [f"<p>{_text(note)}</p>" for note in comparison.notes]
     head = f'<meta charset="utf-8">\n<title>Comparison of runs</title>\n<style>{_STYLE}</style>'
-    body = "\n".join([*parts, "<h2>Learning curves</h2>", _curves(comparison)])
+    body = "\n".join([*parts, "<h2>Learning curves</h2>", _curves(comparison, runs)])
     return f'<!DOCTYPE html>\n<html lang="en">\n<head>\n{head}\n</head>\n<body>\n{body}\n</body>\n</html>\n'
 
 
@@ -84,13 +95,14 @@ def _html_table(table: Table) -> str:
     return "<table>\n" + "".join(f"<tr>{row}</tr>\n" for row in rows) + "</table>"
 
 
-def _curves(comparison: Comparison) -> str:
+def _curves(comparison: Comparison, runs: list[Run]) -> str:
     drawn, folders = collections.Counter[str | None](), list[str]()
     for group in comparison.by_env:
         drawn[group.env] += 1
         folders += group.folders if drawn[group.env] <= _MOST_CURVES else []
+    by_folder = {str(run.folder): run for run in runs}
     try:
-        figure = plot(folders, band="interval")
+        figure = figure_of([by_folder[folder] for folder in folders], band="interval")
     except UsageError as error:  # the tables are worth having without
         return f"<p>{_text(str(error))}</p>"
     figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None})
@@ -98,11 +110,3 @@ def _curves(comparison: Comparison) -> str:
     which = f" of each env's best {_MOST_CURVES} groups" * (max(drawn.values()) > _MOST_CURVES)
     caption = f"<p>The interquartile mean{which}, with its 95% interval.</p>"
     return f'{caption}\n<img alt="Learning curves" src="{source}">'
-
-
-_FORMATS: dict[str, Callable[[Comparison], str]] = {
-    ".md": _markdown,
-    ".csv": _csv,
-    ".html": _html,
-    ".json": lambda comparison: json.dumps(comparison.to_dict(), indent=1) + "\n",
-}
