@@ -30,8 +30,9 @@ def settings_to_show(found: Found, env: str | None, config: str | None, given: d
         file = RunConfig.file_as_data(Path(config)).without_effects()
         given = over_file(file, found.name, given)
         env = env or (None if file.env == references.UNNAMED else file.source(None))
-    if "encoder" in kind.described():
-        given = {"encoder": None, "encoder_kwargs": {}} | given  # so that init_from's is not taken
+    if start := kind.read(given).run.start.init_from:
+        named = {effect.setting for effect in RunConfig.as_data(Path(start).expanduser()).effects()}
+        given = dict.fromkeys(named & kind.read(given).inherited()) | given  # so that they are not inherited
     plan = Plan(kind, inherited_settings(kind, given), env)
     if env is None or plan.first.run.preset != "classic":
         return plan.first

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.errors import UsageError
@@ -31,9 +31,9 @@ class Critic:
     Its methods take one NumPy observation or a batch, with the critic's keys too, and return NumPy arrays.
     """
 
-    def __init__(self, job: Job, learner: Learner, reward_unit: float) -> None:
-        self._job, self._unit = job, reward_unit
-        self._policy: Any = learner.policy
+    def __init__(self, job: Job, policy: nn.Module, reward_unit: float) -> None:
+        self._job, self._unit, self._device = job, reward_unit, job.settings.run.device
+        self._policy: Any = policy
 
     @torch.no_grad()
     def value(self, obs: Tree, state: Tensor | None = None) -> np.ndarray:
@@ -41,7 +41,7 @@ class Critic:
 
         `state` is what a recurrent policy is given with `obs`; by default, that of an episode's start.
         """
-        batch, rows = as_batch(obs, self._job.env_space, "obs")
+        batch, rows = as_batch(obs, self._job.env_space, "obs", self._device)
         if values := self._method("state_values"):
             return self._in_units(values(batch, self._or_initial(state, rows)), rows)
         if values := self._method("q_values"):
@@ -55,9 +55,9 @@ class Critic:
         """The critics' mean: for `action`, as the env takes it; or with none, for every Discrete action."""
         if not (values := self._method("q_values")):
             raise UsageError("This run's algorithm learns no Q-values. Ask for value(obs).")
-        batch, rows = as_batch(obs, self._job.env_space, "obs")
+        batch, rows = as_batch(obs, self._job.env_space, "obs", self._device)
         if action is not None:
-            action, action_rows = as_batch(action, self._job.action_space, "action")
+            action, action_rows = as_batch(action, self._job.action_space, "action", self._device)
             if action_rows != rows:
                 raise UsageError("Give one action for each observation.")
         return self._in_units(values(self._for_trunk(batch, self._or_initial(state, rows)), action), rows)
@@ -74,7 +74,7 @@ class Critic:
 
     def _in_units(self, values: Tensor, rows: int | None) -> np.ndarray:
         values = values * self._unit
-        return (values if rows else values[0]).numpy()
+        return (values if rows else values[0]).cpu().numpy()
 
 
 def load_critic(
@@ -118,7 +118,7 @@ def load_critic(
                 loss.load_state_dict({key: parts[name]["loss"][key] for key in loss.state_dict()})
     except (KeyError, RuntimeError) as error:
         raise UsageError(f"{folder} does not fit the networks that its config.yaml makes: {error}") from None
-    return Critic(job, learner, _reward_unit(settings, learner, parts))
+    return Critic(job, learner.policy, _reward_unit(settings, learner, parts))
 
 
 def _settings_to_rebuild(settings: Settings, encoder: Any, run: Path) -> Settings:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import os
 import typing
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ from paceline.experiments.configs import (
     require_same_built_in,
     settings_to_resume,
 )
+from paceline.experiments.digests import digests_of
 from paceline.experiments.evaluation import Evaluation
 from paceline.experiments.learners.crew import Crew, require_room_for_processes
 from paceline.experiments.learners.following import follow
@@ -33,7 +35,8 @@ from paceline.files import StrPath
 from paceline.nn import DeterministicPolicy
 from paceline.settings import RunSettings, Settings
 from paceline.settings.shares import share_of
-from paceline.store import checkpoints, result_file
+from paceline.store import checkpoints, digest_file, directions, result_file
+from paceline.store.effects import is_in_run_or_sweep
 from paceline.store.run_folder import CONFIG, SWEEP, RunConfig, RunFolder, require_free
 from paceline.training.algorithm import Algorithm, parts_of
 from paceline.training.callback import Callback
@@ -122,6 +125,7 @@ def train(
             require_free(folder)
         require_consent_to_start(kind, given, trust)
         plan = Plan(kind, inherited_settings(kind, given), env)
+        directions.require_clear(plan.first.run.report.best_by)
         return _run(found, env, plan.first, planned_task(plan), claim, quiet, callback, is_new=True)
 
 
@@ -212,10 +216,13 @@ def _run(
     is_new: bool,
 ) -> TrainResult:
     home = Path.cwd()
+    if is_in_run_or_sweep(home):  # torch's compiler starts `python -c`, which would import from here
+        os.environ["PYTHONSAFEPATH"] = "1"
     require_dashboards(first_plan.run.report)
     require_room_for_processes(first_plan)
     callbacks = _callbacks(first_plan, callback)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(references.pinned())
         stack.enter_context(explaining_memory())
         crew = stack.enter_context(Crew(found, env, first_plan))
         task = stack.enter_context(building)
@@ -224,6 +231,7 @@ def _run(
         with contextlib.chdir(home):  # the paths in the settings are from there, wherever the env has gone
             totals = settled(task)
             config = with_code_named(totals)
+            digests = digests_of(found, env, totals, is_new)
             task.settings = settings = with_code_loaded(share_of(totals))
         torch.set_num_threads(config["threads"])
         preflight.require_reported(task, has_callbacks=bool(callbacks))
@@ -241,6 +249,7 @@ def _run(
             folder = stack.enter_context(contextlib.closing(claim()))
         try:
             trainer = Trainer(folder, config, job, learner, loop, evaluations, callbacks)
+            digest_file.record(folder.path, trainer.step, digests)
         except BaseException:
             folder.discard()
             raise

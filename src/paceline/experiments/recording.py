@@ -15,6 +15,7 @@ from paceline.errors import UsageError, require_count
 from paceline.experiments.opening import GivenEnv, TrainedRun
 from paceline.files import StrPath
 from paceline.nn import TeamPolicy
+from paceline.training.dataset_stages import stages_of
 
 _RECORDED_AT_ONCE = 1000
 
@@ -88,7 +89,8 @@ def record(
                     returns.append(float(episode["reward"].sum(dtype=np.float64)))
                     yield episode
 
-        datasets.write(target, dataset_id, episodes(), task.env.observation_space, task.env.action_space)
+        both_spaces = task.env.observation_space, task.env.action_space
+        datasets.write(target, dataset_id, episodes(), *both_spaces, applied=stages_of(task.settings))
     return RecordResult(folder, returns)
 
 

@@ -18,7 +18,7 @@ from paceline.files import is_run_or_sweep
 # These name keys, metrics or devices, or files that are read as data.
 _ONLY_DATA = frozenset(
     {"actor_keys", "critic_keys", "info_keys", "read_as", "agent_groups", "best_by", "device"}
-    | {"dataset", "init_from", "teacher", "hidden", "critic_hidden", "action_bounds"}
+    | {"dataset", "dataset_ignore", "init_from", "teacher", "hidden", "critic_hidden", "action_bounds"}
 )
 _CONNECTIONS = ("ray_address", "wandb")
 _WRAPPERS_THAT_ACT = ("RecordVideo", "HumanRendering")
@@ -89,7 +89,7 @@ def effects_of(values: Mapping[str, object], given: Mapping[str, object] | None 
     effects = []
     for name in dict.fromkeys(name.removesuffix(_KWARGS) for name in values):
         if name in _CONNECTIONS:
-            effects += [] if name in given else [Effect(name, "", values[name])]
+            effects += [] if name in given else [_connection(name, values[name])]
             continue
         for code, arguments, is_given in _calls_in(name, values, given):
             if _is_code(name, code) and not is_given:
@@ -121,6 +121,14 @@ def is_number(leaf: Leaf) -> bool:
 
 def is_in_run_or_sweep(path: Path) -> bool:
     return any(map(is_run_or_sweep, (path, *path.parents)))
+
+
+def _connection(name: str, address: object) -> Effect:
+    """Ray's workers import from the working directory, so it counts if it is a run's and holds code."""
+    here = Path.cwd()
+    if name == "ray_address" and is_in_run_or_sweep(here) and any(here.rglob("*.py")):
+        return Effect(name, "", {"address": address, "workers import from": str(here)})
+    return Effect(name, "", address)
 
 
 def _calls_in(

@@ -12,11 +12,12 @@ from typing import IO, Any, Self
 
 from paceline import reading
 from paceline.envs import references
-from paceline.errors import UsageError, printable
+from paceline.errors import UsageError
 from paceline.files import is_run_or_sweep, replacing
 from paceline.store import checkpoints, consent
 from paceline.store.checkpoints import CHECKPOINTS, FORMAT_VERSION
 from paceline.store.config_file import config_text, read_config
+from paceline.store.digest_file import DIGESTS
 from paceline.store.effects import Effect, effects_of
 from paceline.store.metrics_file import METRICS
 
@@ -119,6 +120,9 @@ class RunConfig:
                 values["env_kwargs"] = {"camera": 0} | (values.get("env_kwargs") or {})
             if "updates_per_step" in values:
                 values.setdefault("device_replay", False)
+            if values.get("dataset") not in (None, "null"):
+                values.setdefault("dataset_transformed", True)
+                values.setdefault("dataset_ignore", ["*"])
             values.setdefault("tf32", False)
             values.setdefault("read_as", dict(reading.BYTES_AS_IMAGES))
             values.setdefault("standard_atari", False)
@@ -214,10 +218,7 @@ class RunFolder:
             "env": self.env_name,
             **values,
         }
-        comments = "".join(f"# {' '.join(printable(note).split())}\n" for note in notes)
-        checkpoints.write_synced(
-            partial := self.path / f".{CONFIG}", (config_text(config) + comments).encode()
-        )
+        checkpoints.write_synced(partial := self.path / f".{CONFIG}", config_text(config, notes).encode())
         partial.replace(self.path / CONFIG)
         with contextlib.chdir(self._home):
             consent.remember(effects_of(config))
@@ -229,7 +230,7 @@ class RunFolder:
             self.close()  # Windows cannot remove a file that is open
             for name in self._absent_at_first:
                 shutil.rmtree(self.path / name, ignore_errors=True)
-            for name in (METRICS, CONFIG, f".{CONFIG}", f".{METRICS}", _LOCK):
+            for name in (METRICS, CONFIG, DIGESTS, f".{CONFIG}", f".{METRICS}", _LOCK):
                 (self.path / name).unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 self.path.rmdir()

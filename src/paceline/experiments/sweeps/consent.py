@@ -12,6 +12,7 @@ from paceline.store.effects import Effect, effects_of, is_number, leaves_of
 from paceline.store.run_folder import CONFIG, TRIALS, RunConfig, is_written_by_a_run
 
 _HOW_IT_WAS_STARTED = ("started_in", "started_with")
+_PATHS = ("dataset", "init_from", "teacher")
 _LISTS = {"algorithm": "algorithm", "algorithms": "algorithm", "env": "env", "envs": "env"}
 
 
@@ -25,6 +26,13 @@ def effects_of_sweep(values: Mapping[str, object]) -> list[Effect]:
     """Returns those of all the runs that a sweep's file describes."""
     effects = [effect for run in _unlike_runs(values) for effect in effects_of(run)]
     return list({str(effect): effect for effect in effects}.values())
+
+
+def depends_on_directory(values: Mapping[str, object]) -> bool:
+    """Whether a sweep has code, or data at a relative path, and so must go on where it was started."""
+    paths = (str(run[name]) for run in _unlike_runs(values) for name in _PATHS if run.get(name))
+    is_relative = (path != "null" and not path.startswith(("/", "~")) for path in paths)
+    return any(is_relative) or bool(effects_of_sweep(values))
 
 
 def effects_of_unfinished_runs(sweep: Path) -> list[Effect]:

@@ -16,6 +16,7 @@ from paceline.experiments.configs import require_consent_to_start
 from paceline.experiments.learners.crew import require_room_for_processes
 from paceline.experiments.sweeps.cluster import Cluster
 from paceline.experiments.sweeps.consent import (
+    depends_on_directory,
     effects_of_sweep,
     effects_of_unfinished_runs,
     require_consent_to_file,
@@ -201,13 +202,8 @@ def _look_over(request: Request, points: list[Point], out: Path | None, at_once:
 
 def _home_of(stored: Mapping[str, object]) -> Path:
     """Returns where the sweep was started, if that is still there and its runs depend on it."""
-    home, settings = Path(str(stored.get("started_in") or "")), {**stored, **_as_dict(stored.get("vary"))}
-    has_paths = any(settings.get(name) not in (None, "null") for name in ("dataset", "init_from", "teacher"))
-    return home.resolve() if home.is_dir() and (has_paths or effects_of_sweep(stored)) else Path.cwd()
-
-
-def _as_dict(value: object) -> dict[str, object]:
-    return value if isinstance(value, dict) else {}
+    home = Path(str(stored.get("started_in") or ""))
+    return home.resolve() if home.is_dir() and depends_on_directory(stored) else Path.cwd()
 
 
 def _effect_of_home(home: Path) -> Effect:
@@ -215,8 +211,9 @@ def _effect_of_home(home: Path) -> Effect:
 
 
 def _remember(folder: Path, home: Path, ray_address: str | None) -> None:
-    effects = effects_of_sweep(read_config(folder / SWEEP)) + effects_of({"ray_address": ray_address})
-    consent.remember([*effects, _effect_of_home(home)])
+    stored = read_config(folder / SWEEP)
+    effects = effects_of_sweep(stored) + effects_of({"ray_address": ray_address})
+    consent.remember(effects + [_effect_of_home(home)] * depends_on_directory(stored))
 
 
 @contextlib.contextmanager
