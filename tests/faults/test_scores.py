@@ -62,17 +62,42 @@ def test_a_training_aid_does_not_reach_the_score():
 
 
 @pytest.mark.parametrize(
-    ("wrapper", "ours", "workers"),
-    [("NormalizeObservation", "normalize_obs", 0), ("NormalizeReward", "normalize_reward", 1)],
+    ("wrapper", "workers"),
+    [
+        (gymnasium.wrappers.NormalizeReward, 1),
+        (
+            lambda env: gymnasium.wrappers.MaxAndSkipObservation(
+                gymnasium.wrappers.ClipReward(env, 0, 0.1), 2
+            ),
+            0,
+        ),
+        (lambda env: gymnasium.vector.SyncVectorEnv([lambda: gymnasium.wrappers.NormalizeReward(env)]), 0),
+        (
+            lambda env: gymnasium.wrappers.vector.NormalizeReward(
+                gymnasium.vector.SyncVectorEnv([lambda: env])
+            ),
+            0,
+        ),
+    ],
 )
-def test_a_wrapper_with_running_state_is_named_with_our_own_setting(wrapper, ours, workers, caplog):
-    def wrapped():
-        return getattr(gymnasium.wrappers, wrapper)(Count())
+def test_returns_are_the_envs_own_under_a_wrapper_that_rescales_rewards(wrapper, workers):
+    result = train("a2c", lambda: wrapper(Count(6)), steps=64, workers=workers, num_envs=1, out="a")
+    assert outcome("a")["lines"][-1]["episode_return"] == result.mean_return == 6
 
-    train("a2c", wrapped, steps=64, workers=workers, frame_stack=2)
-    assert wrapper in caplog.text and ours in caplog.text
-    vector = gymnasium.wrappers.vector.NormalizeReward(gymnasium.vector.SyncVectorEnv([wrapped]))
-    assert len([note for note in paceline.check_env(vector, 10).notes if "wrapped in" in note]) == 2 - workers
+
+class EpisodicLifeEnv(gymnasium.Wrapper):
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, True, truncated, info
+
+
+def test_evaluation_plays_whole_games_under_a_wrapper_that_ends_them_at_a_lost_life():
+    def lives():
+        return EpisodicLifeEnv(Count(6))
+
+    result = train("a2c", lives, steps=64, out="a")
+    assert (outcome("a")["lines"][-1]["episode_return"], result.mean_return) == (1, 6)
+    assert paceline.evaluate_run("a", 1, env=lives) == [6]
 
 
 @pytest.mark.parametrize(

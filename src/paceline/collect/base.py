@@ -1,11 +1,12 @@
 """What all collectors share: a budget of steps, iteration, and reaching the envs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from paceline.collect.columns import Rollout
 from paceline.distributed import ALONE
+from paceline.envs.base import Result
 from paceline.errors import UsageError, require_count
 from paceline.replay import ReplayBuffer
 
@@ -55,6 +56,10 @@ class BaseCollector:
     def set_attr(self, name: str, value: Any) -> None:
         """Set an attribute in every env, for the rollouts that start from now on."""
         self._reach("set_attr", name, value)
+
+    def in_each_process(self, function: Callable[..., Result], *args: object) -> list[Result]:
+        # Returns `function(env, *args)` for the batch of envs in each process that has one.
+        return self._reach("in_each_process", function, *args)
 
     def close(self) -> None:
         """Stop any workers, and close the envs that it built. Leaving a `with` block does this."""

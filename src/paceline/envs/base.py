@@ -2,8 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from gymnasium import Space, Wrapper
@@ -21,6 +21,7 @@ from paceline.tree import Path, Tree
 log = logging.getLogger("paceline")
 
 InfoKeys = Sequence[str] | Mapping[str, Space | None]
+Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -110,6 +111,8 @@ class BatchedEnv:
         self.resets_and_steps = 0
         # Of `call` and `set_attr`, after which a captured rollout may be out of date.
         self.calls_and_sets = 0
+        # For each time that its wrappers' statistics have been frozen, the calls that undo it.
+        self.thawing: list[list[Callable[[], None]]] = []
         self.seed(None)
         if isinstance(info_keys, str):
             raise UsageError(f"info_keys must be a list of names, such as [{info_keys!r}].")
@@ -286,6 +289,21 @@ class BatchedEnv:
         # The random state from which each env began its episode: start to `"keep"` those, `"get"` them, or
         # `"set"` them for the next reset. Empty if the env has none to give.
         return []
+
+    def in_each_process(self, function: Callable[..., Result], *args: object) -> list[Result]:
+        # Returns `function(env, *args)` for this env, and then for each worker's share of it.
+        return [function(self, *args), *self.innermost_env.in_workers(function, *args)]
+
+    def in_workers(self, function: Callable[..., Result], *args: object) -> list[Result]:
+        return []
+
+    def transform_chain(self) -> list["BatchedEnv"]:
+        # Returns the transforms that this env consists of, from the outermost in.
+        chain, layer = [], self
+        while layer is not self.innermost_env:
+            chain.append(layer)
+            layer = vars(layer)["env"]
+        return chain
 
     def layers(self) -> list[Any]:
         # The simulators and their wrappers, as far as they are in this process.

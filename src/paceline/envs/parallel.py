@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 
 from paceline import spaces, tree
-from paceline.envs.base import BatchedEnv, InfoKeys, Step
+from paceline.envs.base import BatchedEnv, InfoKeys, Result, Step
 from paceline.envs.serial import SerialEnv
 from paceline.errors import UsageError, WorkerError, require_count
 from paceline.tree import Tree
@@ -134,6 +134,9 @@ class ParallelEnv(BatchedEnv):
             ("episode_streams", (verb, streams and streams[rows]), {}) for rows in self._rows
         ]
         return joined_results(self._workers.call_each("reach", args, self._timeout), self._workers.names)
+
+    def in_workers(self, function: Callable[..., Result], *args: object) -> list[Result]:
+        return self._reach("in_each_process", function, *args)
 
     def layer_names(self) -> list[str]:
         return self._reach("layer_names")

@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 
 from paceline import spaces, tree
-from paceline.envs import arrays
+from paceline.envs import arrays, own_rewards
 from paceline.envs.adapters import minigrid
 from paceline.envs.base import BatchedEnv, InfoKeys, Step, log
 from paceline.envs.convert import Mismatch, fit, info_writer, writer
@@ -53,6 +53,11 @@ class SerialEnv(BatchedEnv):
             raise
         first = self.envs[0]
         super().__init__(len(self.envs), first.observation_space, first.action_space, info_keys=info_keys)
+        self._taps = [own_rewards.tap(env) for env in self.envs]
+        if any(self._taps):
+            self.out.score = np.zeros(self.num_envs)
+        else:
+            self._taps = []
 
     def write_into(self, out: Step) -> None:
         super().write_into(out)
@@ -102,6 +107,9 @@ class SerialEnv(BatchedEnv):
         except Exception as error:
             error.add_note(f"Raised by env {self.first_env_id + index} in step().")
             raise
+        for index, tap in enumerate(self._taps):
+            if mask is None or mask[index]:
+                out.score[index] = tap.take() if tap else rewards[index]
         for obs, next_obs in self._all_obs_pairs if mask is None else self._obs_pairs:
             if mask is None:
                 obs[...] = next_obs
@@ -120,6 +128,8 @@ class SerialEnv(BatchedEnv):
                 raise self._bad_data(index, f"{unknown[0]}. {_RESET_ARGUMENTS}") from None
             error.add_note(f"Raised by env {self.first_env_id + index} in reset().")
             raise
+        if self._taps and (tap := self._taps[index]):
+            tap.take()  # a wrapper may have taken steps within the reset
         try:
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                 raise Mismatch(_RESET_RESULT)

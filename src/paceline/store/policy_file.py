@@ -17,6 +17,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from paceline import sizes, spaces
+from paceline.envs.statistics import Moments, Statistics
 from paceline.envs.teams.roster import Roster
 from paceline.errors import ContractError, UsageError
 from paceline.nn import (
@@ -30,7 +31,7 @@ from paceline.nn import (
 from paceline.nn.latent.policy import LatentPolicy
 from paceline.nn.policy import EncoderFactory
 from paceline.nn.predictor import Predictor
-from paceline.store import checkpoints
+from paceline.store import checkpoints, raw_observations
 from paceline.store.checkpoints import FORMAT_VERSION, require_known_format
 
 _KINDS: dict[str, Any] = {
@@ -60,6 +61,7 @@ class StoredPolicy:
     action_space: Space
     critic_space: Space
     env_space: Space
+    env_statistics: Statistics
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -69,7 +71,11 @@ class StoredPolicy:
             require_known_format(description["format_version"], path)
             names = ("observation_space", "action_space", "critic_space", "env_space")
             found = (spaces.from_json(description.get(name) or description[names[0]]) for name in names)
-            return cls(path, description, description["options"], *found)
+            observations, actions, critic_space, env_space = found
+            stored = dict(description.get("env_statistics", {}))
+            statistics = {name: Moments.from_json(moments) for name, moments in stored.items()}
+            options = description["options"]
+            return cls(path, description, options, observations, actions, critic_space, env_space, statistics)
 
     def weights(self) -> dict[str, Tensor]:
         with _explaining(_DAMAGED.format(self.path)):
@@ -80,6 +86,16 @@ def to_bytes(
     policy: nn.Module, observation_space: Space, action_space: Space, **other_spaces: Space
 ) -> bytes:
     return _saved(policy, _described(policy, observation_space, action_space, **other_spaces))
+
+
+def with_env_statistics(content: bytes, statistics: Statistics) -> bytes:
+    """Returns a policy's file with these statistics of the env's wrappers added."""
+    if not statistics:
+        return content
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    description = json.loads(header["__metadata__"]["paceline"])
+    description["env_statistics"] = {name: moments.to_json() for name, moments in statistics.items()}
+    return safetensors.torch.save(safetensors.torch.load(content), {"paceline": json.dumps(description)})
 
 
 def team_to_bytes(team: TeamPolicy, observation_spaces: list[Space]) -> bytes:
@@ -130,7 +146,14 @@ def load_policy(
     folder. So a run that was given an `encoder` needs it again here, and one whose policy is a class of your
     own needs that as `policy`. It is called with both spaces, and with any `options` that the policy had.
     """
-    return read(Path(run).expanduser(), checkpoint, lambda: encoder, policy)[1].to(device)
+    greedy = read(Path(run).expanduser(), checkpoint, lambda: encoder, policy)[1]
+    raw_observations.build_in(greedy, env_statistics_of(greedy))
+    return greedy.to(device)
+
+
+def env_statistics_of(policy: nn.Module) -> Statistics:
+    """Returns those that were stored with a deterministic policy that `read` gave."""
+    return vars(policy).get("env_statistics", {})
 
 
 def read(
@@ -169,9 +192,10 @@ def read(
             mend = _AGAIN.format("function_that_builds_it")
             raise UsageError(f"The policy of {run} had the layers {theirs}, not {ours}. {mend}")
         policy.load_state_dict(weights)
-    return policy.requires_grad_(False).eval(), deterministic(
-        policy, stored.observation_space, stored.action_space
-    ).eval()
+    policy.requires_grad_(False).eval()
+    greedy = deterministic(policy, stored.observation_space, stored.action_space).eval()
+    vars(greedy)["env_statistics"] = stored.env_statistics
+    return policy, greedy
 
 
 def deterministic(policy: Any, observation_space: Space, action_space: Space) -> DeterministicPolicy:

@@ -98,6 +98,7 @@ def settings_to_play(values: Mapping[str, object], most_envs: int = 1) -> Settin
 def _transforms_of(settings: Settings) -> list[Any]:
     env, net, images = settings.run.env, settings.find(NetSettings), settings.find(ImageSettings)
     steps: list[Any] = wrapping.steps_for(env.wrappers)
+    steps.append(functools.partial(simulators.following_baselines, bool(env.standard_simulator)))
     steps.append(functools.partial(seated, _seating_of(settings)))
     steps.append(operator.methodcaller("track_outcomes", outcomes.wanted(settings.run.report.info_keys)))
     steps += [one.loaded("transforms", transforms).bound("transforms") for one in env.transforms]
@@ -116,6 +117,8 @@ def _transforms_of(settings: Settings) -> list[Any]:
         steps.append(functools.partial(_resized, images.image_size, env.read_as, env.frame_stack))
     if net and net.encoder:
         steps.append(for_networks.with_text_as_bytes)
+    if keys := settings.run.report.info_keys:
+        steps.append(functools.partial(for_networks.with_info, keys))
     return steps
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from paceline import devices
 from paceline.collect import Episodes, policies
+from paceline.envs.statistics import Statistics
 from paceline.errors import WorkerError
 from paceline.settings import BufferSettings, CollectSettings, Settings
 from paceline.training.env_plan import settings_to_play
@@ -105,7 +106,7 @@ class _InTurn:
 
 class _InAWorker:
     def __init__(self, task: Task, policy: nn.Module) -> None:
-        run, self._policy = task.settings.run, policy
+        run, self._policy, self._statistics = task.settings.run, policy, task.statistics
         source, settings = task.to_evaluate
         settings = settings_to_play(settings.flat(), run.report.eval_episodes)
         if run.env.step_timeout:  # which takes a worker of the worker's own
@@ -114,7 +115,8 @@ class _InAWorker:
         self._worker = WorkerGroup([factory], ["The evaluation worker"])
 
     def begin(self) -> None:
-        self._worker.send(0, "evaluate", devices.download(dict(self._policy.state_dict())))
+        weights = devices.download(dict(self._policy.state_dict()))
+        self._worker.send(0, "evaluate", weights, self._statistics.current())
 
     def episodes(self, wait: bool) -> Episodes | None:
         reply = self._worker.receive(patience=None if wait else 0.0)
@@ -129,7 +131,8 @@ class _Evaluator:
         self._episodes = settings.run.report.eval_episodes
         self._task, self._policy = Task(source, settings), build_policy().cpu()
 
-    def evaluate(self, weights: dict[str, Tensor]) -> Episodes:
+    def evaluate(self, weights: dict[str, Tensor], statistics: Statistics) -> Episodes:
+        self._task.statistics.adopt(statistics)
         self._policy.load_state_dict(weights)
         return self._task.evaluate(self._policy, self._episodes)
 

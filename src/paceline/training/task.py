@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
@@ -23,6 +24,7 @@ from paceline.collect.evaluation import Watch, played_episodes
 from paceline.collect.placement import device_of
 from paceline.envs import BatchedEnv, make_env, references, sources
 from paceline.envs.goals import Goals, require_goals
+from paceline.envs.statistics import Statistics
 from paceline.envs.teams.roster import largest_agents_space, roster_of
 from paceline.envs.transforms import Transform
 from paceline.errors import UsageError
@@ -30,6 +32,7 @@ from paceline.nn.match import Match
 from paceline.nn.team import TeamPolicy, random_team
 from paceline.settings import CollectSettings, Settings
 from paceline.training.env_plan import EnvPlan, to_evaluate
+from paceline.training.env_statistics import EnvStatistics, evaluating, warn_of_unknown
 from paceline.training.protocols import AnyCollector
 from paceline.training.runtime import isolated
 from paceline.workers.ray_cluster import connected, is_running
@@ -48,6 +51,7 @@ class Task:
         self._given = given = references.name_of(source) if references.file_of(source) else source
         self._stack, self._plan = contextlib.ExitStack(), EnvPlan.of(_share(source, settings, rank), settings)
         self.source = source = self._plan.source
+        self.statistics = EnvStatistics()
         self._collects = settings.find(CollectSettings) is not None
         report = settings.run.report
         self.is_evaluated_elsewhere = report.eval_env is not None or bool(report.eval_env_kwargs)
@@ -104,6 +108,18 @@ class Task:
         )
 
     def collector(self, policy: nn.Module, **options: Any) -> AnyCollector:
+        collector = self._new_collector(policy, options)
+        self.statistics.follow(collector, self.env)
+        return collector
+
+    @contextlib.contextmanager
+    def playing(self, trained: Statistics) -> Iterator[None]:
+        """Within this, `env` is fit for a stored policy that was trained under these statistics."""
+        warn_of_unknown(self.env, trained)
+        with evaluating(self.env, trained) as self.env:
+            yield
+
+    def _new_collector(self, policy: nn.Module, options: dict[str, Any]) -> AnyCollector:
         run, collect = self.settings.run, self.settings.require(CollectSettings)
         # Beside an env on the host, a small policy acts faster there than a GPU can be reached.
         is_small = self.settings.is_small(self.agents_space)
@@ -181,8 +197,8 @@ class Task:
             rival = random_team(roster).to(device_of(policy))
             policy = Match(policy, [rival], always_rivals=True)
         seed = seeding.derive(self.settings.run.seed, "evaluation") if seed is None else seed
-        with isolated(seed):
-            return played_episodes(env or self.env, policy, episodes, seed, watch=watch)
+        with isolated(seed), evaluating(env or self.env, self.statistics.current()) as playing:
+            return played_episodes(playing, policy, episodes, seed, watch=watch)
 
     def env_for_last_evaluation(self, is_changed: bool) -> BatchedEnv:
         """Training's own, if they serve as well. `is_changed`: a callback has set something in them."""

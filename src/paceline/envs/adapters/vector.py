@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from paceline import tree
-from paceline.envs import arrays
+from paceline.envs import arrays, own_rewards
 from paceline.envs.base import BatchedEnv, InfoKeys
 from paceline.envs.convert import Mismatch, fit, info_writer, writer
 from paceline.envs.outcomes import OutcomeWriter
@@ -44,6 +44,12 @@ class VectorAdapter(BatchedEnv):
         self.partial_reset = known or self._mode is AutoresetMode.DISABLED
         self._pending = np.zeros(self.num_envs, bool)
         out = self.out
+        singles = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else ()
+        taps = [own_rewards.tap(single) for single in singles]
+        self._taps = taps if any(taps) else []
+        self._vector_tap = own_rewards.tap_vector(env)
+        if self._taps or self._vector_tap:
+            out.score = np.zeros(self.num_envs)
         self._write_obs = writer(out.obs, ("obs",), batched=True)
         self._write_final_obs = writer(out.next_obs, ("obs",))
         self._write_info = info_writer(out.info)
@@ -72,6 +78,8 @@ class VectorAdapter(BatchedEnv):
             self._write_obs(..., obs)
             for write, values in zip(self._write_results, results, strict=True):
                 write(..., values)
+            if out.score is not out.reward:
+                self._write_score()
             tree.map_leaves(np.copyto, out.next_obs, out.obs)
             ended = out.terminated | out.truncated
             same_step = self._mode is AutoresetMode.SAME_STEP
@@ -90,6 +98,13 @@ class VectorAdapter(BatchedEnv):
         else:
             out.valid[:] = ~self._pending
             self._pending = ended
+
+    def _write_score(self) -> None:
+        """Writes the rewards as they were before any wrapper rescaled them."""
+        self.out.score[:] = self._vector_tap.rewards if self._vector_tap else self.out.reward
+        for index, tap in enumerate(self._taps):
+            if tap:
+                self.out.score[index] = tap.take()
 
     def _write_outcomes(self, writer: OutcomeWriter, info: Any, have_reset: np.ndarray | None) -> None:
         writer.write_batch(self.out.outcomes, info)

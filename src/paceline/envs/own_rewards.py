@@ -1,0 +1,75 @@
+"""Seeing past wrappers that are only aids to learning, so that the returns reported are the env's own."""
+
+from collections.abc import Iterable
+from typing import SupportsFloat
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+_RESCALING = {"NormalizeReward", "ClipReward", "ClipRewardEnv"}
+_ENDING_AT_A_LOST_LIFE = "EpisodicLifeEnv"
+
+
+class RewardTap(gymnasium.Wrapper):
+    """Adds up the rewards that pass through it, since an outer wrapper may take several steps at once."""
+
+    total = 0.0
+
+    def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict]:
+        result = self.env.step(action)
+        self.total += np.asarray(result[1], float).item()
+        return result
+
+    def take(self) -> float:
+        total, self.total = self.total, 0.0
+        return total
+
+
+class VectorRewardTap(VectorWrapper):
+    """Keeps the latest rewards of a vector env."""
+
+    rewards: np.ndarray
+
+    def step(self, actions: object) -> tuple:
+        result = self.env.step(actions)
+        self.rewards = np.array(result[1], float)
+        return result
+
+
+def tap(env: object) -> RewardTap | None:
+    """Puts a tap just inside the innermost wrapper that rescales rewards, if the env has one."""
+    if (wrapper := _innermost_rescaler(env)) is None:
+        return None
+    if not isinstance(wrapper.env, RewardTap):
+        wrapper.env = RewardTap(wrapper.env)
+    return wrapper.env
+
+
+def tap_vector(env: VectorEnv) -> VectorRewardTap | None:
+    """Does for a vector env's own wrappers what `tap` does for a single env's."""
+    if (wrapper := _innermost_rescaler(env)) is None:
+        return None
+    if not isinstance(wrapper.env, VectorRewardTap):
+        wrapper.env = VectorRewardTap(wrapper.env)
+    return wrapper.env
+
+
+def play_whole_games(layers: Iterable[object], enabled: bool) -> None:
+    """Bypasses any wrapper that ends an episode when a life is lost, or stops bypassing it."""
+    for layer in layers:
+        if type(layer).__name__ == _ENDING_AT_A_LOST_LIFE and isinstance(layer, gymnasium.Wrapper):
+            for method in ("step", "reset"):
+                if enabled:
+                    vars(layer)[method] = getattr(layer.env, method)
+                else:
+                    vars(layer).pop(method, None)
+
+
+def _innermost_rescaler(env: object) -> gymnasium.Wrapper | VectorWrapper | None:
+    found = None
+    while isinstance(env, gymnasium.Wrapper | VectorWrapper):
+        if not _RESCALING.isdisjoint(kind.__name__ for kind in type(env).__mro__):
+            found = env
+        env = env.env
+    return found

@@ -1,0 +1,58 @@
+"""Building an env's `NormalizeObservation` into a policy, which then takes the env's raw observations."""
+
+import logging
+import math
+
+import torch
+from torch import Tensor, nn
+
+from paceline.envs import statistics
+from paceline.envs.statistics import Moments, Statistics
+
+log = logging.getLogger("paceline")
+
+
+def build_in(policy: nn.Module, trained: Statistics) -> dict[str, object]:
+    """Changes `policy` in place, and says so. Returns, as JSON, the statistics that the caller must apply."""
+    vars(policy)["env_statistics"] = trained
+    needed = statistics.of_observations(trained)
+    if not needed:
+        return {}
+    (name, moments), *others = needed.items()
+    wrapper = name.partition(".")[0]
+    if others or not moments.formula:
+        log.warning(
+            "This policy does not take raw observations. It was trained behind %s, whose effect cannot be "
+            "built into it. Put the same wrappers on the env, and freeze theirs at the mean and var that "
+            "policy.env_statistics holds, or an exported file's metadata.",
+            wrapper,
+        )
+        return {name: {"mean": x.mean.tolist(), "var": x.var.tolist()} for name, x in needed.items()}
+    log.warning("%s is built into this policy, so give it observations from an env without that.", wrapper)
+    device = next((weight.device for weight in policy.parameters()), None)
+    policy.add_module("env_normalizer", _EnvNormalizer(moments).to(device))
+    policy.register_forward_pre_hook(_normalize_input, with_kwargs=True)
+    return {}
+
+
+class _EnvNormalizer(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, moments: Moments) -> None:
+        super().__init__()
+        assert moments.formula
+        epsilon, low, high = moments.formula
+        self.low, self.high = -math.inf if low is None else low, math.inf if high is None else high
+        self.register_buffer("mean", torch.tensor(moments.mean).float(), persistent=False)
+        self.register_buffer("std", torch.tensor(moments.var + epsilon).sqrt().float(), persistent=False)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return ((obs - self.mean) / self.std).clamp(self.low, self.high)
+
+
+def _normalize_input(policy: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+    normalizer = policy.get_submodule("env_normalizer")
+    if args:
+        return (normalizer(args[0]), *args[1:]), kwargs
+    return args, kwargs | {"obs": normalizer(kwargs["obs"])}
