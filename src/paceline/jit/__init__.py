@@ -1,5 +1,6 @@
 """Numba compilation, with the options that all of Paceline's kernels share."""
 
+import contextlib
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,6 +8,8 @@ from types import ModuleType
 from typing import Any
 
 import numba
+
+from paceline.jit.cache import KernelCache
 
 Kernel = Callable[..., Any]
 
@@ -16,11 +19,10 @@ _REORDERING = {"reassoc", "contract", "nsz", "arcp"}
 
 def kernel(function: Kernel, **options: Any) -> Kernel:
     """Compile `function` at its first call, without the GIL, and keep the result on disk."""
-    options = _SHARED_OPTIONS | options
-    try:
-        return numba.njit(function, cache=True, **options)
-    except RuntimeError:  # no folder that can be written to: compile in every process
-        return numba.njit(function, **options)
+    dispatcher = numba.njit(function, **_SHARED_OPTIONS | options)
+    with contextlib.suppress(RuntimeError):  # no folder can be written to, so every process compiles
+        dispatcher._cache = KernelCache(function)  # noqa: SLF001  # as `cache=True` sets Numba's own
+    return dispatcher
 
 
 def in_place_kernel(function: Kernel) -> Kernel:
