@@ -48,6 +48,11 @@ def config(run):
     return yaml.safe_load((run / "config.yaml").read_text())
 
 
+def names_code(run):
+    """Only such runs are trusted, since the others must open without the user's consent."""
+    return "code_2.py" in (run / "config.yaml").read_text() or bool(config(run)["wrappers"])
+
+
 def load_policy(run):
     if config(run).get("encoder"):
         return paceline.load_policy(run, encoder=runpy.run_path("code_2.py")["batch_norm"])
@@ -79,7 +84,7 @@ def test_the_policy_acts_and_scores_as_it_did(name):
     expected, policy = expected_of(name), load_policy(run)
 
     actions = [policy.predict(obs) for obs in expected["obs"]]
-    returns = paceline.evaluate_run(run, episodes=2)
+    returns = paceline.evaluate_run(run, episodes=2, trust=names_code(run))
 
     torch.testing.assert_close(actions, expected["actions"], atol=1e-5, rtol=1e-5)
     assert returns == pytest.approx(expected["returns"], abs=TOLERANCE, rel=TOLERANCE)
@@ -90,7 +95,7 @@ def test_the_run_ends_as_it_did(name, caplog):
     run, finished = unpack(name)
     earlier = (run / "metrics.jsonl").read_text()
 
-    paceline.resume(run, quiet=True)
+    paceline.resume(run, quiet=True, trust=names_code(run))
 
     assert "fresh episodes" not in caplog.text
     # With their timings, since a run that started again from its seed would reach the same weights too.
