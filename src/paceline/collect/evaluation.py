@@ -18,10 +18,10 @@ from paceline.errors import require_count
 log = logging.getLogger("paceline")
 
 _CHUNK = 100  # steps between looks at the episodes' lengths
-_MOST_STEPS = 100_000
+MOST_STEPS = 100_000
 
-Watch = Callable[[int], None]
-"""Is told, again and again, how many episodes have ended."""
+Watch = Callable[[int, int], None]
+"""A function that is told repeatedly how many episodes have ended, and the length of the longest open one."""
 
 
 def evaluate(
@@ -30,7 +30,7 @@ def evaluate(
     episodes: int = 10,
     *,
     seed: int | None = None,
-    max_steps: int = _MOST_STEPS,
+    max_steps: int = MOST_STEPS,
 ) -> list[float]:
     """Run `episodes` fresh episodes and return the return of each.
 
@@ -48,7 +48,7 @@ def played_episodes(
     policy: Callable[..., Any] | None,
     episodes: int,
     seed: int | None,
-    max_steps: int = _MOST_STEPS,
+    max_steps: int = MOST_STEPS,
     watch: Watch | None = None,
 ) -> Episodes:
     require_count("episodes", episodes)
@@ -65,12 +65,19 @@ def _played(collector: Collector, episodes: int, max_steps: int, watch: Watch | 
     numbers: list[int] = []
     turn = np.arange(env.num_envs)  # the episode that each env is on
     lengths = np.zeros(env.num_envs, np.int64)
+    has_warned = False
     while (busy := turn < episodes).any():
         collector.collect(min(_CHUNK, max_steps - int(lengths[busy].max())), stop_at_episode_end=True)
         ended = collector.episodes
         so_far, lengths = collector.episode_tracker.in_progress()
         if (overdue := np.flatnonzero(busy & (lengths >= max_steps))).size:
-            log.warning("An episode had not ended after %d steps, and was cut there.", max_steps)
+            if not has_warned:
+                log.warning(
+                    "An episode had not ended after %d steps, and was cut there. If this env's episodes "
+                    "never end, give it a time limit, as training's --step-limit does.",
+                    max_steps,
+                )
+            has_warned = True
             cut = Episodes(so_far[overdue], lengths[overdue], overdue + env.first_env_id)
             ended = Episodes.join([ended, cut])
             collector.reset()
@@ -80,5 +87,5 @@ def _played(collector: Collector, episodes: int, max_steps: int, watch: Watch | 
             numbers.append(int(turn[index]))
             turn[index] += env.num_envs
         if watch:
-            watch(sum(number < episodes for number in numbers))
+            watch(sum(number < episodes for number in numbers), int(lengths[busy].max()))
     return Episodes.join(finished)[np.argsort(numbers)[:episodes]]

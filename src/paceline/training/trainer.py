@@ -11,6 +11,7 @@ from torch import Tensor
 
 from paceline.collect import streams
 from paceline.errors import ContractError, EnvDataError, TrainingError, UsageError
+from paceline.jit.clock import compile_clock
 from paceline.nn import Normalizer
 from paceline.store import checkpoints, policy_file, result_file
 from paceline.store.metrics_file import METRICS
@@ -29,7 +30,7 @@ from paceline.training.reporting.profiling import Profiler
 from paceline.training.reporting.progress import Progress
 from paceline.training.saver import Saver
 from paceline.training.signals import StopRequests
-from paceline.training.watch import Watch
+from paceline.training.watch import EndlessEpisodes, Watch
 
 log = logging.getLogger("paceline")
 
@@ -78,6 +79,7 @@ class Trainer:
             self._saver.share_start()
         for name, value in resumed.get("env_attributes", {}).items():
             self.live.set_attr(name, value)
+        self._endless = EndlessEpisodes(self._run, self.step)
         self._saved_step, self._saved_at = self.step, time.monotonic()
         self._stop = StopRequests(self._report.stop_timeout, lambda: self.step > self._saved_step)
 
@@ -174,7 +176,7 @@ class Trainer:
         before = (
             json.loads(state["settings"])
             if "settings" in state
-            else {"env": RunConfig.of_run(self._folder.path).env}
+            else {"env": RunConfig.as_data(self._folder.path).env}
         )
         changes = changes_on_resuming({"learners": 1} | before, now, self._job.settings)
         keeps_rates = "settings" in state and not any(name.endswith("lr") for name in changes)
@@ -190,8 +192,13 @@ class Trainer:
             streams.set_random_streams(self._resumed["streams"])
         self._resumed = {}  # or a second copy of all weights would stay in memory
         self._go_on()
+        first_step, first_update = self.step, self.updates
         for done in self._loop.rounds(self.step, self.updates):
+            # The first round waits for workers to start, and warm-up steps are faster than the rest.
+            is_start = self.step == first_step or (done.updates and self.updates == first_update)
             self.advance(done)
+            if is_start:
+                self._progress.measure_from(self.step)
             if self.live.stopping:
                 break
             self._go_on()
@@ -226,6 +233,7 @@ class Trainer:
             notes = opening_lines(job, start)
             self._progress = Progress(self._folder.title, run.steps, quiet, self.step, notes)
             stack.callback(self._progress.close)
+            stack.enter_context(compile_clock.announcing_to(self._progress.say_once))
             yield
 
     def _state(self) -> dict[str, Any]:
@@ -275,6 +283,8 @@ class Trainer:
         metrics = self._metrics | self._watch.take_logged() | evaluated
         if collector := self._loop.collector:
             metrics |= {"policy_lag": collector.lag, "restarts": collector.restarts}
+            if self._log.recent_return is None:
+                self._endless.warn_if_due(self.step)
         counts = {"steps": self.step, "updates": self.updates, "samples": self._samples}
         with self._writing():
             self.live.metrics = self._log.write(counts, self._job.phases.seconds(), metrics)

@@ -16,6 +16,7 @@ from torch import Tensor
 from paceline.collect import Episodes
 from paceline.envs.outcomes import SUCCESS
 from paceline.errors import ContractError
+from paceline.jit.clock import compile_clock
 from paceline.store.metrics_file import cut_after
 
 _RECENT_EPISODES = 20
@@ -33,7 +34,7 @@ class MetricsLog:
         self.has_success: bool = state.get("has_success", False)
         self.success_rate: float | None = None
         self._unlogged = [Episodes(*state["unlogged"])] if state["unlogged"] else []
-        self._logged_at = time.monotonic()
+        self._logged_at, self._compile_seconds = time.monotonic(), compile_clock.seconds
         self._started, self._counts = self._logged_at - state["time"], collections.Counter(state["counts"])
         self._seconds: collections.Counter[str] = collections.Counter()
 
@@ -53,7 +54,10 @@ class MetricsLog:
     ) -> dict[str, Any]:
         """Returns the line. `counts` are steps, updates and samples so far; `seconds`, each phase's."""
         now, episodes = time.monotonic(), Episodes.join(self._unlogged)
-        new, elapsed = collections.Counter(counts) - self._counts, max(now - self._logged_at, 1e-9)
+        compile_seconds = compile_clock.seconds
+        compiling = compile_seconds - self._compile_seconds
+        elapsed = max(now - self._logged_at - compiling, 1e-9)
+        new = collections.Counter(counts) - self._counts
         line: dict[str, Any] = {
             "step": counts["steps"],
             "time": round(now - self._started, 3),
@@ -62,6 +66,8 @@ class MetricsLog:
         line |= {f"{name}_per_second": round(new[name] / elapsed, 1) for name in counts}
         line |= {"updates_per_step": new["updates"] / max(new["steps"], 1)}
         line |= {f"{name}_seconds": round(total - self._seconds[name], 4) for name, total in seconds.items()}
+        if compiling:
+            line["compile_seconds"] = round(compiling, 4)
         line["episodes"] = len(episodes)
         if episodes:
             means = {"episode_return": episodes.returns.mean(), "episode_length": episodes.lengths.mean()}
@@ -72,12 +78,8 @@ class MetricsLog:
         line |= own
         self._latest = dict(line)
         self._latest_bytes = self._file.write(json.dumps(line).encode() + b"\n")
-        self._unlogged, self._logged_at, self._counts, self._seconds = (
-            [],
-            now,
-            collections.Counter(counts),
-            seconds,
-        )
+        self._unlogged, self._counts, self._seconds = [], collections.Counter(counts), seconds
+        self._logged_at, self._compile_seconds = now, compile_seconds
         return line
 
     def add_to_line(self, metrics: Mapping[str, float | None]) -> None:

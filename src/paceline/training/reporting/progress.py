@@ -5,16 +5,20 @@ import sys
 import time
 from typing import Any
 
+from paceline.collect.evaluation import MOST_STEPS
 from paceline.errors import printable
+from paceline.jit.clock import compile_clock
 
 _SECONDS_BETWEEN_LINES = 30.0
+_SECONDS_BEFORE_EVALUATION_LINE = 3.0
 
 
 class Progress:
     def __init__(self, title: str, total: int, quiet: bool, start: int, notes: list[str]) -> None:
-        self._total, self._quiet, self._start = total, quiet, start
-        self._started = self._printed_at = time.monotonic()
-        self._printed_tenth = 10 * start // total
+        self._total, self._quiet = total, quiet
+        self._printed_at, self._printed_tenth = time.monotonic(), 10 * start // total
+        self._said: set[str] = set()
+        self.measure_from(start)
         self._bar: Any = None
         if not quiet:
             print(*map(printable, notes), sep="\n", file=sys.stderr)
@@ -34,12 +38,24 @@ class Progress:
             self._task = self._bar.add_task(title, total=total, status="starting")
             self._bar.start()
 
+    def measure_from(self, step: int) -> None:
+        """Base the rate and the time left only on what happens from now on."""
+        self._measured_step, self._measured_at = step, _working_time()
+
+    def say_once(self, message: str) -> None:
+        if not self._quiet and message not in self._said:
+            self._said.add(message)
+            print(message, file=sys.stderr, flush=True)
+
+    def for_evaluation(self, episodes: int) -> "EvaluationProgress | None":
+        return None if self._quiet else EvaluationProgress(episodes, announce=False)
+
     def show(self, step: int, mean_return: float | None, success_rate: float | None) -> None:
         now, tenth = time.monotonic(), 10 * step // self._total
         line_is_due = tenth > self._printed_tenth or now - self._printed_at > _SECONDS_BETWEEN_LINES
         if self._quiet or not (self._bar or line_is_due):
             return
-        speed = (step - self._start) / max(now - self._started, 1e-9)
+        speed = (step - self._measured_step) / max(_working_time() - self._measured_at, 1e-9)
         left = datetime.timedelta(seconds=round(max(self._total - step, 0) / speed)) if speed else "?"
         shown = "-" if mean_return is None else f"{mean_return:.5g}"
         shown += "" if success_rate is None else f"  success {success_rate:.0%}"
@@ -56,13 +72,21 @@ class Progress:
 
 
 class EvaluationProgress:
-    """Called with the episodes that have ended, it says so now and then."""
+    """Says now and then how far an evaluation has come. Without `announce`, a quick one prints nothing."""
 
-    def __init__(self, total: int) -> None:
-        self._total, self._printed_at = total, time.monotonic()
-        print(f"Evaluating {total:,} episodes.", file=sys.stderr, flush=True)
+    def __init__(self, total: int, announce: bool = True) -> None:
+        self._total, self._pause = total, _SECONDS_BEFORE_EVALUATION_LINE
+        self._printed_at = time.monotonic()
+        if announce:
+            print(f"Evaluating {total:,} episodes.", file=sys.stderr, flush=True)
 
-    def __call__(self, ended: int) -> None:
-        if time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES / 3:
-            print(f"{ended:,}/{self._total:,} episodes", file=sys.stderr, flush=True)
-            self._printed_at = time.monotonic()
+    def __call__(self, ended: int, length: int) -> None:
+        if time.monotonic() - self._printed_at > self._pause:
+            status = f"{ended:,}/{self._total:,} episodes  step {length:,} of at most {MOST_STEPS:,}"
+            print(f"Evaluating: {status}", file=sys.stderr, flush=True)
+            self._printed_at, self._pause = time.monotonic(), min(2 * self._pause, _SECONDS_BETWEEN_LINES)
+
+
+def _working_time() -> float:
+    """Return the time on a clock that stands still while code is compiled."""
+    return time.monotonic() - compile_clock.seconds

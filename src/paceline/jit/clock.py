@@ -1,0 +1,75 @@
+"""The time that this process spends compiling, which a run announces and leaves out of its rates."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from numba.core import event
+
+
+class CompileClock:
+    """A stopwatch that runs while anything is compiled, or compiled code is loaded from a cache."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._depth, self._started = 0, 0.0
+        self._lock = threading.Lock()
+        self._listeners: list[Callable[[str], None]] = []
+
+    def start(self) -> None:
+        with self._lock:
+            if not self._depth:
+                self._started = time.monotonic()
+            self._depth += 1
+
+    def stop(self) -> None:
+        with self._lock:
+            self._depth -= 1
+            if not self._depth:
+                self.seconds += time.monotonic() - self._started
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self.start()
+        try:
+            yield
+        finally:
+            self.stop()
+
+    def announce(self, message: str) -> None:
+        """Tell the listeners that a slow compilation is about to begin."""
+        for listener in self._listeners:
+            listener(message)
+
+    @contextlib.contextmanager
+    def announcing_to(self, listener: Callable[[str], None]) -> Iterator[None]:
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+
+compile_clock = CompileClock()
+
+
+class _TimeNumba(event.Listener):
+    def on_start(self, _: event.Event) -> None:
+        compile_clock.start()
+
+    def on_end(self, _: event.Event) -> None:
+        compile_clock.stop()
+
+
+class _AnnounceNumba(event.Listener):
+    def on_start(self, _: event.Event) -> None:
+        compile_clock.announce("Compiling kernels for this machine. Later runs reuse them, and start sooner.")
+
+    def on_end(self, _: event.Event) -> None:
+        pass
+
+
+# Numba holds its lock both to compile and to load. It sends the second event only on a cache miss.
+event.register("numba:compiler_lock", _TimeNumba())
+event.register("numba:compile", _AnnounceNumba())
