@@ -22,7 +22,7 @@ from paceline.collect import (
 )
 from paceline.collect.evaluation import Watch, played_episodes
 from paceline.collect.placement import device_of
-from paceline.envs import BatchedEnv, make_env, references, sources
+from paceline.envs import BatchedEnv, make_env, references, sources, statistics
 from paceline.envs.goals import Goals, require_goals
 from paceline.envs.statistics import Statistics
 from paceline.envs.teams.roster import largest_agents_space, roster_of
@@ -82,6 +82,12 @@ class Task:
     def agents_space(self) -> Space:
         """One agent's observations: the largest, if they differ."""
         return largest_agents_space(self.env.observation_space)
+
+    @property
+    def normalizes_observations(self) -> bool:
+        """Whether a wrapper of the envs does that by running statistics."""
+        measured = self.env.in_each_process(statistics.measure)
+        return bool(statistics.of_observations(statistics.pooled(measured)))
 
     @property
     def has_one_simulator(self) -> bool:
