@@ -51,6 +51,8 @@ from paceline.training.trainer import Trainer
 
 log = logging.getLogger("paceline")
 
+_SAFE_PATH = "PYTHONSAFEPATH"
+
 
 @dataclasses.dataclass(frozen=True)
 class TrainResult:
@@ -216,12 +218,13 @@ def _run(
     is_new: bool,
 ) -> TrainResult:
     home = Path.cwd()
-    if is_in_run_or_sweep(home):  # torch's compiler starts `python -c`, which would import from here
-        os.environ["PYTHONSAFEPATH"] = "1"
     require_dashboards(first_plan.run.report)
     require_room_for_processes(first_plan)
     callbacks = _callbacks(first_plan, callback)
     with contextlib.ExitStack() as stack:
+        if is_in_run_or_sweep(home) and not os.environ.get(_SAFE_PATH):
+            os.environ[_SAFE_PATH] = "1"  # torch's compiler starts `python -c`, which would import from here
+            stack.callback(os.environ.pop, _SAFE_PATH, None)
         stack.enter_context(references.pinned())
         stack.enter_context(explaining_memory())
         crew = stack.enter_context(Crew(found, env, first_plan))

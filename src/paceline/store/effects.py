@@ -26,10 +26,10 @@ _KWARGS = "_kwargs"
 
 _NONE = ("none", "null", "auto", "~", "")
 _NUMBER = r"[-+]?(\d[\d_]*\.?\d*|\.\d+|\.inf|\.nan)([eE][-+]?\d+)?"
-_NUMBERS = re.compile(rf"{_NUMBER}(\.\.{_NUMBER})?")
+_NUMBERS = re.compile(rf"{_NUMBER}(\.\.{_NUMBER})?|(?i:true|false)")
 _WORDS = re.compile(r"[\w ,+-]*")
 _DOTTED_NAME = re.compile(r"[^\W_][\w -]*(\.[^\W_][\w -]*)*")
-_NAMES_A_PLACE = re.compile(r"(path|file|filename|fname|dir|directory|folder|url|host|address|module)s?$")
+_NAMES_A_PLACE = re.compile(r"(path|(?<!pro)file|filename|fname|dir|directory|folder|url|address|module)s?$")
 
 Leaf = tuple[tuple[str, ...], object]
 """A value within nested lists and dicts, after the keys that lead to it."""
