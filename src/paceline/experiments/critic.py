@@ -1,5 +1,6 @@
 """`paceline.load_critic`: what a trained run expects to earn."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.algorithms.catalogue import ALGORITHMS
+from paceline.envs import statistics
 from paceline.errors import UsageError
 from paceline.experiments.configs import stored_settings
 from paceline.experiments.lookup import Found, with_code_loaded
@@ -23,6 +25,8 @@ from paceline.training.loops.statistics import ReplayStatistics
 from paceline.training.protocols import Learner
 from paceline.training.runtime import isolated
 from paceline.tree import Tree
+
+log = logging.getLogger("paceline")
 
 
 class Critic:
@@ -103,6 +107,12 @@ def load_critic(
     stored = policy_file.StoredPolicy.read(folder / checkpoints.POLICY)
     if "roster" in stored.description:
         raise UsageError(f"{run} is a run of several agents, and load_critic is for runs of one.")
+    if needed := statistics.of_observations(stored.env_statistics):
+        log.warning(
+            "This critic takes observations as %s gave them. load_policy(run).env_statistics has the mean "
+            "and the variance.",
+            min(needed).partition(".")[0],
+        )
     weights = stored.weights()
     parts = state_file.read(folder / checkpoints.STATE)["agent"]["parts"]
 
@@ -140,6 +150,6 @@ def _reward_unit(settings: Settings, learner: Learner, parts: dict[str, Any]) ->
             return part.scale
     if "statistics" not in parts:
         return 1.0
-    statistics = ReplayStatistics(learner.calibrate, scale_rewards=True)
-    statistics.load_state_dict(parts["statistics"], strict=False)
-    return 1 / statistics.factor
+    scaling = ReplayStatistics(learner.calibrate, scale_rewards=True)
+    scaling.load_state_dict(parts["statistics"], strict=False)
+    return 1 / scaling.factor

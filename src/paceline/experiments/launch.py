@@ -35,7 +35,7 @@ from paceline.files import StrPath
 from paceline.nn import DeterministicPolicy
 from paceline.settings import RunSettings, Settings
 from paceline.settings.shares import share_of
-from paceline.store import checkpoints, digest_file, directions, result_file
+from paceline.store import checkpoints, digest_file, directions, raw_observations, result_file
 from paceline.store.effects import is_in_run_or_sweep
 from paceline.store.run_folder import CONFIG, SWEEP, RunConfig, RunFolder, require_free
 from paceline.training.algorithm import Algorithm, parts_of
@@ -286,6 +286,7 @@ def _finish(task: Task, trainer: Trainer, folder: RunFolder, quiet: bool) -> Tra
     if episodes := task.settings.run.report.eval_episodes:
         env = task.env_for_last_evaluation(is_changed=bool(trainer.live.env_attributes))
         played = task.evaluate(policy, episodes, env, watch=None if quiet else EvaluationProgress(episodes))
+    raw_observations.build_in(policy, task.statistics.current())
     returns = Evaluation.of(played, trainer.has_success)
     spent = {"steps": trainer.step, "seconds": round(trainer.seconds, 3)}
     result_file.write(folder.path, {"success_rate": None} | returns.summary() | spent)

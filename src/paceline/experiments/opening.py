@@ -134,7 +134,8 @@ class TrainedRun:
             ours, theirs = ((x.observation_space, x.action_space) for x in (self.policy, task.env))
             if not is_match:
                 spaces.require_same(ours, theirs)
-            yield task
+            with task.playing(policy_file.env_statistics_of(self.policy)):
+                yield task
 
     def _code_among(self, name: str) -> list[str]:
         """All of a list's names, if any is not one of Paceline's own transforms."""

@@ -39,6 +39,7 @@ def require_free(out: Path) -> None:
 
 
 def require_free_for_sweep(out: Path) -> None:
+    _refuse_link(out / _LOCK)
     if not (out / SWEEP).exists():
         require_free(out)
     elif "sweep_version" not in read_config(out / SWEEP):
@@ -52,7 +53,6 @@ def claimed_for_sweep(path: Path | None, title: str) -> Iterator[Path]:
     """Within this, no other process can run the sweep. With `path` None, it is a new folder under `runs/`."""
     try:
         (folder := path or _new_folder(f"sweep-{title}")).mkdir(parents=True, exist_ok=True)
-        _refuse_link(folder / _LOCK)
         lock = (folder / _LOCK).open("a")
     except OSError as error:
         raise UsageError(f"Cannot write the sweep to {path or 'runs'}: {error.strerror}.") from None

@@ -32,7 +32,12 @@ from paceline.files import StrPath
 from paceline.store import consent, result_file
 from paceline.store.config_file import read_config
 from paceline.store.effects import Effect, effects_of
-from paceline.store.run_folder import SWEEP, claimed_for_sweep, require_free_for_sweep
+from paceline.store.run_folder import (
+    SWEEP,
+    claimed_for_sweep,
+    require_free_for_sweep,
+    require_writable_in_sweep,
+)
 from paceline.training.signals import StopRequests
 from paceline.workers.ray_cluster import connected
 
@@ -185,6 +190,9 @@ def _look_over(request: Request, points: list[Point], out: Path | None, at_once:
     if out:
         require_free_for_sweep(out)
         consent.require(out, effects_of_unfinished_runs(out), trust)
+        for order in (point.order(out, seed, request.home) for point in points for seed in request.seeds):
+            if not result_file.read(order.folder):
+                require_writable_in_sweep(out.absolute(), order.folder, order.log)
     for env in request.envs:
         if sources.is_ready(env):
             raise UsageError("Each run of a sweep builds its own env: give an id or a function, not an env.")
