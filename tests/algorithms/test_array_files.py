@@ -78,6 +78,9 @@ def test_without_next_observations_no_step_leads_into_another_episode():
         ({"terminals": None}, "it lacks terminals"),
         ({"actions": np.zeros(7, int)}, "actions has 7 rows, but the other arrays have 8"),
         ({"obs": np.zeros((8, 1))}, "both obs and observations"),
+        ({"truncateds": np.zeros(8)}, "both timeouts and truncateds"),
+        ({"dones": np.arange(8) == 5}, "terminals is set at step 2, but dones is not"),
+        ({"timeouts/late": np.ones(8)}, "timeouts must be one array"),
         ({"observations": np.zeros((8, 3))}, r"observations has shape \(3,\), but the env's has \(1,\)"),
         ({"actions": np.arange(8)}, "actions is 2 at step 2, outside"),
         ({"rewards": np.full(8, np.nan)}, "rewards is nan at step 0"),
@@ -93,6 +96,49 @@ def test_missing_or_misaligned_arrays_are_refused_by_name_and_no_run_is_started(
     with pytest.raises(paceline.UsageError, match=message):
         paceline.train("bc", Count, dataset="data.npz", out="a", quiet=True)
     assert not Path("a").exists()
+
+
+@pytest.mark.parametrize("name", ["data.npz", "data.h5"])
+@pytest.mark.parametrize(
+    "spelling", ["truncateds", "time_outs", "Time-Outs", "is_truncated", "truncs", "TimeLimit.truncated"]
+)
+def test_timeouts_are_read_however_they_are_spelled(name, spelling):
+    found = arrays(next_observations=None)
+    wanted = read(found, name)
+    found[spelling], found["terminateds"] = found.pop("timeouts"), found.pop("terminals")
+    assert read(found, name) == wanted and wanted["truncated"] == [0, 0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["data.npz", "data.h5"])
+@pytest.mark.parametrize(
+    ("other", "array"),
+    [
+        ("episode_starts", np.arange(8) == 3),
+        ("cut", np.float32(np.arange(8) == 5)),
+        ("trajectory", np.arange(8) // 3),
+        ("lengths", np.array([3, 3, 2])),
+        ("gammas", 0.99 * (np.arange(8) != 2)),
+        ("action_mask", np.ones((8, 2), np.int8)),
+        ("s2", np.linspace(0, 1, 8)[:, None]),
+        ("infos/TimeLimit.truncated", np.arange(8) == 5),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unknown_array_that_may_matter_is_refused_until_it_is_ignored(name, other, array):
+    found = arrays(next_observations=None, timeouts=None)
+    wanted = read(found, name)["reward"]
+    with pytest.raises(paceline.UsageError, match=f"it has {other}, .* --dataset-ignore {other}"):
+        read(found | {other: array}, name)
+    [steps] = datasets.opened(name, *SPACES, ignored=[other])
+    assert steps["reward"].tolist() == wanted
+    with pytest.raises(paceline.UsageError, match="dataset_ignore names 'cuts'"):
+        datasets.opened(name, *SPACES, ignored=[other, "cuts"])
+
+
+def test_other_arrays_are_named_and_left_out(caplog):
+    others = {"qpos": np.ones((8, 3)), "log_probs": np.linspace(-1, 0, 8), "notes": np.array([print])}
+    assert read(arrays(**others)) == CLEAN
+    assert "not used: qpos, log_probs, notes." in caplog.text
 
 
 @pytest.mark.parametrize("name", ["data.npz", "data.h5", "data.csv"])

@@ -2,10 +2,9 @@
 
 import logging
 import os
-import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,8 @@ import numpy as np
 from gymnasium import Space
 
 from paceline import sizes, spaces, tree
+from paceline.datasets import array_names
+from paceline.datasets.array_names import is_extra, role_of, split
 from paceline.datasets.checking import DAMAGE, REWARDS, Episode, fitted, require_legal
 from paceline.envs.convert import Mismatch, fit
 from paceline.errors import UsageError, import_extra, nearest
@@ -22,16 +23,6 @@ log = logging.getLogger("paceline")
 Arrays = dict[str, np.ndarray]
 
 _SUFFIXES = (".npz", ".hdf5", ".h5", ".hdf")
-_NAMES = {
-    "observations": ("observations", "observation", "obs", "states"),
-    "actions": ("actions", "action", "acts"),
-    "rewards": ("rewards", "reward", "rews"),
-    "terminals": ("terminals", "terminations", "terminated", "terminal"),
-    "timeouts": ("timeouts", "truncations", "truncated", "timeout"),
-    "dones": ("dones", "done"),
-    "next_observations": ("next_observations", "next_observation", "next_obs", "next_states"),
-}
-_ROLES = {name: role for role, names in _NAMES.items() for name in names}
 _MOSTLY = 0.9
 
 
@@ -49,21 +40,35 @@ def locate(name: str | os.PathLike[str]) -> Path | None:
 
 
 class ArrayFile:
-    """All of it is read and checked at once. With `may_have_more`, observations may have other keys too."""
+    """All of it is read and checked at once, except for the arrays that are `ignored`.
+
+    With `may_have_more`, observations may have other keys than those of `observation_space`.
+    """
 
     def __init__(
-        self, path: Path, observation_space: Space, action_space: Space, may_have_more: bool
+        self,
+        path: Path,
+        observation_space: Space,
+        action_space: Space,
+        may_have_more: bool,
+        ignored: Collection[str] = (),
     ) -> None:
         self._path, self._may_have_more = path, may_have_more
+        # Runs from before these checks have this entry, and must go on reading their files.
+        self._refuses_conflicts = array_names.EVERY_OTHER not in ignored
+        self.is_shuffled = False
         self._observation_space, self._action_space = observation_space, action_space
         try:
-            self._arrays = _read_npz(path) if path.suffix.lower() == ".npz" else _read_hdf5(path)
+            found = (_read_npz if path.suffix.lower() == ".npz" else _read_hdf5)(path, ignored)
         except UsageError:
             raise
         except (*DAMAGE, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise UsageError(f"Cannot read {path}: {error}.") from None
+        self._names = list(found)
+        self._arrays = {name: array for name, array in found.items() if role_of(name)}
         try:
             self._all = self._checked()
+            self._require_unimportant({name: found[name] for name in found if name not in self._arrays})
         except Mismatch as mismatch:
             raise UsageError(f"The dataset {path} cannot be used: {mismatch}.") from None
         self.lacks_terminal_observations = self._all["terminated"].any() and not self._named(
@@ -96,10 +101,32 @@ class ArrayFile:
 
     def _named(self, role: str) -> Arrays:
         """The array that has this role, or one for each of its keys."""
-        found = {name: array for name, array in self._arrays.items() if _role_of(name) == role}
-        if len(spellings := sorted({_split(name)[0] for name in found})) > 1:
-            raise Mismatch(f"it has both {spellings[0]} and {spellings[1]}. Keep one")
+        found = {name: array for name, array in self._arrays.items() if role_of(name) == role}
+        if len(spellings := sorted({split(name)[0] for name in found})) > 1:
+            raise Mismatch(
+                f"it has both {spellings[0]} and {spellings[1]}. Leave one out, with --dataset-ignore"
+            )
+        if len(set(map(split, found))) < len(found) and self._refuses_conflicts:
+            raise Mismatch(
+                f"two of {', '.join(found)} name the same key. Leave one out, with --dataset-ignore"
+            )
         return found
+
+    def _require_unimportant(self, others: Arrays) -> None:
+        """Refuse any array with no role that could change what the steps mean, and name the rest."""
+        shapes = [array.shape for array in self._named("observations").values()]
+        may_be_successors = [] if self._named("next_observations") else shapes
+        names = [
+            x for x in others if array_names.may_matter(x, others[x]) or others[x].shape in may_be_successors
+        ]
+        if names:
+            raise Mismatch(
+                f"it has {' and '.join(names)}, which Paceline does not read, but which may say where "
+                "episodes end, what follows a step or which steps count. Save that as terminals, timeouts, "
+                f"next_observations or observations/action_mask, or add --dataset-ignore {' '.join(names)}"
+            )
+        if others:
+            log.warning("These arrays of %s are not used: %s.", self._path, ", ".join(others))
 
     def _common_length(self) -> int:
         missing = [role for role in ("observations", "actions", "rewards") if not self._named(role)]
@@ -107,7 +134,7 @@ class ArrayFile:
         if missing:
             raise Mismatch(
                 f"it lacks {' and '.join(missing)}. It needs observations, actions, rewards and terminals, "
-                "and may have timeouts and next_observations"
+                f"and may have timeouts and next_observations. It has: {', '.join(self._names) or 'nothing'}"
             )
         lengths = {name: len(array) if array.ndim else 0 for name, array in self._arrays.items()}
         usual = max(lengths.values(), key=list(lengths.values()).count)
@@ -121,9 +148,9 @@ class ArrayFile:
         return usual
 
     def _part(self, role: str, space: Space, rows: int) -> Any:
-        found = {_split(name)[1]: array for name, array in self._named(role).items()}
+        found = {split(name)[1]: array for name, array in self._named(role).items()}
         nesting = spaces.unpack(space)
-        wanted = {_split(tree.name((role, *path)))[1]: leaf for path, leaf in tree.items(nesting)}
+        wanted = {split(tree.name((role, *path)))[1]: leaf for path, leaf in tree.items(nesting)}
         may_have_more = self._may_have_more and role != "actions"
         if wanted.keys() - found.keys() or (found.keys() - wanted.keys() and not may_have_more):
             theirs, ours = (sorted(f"{role}/{key}".rstrip("/") for key in keys) for keys in (found, wanted))
@@ -132,13 +159,20 @@ class ArrayFile:
         return fitted(role, tree.unflatten(nesting, arrays), space, rows)
 
     def _flags(self, role: str, rows: int) -> np.ndarray:
-        for name, array in self._named(role).items():
+        if len(found := self._named(role)) > 1 and self._refuses_conflicts:
+            raise Mismatch(f"it has {' and '.join(found)}, but {role} must be one array")
+        for name, array in found.items():
             return fit(_as_column(array, ()), (rows,), np.dtype(bool), (name,)).copy()
         return np.zeros(rows, bool)
 
     def _ends(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
         terminals, timeouts, dones = (self._flags(role, rows) for role in ("terminals", "timeouts", "dones"))
         if self._named("terminals"):
+            if self._named("dones") and (terminals & ~dones).any() and self._refuses_conflicts:
+                raise Mismatch(
+                    f"terminals is set at step {(terminals & ~dones).argmax()}, but dones is not. "
+                    "Leave the wrong one out, with --dataset-ignore"
+                )
             return terminals, timeouts | (dones & ~terminals)
         if dones.any() and not self._named("timeouts"):
             log.warning(
@@ -159,6 +193,7 @@ class ArrayFile:
             raise Mismatch("next_observations is a copy of observations, but must be one step later")
         if _equal_rows(next_obs, np.s_[1:], obs, np.s_[:-1])[goes_on].mean() > _MOSTLY:
             raise Mismatch("next_observations is one step before observations, but must be one step later")
+        self.is_shuffled = True
         log.warning(
             "In %s, most rows of next_observations are not the next row of observations, so each step is "
             "taken by itself. That is right for shuffled steps. Otherwise the arrays are misaligned.",
@@ -190,40 +225,38 @@ def _as_column(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return array.reshape(-1, *shape) if {array.shape[1:], shape} == {(), (1,)} else array
 
 
-def _split(name: str) -> tuple[str, str]:
-    """`observations/arm/angle` is `observations` and `arm.angle`."""
-    head, *keys = re.split(r"[/.]", name)
-    return head, ".".join(keys)
-
-
-def _role_of(name: str) -> str | None:
-    return _ROLES.get(_split(name)[0].strip().lower())
-
-
-def _read_npz(path: Path) -> Arrays:
+def _read_npz(path: Path, ignored: Collection[str]) -> Arrays:
     with zipfile.ZipFile(path) as archive:
-        _require_room(path, sum(one.file_size for one in archive.infolist() if _role_of(one.filename)))
+        bytes_in = {one.filename.removesuffix(".npy"): one.file_size for one in archive.infolist()}
+    names = _worth_reading(path, bytes_in, ignored)
     arrays = {}
     with np.load(path, allow_pickle=False) as file:
-        for name in filter(_role_of, file):
+        for name in names:
             try:
                 arrays[name] = np.asarray(file[name])
             except ValueError as error:
-                mend = "It must be one array of numbers; a dict goes in as `observations/key` and so on"
-                raise ValueError(f"{name}: {error}. {mend}") from None
+                if role_of(name):
+                    mend = "It must be one array of numbers; a dict goes in as `observations/key` and so on"
+                    raise ValueError(f"{name}: {error}. {mend}") from None
+                arrays[name] = np.empty(1, object)  # it is pickled, so only its name is known
     return arrays
 
 
-def _read_hdf5(path: Path) -> Arrays:
+def _read_hdf5(path: Path, ignored: Collection[str]) -> Arrays:
     h5py = import_extra("h5py", "offline")
     with h5py.File(path, "r") as file:
         file.visit((names := list[str]()).append)
-        wanted = {
-            name: file[name] for name in filter(_role_of, names) if isinstance(file[name], h5py.Dataset)
-        }
-        _require_room(path, sum(array.nbytes for array in wanted.values()))
-        return {name: np.asarray(array) for name, array in wanted.items()}
+        bytes_in = {name: file[name].nbytes for name in names if isinstance(file[name], h5py.Dataset)}
+        return {name: np.asarray(file[name]) for name in _worth_reading(path, bytes_in, ignored)}
 
 
-def _require_room(path: Path, size: int) -> None:
+def _worth_reading(path: Path, bytes_in: dict[str, int], ignored: Collection[str]) -> list[str]:
+    for entry in set(ignored) - {array_names.EVERY_OTHER}:
+        if not any(array_names.is_under(name, entry) for name in bytes_in):
+            raise UsageError(f"dataset_ignore names {entry!r}, which {path} lacks.{nearest(entry, bytes_in)}")
+    names = [name for name in bytes_in if not array_names.is_ignored(name, ignored)]
+    has_timeouts = "timeouts" in map(role_of, names)
+    names = [x for x in names if not is_extra(x) or (array_names.tells_of_timeouts(x) and not has_timeouts)]
+    size = sum(bytes_in[name] for name in names)
     sizes.require_memory(2 * size, f"Reading {path} into replay", "the number of steps in it")
+    return names

@@ -14,7 +14,7 @@ from gymnasium import Space
 
 from paceline import observation_keys, spaces, tree
 from paceline.datasets.checking import DAMAGE, REWARDS, Episode, fitted, require_legal
-from paceline.datasets.stages import Stage
+from paceline.datasets.stages import Applied, Stage
 from paceline.envs.convert import Mismatch, fit
 from paceline.errors import UsageError, import_extra, nearest
 
@@ -91,11 +91,30 @@ def write(
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def applied_to(folder: Path) -> Applied:
+    """Read from a dataset's metadata which wrappers and transforms its steps have been through."""
+    try:
+        metadata = json.loads((folder / _METADATA).read_bytes())
+        if _APPLIED in metadata:
+            return Applied(
+                [Stage(str(entry["setting"]), str(entry["value"])) for entry in metadata[_APPLIED]]
+            )
+        if "env_spec" in metadata:
+            wrappers = json.loads(metadata["env_spec"]).get("additional_wrappers", ())
+            return Applied(wrapper_names=[str(wrapper["name"]) for wrapper in wrappers])
+    except (*DAMAGE, AttributeError) as error:
+        raise UsageError(f"Cannot read the dataset {folder}: {error}.") from None
+    # Earlier releases of `paceline record` left no list, but unlike Minari they always turned JPEG off.
+    return Applied(is_unknown=metadata.get("jpeg_encoding") is False)
+
+
 class MinariDataset:
     """A dataset's episodes, each checked against an env's spaces and cast to their dtypes as it is read.
 
     With `may_have_more`, any other keys of its observations are left out.
     """
+
+    is_shuffled = lacks_terminal_observations = False
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """A description of the wrappers and transforms that a dataset's steps have been through."""
 
 import dataclasses
+from collections.abc import Sequence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,3 +15,15 @@ class Stage:
 
     def __str__(self) -> str:
         return self.value if self.setting in ("wrappers", "transforms") else f"{self.setting} {self.value}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Applied:
+    """What a dataset says that its steps have been through. By default they are the env's own."""
+
+    stages: Sequence[Stage] = ()
+    """The stages of the run that `paceline record` made it from."""
+    wrapper_names: Sequence[str] = ()
+    """The classes that were around the env when Minari recorded it."""
+    is_unknown: bool = False
+    """Whether it may have been recorded from a run with stages that it does not list."""

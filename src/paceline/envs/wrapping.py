@@ -1,10 +1,12 @@
 """Putting Gymnasium's wrappers on the envs of a batch."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
+from gymnasium import Space
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from paceline.envs import sources
@@ -15,6 +17,13 @@ from paceline.envs.serial import SerialEnv
 from paceline.envs.teams import zoo
 from paceline.envs.teams.env import TeamEnv
 from paceline.errors import UsageError
+
+_SPACES_BEFORE: weakref.WeakKeyDictionary[BatchedEnv, tuple[Space, Space]] = weakref.WeakKeyDictionary()
+
+
+def spaces_before_wrappers(env: BatchedEnv) -> tuple[Space, Space]:
+    """Return the observation and action space that this batch had before a run's wrappers were put on it."""
+    return _SPACES_BEFORE.get(env, (env.observation_space, env.action_space))
 
 
 def steps_for(wrappers: Sequence[Call]) -> list[Callable[[BatchedEnv], BatchedEnv]]:
@@ -42,6 +51,7 @@ def _wrapped(wrappers: Sequence[Call], env: BatchedEnv) -> BatchedEnv:
             "or a function that builds one env."
         )
     result.first_env_id = env.first_env_id
+    _SPACES_BEFORE[result] = env.observation_space, env.action_space
     return result
 
 

@@ -100,6 +100,8 @@ class ReplayBuffer:
         self._prefetcher = Prefetcher(prefetch) if prefetch else None
         self._redraws: dict[tuple[Any, ...], Redraw | None] = {}
         self.writers_error: BaseException | None = None  # set by a collector that was filling this
+        # Whether a rollout's `info` is fitted to the keys that the first had, instead of being refused.
+        self.keeps_its_info_keys = False
         # Changes each batch in place, on the host, while no row can be written.
         self.amend: Callable[[Contents, Batch], None] | None = None
 
@@ -118,7 +120,8 @@ class ReplayBuffer:
                 if contents.chains and contents.chains.scatter.write(contents.chains.scatter.locate(rollout)):
                     return
         data, (_, num_envs) = intake.from_block(rollout, 2, self._storage_device, {})
-        steps = Steps(self._written(data, num_envs), num_envs)
+        data = self._written(data, num_envs)
+        steps = Steps(self._with_stored_info_keys(data) if self.keeps_its_info_keys else data, num_envs)
         self._refuse_reserved(steps.nested, "discount")
         if len(steps.envs):
             with self.changing() as contents:
@@ -302,6 +305,7 @@ class ReplayBuffer:
         with self._contents as contents:
             ring, table, key = contents.ring, contents.table, (size, others, self.n_step, contents.table)
             if is_plain and table and key not in self._redraws:
+                others = tuple(name for name in others if name in table.schema.nesting)
                 self._redraws[key] = (
                     Redraw(table, others, size, self.n_step) if Redraw.suits(table, others) else None
                 )
@@ -382,6 +386,15 @@ class ReplayBuffer:
         stacked = tree.map_leaves(lambda b: np.stack(b) if isinstance(b, intake.Unstacked) else b, data)
         result = self._on_write(tree.map_leaves(blocks.to_tensor, stacked), num_envs=num_envs)
         return intake.from_block(result, 1, self._storage_device, {})[0]
+
+    def _with_stored_info_keys(self, data: Batch) -> Batch:
+        with self._contents as contents:
+            stored = contents.table.schema.nesting.get("info", {}) if contents.table else None
+        info = data.get("info", {})
+        if stored is None or stored.keys() == info.keys():
+            return data
+        info = {key: info.get(key, data["reward"] * np.nan) for key in stored}
+        return {key: part for key, part in data.items() if key != "info"} | ({"info": info} if info else {})
 
     def _refuse_reserved(self, data: Batch, *more: str) -> None:
         for key in ("index", *more, *["weight"] * isinstance(self._starts, PrioritizedSampler)):

@@ -1,6 +1,6 @@
 """Replay for a simulator on a device: a `[time, env]` ring that is written and drawn from without a wait."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ class DeviceReplay:
         n_step: int,
         gamma: float,
         batch_size: int,
+        info_keys: Sequence[str] = (),
     ) -> None:
         self.sampler, self.batch_size = UniformSampler(), batch_size
         self._num_envs, self._n_step, self._gamma = num_envs, n_step, gamma
@@ -39,6 +40,7 @@ class DeviceReplay:
         obs, action = (spaces.zeros(space) for space in both_spaces)
         row = {"obs": obs, "next_obs": obs, "action": action, "reward": np.zeros((), np.float32)}
         row |= dict.fromkeys(("terminated", "truncated", "first"), np.zeros((), bool))
+        row |= {"info": dict.fromkeys(info_keys, row["reward"])} if info_keys else {}
         self._columns = tree.map_leaves(self._column_for, row)
 
     def __len__(self) -> int:
@@ -83,9 +85,8 @@ class DeviceReplay:
             discount = torch.where(goes_on, discount * self._gamma, discount)
             last = torch.where(goes_on, following, last)
 
-        batch = {
-            key: tree.map_leaves(lambda column: column[first], columns[key]) for key in ("obs", "action")
-        }
+        of_first = [key for key in ("obs", "action", "info") if key in columns]
+        batch = {key: tree.map_leaves(lambda column: column[first], columns[key]) for key in of_first}
         batch["next_obs"] = tree.map_leaves(lambda column: column[last], columns["next_obs"])
         return batch | {"reward": reward, "discount": discount * ~columns["terminated"][last]}
 
@@ -105,7 +106,8 @@ class DeviceReplay:
         tensors = safetensors.torch.load_file(folder / _FILE)
         self._written = int(tensors["written"])
         for path, column in tree.items(self._columns):
-            column[: len(self)] = tensors[tree.name(path)]
+            is_new_info_key = path[0] == "info" and tree.name(path) not in tensors
+            column[: len(self)] = torch.nan if is_new_info_key else tensors[tree.name(path)]
 
     def _column_for(self, row: np.ndarray) -> Tensor:
         shape = (self._length * self._num_envs, *row.shape)

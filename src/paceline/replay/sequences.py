@@ -51,7 +51,10 @@ class Sequences:
         first[:, 1:] = ~is_step[:, :-1]
         history = {"obs": obs, "action": action, "first": first, "state": self._state(table, starts)}
         weight = is_step[learned].astype(np.float32)
-        return {
+        info = (
+            {"info": _taken(table, "info", steps[learned].copy())} if "info" in table.schema.nesting else {}
+        )
+        return info | {
             "obs": {"history": history} | _mask_of(obs, learned),
             "next_obs": {"history": history, "at": ahead}
             | _mask_of(obs, (np.arange(len(starts))[:, None], ahead + self.burn_in)),

@@ -18,7 +18,7 @@ class NetSettings(Group):
     CHANGEABLE = ("lr", "anneal_lr", "max_grad_norm")
     INHERITED = (
         *("hidden", "critic_hidden", "activation", "layer_norm"),
-        *("encoder", "encoder_kwargs", "normalize_obs", "normalize_reward"),
+        *("encoder", "encoder_kwargs", "encoder_train_mode", "normalize_obs", "normalize_reward"),
     )
 
     lr: float = setting(1e-3, "the learning rate", least=0)
@@ -33,6 +33,9 @@ class NetSettings(Group):
         None, "file.py:name, which builds your own module before the MLPs, given the space", code=True
     )
     encoder_kwargs: dict[str, Any] = setting({}, "more arguments for the encoder, as name=value ...")
+    encoder_train_mode: bool = setting(
+        True, "let the encoder's BatchNorm, Dropout and the like train; otherwise it stays in eval mode"
+    )
     normalize_obs: bool = setting(True, "standardise observations by running statistics")
     normalize_reward: bool = setting(True, "scale rewards by running statistics")
     optimizer: Literal["adam", "adamw", "rmsprop"] = setting("adam", "adam, adamw or rmsprop")

@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 
 import gymnasium
+import numpy as np
 
 from paceline.datasets.stages import Stage
 from paceline.envs import transforms
@@ -55,9 +56,11 @@ def _spelled_out(call: Call, takes_env: bool) -> str:
 
 def _as_text(value: object) -> str:
     """10 and 10.0 give the same text. Functions and other objects go by their names."""
-    plain = json.dumps(
-        value, default=lambda x: x.tolist() if hasattr(x, "ravel") else _name_of(x), skipkeys=True
-    )
+
+    def stand_in(thing: object) -> object:
+        return thing.tolist() if isinstance(thing, np.ndarray | np.generic) else _name_of(thing)
+
+    plain = json.dumps(value, default=stand_in, skipkeys=True)
     numbers = json.loads(plain, parse_float=lambda text: int(x) if (x := float(text)).is_integer() else x)
     return json.dumps(numbers, sort_keys=True)
 

@@ -22,8 +22,9 @@ from paceline.nn import ObservationEncoder, RecurrentPolicy, StochasticPolicy, T
 from paceline.replay import ReplayBuffer, SharedStorage
 from paceline.replay.samplers import Sampler
 from paceline.settings import BufferSettings, NetSettings, Settings
-from paceline.store import policy_file
+from paceline.store import policy_file, raw_observations
 from paceline.training import backends
+from paceline.training.env_statistics import EnvStatistics
 from paceline.training.protocols import AnyCollector
 from paceline.training.reporting.profiling import Phases
 from paceline.training.task import Task
@@ -70,6 +71,8 @@ class Job:
         self._films: dict[str, tuple[Callable[[], Iterable[np.ndarray]], float]] = {}
         self._whole: Job | None = None
         self.goals: Goals | None = None
+        self.task: Task | None = None
+        self.env_statistics = EnvStatistics()  # of the envs' normalising wrappers
         self.state_space: Space = roster.state_space if roster else env_space
         """With several agents, the keys of a game's observation that show all of it."""
         self.groups = {group.name: self._for_group(group) for group in (roster.groups if roster else ())}
@@ -78,6 +81,7 @@ class Job:
     @classmethod
     def of(cls, task: Task, ranks: Ranks = ALONE) -> Self:
         job = cls(task.settings, task.env.observation_space, task.env.action_space, task.collector, ranks)
+        job.task, job.env_statistics = task, task.statistics
         job.goals = task.goals() if "hindsight" in task.settings.replay_options else None
         return job
 
@@ -121,9 +125,10 @@ class Job:
 
     def trained_policy(self, run: str, checkpoint: str = "latest", encoder: Any = None) -> nn.Module:
         """Another run's, as `load_policy` gives it, on this run's device. It must fit the env."""
-        policy = policy_file.load_policy(
-            run, self.settings.run.device, checkpoint=checkpoint, encoder=encoder
-        )
+        _, policy = policy_file.read(Path(run).expanduser(), checkpoint, lambda: encoder, None)
+        policy.to(self.settings.run.device)
+        if not (self.task and self.task.normalizes_observations):
+            raw_observations.build_in(policy, policy_file.env_statistics_of(policy))
         try:
             spaces.require_same(
                 (policy.observation_space, policy.action_space), (self.env_space, self.action_space)
@@ -176,7 +181,7 @@ class Job:
     def buffer(self, sampler: Sampler, capacity: int | None = None, **options: Any) -> ReplayBuffer:
         """For a loop: a `ReplayBuffer`, by default of `buffer_size`, that the run's workers can fill."""
         run, filling = self.settings.run, self.settings.find(BufferSettings)
-        return ReplayBuffer(
+        buffer = ReplayBuffer(
             capacity or self.settings.require(BufferSettings).buffer_size or 0,
             SharedStorage() if filling and filling.background else None,
             sampler,
@@ -184,6 +189,8 @@ class Job:
             device=None if run.device == "cpu" else run.device,
             **options,
         )
+        buffer.keeps_its_info_keys = True  # a resumed run may have other info_keys than its stored replay
+        return buffer
 
     def phase(self, name: str) -> contextlib.AbstractContextManager[None]:
         """The time within this is logged as `<name>_seconds`, and is named in a profile."""
@@ -217,7 +224,8 @@ class Job:
             return policy_file.team_to_bytes(policy, [own.observation_space for own in self.groups.values()])
         others = {"critic_space": self.critic_space, "env_space": self.env_space}
         others = others if self.has_privileged_critic else {}
-        return policy_file.to_bytes(policy, self.observation_space, self.action_space, **others)
+        content = policy_file.to_bytes(policy, self.observation_space, self.action_space, **others)
+        return policy_file.with_env_statistics(content, self.env_statistics.current())
 
     def save_films(self, folder: Path) -> None:
         for name, (frames, rate) in self._films.items():

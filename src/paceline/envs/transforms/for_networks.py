@@ -7,7 +7,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 
 from paceline import observation_keys, reading, spaces, text, tree
-from paceline.envs.arrays import Array
+from paceline.envs.arrays import Array, namespace
 from paceline.envs.base import BatchedEnv
 from paceline.envs.teams.roster import roster_of
 from paceline.envs.transforms.base import Transform, replace_leaves
@@ -58,7 +58,7 @@ class _WithInfo(Transform):
         self._keys = keys
 
     def _attach(self) -> None:
-        added = {key: 0 * self.out.reward for key in self._keys}
+        added = {key: namespace(self.out.reward).zeros_like(self.out.reward) for key in self._keys}
         self.out.info = self.out.info | added
         self._copies = [(array, self.out.outcomes[f"info/{key}"]) for key, array in added.items()]
 

@@ -24,9 +24,10 @@ class ReplayLoop:
     """Collects into replay, and makes the updates that are due; with `background`, both at once.
 
     It needs `NetSettings`, `CollectSettings` and `ReplaySettings`. A batch has `obs`, `action`, `reward`,
-    `next_obs` and `discount`, and if prioritized `weight`. The loop scales its rewards, and now and then has
-    the learner calibrate on it. It follows any `HindsightSettings` and `DemonstrationSettings`; and any
-    `MemorySettings`, whose batches are `[sequences, steps]`, with observations for `QNetworks`' trunk.
+    `next_obs` and `discount`, if prioritized `weight`, and with `info_keys` the first step's `info`.
+    The loop scales its rewards, and now and then has the learner calibrate on it. It follows any
+    `HindsightSettings` and `DemonstrationSettings`; and any `MemorySettings`, whose batches are
+    `[sequences, steps]`, with observations for `QNetworks`' trunk.
 
     Args:
         buffer: one from `job.buffer` to use instead, whose batches are passed on whole. The loop then needs

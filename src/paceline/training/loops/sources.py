@@ -1,6 +1,6 @@
 """Where a `Replayer`'s batches come from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -52,12 +52,15 @@ class WholeBatches:
 
 
 class Transitions:
-    def __init__(self, buffer: ReplayBuffer, rows: int, parts: Mapping[str, Stateful]) -> None:
-        self.buffer, self.parts, self.rows = buffer, parts, rows
+    def __init__(
+        self, buffer: ReplayBuffer, rows: int, parts: Mapping[str, Stateful], info_keys: Sequence[str] = ()
+    ) -> None:
+        self.buffer, self.parts, self.rows, self._info_keys = buffer, parts, rows, info_keys
+        self._others = ("action", "info") if info_keys else ("action",)
 
     def sample(self, count: int = 1) -> Batch:
-        self._latest = sampled = self.buffer.sample_over_last(count * self.rows, ("action",))
-        return {key: sampled[key] for key in _KEYS if key in sampled}
+        self._latest = sampled = self.buffer.sample_over_last(count * self.rows, self._others)
+        return _batch_of(sampled, self._info_keys)
 
     def prioritize(self, errors: Tensor) -> None:
         self.buffer.update_priority(self._latest["index"], errors)
@@ -66,13 +69,15 @@ class Transitions:
 class Slices:
     """A row is a sequence."""
 
-    def __init__(self, buffer: ReplayBuffer, rows: int, sequences: Sequences) -> None:
+    def __init__(
+        self, buffer: ReplayBuffer, rows: int, sequences: Sequences, info_keys: Sequence[str] = ()
+    ) -> None:
         self.buffer, self.parts, self.rows = buffer, dict[str, Stateful](), rows
-        self._sequences = sequences
+        self._sequences, self._info_keys = sequences, info_keys
 
     def sample(self, count: int = 1) -> Batch:
         self._latest = sampled = self.buffer.sample_with(self._sequences, count * self.rows)
-        return {key: sampled[key] for key in _KEYS}
+        return _batch_of(sampled, self._info_keys)
 
     def prioritize(self, errors: Tensor) -> None:
         is_step = self._latest["weight"] > 0
@@ -104,6 +109,15 @@ class WithDemonstrations:
 
     def prioritize(self, errors: Tensor) -> None:
         self._own.prioritize(errors[: self._own.rows])
+
+
+def _batch_of(sampled: Batch, info_keys: Sequence[str]) -> Batch:
+    """An entry of `info` is NaN in rows that lack it, such as a dataset's."""
+    batch = {key: sampled[key] for key in _KEYS if key in sampled}
+    if info_keys:
+        info, unknown = sampled.get("info", {}), torch.full_like(batch["reward"], torch.nan)
+        batch["info"] = {key: info.get(key, unknown) for key in info_keys}
+    return batch
 
 
 class _Draws:

@@ -5,7 +5,7 @@ import typing
 import numpy as np
 import torch
 
-from paceline import datasets, seeding, spaces, tree
+from paceline import seeding, spaces, tree
 from paceline.errors import UsageError
 from paceline.nn.recurrent import state_size
 from paceline.replay import PrioritizedSampler, ReplayBuffer, SliceSampler, UniformSampler
@@ -22,6 +22,7 @@ from paceline.settings import (
 )
 from paceline.settings.learning import SampleSettings
 from paceline.settings.shares import totals_of
+from paceline.training.dataset_reading import read_dataset
 from paceline.training.job import Job
 from paceline.training.loops.sources import Slices, Source, Transitions, WithDemonstrations
 from paceline.training.loops.statistics import ReturnScale
@@ -31,7 +32,7 @@ def online_source(settings: Settings, job: Job, returns: ReturnScale | None = No
     """If given, `returns` is widened to cover any dataset's largest return."""
     rows = _rows_in_a_batch(settings)
     if settings.require(ReplaySettings).device_replay:
-        return Transitions(_device_replay(settings, job), rows, {})
+        return Transitions(_device_replay(settings, job), rows, {}, _info_keys(job))
     frames = _stacked_frames(settings, job)
     if "dataset" not in settings.replay_options:
         return _source(settings, job, rows, frame_stack=frames)
@@ -50,18 +51,18 @@ def online_source(settings: Settings, job: Job, returns: ReturnScale | None = No
 def dataset_source(
     settings: Settings, job: Job, name: str, rows: int | None = None, returns: ReturnScale | None = None
 ) -> Transitions | Slices:
-    dataset = datasets.opened(name, job.env_space, job.action_space, any(settings.observation_keys))
-    if job.goals and getattr(dataset, "lacks_terminal_observations", False):
+    dataset = read_dataset(name, settings, (job.env_space, job.action_space), job.task)
+    if job.goals and dataset.lacks_terminal_observations:
         raise UsageError(
             f"Hindsight needs the goals that episodes ended on. Add next_observations to {name}."
         )
     sequences = _sequences(settings, job)
-    if sequences and dataset.steps < sequences.steps:
+    if sequences and dataset.count < sequences.steps:
         raise UsageError(
-            f"The dataset {name} has {dataset.steps} steps, but a sequence needs {sequences.steps}."
+            f"The dataset {name} has {dataset.count} steps, but a sequence needs {sequences.steps}."
         )
-    source = _source(settings, job, rows or _rows_in_a_batch(settings), dataset.steps + dataset.episodes)
-    for steps in dataset:
+    source = _source(settings, job, rows or _rows_in_a_batch(settings), dataset.count + dataset.episodes)
+    for steps in dataset.parts:
         episodes = tree.map_leaves(lambda array: torch.from_numpy(array)[:, None], steps)
         source.buffer.add_rollout(episodes)
         if returns:
@@ -78,15 +79,20 @@ def _source(
     sampler = by_priority if sample.prioritized else UniformSampler()
     if sequences := _sequences(settings, job):
         buffer = job.buffer(SliceSampler(sequences.steps, across_episodes=True, starts=sampler), capacity)
-        return Slices(buffer, rows, sequences)
+        return Slices(buffer, rows, sequences, _info_keys(job))
 
     options = {"n_step": sample.n_step, "gamma": gamma, "frame_stack": frame_stack, "batch_size": rows}
     buffer = job.buffer(sampler, capacity, **options)
     if job.goals is None:
-        return Transitions(buffer, rows, {})
+        return Transitions(buffer, rows, {}, _info_keys(job))
     share = settings.require(HindsightSettings).hindsight_share
     buffer.amend = hindsight = Hindsight(job.goals, buffer.capacity, share, sample.n_step, gamma)
-    return Transitions(buffer, rows, {"hindsight": hindsight})
+    return Transitions(buffer, rows, {"hindsight": hindsight}, _info_keys(job))
+
+
+def _info_keys(job: Job) -> tuple[str, ...]:
+    """Each of several agents has an info of its own, so their rollouts have none."""
+    return job.settings.run.report.info_keys if job.task and not job.roster else ()
 
 
 def _rows_in_a_batch(settings: Settings) -> int:
@@ -108,7 +114,14 @@ def _device_replay(settings: Settings, job: Job) -> ReplayBuffer:
     both_spaces, sample = (job.env_space, job.action_space), replay.sample
     capacity = replay.buffer.buffer_size or 0
     ring = DeviceReplay(
-        capacity, run.num_envs, both_spaces, run.device, sample.n_step, gamma, sample.batch_size
+        capacity,
+        run.num_envs,
+        both_spaces,
+        run.device,
+        sample.n_step,
+        gamma,
+        sample.batch_size,
+        _info_keys(job),
     )
     return typing.cast(ReplayBuffer, ring)  # it has all that the loops use of one
 

@@ -1,0 +1,185 @@
+"""A dataset's steps in the form that a run's env gives its own: each wrapper and transform applied once."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+
+from paceline import datasets, observation_keys, seeding, spaces, tree
+from paceline.datasets import Episode
+from paceline.datasets.stages import Applied, Stage
+from paceline.envs import ParallelEnv, statistics, wrapping
+from paceline.envs.transforms import FrameStack, Transform
+from paceline.errors import UsageError
+from paceline.settings import ImageSettings, Settings
+from paceline.settings.learning import DatasetReadingSettings
+from paceline.training import playback
+from paceline.training.dataset_stages import stages_of, with_only
+from paceline.training.env_plan import EnvPlan
+from paceline.training.playback import BothSpaces
+from paceline.training.task import Task
+
+# These change no step that has been through them already, and a run that lacks them can use such a step too.
+_REPEATABLE = ("step_limit", "action_bounds")
+_AS_IT_IS = "To use the dataset as it is, add --dataset-transformed."
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """The steps that go into replay, in `parts` of one or more whole episodes."""
+
+    parts: Iterable[Episode]
+    count: int
+    episodes: int
+    lacks_terminal_observations: bool
+
+
+def read_dataset(name: str, settings: Settings, outer: BothSpaces, task: Task | None) -> Steps:
+    """Read the dataset for a run whose networks see the `outer` spaces, or raise with the cause."""
+    reader = _Reader(name, settings, outer)
+    if task is None or settings.require(DatasetReadingSettings).dataset_transformed:
+        return reader.as_it_is()
+    return reader.transformed(task)
+
+
+class _Reader:
+    def __init__(self, name: str, settings: Settings, outer: BothSpaces) -> None:
+        self._name, self._settings, self._outer = name, settings, outer
+        self._reading = settings.require(DatasetReadingSettings)
+
+    def as_it_is(self) -> Steps:
+        dataset = self._opened(self._outer, any(self._settings.observation_keys))
+        return Steps(dataset, dataset.steps, dataset.episodes, dataset.lacks_terminal_observations)
+
+    def transformed(self, task: Task) -> Steps:
+        if measured := statistics.pooled(task.env.in_each_process(statistics.measure)):
+            wrapper = min(measured).partition(".")[0]
+            raise UsageError(
+                f"The env is wrapped in {wrapper}, whose running statistics the dataset {self._name} "
+                "does not share. Leave that out: normalize_obs and normalize_reward do the same for both. "
+                f"{_AS_IT_IS}"
+            )
+        stages, images = stages_of(self._settings), self._settings.find(ImageSettings)
+        is_told_raw = self._reading.dataset_transformed is False
+        applied = Applied() if is_told_raw else datasets.applied_to(self._name)
+        done = self._places_of(applied, stages)
+        pending = [place for place in range(len(stages)) if place not in done]
+        if not pending and not (images and images.image_size):
+            return self.as_it_is()
+
+        listed = ", ".join(str(stages[place]) for place in pending) or "image_size"
+        try:
+            bare = _bare_spaces(task)
+            inner = (
+                playback.spaces_after(self._transforms(task, done, is_whole=False), bare) if done else bare
+            )
+            hidden = self._leaving_no_trace(task, stages, pending, inner)
+        except Exception as error:
+            raise self._refusal(listed, error) from error
+        try:
+            dataset, steps, inner = self._read_before_transforms(inner)
+        except UsageError as error:
+            if hidden or is_told_raw:
+                raise UsageError(
+                    f"{error} The dataset is taken to hold the env's steps from before {listed}. {_AS_IT_IS}"
+                ) from None
+            return self.as_it_is()  # its shapes are checked, and they show each stage
+        if applied.is_unknown and hidden:
+            raise UsageError(
+                f"The dataset {self._name} does not say whether it has been through {hidden[0]}. If it was "
+                "recorded from a run that had that, add --dataset-transformed; if not, add "
+                "--no-dataset-transformed."
+            )
+
+        if dataset.is_shuffled and any(map(_needs_order, (stages[place] for place in pending))):
+            raise self._refusal(listed, "its rows are not in the order in which they were played")
+        try:
+            seed = seeding.derive(self._settings.run.seed, "dataset")
+            steps = playback.played_through(self._transforms(task, pending), steps, inner, seed)
+        except Exception as error:
+            raise self._refusal(listed, error) from error
+        episodes = int((steps["terminated"] | steps["truncated"]).sum())
+        return Steps([steps], len(steps["reward"]), episodes, dataset.lacks_terminal_observations)
+
+    def _places_of(self, applied: Applied, stages: list[Stage]) -> list[int]:
+        """Return the places of the run's stages that the dataset has had. They must be the first ones."""
+        places = [place for place, stage in enumerate(stages) if stage.setting not in _REPEATABLE]
+        theirs = [stage for stage in applied.stages if stage.setting not in _REPEATABLE]
+        theirs += [
+            stage
+            for stage in stages
+            if stage.setting == "wrappers" and stage.value.partition("(")[0] in applied.wrapper_names
+        ]
+        if theirs != [stages[place] for place in places[: len(theirs)]]:
+            ours = ", ".join(str(stages[place]) for place in places) or "no wrappers or transforms"
+            raise UsageError(
+                f"The dataset {self._name} was recorded with {', '.join(map(str, theirs))}, but this run has "
+                f"{ours}, so their steps would differ. Give the run the same ones first. {_AS_IT_IS}"
+            )
+        repeated = [
+            place for place, stage in enumerate(stages) if stage in applied.stages and place not in places
+        ]
+        return sorted(places[: len(theirs)] + repeated)
+
+    def _leaving_no_trace(
+        self, task: Task, stages: list[Stage], pending: list[int], inner: BothSpaces
+    ) -> list[Stage]:
+        """Return the stages for which a dataset's shapes cannot tell whether it has been through them."""
+        found = []
+        for place in pending:
+            after = playback.spaces_after(self._transforms(task, [place], is_whole=False), inner)
+            has_same_shapes = spaces.outline(inner[0]) == spaces.outline(after[0])
+            if has_same_shapes and spaces.same_actions(inner[1], after[1]):
+                found += [stages[place]] * (stages[place].setting not in _REPEATABLE)
+            inner = after
+        return found
+
+    def _read_before_transforms(self, inner: BothSpaces) -> tuple[datasets.Dataset, Episode, BothSpaces]:
+        """The dataset may lack keys of the observation that the run does not keep."""
+        leaves = dict(tree.items(spaces.unpack(inner[0])))
+        numeric = [path for path, leaf in leaves.items() if spaces.is_numeric(leaf)]
+        kept = [path for path in numeric if path in spaces.outline(self._outer[0])]
+
+        def read(paths: list[tree.Path]) -> tuple[datasets.Dataset, Episode, BothSpaces]:
+            both_spaces = observation_keys.narrowed(inner[0], paths), inner[1]
+            dataset = self._opened(
+                both_spaces, len(paths) < len(leaves) or any(self._settings.observation_keys)
+            )
+            return dataset, tree.map_leaves(lambda *parts: np.concatenate(parts), *dataset), both_spaces
+
+        try:
+            return read(numeric)
+        except UsageError:
+            if kept in ([], numeric):
+                raise
+        return read(kept)
+
+    def _opened(self, both_spaces: BothSpaces, may_have_more: bool) -> datasets.Dataset:
+        return datasets.opened(self._name, *both_spaces, may_have_more, self._reading.dataset_ignore)
+
+    def _transforms(self, task: Task, places: list[int], is_whole: bool = True) -> playback.Transforms:
+        """Those of the stages at these places. The `is_whole` chain also picks keys and resizes images."""
+        off = {"info_keys": ()} | (
+            {} if is_whole else {"actor_keys": None, "critic_keys": None, "image_size": None}
+        )
+        return EnvPlan.of(task.source, with_only(self._settings, places).changed(**off)).transforms
+
+    def _refusal(self, listed: str, cause: object) -> UsageError:
+        return UsageError(
+            f"The dataset {self._name} cannot be passed through {listed}: {str(cause).rstrip('.')}. "
+            f"Record it with those, or leave them out. {_AS_IT_IS}"
+        )
+
+
+def _needs_order(stage: Stage) -> bool:
+    return stage.setting in ("frame_stack", "action_repeat") or stage.value.startswith(FrameStack.__name__)
+
+
+def _bare_spaces(task: Task) -> BothSpaces:
+    """Return the spaces of the run's env without the wrappers and transforms that the run has put on it."""
+    env = task.spare_env() if isinstance(task.env, ParallelEnv) else task.env
+    if env is None:
+        raise UsageError("the env is only in workers, and one is needed here. Use --workers 0")
+    while isinstance(env, Transform) and not env.is_tracked_from_here:
+        env = env.env
+    return wrapping.spaces_before_wrappers(env)

@@ -1,0 +1,176 @@
+"""Passing recorded steps through wrappers and transforms, by playing them back as an env.
+
+So each transform has one implementation, and a user's own works on a dataset as it does on a simulator.
+"""
+
+from collections.abc import Callable, Sequence
+
+import gymnasium
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from paceline import sizes, spaces, tree
+from paceline.datasets import Episode
+from paceline.datasets.checking import fitted
+from paceline.envs import BatchedEnv, SerialEnv, make_env
+from paceline.envs.convert import Mismatch
+from paceline.envs.transforms import RescaleAction, Transform
+from paceline.training.runtime import isolated
+from paceline.tree import Tree
+
+BothSpaces = tuple[Space, Space]
+Transforms = Sequence[Callable[[BatchedEnv], BatchedEnv]]
+
+_MOST_ENVS = 64
+_STEPS_PLAYED_TWICE = 50
+_RESULTS = ("reward", "next_obs", "terminated", "truncated")
+
+
+def spaces_after(transforms: Transforms, inner: BothSpaces) -> BothSpaces:
+    """Return the spaces that an env with the `inner` ones has once it is inside the transforms."""
+    env = make_env(SerialEnv([_Player({}, inner, range(0))]), transforms=transforms)
+    return env.observation_space, env.action_space
+
+
+def played_through(transforms: Transforms, steps: Episode, inner: BothSpaces, seed: int) -> Episode:
+    """Return the steps that an agent outside the transforms would have seen, in the same order.
+
+    This raises a `Mismatch` if the transforms need more than the steps hold.
+    """
+    players = [_Player(steps, inner, rows) for rows in _shares(steps)]
+    with isolated(seed):
+        env = make_env(SerialEnv(players), transforms=transforms)
+    env.innermost_env.outcome_writer = None  # it would look into `info`, which the players forbid
+    outer_actions = _outer_actions(env, steps["action"])
+    actions = fitted("actions", outer_actions, env.action_space, len(steps["reward"]))
+
+    result, is_step = _play(env, players, actions, seed)
+    again, is_played_again = _play(env, players, actions, seed, _STEPS_PLAYED_TWICE)
+    for first, second in zip(tree.leaves(result), tree.leaves(again), strict=True):
+        if not np.array_equal(first[is_played_again], second[is_played_again]):
+            raise Mismatch(
+                "the same episode comes out differently a second time, as it does under running statistics, "
+                "so the dataset would not match the env"
+            )
+    return result if is_step.all() else tree.map_leaves(lambda column: column[is_step], result)
+
+
+class _Player(gymnasium.Env):
+    """Plays these rows of the recorded steps. If an episode is cut short, its rest is played as the next."""
+
+    def __init__(self, steps: Episode, both_spaces: BothSpaces, rows: range) -> None:
+        self.observation_space, self.action_space = both_spaces
+        self._steps, self.rows, self.row = steps, rows, rows.start
+        self.received: list[Tree] = []
+
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Tree, dict[str, object]]:
+        super().reset(seed=seed)
+        return _row_of(self._steps["obs"], min(self.row, self.rows[-1])), _NoInfo()
+
+    def step(self, action: Tree) -> tuple[Tree, float, bool, bool, dict[str, object]]:
+        steps, row = self._steps, min(self.row, self.rows[-1])
+        if self.row == row:  # otherwise this one has finished, and only keeps the other players company
+            self.received.append(action)
+            self.row += 1
+        flags = steps["terminated"][row], steps["truncated"][row]
+        return _row_of(steps["next_obs"], row), steps["reward"][row], *flags, _NoInfo()
+
+    def require_recorded_actions(self) -> None:
+        """What followed a step is only known for the action that was recorded."""
+        for path, _ in tree.items(spaces.unpack(self.action_space)):
+            recorded = tree.get(self._steps["action"], path)[self.rows.start : self.row]
+            received = np.reshape([tree.get(action, path) for action in self.received], recorded.shape)
+            rounding = 1e-3 * np.abs(recorded).max() if recorded.dtype.kind == "f" else 0
+            if (differs := ~np.isclose(received, recorded, rtol=0, atol=rounding)).any():
+                row = np.argwhere(differs)[0, 0]
+                raise Mismatch(
+                    f"at step {self.rows.start + row} the env would get the action {received[row]}, but the "
+                    f"dataset only shows what follows {recorded[row]}"
+                )
+
+
+class _NoInfo(dict[str, object]):
+    """An `info` that raises when it is asked for an entry, since the dataset does not have the env's."""
+
+    def __missing__(self, key: str) -> object:
+        raise Mismatch(f"info[{key!r}] is needed, and a dataset's info is not read")
+
+    def get(self, key: str, default: object = None) -> object:
+        return self[key]
+
+    def __contains__(self, key: object) -> bool:
+        # RecordEpisodeStatistics only makes sure that its own key is free.
+        return super().__contains__(key) or (key != "episode" and bool(self.__missing__(str(key))))
+
+
+def _play(
+    env: BatchedEnv, players: list[_Player], actions: Tree, seed: int, most_steps: float = np.inf
+) -> tuple[Episode, np.ndarray]:
+    """Each step is written at the row where it began. Returns the steps, and which rows have one."""
+    total, ends = players[-1].rows.stop, np.array([player.rows.stop for player in players])
+    sizes.require_memory(
+        2 * total * spaces.bytes_in(env.observation_space), "The transformed dataset", "the steps in it"
+    )
+    like = {"obs": env.out.obs} | {name: getattr(env.out, name) for name in _RESULTS}
+    result = tree.map_leaves(lambda array: np.zeros((total, *array.shape[1:]), array.dtype), like)
+    is_step, taken = np.zeros(total, bool), 0
+
+    def write(name: str) -> None:
+        for column, values in zip(
+            tree.leaves(result[name]), tree.leaves(getattr(env.out, name)), strict=True
+        ):
+            column[rows[is_playing]] = values[is_playing]
+
+    for player in players:
+        player.row, player.received = player.rows.start, []
+    with isolated(seed):
+        env.reset(seed=seed)
+        while (
+            is_playing := (rows := np.array([x.row for x in players])) < ends
+        ).any() and taken < most_steps:
+            write("obs")
+            env.step(tree.map_leaves(lambda column: column[np.minimum(rows, ends - 1)], actions))
+            for name in _RESULTS:
+                write(name)
+            if is_step[rows[is_playing]].any():
+                raise Mismatch("a step does not reach the env, as when actions are delayed")
+            is_step[rows[is_playing]], taken = True, taken + 1
+    for player in players:
+        player.require_recorded_actions()
+    return result | {"action": actions}, is_step
+
+
+def _shares(steps: Episode) -> list[range]:
+    """Divide the rows into runs of whole episodes, of about the same length."""
+    stops = np.flatnonzero(steps["terminated"] | steps["truncated"]) + 1
+    count = min(stops[-1] // np.diff(stops, prepend=0).max(), _MOST_ENVS)
+    edges = np.unique(stops[np.searchsorted(stops, np.arange(1, count + 1) * stops[-1] // count)]).tolist()
+    return [range(start, stop) for start, stop in zip([0, *edges], edges, strict=False)]
+
+
+def _outer_actions(env: BatchedEnv, actions: Tree) -> Tree:
+    """Undo each rescaling. Other layers are taken to pass actions on as they are, which is checked later."""
+    layers = []
+    while isinstance(env, Transform):
+        layers.append(env)
+        env = env.env
+    assert isinstance(env, SerialEnv)
+    wrapper = env.envs[0]
+    while isinstance(wrapper, gymnasium.Wrapper):
+        layers.append(wrapper)
+        wrapper = wrapper.env
+    for layer in reversed(layers):
+        if isinstance(layer, RescaleAction | gymnasium.wrappers.RescaleAction):
+            inner, outer = layer.env.action_space, layer.action_space
+            assert isinstance(inner, Box) and isinstance(outer, Box)
+            fraction = (actions - inner.low) / np.maximum(inner.high - inner.low, np.finfo(np.float32).tiny)
+            actions = (outer.low + fraction * (outer.high - outer.low)).astype(outer.dtype)
+    return actions
+
+
+def _row_of(columns: Tree, row: int) -> Tree:
+    """A wrapper may change what it is given, so this copies."""
+    if isinstance(columns, np.ndarray):
+        return columns[row].copy()
+    return tree.map_leaves(lambda column: column[row].copy(), columns)
