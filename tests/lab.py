@@ -13,7 +13,8 @@ import paceline
 from runs import COMMON, DREAMER, OFF_POLICY, ON_POLICY
 from toys import Count
 
-SIZES = dict.fromkeys(["ppo", "a2c", "reinforce"], ON_POLICY) | {"dreamer": DREAMER, "dreamer-v3": DREAMER}
+SIZES = dict.fromkeys(["ppo", "a2c", "impala", "reinforce"], ON_POLICY)
+SIZES |= {"dreamer": DREAMER, "dreamer-v3": DREAMER}
 OFFLINE = {"steps": 20, "hidden": [8], "batch_size": 8}
 
 

@@ -1,12 +1,16 @@
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 import yaml
+from gymnasium.spaces import Box, Discrete
 
 import paceline
 from lab import logged, train, weights
+from paceline.algorithms.catalogue import ALGORITHMS
+from runs import COMMON, SEQUENCES
 
 OBS = np.random.default_rng(0).uniform(-1, 1, (16, 3)).astype(np.float32)
 STILL = {"lr": 0.0, "seed": 5}
@@ -96,6 +100,122 @@ def test_dqn_and_dreamer_start_warm():
     values = [paceline.load_critic(one).value(obs) for one in (run, source)]
     np.testing.assert_allclose(*values, atol=1e-6)
     assert np.ptp(values[0]) > 0
+
+
+class Costly(gymnasium.Env):
+    """Pays about -20, so that a value that has lost its reward scale is far off."""
+
+    observation_space = Box(-1, 1, (3,))
+
+    def __init__(self, bound=None):
+        self.action_space = Box(-bound, bound, (1,)) if bound else Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.np_random.uniform(-1, 1, 3).astype(np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        obs = self.np_random.uniform(-1, 1, 3).astype(np.float32)
+        return obs, -20.0 - float(np.sum(action)), self.t == 5, False, {}
+
+
+class Warped(torch.nn.Linear):
+    def __init__(self, space, gain=1.0):
+        super().__init__(3, 4)
+        self.gain = gain
+
+    def forward(self, obs):
+        return super().forward(obs * self.gain)
+
+
+BOX = {"env_kwargs": {"bound": 2.0}}
+FEW = {"steps": 120, "updates_per_step": 1.0, "compile": False}
+THREE_ROLLOUTS = {"steps": 192, "compile": False}
+EVERY_ALGORITHM = {
+    **dict.fromkeys(["ppo", "a2c", "reinforce"], THREE_ROLLOUTS),
+    "impala": THREE_ROLLOUTS | {"collector": "local", "workers": 0},
+    "dqn": FEW,
+    "dqn alone": FEW | {"dueling": False},
+    "dqn recurrent": FEW | SEQUENCES,
+    "rainbow": FEW | {"atoms": 5, "gamma": 0.5},
+    "rainbow quantile": FEW | {"atoms": 5, "distribution": "quantile"},
+    **dict.fromkeys(["ddpg", "td3", "sac", "flash-sac"], FEW | BOX),
+    "redq": FEW | {"critics": 3},
+    **dict.fromkeys(["bc", "td3-bc", "cql", "iql"], BOX | {"dataset": "data.npz", "compile": False}),
+    "dreamer": BOX | {"compile": False, "steps": 64},
+    "dreamer-v3": {"compile": False, "steps": 64},
+}
+
+
+def test_the_cases_cover_every_algorithm():
+    assert {case.split()[0] for case in EVERY_ALGORITHM} | {"mappo", "qmix", "distill"} == set(ALGORITHMS)
+
+
+@pytest.mark.parametrize("case", EVERY_ALGORITHM)
+def test_a_warm_start_gives_its_sources_actions_and_values(case):
+    algorithm, settings = case.split()[0], EVERY_ALGORITHM[case]
+    actions = OBS[:, :1]
+    np.savez("data.npz", obs=OBS, actions=actions, rewards=-20 - actions, terminals=np.arange(16) % 4 == 3)
+    source = train(algorithm, Costly, **settings).path
+    kept = {
+        name: settings[name] for name in settings.keys() & {"env_kwargs", "dataset", "collector", "workers"}
+    }
+    # The run ends before its scales have followed any new data. Dreamer's then has not learned yet.
+    kept |= {"background": False} if "dreamer" in case else {"lr": 0.0}
+    kept |= {"keep_checkpoints": 20}
+    kept |= (
+        {"warmup_steps": 16, "batch_size": 8, "updates_per_step": 1} if "updates_per_step" in settings else {}
+    )
+    steps = 4 if "dataset" in kept else 32
+    run = paceline.train(
+        algorithm, Costly, init_from=source, steps=steps, compile=False, **COMMON | kept
+    ).path
+
+    is_on_policy = case in ("ppo", "a2c", "reinforce", "impala")
+    policy = first_policy(run) if is_on_policy or case in ("bc", "flash-sac") else paceline.load_policy(run)
+    np.testing.assert_allclose(policy.predict(OBS), paceline.load_policy(source).predict(OBS), atol=1e-6)
+    if case != "bc":
+        values = [paceline.load_critic(one).value(OBS) for one in (run, source)]
+        is_exact = not is_on_policy and case != "flash-sac"  # their scales count each rollout
+        np.testing.assert_allclose(*values, rtol=1e-5, atol=0 if is_exact else 0.3 * np.abs(values[1]).max())
+        assert np.ptp(values[1]) > 0
+
+
+def test_what_stands_between_the_env_and_the_policy_is_inherited(capsys):
+    between = {"wrappers": ["lab:Bonus"], "transforms": [{"ScaleReward": 3}], "action_repeat": 2}
+    run = start("ppo", train("ppo", Costly, **between, steps=128).path, Costly, quiet=False)
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    assert (config["transforms"], config["action_repeat"]) == ([{"ScaleReward": [3]}], 2)
+    assert config["wrappers"][0].endswith(":Bonus")
+    assert "took the wrappers, transforms, actor" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "before", "after", "said"),
+    [
+        ("dqn", {}, {"normalize_reward": False}, "critic .* its value is .* --no-init-critics"),
+        ("dqn", {}, {"dueling": False}, "critic .* its value is .* --no-init-critics"),
+        ("rainbow", {"atoms": 5}, {"gamma": 0.5}, r"atoms were on .* and this run's are on \[-4.0, 4.0\]"),
+        ("sac", BOX, {"env_kwargs": {"bound": 4.0}}, "would give other actions.* --action-bounds"),
+        ("sac", BOX | {"encoder": Warped}, {"encoder_kwargs": {"gain": 2.0}}, "actor .* its action is"),
+    ],
+    ids=["reward scale", "dueling", "atoms", "bounds", "encoder"],
+)
+def test_weights_that_fit_but_would_mean_something_else_are_refused(algorithm, before, after, said):
+    before = before | ({"encoder_kwargs": {"gain": 1.0}} if "encoder" in before else {})
+    source = train(algorithm, Costly, **FEW | before).path
+    with pytest.raises(paceline.UsageError, match=said):
+        start(algorithm, source, Costly, **before | after)
+    if "no-init-critics" in said:
+        start(algorithm, source, Costly, init_critics=False, **before | after)
+
+
+def test_with_the_old_bounds_a_wider_env_gets_the_same_actions():
+    source = train("sac", Costly, **FEW | BOX).path
+    run = start("sac", source, Costly, env_kwargs={"bound": 4.0}, action_bounds=[2])
+    np.testing.assert_allclose(first_policy(run).predict(OBS), paceline.load_policy(source).predict(OBS))
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,15 @@ class RainbowSettings(Settings):
     """Rainbow."""
 
     CHANGEABLE = ("double", "target_every", "epsilon", "exploration")
-    INHERITED = ("distribution", "atoms", "v_min", "v_max", "dueling", "noisy")
+    INHERITED = (
+        "distribution",
+        "atoms",
+        "v_min",
+        "v_max",
+        "gamma",
+        "dueling",
+        "noisy",
+    )  # gamma places the atoms
     PRESETS: ClassVar = {
         "atari": {"steps": 10_000_000, "hidden": (512,), "batch_size": 32, "lr": 6.25e-5, "anneal_lr": False}
         | {"warmup_steps": 20_000, "warmup_hold": 1, "target_every": 2000, "normalize_reward": False}

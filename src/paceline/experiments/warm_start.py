@@ -11,6 +11,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from paceline import spaces
+from paceline.envs.calls import Call
 from paceline.errors import UsageError
 from paceline.nn import Normalizer
 from paceline.settings import Settings
@@ -21,12 +22,15 @@ from paceline.training.protocols import Stateful
 from paceline.update.update import Update
 
 Weights = dict[str, Tensor]
+StoredParts = Mapping[str, Mapping[str, Any]]
 
 # Parameters, and the settings that give them their first values. Told another, the new run keeps that.
 _STARTED_BY = {"log_std": "log_std", "log_alpha": "alpha"}
 _SAME_IN_ANY_ACTOR = ("activation", "layer_norm", "cell", "v3")
 _THROUGH_TANH = ("bounded_mean", "squashed", "softly_squashed")
 _PARTS = {"encoder.normalizer": "observation normaliser", "recurrent": "memory", "rssm": "world model"}
+_ONLY_THE_POLICY = "that checkpoint has only the policy"
+_ACTOR_ALONE = "To take the actor alone, add --no-init-critics."
 
 
 def inherited_settings(kind: type[Settings], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,12 +39,11 @@ def inherited_settings(kind: type[Settings], given: Mapping[str, Any]) -> dict[s
     if (run := settings.run.start.init_from) is None:
         return dict(given)
     path = Path(run).expanduser().absolute()
-    config = RunConfig.of_run(path)
+    config = RunConfig.as_data(path)
     names = (settings.inherited() & config.values.keys()) - given.keys()
     if not kind.READS_CRITIC_KEYS:
         names -= {"critic_keys", "critic_hidden"}
-    if "encoder" in names:
-        config.before_importing("encoder", None)
+    config.require_consent(given, only=names)
     inherited = {name: config.values[name] for name in names}
     return inherited | dict(given) | {"init_from": str(path)}
 
@@ -57,27 +60,82 @@ class WarmStart:
     def of(cls, job: Job, algorithm: str) -> Self:
         start = job.settings.run.start
         run = Path(start.init_from or "")
-        config, checkpoint = RunConfig.of_run(run), policy_file.chosen(run, start.init_checkpoint)
+        config, checkpoint = RunConfig.as_data(run), policy_file.chosen(run, start.init_checkpoint)
         stored = policy_file.StoredPolicy.read(checkpoint / checkpoints.POLICY)
         return cls(job, algorithm, config, checkpoint, stored)
 
     def load_into(self, parts: Mapping[str, Stateful], policy: nn.Module) -> str:
-        """Returns what was taken, in words."""
+        """Load the source's weights, check that they behave as they did, and say what was taken."""
+        self._require_same_env()
         taken = self._take_policy(policy)
-        others, reason = self._take_critics(parts, policy)
+        self.job.env_statistics.start_from(self.stored.env_statistics)
+        taken += ["env's statistics"] * bool(self.job.env_statistics.initial)
+        stored = self._stored_parts()
+        critics, reason = self._take_critics(parts, policy, stored)
+        # A Q-network is an actor and a critic at once, so its weights mean nothing without their scale.
+        is_q_network = _is_q_network(self.stored.options) and _is_q_network(getattr(policy, "options", {}))
+        if stored and (critics or is_q_network):
+            critics += self._take_reward_scale(parts, policy, stored)
+        elif is_q_network and self.job.settings.flat().get("normalize_reward"):
+            reason = f"{_ONLY_THE_POLICY}, and so lacks the reward scale of its Q-values"
         for update in self.job.updates:
             update.move_targets()
-        *most, last = dict.fromkeys(taken + others)
+        wants_values = self.job.settings.run.start.init_critics
+        self._require_same_behaviour(parts, policy, values=bool(critics) and wants_values and not reason)
+
+        inherited = [name for name in ("wrappers", "transforms") if self._has_the_same(name)]
+        *most, last = dict.fromkeys(inherited + taken + critics)
         listed = f"{', '.join(most)} and {last}" if most else last
         afresh = f" The critics start afresh: {reason}." if reason else ""
         step = int(self.checkpoint.name)
         return f"From step {step:,} of {self.config.path.parent}, took the {listed}.{afresh}"
 
-    def _take_policy(self, policy: nn.Module) -> list[str]:
-        stored = self.stored
+    def _require_same_behaviour(self, parts: Mapping[str, Stateful], policy: nn.Module, values: bool) -> None:
+        """Weights that fit can still mean something else, so both runs are tried on the same observations."""
+        from paceline.experiments.warm_start_check import Trial  # it reads configs, which imports this file
+
+        trial = Trial(self.job, policy, self.checkpoint)
+        ours, theirs = _options_of(policy), self.stored.options
+        changed = [name for name in ours.keys() & theirs.keys() - {"head"} if ours[name] != theirs[name]]
+        hint = f" (the runs differ in {', '.join(sorted(changed))})" if changed else ""
+        if difference := trial.difference_in_actions():
+            raise self._misfit("actor", difference + hint)
+        has_own_loss = self.config.code_named_by("loss") or trial.has_own_loss
+        if values and not has_own_loss and (difference := trial.difference_in_values(parts)):
+            raise self._misfit("critic", difference + hint, _ACTOR_ALONE)
+
+    def _has_the_same(self, name: str) -> bool:
+        ours, theirs = self.job.settings.flat()[name], self.config.values.get(name) or ()
+        return bool(ours) and [call.name for call in ours] == [Call.read(x, name).name for x in theirs]
+
+    def _stored_parts(self) -> StoredParts | None:
+        if not checkpoints.has_intact_state(self.checkpoint):
+            return None
+        return state_file.read(self.checkpoint / checkpoints.STATE)["agent"]["parts"]
+
+    def _require_same_env(self) -> None:
+        stored, roster = self.stored, self.job.roster
+        agents = stored.description.get("roster", {}).get("agents")
+        if agents and roster and set(agents) != set(roster.agents):
+            cause = f"its agents were {', '.join(agents)}, and this run's are {', '.join(roster.agents)}"
+            raise self._misfit("team", cause)
         self._require_alike("observations", stored.observation_space, self.job.observation_space)
         self._require_alike("actions", stored.action_space, self.job.action_space)
-        ours, theirs = json.loads(json.dumps(getattr(policy, "options", {}))), stored.options
+        if not spaces.same_actions(stored.action_space, self.job.action_space):
+            raise self._misfit(
+                "actor",
+                f"its actions were {stored.action_space}, and this run's are {self.job.action_space}, so the "
+                "same weights would give other actions",
+                "Give the old bounds: with --action-bounds to keep the actions, or with the transform "
+                "RescaleAction to stretch them to the new bounds.",
+            )
+
+    def _take_policy(self, policy: nn.Module) -> list[str]:
+        stored = self.stored
+        ours, theirs = _options_of(policy), stored.options
+        if ours.get("support") and theirs.get("support") and ours["support"] != theirs["support"]:
+            cause = f"its atoms were on {theirs['support'][:2]}, and this run's are on {ours['support'][:2]}"
+            raise self._misfit("actor", cause, "Leave out gamma, v_min and v_max, which place them.")
         for name in _SAME_IN_ANY_ACTOR:
             if (ours.get(name) or None) != (theirs.get(name) or None):
                 raise self._misfit(
@@ -108,23 +166,24 @@ class WarmStart:
                 layer[name] = torch.cat([weights[name][:means], own[name].detach().cpu()[means:]])
         return layer
 
-    def _take_critics(self, parts: Mapping[str, Stateful], policy: nn.Module) -> tuple[list[str], str | None]:
-        """What was taken; or else why not."""
+    def _take_critics(
+        self, parts: Mapping[str, Stateful], policy: nn.Module, stored: StoredParts | None
+    ) -> tuple[list[str], str | None]:
+        """Returns the names of what was taken, or else the reason that the critics start afresh."""
         updates = {name: part for name, part in parts.items() if isinstance(part, Update)}
         own = {name: _critic_weights(update, policy) for name, update in updates.items()}
         if not any(own.values()):
             return [], None
         if not self.job.settings.run.start.init_critics:
             return [], "init_critics is false"
-        if not checkpoints.has_intact_state(self.checkpoint):
-            return [], "that checkpoint has only the policy"
-        stored = state_file.read(self.checkpoint / checkpoints.STATE)["agent"]["parts"]
+        if stored is None:
+            return [], _ONLY_THE_POLICY
         losses = {name: stored.get(name, {}).get("loss", {}) for name in updates}
 
         problems = (_first_misfit(list(own[name]), own[name], losses[name]) for name in updates)
         problem = next((found[1] for found in problems if found), None) or self._other_critic_space()
         if problem and self.config.algorithm.lower() == self.algorithm.lower():
-            raise self._misfit("critic", problem, "To take the actor alone, add --no-init-critics.")
+            raise self._misfit("critic", problem, _ACTOR_ALONE)
         if problem:
             return [], f"those of {self.config.algorithm} do not fit"
 
@@ -133,13 +192,24 @@ class WarmStart:
             scalars = update.loss.named_parameters(recurse=False)
             learned = [key for key, x in scalars if key in losses[name] and self._goes_on_learning(key, x)]
             taken += ["temperature"] * ("log_alpha" in learned)
+            # Such as DreamerV3's percentiles of the returns, which scale its advantages.
+            buffers = dict(update.loss.named_buffers(recurse=False))
+            statistics = [key for key in buffers if not _first_misfit([key], buffers, losses[name])]
             update.loss.load_state_dict(
-                {key: losses[name][key] for key in [*own[name], *learned]}, strict=False
+                {key: losses[name][key] for key in [*own[name], *learned, *statistics]}, strict=False
             )
-        for name, part in parts.items():
-            if isinstance(part, nn.Module) and part is not policy and name in stored:
-                taken += ["reward scale"] * _take_normalizers(part, stored[name])
         return taken, None
+
+    def _take_reward_scale(
+        self, parts: Mapping[str, Stateful], policy: nn.Module, stored: StoredParts
+    ) -> list[str]:
+        modules = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
+        found = [
+            _take_normalizers(x, stored[name])
+            for name, x in modules.items()
+            if x is not policy and name in stored
+        ]
+        return ["reward scale"] * any(found)
 
     def _other_critic_space(self) -> str | None:
         theirs, ours = self.stored.critic_space, self.job.critic_space
@@ -162,9 +232,23 @@ class WarmStart:
         return UsageError(f"The {part} of {self.config.path.parent} does not fit: {cause}. {mend}")
 
 
+def _options_of(policy: nn.Module) -> dict[str, Any]:
+    """Return them as a policy's file would hold them."""
+    return json.loads(json.dumps(getattr(policy, "options", {})))
+
+
+def _is_q_network(options: Mapping[str, object]) -> bool:
+    return options.get("head") == "epsilon_greedy"
+
+
 def _are_alike(one: Space, other: Space) -> bool:
-    """In shape and in order. Bounds may differ, since networks work in units of those."""
-    return list(spaces.outline(one).items()) == list(spaces.outline(other).items())
+    """Whether they have the same keys in the same order, shapes and choices. A Box's bounds may differ."""
+
+    def described(space: Space) -> list[object]:
+        starts = [starts.tolist() for _, starts in spaces.choice_parts(space).values()]
+        return [*spaces.outline(space).items(), *starts]
+
+    return described(one) == described(other)
 
 
 def _first_misfit(names: list[str], own: Weights, stored: Weights) -> tuple[str, str] | None:

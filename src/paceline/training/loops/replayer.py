@@ -35,7 +35,7 @@ class Replayer:
         end = first + count
         while first < end:
             with phases["sample"]:
-                if first == 1:
+                if first == 1 and not self._statistics.is_calibrated:
                     self._calibrate()
                 together = min(end - first, self._most_together, self._statistics.updates_at_one_scale(first))
                 batches = self._sample(first, together)

@@ -72,6 +72,11 @@ class ReplayStatistics(nn.Module):
         self.factor: Any = 1.0
         """What rewards are multiplied by. On a device it is a tensor there, and counts every batch."""
 
+    @property
+    def is_calibrated(self) -> bool:
+        """Before the first update, this is true if a warm start has brought its source's scales."""
+        return bool(self.rewards.count)
+
     def calibrate(self, sample: Callable[[], dict[str, Any]]) -> None:
         for _ in range(_CALIBRATION_BATCHES):
             self._count(sample())
