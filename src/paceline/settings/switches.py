@@ -1,0 +1,50 @@
+"""Settings that only act once another has switched their feature on."""
+
+from collections.abc import Collection
+
+from paceline.errors import UsageError
+from paceline.settings.base import Settings
+from paceline.settings.learning import AdvantageSettings, MemorySettings, NetSettings
+from paceline.settings.running import CollectSettings
+
+_NEEDED_BY = {
+    "prioritized": ("priority_alpha", "priority_beta"),
+    "hindsight": ("hindsight_share",),
+    "dataset": ("dataset_share", "dataset_transformed", "dataset_ignore"),
+    "init_from": ("init_checkpoint", "init_critics"),
+    "self_play": ("self_play_pool", "self_play_every", "self_play_latest"),
+    "background": ("publish_every",),
+    "profile": tuple(
+        f"profile_{name}"
+        for name in ("skip", "warmup", "record", "workers", "shapes", "memory", "stacks", "cuda")
+    ),
+}
+_OF_A_MEMORY = ("memory_size", "sequence_length", "burn_in")
+
+
+def require_switched_on(settings: Settings, given: Collection[str]) -> None:
+    """Raise if a setting was given that would do nothing.
+
+    A switch that was itself given may be off, as it is in a run's own config or in half of a sweep.
+    """
+    values = settings.flat()
+
+    def require(names: Collection[str], switches: Collection[str], is_on: object, mend: str) -> None:
+        idle = [name for name in names if name in given]
+        if idle and not is_on and not any(switch in given for switch in switches):
+            raise UsageError(
+                f"{idle[0]} would have no effect without {mend}. Add that, or leave {idle[0]} out."
+            )
+
+    for switch, names in _NEEDED_BY.items():
+        require(names, [switch], values.get(switch, True), f"--{switch.replace('_', '-')}")
+    if settings.find(MemorySettings) or settings.find(AdvantageSettings):
+        require(_OF_A_MEMORY, ["recurrent"], values["recurrent"], "--recurrent gru or lstm")
+    if net := settings.find(NetSettings):
+        require(["anneal_lr"], ["lr_schedule"], net.lr_schedule is None, "--lr-schedule auto")
+    if collect := settings.find(CollectSettings):
+        require(["max_lag"], ["collector"], collect.lags, "--collector async")
+        require(["ray_async"], ["collector"], collect.collector == "ray", "--collector ray")
+        is_on_ray = collect.collector == "ray" or settings.run.learners > 1
+        switches = ["collector", "learners"]
+        require(["ray_cpus", "ray_gpus", "ray_timeout"], switches, is_on_ray, "--collector ray")
