@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 import paceline
@@ -215,7 +216,7 @@ def test_a_terminal_is_asked_once(answer, agrees, got, marker, monkeypatch):
         paceline.evaluate_run("got", 1), paceline.evaluate_run("got", 1)
     assert marker.exists() == agrees and shown.getvalue().count("[y/N]") == 1
     assert shown.getvalue().splitlines()[1] == (
-        f'  env: got/code_.py:make (in {Path.cwd()}/got/code_.py), called with {{"log": "a\\u001b[2J\\nb"}}'
+        rf"  env: got/code_.py:make (in {Path.cwd()}/got/code_.py), called with {{'log': 'a\x1b[2J\nb'}}"
     )
 
 
@@ -238,6 +239,7 @@ def test_ones_own_run_never_asks(marker):
         assert paceline.evaluate_run(".", 1)
     paceline.resume("moved", 96, quiet=True)
     paceline.train(config="moved/config.yaml", init_from="moved", quiet=True)
+    assert paceline.evaluate_run("moved", 1, env_kwargs={"size": 4})
     shutil.copy("code_.py", "other.py")
     assert paceline.evaluate_run("moved", 1, env="other.py:make", wrappers=[])
 
@@ -245,6 +247,31 @@ def test_ones_own_run_never_asks(marker):
     for env in ({}, {"env": "other.py:make", "wrappers": []}):
         with pytest.raises(paceline.UsageError, match=REFUSAL):
             paceline.record("moved", 5, "data", **env)
+
+
+def test_the_evaluation_env_hides_nothing(got, marker):
+    edit(got, env="got/code_.py:make", eval_env="got/code_.py:make")
+    with pytest.raises(paceline.UsageError, match="eval_env: got/code_"):
+        paceline.resume("got", env="CartPole-v1")
+    RunConfig.of_run(got.parent, trust=True)
+    edit(got, eval_env="got/../got/code_.py:make", env_kwargs={"log": "/elsewhere"})
+    with pytest.raises(paceline.UsageError, match="/elsewhere"):
+        paceline.evaluate_run("got")
+    assert not marker.exists()
+
+
+def test_ones_own_encoder_is_handed_no_path_of_someone_elses(marker):
+    def encoder(space, weights):
+        return torch.nn.Linear(4, 3)
+
+    own = {"encoder": encoder, "encoder_kwargs": {"weights": "got/weights.pt"}}
+    paceline.train("ppo", "CartPole-v1", out="got", **own, **SMALL)
+    for load in (paceline.load_critic, paceline.evaluate_run, paceline.load_policy):
+        assert load("got", encoder=encoder)
+        forget_all(marker)
+        with pytest.raises(paceline.UsageError, match=r"got/weights\.pt"):
+            load("got", encoder=encoder)
+        assert load("got", encoder=encoder, trust=True)
 
 
 def test_a_name_that_was_chosen_is_no_consent_to_another_file(marker, tmp_path):

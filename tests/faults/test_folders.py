@@ -246,9 +246,8 @@ def test_a_stored_name_never_reaches_the_standard_library(name, capsys):
     train("ppo", steps=64)
     edit("a/config.yaml", "env: CartPole-v1", f"env: {name}")
     edit("a/config.yaml", "env_kwargs: {}", "env_kwargs: {file: made, mode: w}")
-    assert fails("eval", "a") and fails("resume", "a")
-    shown = capsys.readouterr().err
-    assert f"Importing {name}" in shown and "standard library" in shown and not Path("made").exists()
+    assert fails("eval", "a", "--trust") and fails("resume", "a", "--trust")
+    assert capsys.readouterr().err.count("standard library") == 2 and not Path("made").exists()
 
 
 def test_built_in_networks_import_nothing_that_the_folder_names():

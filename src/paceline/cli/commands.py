@@ -252,6 +252,8 @@ def plot(arguments: list[str]) -> None:
         default=50,
         help="in a line; fewer are smoother (default: 50)",
     )
+    about = "settings that may differ within a line, as for compare"
+    parser.add_argument("--ignore", metavar="NAME", nargs="+", action="extend", default=[], help=about)
     values = parser.read(arguments)
     paceline.plot(**values)
     print(f"Plot saved in {values['out']}")

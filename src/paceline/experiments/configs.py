@@ -95,10 +95,12 @@ def _with_changes(values: dict[str, Any], given: dict[str, Any]) -> dict[str, An
 
 
 def require_consent_to_start(kind: type[Settings], given: Mapping[str, object], trust: bool) -> None:
-    """Asks about the settings that a new run would inherit from its `init_from`."""
+    """Asks about the settings that a new run would take from its `init_from` or its `teacher`."""
     settings = kind.read(given)
     if run := settings.run.start.init_from:
         RunConfig.as_data(Path(run).expanduser()).require_consent(given, trust, only=settings.inherited())
+    if given.get("encoder") and isinstance(run := settings.flat().get("teacher"), str):
+        RunConfig.as_data(Path(run).expanduser()).require_consent({"encoder": None}, trust, only=["encoder"])
 
 
 def settings_to_resume(kind: type[Settings], config: RunConfig, changes: dict[str, Any]) -> Settings:

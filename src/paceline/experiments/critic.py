@@ -16,7 +16,8 @@ from paceline.experiments.lookup import Found, with_code_loaded
 from paceline.files import StrPath
 from paceline.nn import RewardNormalizer
 from paceline.nn.predictor import as_batch
-from paceline.settings import Settings
+from paceline.settings import RunSettings, Settings
+from paceline.settings.running import RaySettings
 from paceline.store import checkpoints, policy_file, state_file
 from paceline.store.run_folder import RunConfig
 from paceline.training.algorithm import Algorithm
@@ -87,17 +88,23 @@ def load_critic(
     checkpoint: str | int = "latest",
     encoder: Any = None,
     algorithm: str | Algorithm | None = None,
+    trust: bool = False,
 ) -> Critic:
     """A run's values or Q-values, on the CPU.
 
     Like `load_policy`, this runs no code from the folder, so an `encoder` or an `algorithm` of your own has
-    to be given again. `checkpoint` must be one that the run could be resumed from.
+    to be given again. `checkpoint` must be one that the run could be resumed from. If someone else's
+    run would hand your code a path, that needs `trust`, or your answer at a terminal.
     """
     run = path = Path(run).expanduser()
     config = RunConfig.as_data(path)
     if algorithm is None and config.algorithm.lower() not in ALGORITHMS:
         raise UsageError(f"{run} was trained with an algorithm of your own. Pass it again, as algorithm=.")
     found = Found.of(config.algorithm if algorithm is None else algorithm)
+    described = found.algorithm.settings.described()
+    never_imported = dict.fromkeys(name for name, one in described.items() if one.code)
+    of_the_learner = described.keys() - RunSettings.described().keys() - RaySettings.described().keys()
+    config.require_consent(never_imported, trust, only=of_the_learner)
     folder = policy_file.chosen(path, str(checkpoint))
     if not checkpoints.has_intact_state(folder):
         whole = [str(int(one.name)) for one in checkpoints.saved(path) if checkpoints.was_whole(one)]

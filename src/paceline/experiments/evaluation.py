@@ -21,6 +21,7 @@ from paceline.experiments import rivals
 from paceline.experiments.opening import GivenEnv, TrainedRun
 from paceline.files import StrPath
 from paceline.store import result_file
+from paceline.training.reporting.progress import EvaluationProgress
 from paceline.tree import Tree
 from paceline.video import VideoFile
 
@@ -72,6 +73,7 @@ def evaluate_run(
     stochastic: bool = False,
     video: StrPath | None = None,
     against: StrPath | None = None,
+    quiet: bool = False,
     trust: bool = False,
 ) -> Evaluation:
     """Evaluate a run's policy on the CPU, and return each episode's return.
@@ -89,6 +91,7 @@ def evaluate_run(
             what the env's `render` returns, or else the image that the policy sees.
         against: in a game of two sides, another run, as `DIR` or `DIR@CHECKPOINT`; or `"random"`, which is
             the default after self-play. The sides alternate, and the returns are those of this run's.
+        quiet: show no progress, however long it takes.
         trust: agree to the code that someone else's run names. Otherwise it needs your answer at a terminal.
             Your own runs never ask.
     """
@@ -113,7 +116,8 @@ def evaluate_run(
         if file:
             rate = _frame_rate(task.env) / settings.run.env.action_repeat
             playing = _Filming(stack.enter_context(file.writing(rate)))(task.env)
-        played = task.evaluate(acting, episodes, playing, seed)
+        watch = None if quiet else EvaluationProgress(episodes, announce=False)
+        played = task.evaluate(acting, episodes, playing, seed, watch)
     result = result_file.read(trained.config.path.parent)
     return Evaluation.of(played, has_success=env is None and result.get(SUCCESS) is not None)
 

@@ -56,7 +56,9 @@ class GivenEnv:
             ]
         if not self.held_out:
             return ["env", *_LISTS]
-        has_other_env = settings_to_play(config.values).run.report.eval_env not in (None, config.env)
+        other = settings_to_play(config.values).run.report.eval_env or config.env
+        # One file has many spellings, so only the name within it can tell two envs apart.
+        has_other_env = other.rpartition(":")[2] != config.env.rpartition(":")[2]
         return ["eval_env", *["env"] * (not has_other_env), *_LISTS]
 
 
@@ -82,7 +84,7 @@ class TrainedRun:
         """Asks for consent to the run's encoder, and with `playing` to its env. It imports only the first."""
         path = Path(run).expanduser()
         config = RunConfig.as_data(path)
-        given = {} if encoder is None else {"encoder": encoder}
+        given = {"encoder": encoder} if encoder else {}
         used = playing.settings_taken_from(config) if playing else []
         given |= playing.replaced() if playing else {}
 

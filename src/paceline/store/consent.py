@@ -33,6 +33,8 @@ def require(source: Path, effects: Iterable[Effect], trust: bool) -> None:
         raise UsageError(f"{listed}\n{warning} If you trust them, add --trust, or trust=True in Python.")
     for effect in new:
         _add(_agreed(effect), effect)
+        if effect.code and effect.arguments:
+            _add(_agreed(_arguments_of(effect)), effect)
         if _digest_of_received_code(effect):
             _add(_entry("received", effect.origin), effect)
 
@@ -52,8 +54,13 @@ def remember(effects: Iterable[Effect]) -> None:
         _add(_chosen(effect, by_name=False), effect)
         if not effect.where.endswith(".py"):
             _add(_chosen(effect, by_name=True), effect)
-        if effect.code and effect.arguments:  # for when the code has moved, and is given again
-            _add(_chosen(Effect(effect.setting, "", effect.arguments), by_name=True), effect)
+        if effect.code and effect.arguments:
+            _add(_chosen(_arguments_of(effect), by_name=True), effect)
+
+
+def _arguments_of(effect: Effect) -> Effect:
+    """Returns what is left in doubt when the user gives the code again, as after moving it."""
+    return Effect(effect.setting, "", effect.arguments)
 
 
 def _chosen(effect: Effect, by_name: bool) -> Path:

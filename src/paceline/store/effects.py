@@ -7,11 +7,11 @@ new setting, or one of a user's own algorithm, is covered without being listed h
 import dataclasses
 import importlib.machinery
 import importlib.util
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from paceline.files import is_run_or_sweep
 
@@ -28,7 +28,7 @@ _NONE = ("none", "null", "auto", "~", "")
 _NUMBER = r"[-+]?(\d[\d_]*\.?\d*|\.\d+|\.inf|\.nan)([eE][-+]?\d+)?"
 _NUMBERS = re.compile(rf"{_NUMBER}(\.\.{_NUMBER})?|(?i:true|false)")
 _WORDS = re.compile(r"[\w ,+-]*")
-_DOTTED_NAME = re.compile(r"[^\W_][\w -]*(\.[^\W_][\w -]*)*")
+_DOTTED_NAME = re.compile(r"[^\W_][\w -]*(\.[^\W_][\w -]*)*|\([\d, -]*\)")
 _NAMES_A_PLACE = re.compile(r"(path|(?<!pro)file|filename|fname|dir|directory|folder|url|address|module)s?$")
 
 Leaf = tuple[tuple[str, ...], object]
@@ -44,7 +44,7 @@ class Effect:
     arguments: object = None
 
     def __str__(self) -> str:
-        arguments = json.dumps(self.arguments, ensure_ascii=False, default=str)
+        arguments = repr(self.arguments)
         if not self.code:
             return f"{self.setting}: {arguments}"
         is_elsewhere = self.origin and not self.code.startswith(self.origin)
@@ -82,22 +82,33 @@ class Effect:
         return [(keys, _located(x)) for keys, x in leaves_of(self.arguments)]
 
 
+class _Call(NamedTuple):
+    """A name in a config with its arguments, and whether the user has given others in their place."""
+
+    code: str
+    arguments: object
+    is_code_given: bool
+    are_arguments_given: bool
+
+
 def effects_of(values: Mapping[str, object], given: Mapping[str, object] | None = None) -> list[Effect]:
     """Returns those of a config's `values`, leaving out what the user has `given` in their place."""
     given = given or {}
     values = {name: x for name, x in values.items() if name not in _ONLY_DATA and not _is_none(x)}
-    effects = []
-    for name in dict.fromkeys(name.removesuffix(_KWARGS) for name in values):
-        if name in _CONNECTIONS:
-            effects += [] if name in given else [_connection(name, values[name])]
-            continue
-        for code, arguments, is_given in _calls_in(name, values, given):
-            if _is_code(name, code) and not is_given:
-                effects.append(Effect(name, code, arguments))
-            elif not _is_plain(Effect(name, "", arguments).leaves()):
-                effects.append(Effect(name + _KWARGS * (name + _KWARGS in values), "", arguments))
-            elif not is_given and name != "env" and name != "eval_env" and not _is_plain([((name,), code)]):
-                effects.append(Effect(name, "", code))
+    effects = [
+        _connection(name, values[name]) for name in _CONNECTIONS if name in values.keys() - given.keys()
+    ]
+    for name in dict.fromkeys(name.removesuffix(_KWARGS) for name in values if name not in _CONNECTIONS):
+        for call in _calls_in(name, values, given):
+            if _is_code(name, call.code) and not call.is_code_given:
+                effects.append(Effect(name, call.code, call.arguments))
+                continue
+            arguments = Effect(name + _KWARGS * (name + _KWARGS in values), "", call.arguments)
+            if not (call.are_arguments_given or _is_plain(arguments.leaves())):
+                effects.append(arguments)
+            is_built_in_env = name in ("env", "eval_env")
+            if not (call.is_code_given or is_built_in_env or _is_plain([((name,), call.code)])):
+                effects.append(Effect(name, "", call.code))
     return effects
 
 
@@ -108,6 +119,8 @@ def leaves_of(value: object, keys: tuple[str, ...] = ()) -> Iterator[Leaf]:
     elif isinstance(value, list | tuple):
         for place, entry in enumerate(value):
             yield from leaves_of(entry, (*keys, str(place)))
+    elif isinstance(value, set):
+        yield from leaves_of(sorted(value, key=repr), keys)
     elif keys or value is not None:
         yield keys, value
 
@@ -115,7 +128,7 @@ def leaves_of(value: object, keys: tuple[str, ...] = ()) -> Iterator[Leaf]:
 def is_number(leaf: Leaf) -> bool:
     """Whether it is a number, a range of numbers, a truth value or None, under ordinary names."""
     keys, value = leaf
-    has_text = isinstance(value, str) and not _NUMBERS.fullmatch(value)
+    has_text = isinstance(value, bytes) or (isinstance(value, str) and not _NUMBERS.fullmatch(value))
     return not has_text and all(_DOTTED_NAME.fullmatch(key) or _NUMBERS.fullmatch(key) for key in keys)
 
 
@@ -131,34 +144,30 @@ def _connection(name: str, address: object) -> Effect:
     return Effect(name, "", address)
 
 
-def _calls_in(
-    name: str, values: Mapping[str, object], given: Mapping[str, object]
-) -> Iterator[tuple[str, object, bool]]:
-    """Yields each name in a setting, the config's arguments for it, and whether the user replaces it."""
+def _calls_in(name: str, values: Mapping[str, object], given: Mapping[str, object]) -> Iterator[_Call]:
+    """Yields each entry of a setting. Its arguments are its own, or those of the setting `NAME_kwargs`."""
     value, is_given = values.get(name, ""), name in given
-    kwargs = None if name + _KWARGS in given else values.get(name + _KWARGS)
+    kwargs, are_kwargs_given = values.get(name + _KWARGS), name + _KWARGS in given
     if name == "eval_env" and not is_given and value in ("", values.get("env")):
-        if not kwargs:  # evaluation then builds the training env
-            yield from _calls_in("env", values, given) if value else ()
+        if not (value or kwargs):
             return
-        shared = None if "env_kwargs" in given else values.get("env_kwargs")
-        kwargs = shared | kwargs if isinstance(shared, dict) and isinstance(kwargs, dict) else kwargs
-        value, is_given = values.get("env", ""), "env" in given
+        shared = values.get("env_kwargs")  # evaluation builds the training env, with some changes
+        kwargs = (
+            shared | kwargs if isinstance(shared, dict) and isinstance(kwargs, dict) else kwargs or shared
+        )
+        value, is_given = values.get("env", ""), "env" in given and not value
+    lists_calls = isinstance(value, list | tuple) or name in ("wrappers", "transforms", "callbacks")
     for entry in (value or [""]) if isinstance(value, list | tuple) else [value]:
-        if isinstance(entry, Mapping) and len(entry) == 1 and not kwargs and _is_call(name, value):
+        if lists_calls and isinstance(entry, Mapping) and len(entry) == 1:
             [(code, arguments)] = entry.items()
             # A wrapper that is given again by its name alone keeps these arguments.
             if not is_given or str(code).rpartition(":")[2] in repr(given[name]):
-                yield str(code), arguments, is_given and code not in _WRAPPERS_THAT_ACT
+                yield _Call(str(code), arguments, is_given and code not in _WRAPPERS_THAT_ACT, False)
         elif isinstance(entry, str):
-            yield entry, kwargs, is_given
+            yield _Call(entry, kwargs, is_given, are_kwargs_given)
         else:
-            yield "", kwargs, is_given
-            yield "", None if is_given else entry, is_given
-
-
-def _is_call(name: str, value: object) -> bool:
-    return isinstance(value, list | tuple) or name in ("wrappers", "transforms", "callbacks")
+            yield _Call("", kwargs, is_given, are_kwargs_given)
+            yield _Call("", entry, is_given, is_given)
 
 
 def _is_code(setting: str, name: str) -> bool:

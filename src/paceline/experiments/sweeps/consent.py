@@ -1,7 +1,6 @@
 """The consent that a sweep's file needs, and that of the runs in its folder which would be resumed."""
 
 import itertools
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -76,4 +75,4 @@ def _with_values(fixed: Mapping[str, object], varied: Mapping[str, object]) -> d
 
 
 def _text_in(value: object) -> str:
-    return json.dumps([leaf for leaf in leaves_of(value) if not is_number(leaf)], default=str)
+    return repr([leaf for leaf in leaves_of(value) if not is_number(leaf)])

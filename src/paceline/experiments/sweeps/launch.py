@@ -147,7 +147,9 @@ def carried_out(
     with contextlib.ExitStack() as stack:
         if ray_address:
             stack.enter_context(connected(None if ray_address == "auto" else ray_address, 1))
-        is_pinned = any(":" in point.settings.get("device", "") for point in points)
+        is_pinned = any(
+            "cuda:" in str([x.settings.get("device"), x.settings.get("env_kwargs")]) for x in points
+        )
         room = dataclasses.replace(room, gpus=room.gpus[:1]) if is_pinned else room
         machine = Machine(room, threads, 1 if ray_address else total, is_pinned)
         site: Site = stack.enter_context(contextlib.closing(machine))
