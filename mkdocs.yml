@@ -36,6 +36,7 @@ nav:
   - How-to guides:
       - training.md
       - reliability.md
+      - sharing.md
       - experiments.md
       - off-policy.md
       - sweeps.md

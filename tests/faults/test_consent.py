@@ -288,6 +288,11 @@ def test_a_name_that_was_chosen_is_no_consent_to_another_file(marker, tmp_path):
         Path("chosen_env.py").rename("level.txt")
         with pytest.raises(paceline.UsageError, match=REFUSAL):
             paceline.evaluate_run(".")
+    Path("bundle/library").mkdir(parents=True)
+    write_code("bundle/library/other.py", marker)
+    Path("bundle/chosen_env.py").symlink_to("library/other.py")
+    with contextlib.chdir("bundle"), pytest.raises(paceline.UsageError, match=r"library/other\.py"):
+        paceline.evaluate_run("../got")
     assert not marker.exists()
 
 

@@ -58,24 +58,14 @@ class Effect:
 
     @property
     def origin(self) -> str:
-        """The path that `where` leads to from the working directory, found without importing anything."""
-        if self.where.endswith(".py"):
-            return os.path.realpath(os.path.expanduser(self.where))  # noqa: PTH111
-        if not (package := self.where.partition(".")[0]).isidentifier():
-            return ""
-        try:
-            spec = importlib.util.find_spec(package)
-        except ValueError:  # a module that was made in memory
-            return ""
-        if not (spec := spec or importlib.machinery.PathFinder.find_spec(package, [str(Path.cwd())])):
-            return ""
-        places = list(spec.submodule_search_locations or [spec.origin or ""])
-        return os.path.realpath(next((x for x in places if _is_local(Path(x))), places[0]))
+        """The path that `where` leads to from the working directory, with any links followed."""
+        place = self.where if self.where.endswith(".py") else _place_of(self.where)
+        return place and os.path.realpath(os.path.expanduser(place))  # noqa: PTH111 (it never raises)
 
     @property
     def is_installed(self) -> bool:
         """Whether the code is a module whose name means the same in any working directory."""
-        return not self.where.endswith(".py") and not (self.origin and _is_local(Path(self.origin)))
+        return not (self.where.endswith(".py") or _is_local(_place_of(self.where)))
 
     def leaves(self) -> list[Leaf]:
         """Returns the arguments, with the full path of any file that they name in a run's folder."""
@@ -189,9 +179,24 @@ def _is_none(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() in _NONE)
 
 
-def _is_local(module: Path) -> bool:
+def _place_of(module: str) -> str:
+    """Returns the file or the folder of a module's top-level package, if any. Nothing is imported."""
+    if not (package := module.partition(".")[0]).isidentifier():
+        return ""
+    try:
+        spec = importlib.util.find_spec(package)
+    except ValueError:  # a module that was made in memory
+        return ""
+    if not (spec := spec or importlib.machinery.PathFinder.find_spec(package, [str(Path.cwd())])):
+        return ""
+    places = list(spec.submodule_search_locations or [spec.origin if spec.has_location else ""])
+    return next(filter(_is_local, places), places[0]) or ""
+
+
+def _is_local(place: str | None) -> bool:
     """Whether a top-level module or package lies in the working directory, or in a run's folder."""
-    return os.path.realpath(module.parent) == str(Path.cwd()) or is_in_run_or_sweep(module.parent)
+    folder = Path(place or "").parent.resolve()
+    return bool(place) and (folder == Path.cwd() or is_in_run_or_sweep(folder))
 
 
 def _located(value: object) -> object:
