@@ -20,6 +20,7 @@ from paceline.errors import UsageError
 from paceline.experiments.lookup import with_whole_paths
 from paceline.settings import BufferSettings, CollectSettings, NetSettings, ReplaySettings, Settings
 from paceline.settings.shares import rounded_up, share_of, totals_of
+from paceline.settings.switches import require_switched_on
 from paceline.training import backends
 from paceline.training.runtime import isolated, pick_device, with_envs
 from paceline.training.task import Task
@@ -44,6 +45,7 @@ class Plan:
     def first(self) -> Settings:
         """The settings before the env is built."""
         settings = self.kind.for_new_run(self.given, self.env, pick_device(self._asked.run.device))
+        require_switched_on(settings, self.given)
         return rounded_up(settings, self.given)
 
     def fitted_to(self, task: Task) -> Settings:

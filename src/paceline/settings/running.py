@@ -11,8 +11,11 @@ from paceline.settings.fields import Group, group, setting
 class EnvSettings(Group):
     """The env."""
 
-    CHANGEABLE = ("env_kwargs", "step_timeout")
-    INHERITED = ("actor_keys", "critic_keys", "frame_stack", "read_as", "pixels", "action_bounds")
+    CHANGEABLE = ("env_kwargs", "step_timeout", "action_masks")
+    INHERITED = (
+        *("wrappers", "transforms", "actor_keys", "critic_keys", "frame_stack", "action_repeat"),
+        *("action_bounds", "read_as", "action_masks", "key_order", "standard_atari", "pixels"),
+    )
     RANK = 2
 
     env_kwargs: dict[str, Any] = setting({}, "arguments of the env's constructor, as name=value ...")
@@ -37,6 +40,12 @@ class EnvSettings(Group):
     read_as: dict[str, str] = setting(
         {}, "how the networks read an observation's parts, as key=vector, key=grid or key=image ..."
     )
+    action_masks: bool | None = setting(
+        None, "obey the masks in info['action_mask'] or action_masks(); auto does if the env gives any"
+    )
+    key_order: tuple[str, ...] = setting(
+        (), "the order in which the networks take Dict keys; a run records its env's, and keeps to it"
+    )
     standard_atari: bool = setting(True, "apply the standard Atari preprocessing to any Atari id")
     standard_simulator: bool | None = setting(
         None,
@@ -52,7 +61,7 @@ class TeamSettings(Group):
     """Several agents."""
 
     CHANGEABLE = ("self_play_every",)
-    INHERITED = ("agent_groups", "share_policy", "agent_ids")
+    INHERITED = ("agent_groups", "share_policy", "agent_ids", "agent_order")
     RANK = 2
 
     agent_groups: dict[str, Any] = setting(
@@ -61,6 +70,9 @@ class TeamSettings(Group):
     )
     share_policy: bool = setting(True, "let agents with the same spaces share a policy")
     agent_ids: bool = setting(False, "add each agent's number to its observation, so that they can differ")
+    agent_order: tuple[str, ...] = setting(
+        (), "the order in which agents are numbered; a run records possible_agents, and keeps to it"
+    )
     self_play: bool = setting(False, "in a game of two sides, train against past snapshots of the policy")
     self_play_pool: int = setting(
         8, "snapshots to keep, of which one stays the first policy", least=2, most=100
@@ -126,7 +138,7 @@ class StartSettings(Group):
         None, "a run folder whose actor, critics, normalisers and network settings to start from"
     )
     init_checkpoint: str = setting("latest", "which of its checkpoints: latest, best or a step")
-    init_critics: bool = setting(True, "load that run's critics too")
+    init_critics: bool = setting(True, "load that run's critics and reward scale too")
 
 
 @dataclass(frozen=True)
