@@ -90,11 +90,15 @@ def test_rainbows_kl_divergence(double, projected):
         np.float32([[[0.5, 0.25, 0.25], [0.1, 0.1, 0.8]], [[0.1, 0.1, 0.8], [0.6, 0.3, 0.1]]])
     )
     loss = rainbow_loss(online, target, support=(-1, 1, False), double=double)
-    batch = transition(action=[1], weight=[0.5])
+    rows = {"obs": [[0.0]] * 2, "next_obs": [[1.0]] * 2, "action": [1, 0], "weight": [0.5, 0.1]}
+    # The second row terminates, with a reward that is a quarter of the way from the atom -1 to 0.
+    batch = transition(**rows, reward=[0.5, -0.75], discount=[0.5, 0.0])
     value, metrics = loss(batch)
-    error = scipy.stats.entropy(projected, [0.1, 0.1, 0.8])
-    assert [value.item(), metrics["error"].item()] == pytest.approx([error, error], rel=1e-5)
-    assert loss.q_values(batch["obs"]).tolist() == [pytest.approx([-0.25, 0.7])]
+    first = scipy.stats.entropy(projected, [0.1, 0.1, 0.8])
+    second = scipy.stats.entropy([0.75, 0.25, 0], [0.5, 0.25, 0.25])
+    assert metrics["error"].tolist() == pytest.approx([first, second], rel=1e-5)
+    assert value.item() == pytest.approx((0.5 * first + 0.1 * second) / 0.6, rel=1e-5)
+    assert loss.q_values(batch["obs"]).tolist() == [pytest.approx([-0.25, 0.7])] * 2
 
 
 def test_the_quantile_huber_loss():

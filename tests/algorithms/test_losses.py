@@ -336,6 +336,14 @@ def test_td3_bc():
     assert loss.actor.values.grad.item() == pytest.approx(2 * 1 - 2 * 2 / 2)
 
 
+def test_td3_bc_averages_its_rows_and_scales_by_the_mean_size_of_their_values():
+    loss = paceline.TD3BCLoss(Fixed(0.5), Plane(-3, 2), BOX, value_weight=2)
+    batch = {key: torch.cat([row, row]) for key, row in transition([12.5]).items()}
+    batch |= {"obs": torch.tensor([[0.0], [8.0]]), "action": torch.tensor([[12.5], [17.5]])}
+    # The actor misses by 1 and by 0, and its actions are worth -2 and 6.
+    assert loss(batch)[1]["actor_loss"].item() == pytest.approx(0.5 - 2 * 2 / 4)
+
+
 def test_bc():
     def loss_with_outputs(action_space, *outputs, **options):
         policy = paceline.nn.StochasticPolicy(Box(0, 1, (1,)), action_space, hidden=(), **options)

@@ -67,7 +67,7 @@ def test_qmixs_loss_is_that_of_one_agent_and_one_row_at_a_time(kind):
     loss = randomised(QMIXLoss(team, mixer))
     buffer = paceline.ReplayBuffer(100, gamma=0.9)
     buffer.add_rollout(paceline.Collector(env, steps=12, seed=0).collect())
-    batch = buffer.get(buffer.indices())
+    batch = buffer.get(buffer.indices()) | {"discount": torch.linspace(0, 1, 24)}
 
     def team_value(row, obs, networks, own_mixer, is_next):
         values = np.zeros(4, np.float32)
@@ -87,12 +87,31 @@ def test_qmixs_loss_is_that_of_one_agent_and_one_row_at_a_time(kind):
     errors = [
         team_value(row, batch["obs"], loss.networks, loss.mixer, False)
         - batch["next_obs"]["reward"][row].mean().item()
-        - 0.9 * team_value(row, batch["next_obs"], loss.target_networks, loss.target_mixer, True)
+        - row / 23 * team_value(row, batch["next_obs"], loss.target_networks, loss.target_mixer, True)
         for row in range(24)
     ]
     value, metrics = loss(batch)
     assert value.item() == pytest.approx(np.mean(np.square(errors)), rel=1e-4)
     assert metrics["error"].tolist() == pytest.approx(np.abs(errors), rel=1e-3)
+    weight = torch.rand(24)
+    weighted = np.mean(weight.numpy() * np.square(errors))
+    assert loss(batch | {"weight": weight})[0].item() == pytest.approx(weighted, rel=1e-4)
+
+
+@pytest.mark.parametrize("double", [True, False])
+def test_qmixs_target_leaves_out_illegal_actions(double):
+    env = paceline.make_env(games.Duel, 1, seed=0)
+    loss = QMIXLoss(team_for(env, head="epsilon_greedy"), double=double)
+    for [(_, network)] in (loss.networks, loss.target_networks):
+        network[-1].weight.data.zero_()
+        network[-1].bias.data = torch.tensor([1.0, 5, 2, 100])  # 3 is never legal
+    obs = paceline.map_leaves(lambda x: x[0], paceline.Collector(env, steps=1).collect()["obs"])
+    action = dict.fromkeys(loss.names, torch.tensor([[0, 2]]))
+    batch = {"obs": obs, "next_obs": obs, "action": action, "reward": torch.ones(1)}
+
+    _, metrics = loss(batch | {"discount": torch.tensor([0.5])})
+
+    assert metrics["error"].item() == 1 + 0.5 * (5 + 5) - (1 + 2)
 
 
 @pytest.mark.parametrize("kind", [games.AtOnce, games.InTurn])
