@@ -31,8 +31,9 @@ def settings_to_show(found: Found, env: str | None, config: str | None, given: d
         given = over_file(file, found.name, given)
         env = env or (None if file.env == references.UNNAMED else file.source(None))
     if start := kind.read(given).run.start.init_from:
-        named = {effect.setting for effect in RunConfig.as_data(Path(start).expanduser()).effects()}
-        given = dict.fromkeys(named & kind.read(given).inherited()) | given  # so that they are not inherited
+        source = RunConfig.as_data(Path(start).expanduser())
+        withheld = source.values.keys() - source.without_effects().values.keys()
+        given = dict.fromkeys(withheld & kind.read(given).inherited()) | given  # so that none is inherited
     plan = Plan(kind, inherited_settings(kind, given), env)
     if env is None or plan.first.run.preset != "classic":
         return plan.first

@@ -14,7 +14,7 @@ from pathlib import Path
 import platformdirs
 
 from paceline.errors import UsageError, printable
-from paceline.store.effects import Effect, is_in_run_or_sweep, is_number
+from paceline.store.effects import Effect, is_in_run_or_sweep, is_number, subject_of
 
 log = logging.getLogger("paceline")
 
@@ -76,7 +76,7 @@ def _agreed(effect: Effect) -> Path:
 
 
 def _identity(effect: Effect, by_name: bool) -> list[str]:
-    role = effect.setting.removeprefix("eval_").removesuffix("_kwargs")
+    role = subject_of(effect.setting).removeprefix("eval_")
     name = effect.code.removeprefix(effect.where) if effect.where.endswith(".py") else effect.code
     return [role, name, "" if by_name else effect.origin]
 

@@ -88,7 +88,7 @@ def effects_of(values: Mapping[str, object], given: Mapping[str, object] | None 
     effects = [
         _connection(name, values[name]) for name in _CONNECTIONS if name in values.keys() - given.keys()
     ]
-    for name in dict.fromkeys(name.removesuffix(_KWARGS) for name in values if name not in _CONNECTIONS):
+    for name in dict.fromkeys(subject_of(name) for name in values if name not in _CONNECTIONS):
         for call in _calls_in(name, values, given):
             if _is_code(name, call.code) and not call.is_code_given:
                 effects.append(Effect(name, call.code, call.arguments))
@@ -100,6 +100,11 @@ def effects_of(values: Mapping[str, object], given: Mapping[str, object] | None 
             if not (call.is_code_given or is_built_in_env or _is_plain([((name,), call.code)])):
                 effects.append(Effect(name, "", call.code))
     return effects
+
+
+def subject_of(setting: str) -> str:
+    """Returns the setting that this one holds the arguments of, as `env` for `env_kwargs`; or else itself."""
+    return setting.removesuffix(_KWARGS)
 
 
 def leaves_of(value: object, keys: tuple[str, ...] = ()) -> Iterator[Leaf]:

@@ -18,7 +18,7 @@ from paceline.store import checkpoints, consent
 from paceline.store.checkpoints import CHECKPOINTS, FORMAT_VERSION
 from paceline.store.config_file import config_text, read_config
 from paceline.store.digest_file import DIGESTS
-from paceline.store.effects import Effect, effects_of
+from paceline.store.effects import Effect, effects_of, subject_of
 from paceline.store.metrics_file import METRICS
 
 CONFIG, SWEEP, TRIALS, _LOCK = "config.yaml", "sweep.yaml", "trials", ".lock"
@@ -137,11 +137,8 @@ class RunConfig:
         self, given: Given | None = None, trust: bool = False, only: Collection[str] | None = None
     ) -> None:
         """Asks about what the file names, or `only` about these settings and their arguments."""
-        effects = [
-            effect
-            for effect in self.effects(given)
-            if only is None or effect.setting.removesuffix("_kwargs") in only
-        ]
+        asked = None if only is None else set(map(subject_of, only))
+        effects = [x for x in self.effects(given) if asked is None or subject_of(x.setting) in asked]
         for effect in effects:
             if (file := references.file_of(effect.code)) and not file.expanduser().is_file():
                 flag = f"--{effect.setting.replace('_', '-')} {file.name}:{effect.code.rpartition(':')[2]}"
@@ -154,12 +151,12 @@ class RunConfig:
 
     def without_effects(self) -> Self:
         """Returns the part of a run's config that can be followed without running anything."""
-        named = {effect.setting.removesuffix("_kwargs") for effect in self.effects() if self.needs_consent}
+        named = {subject_of(effect.setting) for effect in self.effects() if self.needs_consent}
         return dataclasses.replace(
             self,
             algorithm="" if "algorithm" in named else self.algorithm,
             env=references.UNNAMED if "env" in named else self.env,
-            values={name: x for name, x in self.values.items() if name.removesuffix("_kwargs") not in named},
+            values={name: x for name, x in self.values.items() if subject_of(name) not in named},
         )
 
     def source(self, given: Any) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 from paceline.experiments.sweeps.values import choices_of
 from paceline.store import consent, result_file
 from paceline.store.config_file import read_config
-from paceline.store.effects import Effect, effects_of, is_number, leaves_of
+from paceline.store.effects import Effect, effects_of, is_number, leaves_of, subject_of
 from paceline.store.run_folder import CONFIG, TRIALS, RunConfig, is_written_by_a_run
 
 _HOW_IT_WAS_STARTED = ("started_in", "started_with")
@@ -56,7 +56,7 @@ def _unlike_runs(values: Mapping[str, object]) -> Iterator[dict[str, object]]:
 
     families: dict[str, dict[str, list[object]]] = {}
     for name, choices in axes.items():
-        family = name.partition(".")[0].removeprefix("eval_").removesuffix("_kwargs")
+        family = subject_of(name.partition(".")[0]).removeprefix("eval_")
         families.setdefault(family, {})[name] = list({_text_in(x): x for x in choices}.values())
     first = {name: choices[0] for family in families.values() for name, choices in family.items() if choices}
     yield _with_values(fixed, first)
