@@ -37,7 +37,7 @@ from paceline.settings import RunSettings, Settings
 from paceline.settings.shares import share_of
 from paceline.store import checkpoints, digest_file, directions, raw_observations, result_file
 from paceline.store.effects import is_in_run_or_sweep
-from paceline.store.run_folder import CONFIG, SWEEP, RunConfig, RunFolder, require_free
+from paceline.store.run_folder import CONFIG, SWEEP, RunConfig, RunFolder, require_free, require_readable
 from paceline.training.algorithm import Algorithm, parts_of
 from paceline.training.callback import Callback
 from paceline.training.evaluations import evaluations_for
@@ -160,6 +160,7 @@ def resume(
     path = Path(run).expanduser()
     changes = settings | _without_none(steps=steps, device=device, ray_address=ray_address, encoder=encoder)
     named = _without_none(algorithm=algorithm, env=env)
+    require_readable(path)
     if (path / SWEEP).is_file() and not (path / CONFIG).exists():
         from paceline.experiments.sweeps.launch import resume_sweep  # which is built on this
 

@@ -31,7 +31,15 @@ _FOLDERS = (CHECKPOINTS, *DASHBOARDS)
 Given = Mapping[str, object]
 
 
+def require_readable(folder: Path) -> None:
+    try:
+        (folder / CONFIG).exists()
+    except OSError as error:
+        raise UsageError(f"Cannot open {folder}: {error.strerror}.") from None
+
+
 def require_free(out: Path) -> None:
+    require_readable(out)
     if any((out / name).exists() for name in (CONFIG, METRICS, CHECKPOINTS)):
         raise UsageError(f"{out} already holds a run. Choose another --out, or go on with `paceline resume`.")
     if out.exists() and not out.is_dir():
@@ -100,6 +108,7 @@ class RunConfig:
     @classmethod
     def as_data(cls, run: Path, quickly: bool = False) -> Self:
         """Reads a run's config without asking. Call `require_consent` before following anything in it."""
+        require_readable(run)
         if not (run / CONFIG).is_file():
             problem = (
                 "holds no config.yaml" if run.is_dir() else "is a file" if run.exists() else "does not exist"
@@ -264,8 +273,10 @@ def refuse_links(run: Path) -> None:
 
 def require_writable_in_sweep(sweep: Path, run: Path, log: Path) -> None:
     """Checks that a sweep can write a run's folder and its log, and that both stay inside the sweep."""
-    for path in (log, run, *run.parents[: len(run.relative_to(sweep).parts) - 1]):
-        _refuse_link(path)
+    above = run.parents[: len(run.relative_to(sweep).parts)]
+    for path in (*reversed(above), run, run / CHECKPOINTS, log):
+        if path != sweep:  # which the user has named
+            _refuse_link(path)
         if not path.exists():
             continue
         if not (path.is_file() if path == log else path.is_dir()):

@@ -1,9 +1,11 @@
 """The consent that a sweep's file needs, and that of the runs in its folder which would be resumed."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from paceline.errors import UsageError
 from paceline.experiments.sweeps.values import choices_of
 from paceline.store import consent, result_file
 from paceline.store.config_file import read_config
@@ -37,8 +39,11 @@ def depends_on_directory(values: Mapping[str, object]) -> bool:
 def effects_of_unfinished_runs(sweep: Path) -> list[Effect]:
     """Each is resumed from its own `config.yaml`, which may say something else than the sweep's file."""
     patterns = (f"*/seed-*/{CONFIG}", f"{TRIALS}/*/{CONFIG}", f"best/*/seed-*/{CONFIG}")
-    runs = [file.parent for pattern in patterns for file in sweep.glob(pattern)]
-    return [x for run in runs if not result_file.read(run) for x in RunConfig.as_data(run).effects()]
+    effects = []
+    for run in (file.parent for pattern in patterns for file in sweep.glob(pattern)):
+        with contextlib.suppress(UsageError):  # a damaged config fails its own run, and not the others
+            effects += [] if result_file.read(run) else RunConfig.as_data(run).effects()
+    return effects
 
 
 def _unlike_runs(values: Mapping[str, object]) -> Iterator[dict[str, object]]:
