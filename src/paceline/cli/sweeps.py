@@ -30,8 +30,11 @@ def sweep(arguments: list[str]) -> None:
         raise UsageError("Name the algorithm and the env first, as in: paceline sweep ppo CartPole-v1")
 
     import_algorithms()
+    from paceline.experiments.sweeps.consent import require_consent_to_file
     from paceline.experiments.sweeps.request import settings_of
 
+    if config is not None:
+        require_consent_to_file(Path(config), "--trust" in arguments)
     varied = _varied([word for word in arguments if word.startswith("algorithm=")]).get("algorithm")
     settings = settings_of(varied or named, None if config is None else Path(config))
     parser.add_settings({name: one for name, one in settings.items() if name != "ray_address"})
@@ -70,6 +73,7 @@ def _sweep_parser() -> Parser:
         "--ray-address", metavar="ADDRESS", help="run on the Ray cluster at HOST:PORT, or on a local one"
     )
     parser.add_argument("--quiet", action="store_true", help="show no progress")
+    parser.add_trust()
     return parser
 
 

@@ -157,7 +157,7 @@ def _import_from_package(path: Path) -> ModuleType:
 
 def _import_module(name: str) -> ModuleType:
     require_outside_stdlib(name, name)
-    if (here := str(Path.cwd())) not in sys.path:
+    if (here := str(Path.cwd())) not in sys.path and not _is_on_path(name.partition(".")[0]):
         sys.path.append(here)  # a console script, unlike `python`, does not look here
     try:
         return importlib.import_module(name)
@@ -171,3 +171,9 @@ def _import_module(name: str) -> ModuleType:
         raise UsageError(
             f"{name!r} is not a module's name. For a file, write path/to/file.py:name."
         ) from None
+
+
+def _is_on_path(package: str) -> bool:
+    return package in sys.modules or (
+        package.isidentifier() and importlib.util.find_spec(package) is not None
+    )

@@ -49,6 +49,7 @@ def export(
     checkpoint: str | int = "latest",
     encoder: Any = None,
     policy: Any = None,
+    trust: bool = False,
 ) -> ExportResult:
     """Write a run's policy, from raw observations to deterministic actions, for batches of any size.
 
@@ -62,7 +63,7 @@ def export(
         run: a run folder. Or a policy in memory: a `TrainResult`'s, a `LiveRun`'s, one of `paceline.nn`, or
             any module that has `observation_space` and `action_space`. It is left as it is.
         out: an `.onnx` file; or a `.pt2`, for `torch.export.load`, which is called as `load_policy`'s is.
-        checkpoint, encoder, policy: as for `evaluate_run`.
+        checkpoint, encoder, policy, trust: as for `evaluate_run`.
     """
     path = Path(out).expanduser()
     if path.suffix not in (".onnx", ".pt2"):
@@ -71,7 +72,7 @@ def export(
         import_extra("onnxscript", "onnx")
     if isinstance(run, nn.Module):
         return _export_each(_copy_to_export(run), path, {})
-    trained = TrainedRun.read(run, checkpoint, encoder, policy)
+    trained = TrainedRun.read(run, checkpoint, encoder, policy, trust)
     env, stored = trained.settings.run.env, trained.config.values
     settings: dict[str, Any] = {name: getattr(env, name) for name in _COUNTS if getattr(env, name) > 1}
     settings |= {name: stored[name] for name in ("wrappers", "transforms") if getattr(env, name)}

@@ -79,7 +79,12 @@ def _parsed(content: bytes | str, quickly: bool) -> dict[str, Any]:
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise problem(root, "a config file holds lines of the form `name: value`")
-    return mapping_of(root, _name_of_setting, _value_of_setting)
+    values = mapping_of(root, _name_of_setting, _value_of_setting)
+    for key, node in root.value:
+        if _name_of_setting(key) == "vary" and isinstance(node, yaml.MappingNode):
+            for _, choices in node.value:
+                plain_values.require_one_kind_of_comma(choices)
+    return values
 
 
 def _text_of(name: str, value: object) -> str:
@@ -146,5 +151,7 @@ def _name_of_setting(key: yaml.Node) -> str:
 
 def _value_of_setting(node: yaml.Node) -> Any:
     if not isinstance(node, yaml.ScalarNode):
-        return value_of(node)
+        if not isinstance(value := value_of(node), list | dict):
+            raise problem(node, "a setting takes no tag (!name); write a plain value")
+        return value
     return node.value if node.value or node.style else None

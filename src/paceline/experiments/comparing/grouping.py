@@ -25,6 +25,7 @@ from paceline.store.run_folder import CONFIG, TRIALS, RunConfig
 _INCIDENTAL = re.compile(
     r"(log|eval|checkpoint)_every|eval_episodes|checkpoint_minutes|keep_checkpoints|save_replay"
     r"|(stop|step|learner)_timeout|ray_(address|cpus|gpus|timeout)|tensorboard|wandb|info_keys|best_by"
+    r"|(agent|key)_order"
     r"|profile(_(skip|warmup|record|workers|shapes|memory|stacks|cuda))?"
 )
 # These change only rounding and speed. They split a group only if it would repeat a seed otherwise.

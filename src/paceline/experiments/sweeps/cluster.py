@@ -16,6 +16,7 @@ from typing import Any
 import cloudpickle
 
 from paceline.envs import references
+from paceline.experiments import digests
 from paceline.experiments.lookup import with_files_loaded
 from paceline.experiments.sweeps import mirror
 from paceline.experiments.sweeps.runner import Order, Report, Runner
@@ -42,9 +43,9 @@ class Cluster:
         self._ray, self._threads, self._most = running_ray(), threads, jobs or _MOST_SUBMITTED
         self._waiting: collections.deque[Order] = collections.deque()
         self._tasks: dict[Any, _Task] = {}
-        self._remote = self._ray.remote(max_retries=0, _generator_backpressure_num_objects=_MESSAGES_AHEAD)(
-            _run_on_a_node
-        )
+        options = {"max_retries": 0, "_generator_backpressure_num_objects": _MESSAGES_AHEAD}
+        self._remote = self._ray.remote(**options)(_run_on_a_node)
+        self._remote_once = self._ray.remote(**options, max_calls=1)(_run_and_exit)
 
     @property
     def running(self) -> list[Order]:
@@ -70,8 +71,12 @@ class Cluster:
     def _start(self, order: Order) -> None:
         so_far = list(mirror.Sender(order.folder).changes())
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
-        cores = min(order.needs.cores, max(node.get("CPU", 0) for node in nodes) or order.needs.cores)
-        remote = self._remote.options(num_cpus=cores, num_gpus=int(order.needs.gpu))
+        wanted = {"CPU": order.needs.cores, "GPU": order.needs.gpus}
+        # A task that no node has room for would wait for ever.
+        cores, gpus = (min(x, max(node.get(kind, 0) for node in nodes) or x) for kind, x in wanted.items())
+        is_last_of_process = order.outside_code or order.needs.own_process or order.needs.gpu
+        remote = self._remote_once if is_last_of_process else self._remote
+        remote = remote.options(num_cpus=cores, num_gpus=gpus)
         stream = remote.remote(_with_files_by_value(order), so_far, self._threads)
         self._tasks[stream] = _Task(order, mirror.Receiver(order.folder))
 
@@ -94,7 +99,16 @@ def _with_files_by_value(order: Order) -> bytes:
     """A node may lack the user's files, which Ray's pickler would refer to."""
     algorithm, env, settings, shipped = with_files_loaded(order.algorithm, order.env, order.settings)
     order = dataclasses.replace(order, algorithm=algorithm, env=env, settings=settings)
-    return cloudpickle.dumps((order, shipped))
+    return cloudpickle.dumps(
+        (order, shipped, {name: digests.digest_of_reference(name) for _, name in shipped})
+    )
+
+
+def _run_and_exit(
+    pickled: bytes, so_far: list[mirror.Message], threads: int
+) -> Iterator[mirror.Message | Report]:
+    """Ray counts `max_calls` by function, so the tasks after which it ends a worker need one of their own."""
+    yield from _run_on_a_node(pickled, so_far, threads)
 
 
 def _run_on_a_node(
@@ -103,9 +117,13 @@ def _run_on_a_node(
     """The run has a thread of its own, so that this one can pass its messages on."""
     if REAL_HOME in os.environ:
         os.environ["HOME"] = os.environ[REAL_HOME]
-    order, shipped = pickle.loads(pickled)
+    order, shipped, sent = pickle.loads(pickled)
     messages: queue.Queue[mirror.Message | Report] = queue.Queue(_MESSAGES_AHEAD)
-    with tempfile.TemporaryDirectory(prefix="paceline-") as temporary, references.known_as(shipped):
+    with (
+        tempfile.TemporaryDirectory(prefix="paceline-") as temporary,
+        references.known_as(shipped),
+        digests.known_as(sent),
+    ):
         folder = Path(temporary, "run")
         receiver, sender, copied_at = mirror.Receiver(folder), mirror.Sender(folder), -math.inf
         while so_far:

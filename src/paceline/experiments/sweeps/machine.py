@@ -1,6 +1,7 @@
 """A sweep's runs on this machine, each in one of a few processes that last.
 
-A process has one run at a time, since the random streams are global.
+A process has one run at a time, since the random streams are global. The user's code may keep state in any
+module, so a process that has run it is replaced before the next run.
 """
 
 import collections
@@ -14,7 +15,7 @@ from collections.abc import Iterable
 
 import torch
 
-from paceline.errors import WorkerError
+from paceline.errors import UsageError, WorkerError
 from paceline.experiments.sweeps.runner import Needs, Order, Report, Runner
 from paceline.workers import WorkerGroup
 
@@ -36,16 +37,21 @@ class Room:
         return cls(cores, tuple(named.split(",") if named else map(str, range(count)))[:count], jobs)
 
     def places_for(self, needs: Needs, busy: Iterable[tuple[Needs, str | None]]) -> list[str | None]:
-        """The GPUs on which it may start now; or None, for one that needs none."""
+        """Returns where it may start now: each place is its GPUs, with commas, or None if it needs none."""
         taken = list(busy)
         has_cores = sum(own.cores for own, _ in taken) + needs.cores <= self.cores
         if taken and not (len(taken) < self.jobs if self.jobs else has_cores):
             return []
         if not (needs.gpu and self.gpus):
             return [None]
-        loads = collections.Counter(gpu for own, gpu in taken if own.gpu)
-        least = min(loads[gpu] for gpu in self.gpus)
-        return [gpu for gpu in self.gpus if loads[gpu] == least] if self.jobs or not least else []
+        loads = collections.Counter(gpu for own, place in taken if own.gpu for gpu in str(place).split(","))
+        free = sorted((gpu for gpu in self.gpus if self.jobs or not loads[gpu]), key=loads.__getitem__)
+        count = min(needs.gpus, len(self.gpus))
+        if len(free) < count:
+            return []
+        if count > 1:
+            return [",".join(gpu for gpu in self.gpus if gpu in free[:count])]
+        return [gpu for gpu in free if loads[gpu] == loads[free[0]]]
 
 
 @dataclasses.dataclass
@@ -53,6 +59,13 @@ class _Worker:
     gpu: str | None
     is_ready: bool = False
     work: tuple[str, Order] | None = None
+    outside_code: frozenset[str] = frozenset()
+    """What it has imported for its orders so far."""
+
+    def suits(self, method: str, order: Order, places: list[str | None]) -> bool:
+        """Checks of the same code may share a process, since nothing that they compute is kept."""
+        is_clean = not self.outside_code or (method == "check" and self.outside_code == order.outside_code)
+        return is_clean and (None in places or self.gpu in places)
 
 
 class Machine:
@@ -68,6 +81,13 @@ class Machine:
     @property
     def running(self) -> list[Order]:
         return [worker.work[1] for worker in self._workers if worker.work]
+
+    def require_gpus(self, needs: Needs) -> None:
+        if needs.gpus > (found := torch.cuda.device_count() if self._is_pinned else len(self._room.gpus)) > 0:
+            raise UsageError(
+                f"No run was started. {needs.gpus} learners need a GPU each, but there are {found}. "
+                "Use fewer, or --device cpu."
+            )
 
     def submit(self, order: Order, method: str = "run") -> None:
         self._waiting.append((method, order))
@@ -120,19 +140,21 @@ class Machine:
             busy = [(worker.work[1].needs, worker.gpu) for worker in self._workers if worker.work]
             if not (places := self._room.places_for(self._waiting[0][1].needs, busy)):
                 return
-            index = self._idle_worker(places)
-            self._workers[index].work = self._waiting.popleft()
+            method, order = self._waiting.popleft()
+            worker = self._workers[index := self._idle_worker(method, order, places)]
+            worker.work, worker.outside_code = (method, order), order.outside_code
             self._send(index)
 
-    def _idle_worker(self, places: list[str | None]) -> int:
-        """A process keeps the GPU that it was started with."""
+    def _idle_worker(self, method: str, order: Order, places: list[str | None]) -> int:
+        """A process keeps the GPUs that it was started with."""
         idle = [index for index, worker in enumerate(self._workers) if not worker.work]
-        if fitting := [index for index in idle if None in places or self._workers[index].gpu in places]:
+        if fitting := [index for index in idle if self._workers[index].suits(method, order, places)]:
             return max(fitting, key=lambda index: self._workers[index].is_ready)
+        place = places[0] or next(iter(self._room.gpus), None)
         if idle:
-            self._restart(idle[0], places[0])
+            self._restart(idle[0], place)
             return idle[0]
-        return self._add_worker(places[0] or next(iter(self._room.gpus), None))
+        return self._add_worker(place)
 
     def _send(self, index: int) -> None:
         if (worker := self._workers[index]).is_ready and worker.work:

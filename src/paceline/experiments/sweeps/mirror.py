@@ -8,12 +8,12 @@ from paceline.errors import TrainingError
 from paceline.store import checkpoints
 from paceline.store.checkpoints import CHECKPOINTS
 from paceline.store.result_file import RESULT
+from paceline.store.run_folder import INCOMING
 
 Message = tuple[str, bytes] | list[str]
 """The next part of a file; or after the changed files, the names of all that there are."""
 
 _PART_BYTES = 2**24
-_INCOMING = ".incoming"
 
 
 class Sender:
@@ -36,7 +36,7 @@ class Sender:
 
 class Receiver:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._incoming = folder, folder / _INCOMING
+        self._folder, self._incoming = folder, folder / INCOMING
         shutil.rmtree(self._incoming, ignore_errors=True)
 
     def take(self, message: Message) -> None:

@@ -42,6 +42,7 @@ def checked(machine: Machine, orders: Sequence[Order]) -> list[Needs]:
             if report.error:
                 point = orders[int(order.name)].folder.parent.name
                 raise UsageError(f"No run was started. {point}: {report.error}")
+            machine.require_gpus(report.needs)
             found[int(order.name)] = report.needs
     return [found[number] for number in range(len(orders))]
 

@@ -1,6 +1,7 @@
 """What a sweep is asked to do, from its arguments and its config file; and `sweep.yaml`, which keeps that."""
 
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,9 +12,11 @@ from paceline.envs import references
 from paceline.envs.calls import Call
 from paceline.errors import UsageError, nearest
 from paceline.experiments.lookup import Found
-from paceline.experiments.sweeps.values import Range, choices_of, whole_number
+from paceline.experiments.sweeps.consent import require_consent_to_file
+from paceline.experiments.sweeps.values import Range, choices_of, require_whole_numbers, whole_number
 from paceline.files import replacing
 from paceline.settings.reader import OTHERS_NAMES, Setting
+from paceline.store import directions
 from paceline.store.checkpoints import FORMAT_VERSION, require_known_format
 from paceline.store.config_file import config_text, read_config
 from paceline.store.run_folder import SWEEP, RunConfig
@@ -63,15 +66,7 @@ class Request:
         if own.get("algorithm") is None or own.get("env") is None:
             raise UsageError("Name the algorithm and the env first, as in: paceline sweep ppo CartPole-v1")
 
-        _say_what_is_imported(
-            config, {f"{name}s": filed.get(name) for name in {"algorithm", "env"} - given.keys()}
-        )
         algorithms = [Found.of(one) for one in _listed(own["algorithm"], at_commas=True)]
-        from_file = {
-            name: x for name, x in (defaults | _as_mapping(filed.get("vary"))).items() if name not in settings
-        }
-        code = {name for name, described in _known_to(algorithms).items() if described.code}
-        _say_what_is_imported(config, {name: from_file[name] for name in code & from_file.keys()})
         search = None if own.get("search") is None else whole_number("search", own["search"], least=1)
         request = cls(
             algorithms,
@@ -114,8 +109,10 @@ class Request:
     def plain(self, name: str, value: Any) -> Any:
         """A value as a config file has it."""
         described = described_by(self.algorithms, name)
-        if "." in name or not described.code:
+        if "." in name:
             return value
+        if not described.code:
+            return list(value) if isinstance(value, tuple) else value
         if described.takes_names:
             return [call.stored() for call in value if isinstance(call, Call)]
         return None if value is described.default else references.name_of(value)
@@ -127,7 +124,7 @@ class Request:
         with replacing(path) as partial:
             partial.write_text(text, encoding="utf-8")
             if path.exists():
-                _require_only_more(path, read_config(path), read_config(partial))
+                _require_only_more(path, *(_as_lists(_read_sweep(file)) for file in (path, partial)))
 
 
 def started_with(folder: Path) -> dict[str, Any]:
@@ -137,7 +134,8 @@ def started_with(folder: Path) -> dict[str, Any]:
 
 def read_file(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The sweep's own arguments, and the settings."""
-    values = read_config(path)
+    require_consent_to_file(path)
+    values = _read_sweep(path)
     require_known_format(values.pop("sweep_version", FORMAT_VERSION), path)
     values = {name: value for name, value in values.items() if name not in (_STARTED_IN, _STARTED_WITH)}
     is_a_runs = "format_version" in values
@@ -147,8 +145,23 @@ def read_file(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             raise UsageError(f"{path} has both {name} and {name}s. Keep one.")
     if "seed" in values and not is_a_runs:
         own.setdefault("seeds", values["seed"])
-    settings = RunConfig.read(path).values if is_a_runs else values
+    settings = RunConfig.file_as_data(path).values if is_a_runs else values
     return own, {name: value for name, value in settings.items() if name not in _OWN_KEYS}
+
+
+def _read_sweep(path: Path) -> dict[str, Any]:
+    """A sweep of 0.2.0 took the highest value of any `best_by`, where a new one would have to say so."""
+    values = read_config(path)
+    if "sweep_version" in values and directions.is_in_doubt(str(values.get("best_by"))):
+        values["best_by"] = f"max:{values['best_by']}"
+    return values
+
+
+def _as_lists(value: Any) -> Any:
+    """Returns it with lists for tuples, which is how a sweep of 0.2.0 has them."""
+    if isinstance(value, dict):
+        return {key: _as_lists(entry) for key, entry in value.items()}
+    return list(map(_as_lists, value)) if isinstance(value, list | tuple) else value
 
 
 def settings_of(named: str | None, config: Path | None) -> dict[str, Setting]:
@@ -179,11 +192,6 @@ def described_by(algorithms: Sequence[Found], name: str) -> Setting:
     return known[outer]
 
 
-def _say_what_is_imported(config: Path | None, values: dict[str, Any]) -> None:
-    for name in sorted(values) if config else ():
-        RunConfig(Path(config or ""), "", "", values).before_importing(name, None)
-
-
 def _varied(algorithms: Sequence[Found], name: str, given: Any, is_search: bool) -> list[Any] | Range:
     described = described_by(algorithms, name)
     if span := Range.read(name, given, described):
@@ -196,7 +204,14 @@ def _varied(algorithms: Sequence[Found], name: str, given: Any, is_search: bool)
     values = choices_of(
         name, given, as_plain_values=is_entry or described.container is dict or described.code
     )
-    values = values if is_entry else list(map(described.read, values))
+    if not is_entry:
+        is_padded = [isinstance(value, str) and re.match(r"0\d", value) for value in values]
+        spelled, values = values, list(map(described.read, values))
+        for word, value in itertools.compress(zip(spelled, values, strict=True), is_padded):
+            if isinstance(value, int | float):
+                raise UsageError(
+                    f"{name} has {word}, which is ambiguous. Write 0.001 and 1024 without commas."
+                )
     _require_distinct(name, values)
     return values
 
@@ -215,6 +230,7 @@ def _seeds(given: Any) -> list[int]:
     """`1..5` stands for 1, 2, 3, 4 and 5."""
     seeds: list[int] = []
     for entry in [given] if isinstance(given, range) or not isinstance(given, Iterable) else _listed(given):
+        require_whole_numbers("seeds", str(entry))
         for word in entry.strip("[]").replace(",", " ").split() if isinstance(entry, str) else [entry]:
             span: Any = word
             if not isinstance(word, range):

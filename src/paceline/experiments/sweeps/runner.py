@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import logging
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -18,14 +19,18 @@ from paceline.envs.adapters.simulators.names import is_named
 from paceline.envs.calls import Call
 from paceline.errors import PacelineError
 from paceline.experiments import launch, preflight
+from paceline.experiments.configs import require_consent_to_start
 from paceline.experiments.lookup import Found, with_code_loaded, with_code_named
 from paceline.experiments.planning import Plan, planned_task, settled
 from paceline.experiments.warm_start import WarmStart, inherited_settings
 from paceline.settings import BufferSettings, CollectSettings, Settings
 from paceline.settings.shares import share_of
+from paceline.store import directions
 from paceline.store.config_file import config_text
 from paceline.store.run_folder import CONFIG
 from paceline.training.job import Job
+
+_NAMES_CODE = re.compile(r":[^\W\d]")  # file.py:name or module:name, but neither cuda:1 nor host:port
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +42,12 @@ class Needs:
     own_process: bool = False
     """Some simulators can be built only once in a process, and others never free their memory."""
     steps: int = 1
+    learners: int = 1
+
+    @property
+    def gpus(self) -> int:
+        """Each learner has a GPU to itself."""
+        return self.learners * self.gpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +68,18 @@ class Order:
         """What the run prints, if anything."""
         return self.folder.with_name(f"{self.folder.name}.log")
 
+    @property
+    def outside_code(self) -> frozenset[str]:
+        """The names of the code that it runs beyond Paceline's and the built-in envs'."""
+        values = [self.algorithm, self.env, *self.settings.values()]
+        entries = [x for value in values for x in (value if isinstance(value, tuple | list) else [value])]
+        code = [entry.code if isinstance(entry, Call) else entry for entry in entries]
+        return frozenset(
+            str(one) if isinstance(one, str | Path) else references.name_of(one)
+            for one in code
+            if _is_code(one) or (isinstance(one, str | Path) and _NAMES_CODE.search(str(one)))
+        )
+
 
 @dataclasses.dataclass
 class Report:
@@ -66,7 +89,7 @@ class Report:
 
 
 class Runner:
-    """`threads` is how many torch would have in a process of its own."""
+    """`threads` is how many torch would have in a process of its own. `gpu` names those that it may see."""
 
     def __init__(self, threads: int, gpu: str | None = None) -> None:
         self._threads = threads
@@ -88,7 +111,8 @@ class Runner:
         return report
 
     def run_here(self, order: Order) -> Report:
-        common: dict[str, Any] = {"quiet": True, "callback": list(order.callbacks)}
+        # The sweep's own process has asked for consent, and a worker has no terminal.
+        common: dict[str, Any] = {"quiet": True, "trust": True, "callback": list(order.callbacks)}
         with self._reporting(order) as report:
             if (order.folder / CONFIG).exists():
                 code = {"algorithm": order.algorithm, "env": order.env, **order.settings}
@@ -123,7 +147,9 @@ def _checked(order: Order) -> Needs:
     found = Found.of(order.algorithm)
     kind = found.algorithm.settings
     with found.blamed():
+        require_consent_to_start(kind, order.settings, trust=True)
         plan = Plan(kind, inherited_settings(kind, order.settings), order.env)
+        directions.require_clear(plan.first.run.report.best_by)
         if is_named(order.env):  # building one takes minutes
             return _needs_of(plan.first, own_process=True)
         with planned_task(plan) as task:
@@ -146,7 +172,7 @@ def _needs_of(settings: Settings, own_process: bool) -> Needs:
     threads = (run.compute.threads or 1) * run.learners
     is_at_once = (collect and collect.lags) or (buffer and buffer.background)
     cores = threads + run.workers if is_at_once else max(threads, run.workers)
-    return Needs(cores, run.device.startswith("cuda"), own_process, run.steps)
+    return Needs(cores, run.device.startswith("cuda"), own_process, run.steps, run.learners)
 
 
 def _is_code(value: Any) -> bool:

@@ -54,14 +54,20 @@ def choices_of(name: str, given: Any, as_plain_values: bool = False) -> list[Any
     if not isinstance(given, str):
         values = given if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]
         return [value.tolist() if isinstance(value, np.generic | np.ndarray) else value for value in values]
-    if re.search(r"\d,0\d", given):
-        raise UsageError(
-            f"{name}={given} is ambiguous. Commas separate values, so write 0.001 and 1024 without."
-        )
+    require_whole_numbers(name, given)
     words = [word.strip() for word in _split_outside_brackets(given)]
     if not all(words):
         raise UsageError(f"{name}={given} has an empty value. List them as in lr=1e-3,3e-4.")
     return [value_of_flag(name, word) if as_plain_values else word for word in words]
+
+
+def require_whole_numbers(name: str, text: str) -> None:
+    """Refuses commas that seem to be within numbers: `0,001` and `10,000`, or `0,5, 0,9`."""
+    is_two_kinds = re.fullmatch(r"[-+\d.,eE ]*", text) and re.search(r"\d,\d", text) and ", " in text
+    if is_two_kinds or re.search(r"\d,0\d", text):
+        raise UsageError(
+            f"{name}={text} is ambiguous. Commas separate values, so write 0.001 and 1024 without."
+        )
 
 
 def whole_number(name: str, given: Any, least: int = 0) -> int:
