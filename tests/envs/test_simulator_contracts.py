@@ -70,7 +70,7 @@ def test_a_failure_in_maniskill_stays_terminal():
         (robots.ManiSkill, {}, "success_rate"),
         (robots.ManiSkillVector, {"eval_every": 96}, "success_rate"),
         (robots.ManiSkill, {"eval_every": 96, "eval_env": "robots:ManiSkill"}, "eval_success_rate"),
-        (robots.ManiSkill, {"best_by": "episode_length"}, "episode_length"),
+        (robots.ManiSkill, {"best_by": "episode_return"}, "episode_return"),
         (Falling, {}, None),
         (robots.Mjlab, {}, None),
     ],
