@@ -26,7 +26,7 @@ def mjlab():
     result, returns, logged = train(task, steps=240_000, eval_episodes=8, **five_seconds)
     assert list(result.policy.observation_space) == ["actor"]
     assert any(name.startswith("Episode_Reward/") for name in logged)
-    assert returns[-1] > 4.5 > 2 * returns[0], "of at most 5"
+    assert min(result.mean_return, returns[-1]) > 4.5 > 2 * returns[0], "of at most 5"
 
     def for_rsl_rl(num_envs):
         from mjlab.envs import ManagerBasedRlEnv
@@ -46,6 +46,11 @@ def playground():
     result, returns, _ = train("playground/CartpoleBalance", steps=400_000, env_kwargs={"impl": "jax"})
     assert result.mean_return > 2 * returns[0]
     assert len(paceline.evaluate_run(result.path, 2)) == 2
+
+    three_steps = {"impl": "jax", "episode_length": 3}
+    with paceline.make_env("playground/CartpoleBalance", 2, seed=0, env_kwargs=three_steps) as env:
+        rollout = paceline.Collector(env, None, 12).collect()
+    assert len(rollout["obs"][rollout["first"]].unique(dim=0)) == 8, "each episode has its own first state"
 
 
 def maniskill():

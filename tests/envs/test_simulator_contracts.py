@@ -1,4 +1,4 @@
-"""What ManiSkill and Playground expect of whoever trains on them. `real_simulators.py` has the real ones."""
+"""What the robot simulators expect of whoever trains on them. `real_simulators.py` has the real ones."""
 
 import sys
 import types
@@ -62,6 +62,19 @@ class Falling(robots.ManiSkill):
 def test_a_failure_in_maniskill_stays_terminal():
     rollout = paceline.Collector(paceline.make_env(Falling, 2), None, 7).collect()
     assert rollout["terminated"].nonzero().tolist() == [[2, 1], [5, 1]]
+
+
+@pytest.mark.parametrize("simulator", [robots.IsaacLab, robots.Mjlab])
+def test_the_time_limit_of_a_finite_horizon_task_is_terminal(simulator):
+    def finite(num_envs):
+        env = simulator(num_envs)
+        env.cfg.is_finite_horizon = True
+        return env
+
+    with paceline.make_env(finite, 2) as env:
+        rollout = paceline.Collector(env, lambda obs: torch.ones(2, 1), 5).collect()
+    assert rollout["terminated"].nonzero().tolist() == [[2, 1], [4, 0]] and not rollout["truncated"].any()
+    assert config_of(paceline.train("ppo", finite, **SHORT).path)["standard_simulator"]
 
 
 @pytest.mark.parametrize(

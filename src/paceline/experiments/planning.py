@@ -77,7 +77,7 @@ class Plan:
         if robot and robot.actors_group and (robot.actors_group,) in _outer_keys(env.observation_space):
             found["actor_keys"] = [robot.actors_group]
         simulator = env.innermost_env
-        if isinstance(simulator, DeviceAdapter) and (simulator.is_maniskill or simulator.is_playground):
+        if isinstance(simulator, DeviceAdapter) and simulator.has_own_conventions:
             found["standard_simulator"] = True
             # ManiSkill's episodes end on success, so a policy that is quicker has a lower return.
             if simulator.is_maniskill and _reports_success(task):

@@ -49,8 +49,7 @@ class EnvSettings(Group):
     standard_atari: bool = setting(True, "apply the standard Atari preprocessing to any Atari id")
     standard_simulator: bool | None = setting(
         None,
-        "as their own baselines do, bootstrap through ManiSkill's successes and redraw Playground's "
-        "first states; auto does in a new run",
+        "end and restart episodes as a robot simulator's own baselines do; auto does in a new run",
     )
     pixels: bool = setting(False, "observe a dmc/ task through its camera")
     step_timeout: float | None = setting(None, "seconds after which a silent worker is an error", above=0)

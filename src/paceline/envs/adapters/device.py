@@ -46,13 +46,20 @@ class DeviceAdapter(BatchedEnv):
         self.as_robot = _as_robot(simulator, self.observation_space)
         is_isaac = names.is_isaac_or_mjlab(simulator) and self.as_robot == Robot("policy")
         self._takes_columns = is_isaac and isinstance(self.action_space, Discrete)
-        self.is_maniskill = self._bootstraps_success = names.is_maniskill(simulator)
-        self.is_playground = isinstance(simulator, Playground)
+        self.is_maniskill = names.is_maniskill(simulator)
+        # With this in an Isaac Lab or mjlab config, the time limit is part of the task.
+        self._is_finite_horizon = getattr(self._member("cfg"), "is_finite_horizon", False) is True
+        self._follows_baselines = True
+
+    @property
+    def has_own_conventions(self) -> bool:
+        """Whether `follow_baselines` makes a difference to this simulator."""
+        return self.is_maniskill or self._is_finite_horizon or isinstance(self._standard, Playground)
 
     def follow_baselines(self, is_standard: bool) -> None:
         """Turns on or off what the setting `standard_simulator` stands for. It is on at first."""
-        self._bootstraps_success = is_standard and self.is_maniskill
-        if self.is_playground:
+        self._follows_baselines = is_standard
+        if isinstance(self._standard, Playground):
             self._standard.redraws_first_states = is_standard
 
     def take_logged(self) -> dict[str, float]:
@@ -78,8 +85,11 @@ class DeviceAdapter(BatchedEnv):
         obs, *results, info = self._standard.step(action[:, None] if self._takes_columns else action)
         for name, value in zip(("reward", "terminated", "truncated"), results, strict=True):
             _copy(getattr(out, name), value, (name,))
-        if self._bootstraps_success:
+        if self._follows_baselines and self.is_maniskill:
             self._truncate_successes(info.get("final_info", info))
+        elif self._follows_baselines and self._is_finite_horizon:
+            out.terminated.logical_or_(out.truncated)
+            out.truncated.zero_()
         final = next((info[key] for key in shims.FINAL_OBS_KEYS if info.get(key) is not None), None)
         if final is None and not self._warned and out.truncated.any():
             self._warned = True
