@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from paceline.tree import Tree
 
 ACTION_MASK = "action_mask"
 _MOST_ENTRIES = 2**26
+_MOST_COLOURS = 4
 _AS_GOOD_AS_UNBOUNDED = 1e30  # envs write float32's maximum for "no bound"
 
 
@@ -88,7 +90,7 @@ def uses_action_mask(observation_space: Space, action_space: Space) -> bool:
 
 
 def overlooked_mask(observation_space: Space, action_space: Space) -> str | None:
-    """A warning, if an entry looks like a mask of these actions but is not where one is looked for."""
+    """Returns a warning if an entry may be a mask of these actions, but could also mean something else."""
     options = sum(sizes.sum() for sizes, _ in choice_parts(action_space).values())
     if not options or has_action_mask(observation_space):
         return None
@@ -99,16 +101,38 @@ def overlooked_mask(observation_space: Space, action_space: Space) -> str | None
     return None
 
 
-def is_image(space: Space) -> bool:
+def is_image(space: Space, channels: str | None = None) -> bool:
     """Whether `space` holds pictures: `uint8`, and at least 8 pixels each way."""
     if not isinstance(space, Box) or space.dtype != np.uint8 or len(space.shape) < 2:
         return False
-    return min(space.shape[-3:-1] if channels_last(space.shape) else space.shape[-2:]) >= 8
+    return min(space.shape[-3:-1] if channels_last(space.shape, channels) else space.shape[-2:]) >= 8
 
 
-def channels_last(shape: tuple[int, ...]) -> bool:
-    """Whether an image ends in (height, width, colour), rather than in (height, width)."""
-    return len(shape) >= 3 and shape[-1] <= 4
+def channels_last(shape: tuple[int, ...], channels: str | None = None) -> bool:
+    """Returns whether an image ends in (height, width, channels), rather than in (height, width).
+
+    A last axis of up to 4 is always colours. Beyond that, `channels="first"` decides every shape, and
+    `"last"` the ambiguous ones. Otherwise two equal axes are the sides, or the shorter end is the channels.
+    """
+    if len(shape) < 3:
+        return False
+    first, middle, last = shape[-3:]
+    if last <= _MOST_COLOURS:
+        return True
+    if channels == "first" or first <= _MOST_COLOURS:
+        return False
+    if channels == "last" and has_ambiguous_channels(shape):
+        return True
+    return middle != last and (first == middle or last < first)
+
+
+def has_ambiguous_channels(shape: tuple[int, ...]) -> bool:
+    """Returns whether either end of an image's last three axes could well be its channels."""
+    if len(shape) < 3 or min(shape[-3], shape[-1]) <= _MOST_COLOURS:
+        return False
+    first, middle, last = shape[-3:]
+    has_square_sides = (first == middle) != (middle == last)
+    return not (has_square_sides or 2 * min(first, last) <= min(middle, max(first, last)))
 
 
 def zeros(space: Space, *leading: int) -> Tree:
@@ -136,6 +160,13 @@ def choices(space: Space) -> tuple[np.ndarray, np.ndarray] | None:
 
 def bounded_entries(space: Box) -> np.ndarray:
     return np.maximum(np.abs(space.low), np.abs(space.high)).astype(np.float64) < _AS_GOOD_AS_UNBOUNDED
+
+
+def has_one_sided_bounds(space: Space) -> bool:
+    """Returns whether any number in `space` has a lowest value but no highest, or the other way round."""
+    boxes = [leaf for leaf in tree.leaves(unpack(space)) if isinstance(leaf, Box) and leaf.dtype.kind == "f"]
+    ends = [np.abs(np.stack([box.low, box.high], dtype=np.float64)) < _AS_GOOD_AS_UNBOUNDED for box in boxes]
+    return any((has_low != has_high).any() for has_low, has_high in ends)
 
 
 def action_kind(space: Space) -> str | None:
@@ -199,12 +230,57 @@ def require_same(ours: tuple[Space, Space], theirs: tuple[Space, Space]) -> None
 
     The env may have more keys, unless one is a mask that the policy would not obey.
     """
+    known, present = (getattr(one[0], "agents", None) for one in (ours, theirs))
+    if known and present and known != present:
+        raise UsageError(
+            f"The policy's agents are {', '.join(known):.200}, but the env's are {', '.join(present):.200}."
+        )
     needed, found = outline(ours[0]), outline(theirs[0])
     has_all = all(path in found and found[path] == needed[path] for path in needed)
     if not has_all or has_action_mask(ours[0]) != has_action_mask(theirs[0]):
         raise UsageError(f"The policy's observation_space is {ours[0]}, but the env's is {theirs[0]}.")
     if not same_actions(ours[1], theirs[1]):
         raise UsageError(f"The policy's action_space is {ours[1]}, but the env's is {theirs[1]}.")
+    _require_mask_in_order(*theirs, ours[1])
+
+
+def in_order(
+    observation_space: Space, action_space: Space, order: Sequence[str], group: str | None = None
+) -> tuple[Space, Space]:
+    """Returns both spaces with their Dict keys as in `order`, which has names such as `obs.arm.angle`.
+
+    Keys that it lacks come last. With a `group` of agents, its names are such as `obs.GROUP.arm.angle`.
+    """
+    places = {name: place for place, name in enumerate(order)}
+
+    def arranged(space: Space, path: tree.Path) -> Space:
+        if isinstance(space, Tuple):
+            return Tuple([arranged(part, (*path, index)) for index, part in enumerate(space.spaces)])
+        if not isinstance(space, Dict):
+            return space
+
+        def place(key: str) -> int:
+            names = (tree.name(leaf) for leaf, _ in tree.items(unpack(space[key]), (*path, key)))
+            return min((places[name] for name in names if name in places), default=len(places))
+
+        return Dict([(key, arranged(space[key], (*path, key))) for key in sorted(space.spaces, key=place)])
+
+    within = () if group is None else (group,)
+    actions = arranged(action_space, ("action", *within))
+    _require_mask_in_order(observation_space, action_space, actions)
+    return arranged(observation_space, ("obs", *within)), actions
+
+
+def _require_mask_in_order(observation_space: Space, action_space: Space, policys_actions: Space) -> None:
+    """A flat mask has no names, so it fits only actions whose discrete parts are in the env's order."""
+    envs, policys = list(choice_parts(action_space)), list(choice_parts(policys_actions))
+    if envs == policys or not has_action_mask(observation_space):
+        return
+    if not has_mask_for_each_part(unpack(observation_space)[ACTION_MASK], action_space):
+        raise UsageError(
+            f"The action_mask is one array for {', '.join(map(tree.name, envs))}, but the policy has the "
+            f"order {', '.join(map(tree.name, policys))}. Have the env list its actions in that order."
+        )
 
 
 def one_hot_plan(space: Space) -> tuple[np.ndarray, np.ndarray]:

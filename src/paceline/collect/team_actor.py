@@ -3,16 +3,29 @@
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
 from paceline import tree
 from paceline.envs.teams.acting import columns_by_game
-from paceline.envs.teams.roster import Group
+from paceline.envs.teams.roster import Group, roster_of
+from paceline.errors import UsageError
 from paceline.nn.cpu_actor import CpuActor, cpu_actor
 from paceline.nn.match import Match
 from paceline.nn.team import TeamPolicy
 from paceline.tree import Tree
 
 Actors = dict[str, CpuActor]
+
+
+def require_same_seats(policy: object, observation_space: Space) -> None:
+    """Raises if a team would take one agent's column for another's. A run seats its envs to prevent that."""
+    if isinstance(policy, TeamPolicy) and (roster := roster_of(observation_space)):
+        ours, theirs = (", ".join(x.by_column) for x in (policy.roster, roster))
+        if ours != theirs:
+            raise UsageError(
+                f"The policy's agents are {ours:.200}, but the env's are {theirs:.200}. Give the env's "
+                "possible_agents that order, or use evaluate_run or predict, which go by name."
+            )
 
 
 def team_actor(policy: Any, obs: Tree, random: np.random.Generator) -> "TeamActor | None":

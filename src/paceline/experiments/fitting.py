@@ -1,15 +1,22 @@
 """Whether an algorithm can be trained on an env, and which others can."""
 
-from gymnasium import Space
+import logging
 
-from paceline import spaces
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from paceline import reading, spaces
 from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.envs import BatchedEnv
 from paceline.envs.teams.roster import Roster, roster_of
 from paceline.errors import UsageError
+from paceline.experiments import masks
 from paceline.experiments.lookup import Found
-from paceline.settings import ReplaySettings, Settings
+from paceline.settings import ActorCriticSettings, NetSettings, ReplaySettings, Settings
 from paceline.training.algorithm import Algorithm
+from paceline.training.task import Task
+
+log = logging.getLogger("paceline")
 
 
 def require_fit(found: Found, settings: Settings, env: BatchedEnv) -> None:
@@ -26,6 +33,34 @@ def require_fit(found: Found, settings: Settings, env: BatchedEnv) -> None:
         raise UsageError("device_replay is for envs of one agent. Leave it out.")
     if roster and (unfit := set(settings.replay_options) - {"recurrent"}):
         raise UsageError(f"{min(unfit)} is for envs of one agent. Leave it out.")
+
+
+def look_over_new_run(task: Task) -> None:
+    """Makes the checks that a stored run is spared, so that it resumes as it was."""
+    settings = task.settings
+    _require_scale_of_actions(settings, task.env)
+    if not getattr(settings.find(NetSettings), "encoder", None):
+        space, env = task.agents_space, settings.run.env
+        for doubt in reading.doubts(space, reading.decided(space, env.read_as, env.frame_stack)):
+            log.warning(doubt)
+    masks.look_before_reading_data(task)
+
+
+def _require_scale_of_actions(settings: Settings, env: BatchedEnv) -> None:
+    """Refuses a new run in which a Gaussian policy would have to guess how large its actions should be.
+
+    Robot simulators leave out both bounds, and expect actions near 0. With one bound, as for an amount, good
+    actions may be of any size, and a policy that starts beside that bound never explores far enough.
+    """
+    roster = roster_of(env.observation_space)
+    for space in [group.action_space for group in roster.groups] if roster else [env.action_space]:
+        if settings.find(ActorCriticSettings) and spaces.has_one_sided_bounds(space):
+            can_be_bounded = isinstance(space, Box) and not roster
+            mend = "as in --action-bounds 0 1000" if can_be_bounded else "in the env or with a wrapper"
+            raise UsageError(
+                f"The env's actions, {space}, have a bound on one side only, so nothing says how large a "
+                f"good one is, and the policy would only try those near that bound. Give them both, {mend}."
+            )
 
 
 def _agents_misfit(algorithm: Algorithm, roster: Roster | None) -> str | None:

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,15 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from paceline import reading, spaces, text, tree
+from paceline.distributed import ALONE
 from paceline.errors import UsageError
 from paceline.nn.networks import CNN
 from paceline.nn.normalizer import Normalizer
+from paceline.nn.train_mode import TrainedLayers, TrainMode, is_frozen
 from paceline.tree import Path, Tree
 
 IMAGE_FEATURES = 512
+_CALIBRATION_ROWS, _MOST_CALIBRATION_BATCHES = 256, 16
 
 
 class OneHot(nn.Module):
@@ -43,11 +46,14 @@ class ObservationEncoder(nn.Module):
     `network` builds, from the space and any `network_kwargs`, a module that does this instead. It is given
     observations as they are nested, with one leading axis, with their Boxes normalised and their text as
     lists of `str`, and returns `[B, size]`.
-    It is put in eval mode, so that acting and learning see the same function.
+    It is put in eval mode, so that acting and learning see the same function. `update` moves its running
+    statistics, such as BatchNorm's, except in layers that are frozen or were built in eval mode.
     """
 
     anchor: Tensor
     texts: Sequence[Path] = ()  # for one that 0.1.0 pickled
+    trained_layers: TrainedLayers | None = None
+    ranks = ALONE  # among several learners, it averages the statistics of `network`
 
     def __init__(
         self,
@@ -80,8 +86,9 @@ class ObservationEncoder(nn.Module):
         self.cnns = nn.ModuleList()
         for path in () if network else self.images:
             leaf = self.leaves[path]
+            grid = leaf if kinds[path] == reading.GRID else None
             self.cnns.append(
-                CNN(leaf.shape, IMAGE_FEATURES, grid=leaf if kinds[path] == reading.GRID else None)
+                CNN(leaf.shape, IMAGE_FEATURES, grid=grid, channels=reading.channels_of(read_as))
             )
         self.normalize = normalize
         hot_size = sum(len(spaces.one_hot_plan(self.leaves[path])[0]) for path in self.discrete)
@@ -91,8 +98,15 @@ class ObservationEncoder(nn.Module):
         self.register_buffer("anchor", torch.zeros(0), persistent=False)
         self.nesting = tree.map_leaves(lambda _: None, spaces.unpack(space))
         self.network = network and _built(network, space, network_kwargs or {})
-        if network:
+        if self.network is not None:
+            self.trained_layers = TrainedLayers(self.network)
+            self.network.eval()
             self.size = self._measure_network(space)
+
+    @property
+    def has_dropout(self) -> bool:
+        # Whether the user's network has any that is to train.
+        return self.trained_layers is not None and self.trained_layers.has_dropout
 
     def forward(self, obs: Tree) -> Tensor:
         if self.network is not None:
@@ -117,12 +131,22 @@ class ObservationEncoder(nn.Module):
         for cnn, path in zip(self.cnns, self.images, strict=False):
             if hasattr(cnn, "ranges") and self.normalize:
                 cnn.update(self._leaf(obs, path))  # type: ignore[operator]
+        if self.network is not None and self.trained_layers and self.trained_layers.with_statistics:
+            self.trained_layers.calibrate(self.network, self._calibration_batches(obs), self.ranks)
 
     def share_statistics_of(self, other: "ObservationEncoder") -> None:
         self.normalizer = other.normalizer
         for own, theirs in zip(self.cnns, other.cnns, strict=True):
             if hasattr(own, "ranges"):
                 own.ranges = theirs.ranges
+
+    def _calibration_batches(self, obs: Tree) -> Iterator[Tree]:
+        """Yields inputs of `network`. Each has rows from all over `obs`, since neighbours are alike."""
+        inputs, leading = self._network_inputs(obs)
+        rows = math.prod(leading)
+        stride = math.ceil(rows / _CALIBRATION_ROWS)
+        for start in range(min(stride, _MOST_CALIBRATION_BATCHES) if rows > 1 else 0):
+            yield tree.map_leaves(lambda part, start=start: part[start::stride], inputs)
 
     def _leaf(self, obs: Tree, path: Path) -> Tensor:
         """One part of `obs`, as a tensor on this module's device."""
@@ -195,4 +219,16 @@ def _built(factory: Callable[..., nn.Module], space: Space, kwargs: Mapping[str,
         raise UsageError(f"{wanted}: {error}.") from None
     if isinstance(factory, nn.Module) or not isinstance(network := factory(space, **kwargs), nn.Module):
         raise UsageError(f"{wanted}, not {factory!r:.60}.")
-    return network.eval()
+    return network
+
+
+def encoders_in(modules: Iterable[nn.Module]) -> list[ObservationEncoder]:
+    """Returns the encoders within `modules` that have a user's network, but not those of target networks."""
+    found = (part for module in modules for part in module.modules() if isinstance(part, ObservationEncoder))
+    return [x for x in dict.fromkeys(found) if x.trained_layers and not is_frozen(x)]
+
+
+def train_mode_for_replay(losses: Iterable[nn.Module]) -> TrainMode:
+    """Returns the context in which to update these losses from replay or from a dataset."""
+    each = (encoder.trained_layers for encoder in encoders_in(losses))
+    return TrainMode(layer for layers in each if layers for layer in layers.in_updates)

@@ -52,31 +52,39 @@ class MLP(nn.Sequential):
 class CNN(nn.Module):
     """From `uint8` images of `shape` to `outputs` features, with the layers of Mnih et al. (2015).
 
-    The shape is `[..., height, width]` or `[..., height, width, colour]`; stacked frames become channels.
+    The shape is `[..., height, width]` or `[..., height, width, channels]`; stacked frames become channels.
     Images too small for those layers get two 3x3 ones.
 
     Args:
         grid: the Box of a grid of any dtype. It is scaled by the range that `update` has seen, not by 255,
             and is padded so that no stride leaves out a last row or column.
+        channels: `"first"` or `"last"`, if there are more than 4 and the shape does not tell.
     """
 
-    def __init__(self, shape: Sequence[int], outputs: int = 512, *, grid: Box | None = None) -> None:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        outputs: int = 512,
+        *,
+        grid: Box | None = None,
+        channels: str | None = None,
+    ) -> None:
         super().__init__()
         self.shape, self.outputs = tuple(shape), outputs
-        self.colour_last = spaces.channels_last(self.shape)
-        height, width = reading.sides_of(self.shape)
-        channels = math.prod(self.shape) // (height * width)
-        self.planes = (channels, height, width)
+        self.colour_last = spaces.channels_last(self.shape, channels)
+        height, width = reading.sides_of(self.shape, channels)
+        inputs = math.prod(self.shape) // (height * width)
+        self.planes = (inputs, height, width)
         plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if min(height, width) >= 36 else [(32, 3, 2), (64, 3, 1)]
         if grid is not None:
-            self.ranges = ranges_for(grid)
+            self.ranges = ranges_for(grid, channels)
             self.padding = (0, _covered(width, plan) - width, 0, _covered(height, plan) - height)
             height, width = height + self.padding[3], width + self.padding[1]
         layers: list[nn.Module] = []
         for depth, kernel, stride in plan:
-            layers += [_orthogonal(nn.Conv2d(channels, depth, kernel, stride)), nn.ReLU()]
-            channels, height, width = depth, (height - kernel) // stride + 1, (width - kernel) // stride + 1
-        self.dense = _orthogonal(nn.Linear(channels * height * width, outputs))
+            layers += [_orthogonal(nn.Conv2d(inputs, depth, kernel, stride)), nn.ReLU()]
+            inputs, height, width = depth, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+        self.dense = _orthogonal(nn.Linear(inputs * height * width, outputs))
         self.convolutions = nn.Sequential(*layers)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -99,9 +107,10 @@ class CNN(nn.Module):
         return (images.movedim(-1, -3) if self.colour_last else images).reshape(-1, *self.planes)
 
 
-def ranges_for(space: Box) -> Ranges:
+def ranges_for(space: Box, channels: str | None = None) -> Ranges:
     bounds = (space.low.min(), space.high.max()) if spaces.bounded_entries(space).all() else (0, 1)
-    return Ranges(math.prod(space.shape) // math.prod(reading.sides_of(space.shape)), *map(float, bounds))
+    pixels = math.prod(reading.sides_of(space.shape, channels))
+    return Ranges(math.prod(space.shape) // pixels, *map(float, bounds))
 
 
 def _covered(side: int, plan: list[tuple[int, int, int]]) -> int:

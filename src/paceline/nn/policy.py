@@ -185,13 +185,14 @@ class DeterministicPolicy(nn.Module):
     def forward(self, obs: Tree) -> Any:
         return self.policy.head.to_action(self.policy.distribution(obs).mode.detach())
 
-    def predict(self, obs: Tree) -> Any:
+    def predict(self, obs: Tree, info: Mapping[str, Any] | None = None) -> Any:
         """From one NumPy observation, the action that `env.step` takes; from a batch, a batch of actions.
 
+        `info` is needed if the env keeps its action masks there.
         Keys that the policy does not read may be left out. NaN is an error. A recurrent policy remembers
         from call to call, until `reset` or a batch of another size.
         """
-        return self._predictor.predict(obs)
+        return self._predictor.predict(obs, info)
 
     def reset(self, mask: Any = None) -> None:
         """Start an episode for `predict`: in all rows, or in those where `mask` is true."""

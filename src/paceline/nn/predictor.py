@@ -1,5 +1,6 @@
 """Calling a policy as a deployed program does: NumPy in, and what `env.step` takes out."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Discrete
 
 from paceline import spaces, text, tree
+from paceline.envs import masks
 from paceline.envs.convert import Mismatch, fit
 from paceline.errors import UsageError
 from paceline.tree import Path, Tree
@@ -20,8 +22,10 @@ class Predictor:
         self._policy = policy
         self._state: Tree = None
 
-    def predict(self, obs: Tree) -> Any:
+    def predict(self, obs: Tree, info: masks.Info | None = None) -> Any:
         policy = self._policy
+        if spaces.has_action_mask(policy.observation_space):
+            obs = with_mask(obs, info, policy.observation_space, policy.action_space)
         batch, rows = as_batch(obs, policy.observation_space, "obs", _device_of(policy))
         with torch.no_grad():
             if hasattr(policy, "initial_state"):
@@ -49,6 +53,39 @@ class Predictor:
             self._state,
             self._policy.initial_state(rows),
         )
+
+
+def with_mask(obs: Tree, info: masks.Info | None, observation_space: Space, action_space: Space) -> Tree:
+    """Returns the env's observation with its mask under `action_mask`, where a run had put it."""
+    obs = obs if tree.is_mapping(obs) else {masks.OBSERVATION: obs}
+    if spaces.ACTION_MASK in obs or not masks.option_count(action_space):
+        return obs
+    if masks.mask_in(info) is None and (path := masks.observed_mask(observation_space, action_space)):
+        with contextlib.suppress(LookupError, TypeError):
+            info = {spaces.ACTION_MASK: tree.get(obs, path)}
+    if info is None:
+        raise UsageError(
+            "There is no obs.action_mask, which the policy needs. If the env's info has it, call "
+            "predict(obs, info); or else predict(obs, {'action_mask': env.action_masks()})."
+        )
+    flat, leading = masks.MaskLayout(action_space).flat, leading_axes(obs, observation_space)
+    try:
+        if leading:
+            mask = np.array([flat(masks.mask_of_row(info, row)) for row in range(leading[0])])
+        else:
+            mask = flat(masks.mask_in(info))
+    except (Mismatch, IndexError) as mismatch:
+        raise UsageError(f"The mask does not fit: {mismatch}.") from None
+    return {**obs, spaces.ACTION_MASK: mask}
+
+
+def leading_axes(obs: Tree, space: Space) -> tuple[int, ...]:
+    """Returns the shape of the batch, by the first part of `space` that `obs` has."""
+    for path, leaf in tree.items(spaces.unpack(space)):
+        with contextlib.suppress(LookupError, TypeError, ValueError):  # `as_batch` says what is wrong
+            shape = np.shape(tree.get(obs, path))
+            return shape[: max(len(shape) - len(leaf.shape or ()), 0)]
+    return ()
 
 
 def action_in(output: Any, action_space: Space) -> Tree:

@@ -10,12 +10,12 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from paceline import spaces, tree
-from paceline.envs.teams.board import mask_in
-from paceline.envs.teams.roster import AGENT_ID, OBSERVATION, Group, Roster
+from paceline.envs import masks
+from paceline.envs.teams.roster import AGENT_ID, Group, Roster
 from paceline.errors import UsageError
 from paceline.nn.heads import head_for
 from paceline.nn.policy import obeying_mask
-from paceline.nn.predictor import Predictor, action_in
+from paceline.nn.predictor import Predictor, action_in, leading_axes, with_mask
 from paceline.tree import Tree
 
 log = logging.getLogger("paceline")
@@ -73,7 +73,13 @@ class TeamPolicy(nn.Module):
 
     def in_the_seats_of(self, roster: Roster) -> "TeamPolicy":
         # For an env in which each agent is a group of its own.
-        return TeamPolicy(roster, [self.policy_of(group.agents[0]) for group in roster.groups])
+        policies = []
+        for group in roster.groups:
+            [agent] = group.agents
+            policy, trained_id = self.policy_of(agent), self.roster.agents.index(agent)
+            is_renumbered = AGENT_ID in group.added and roster.agents.index(agent) != trained_id
+            policies.append(_WithId(policy, trained_id) if is_renumbered else policy)
+        return TeamPolicy(roster, policies)
 
     @property
     def initial_state(self) -> Any:
@@ -114,24 +120,31 @@ class TeamPolicy(nn.Module):
 
     def _completed(self, group: Group, agent: str, obs: Tree, info: Any) -> Tree:
         """With the keys that the run added to the env's own."""
-        obs = dict(obs) if tree.is_mapping(obs) else {OBSERVATION: obs}
-        path, leaf = tree.items(spaces.unpack(group.observation_space))[0]
-        try:
-            shape = np.shape(tree.get(obs, path))
-        except (KeyError, IndexError, TypeError):
-            return obs  # the policy says what is missing
-        leading = shape[: max(len(shape) - len(leaf.shape), 0)]
-
+        obs = dict(obs) if tree.is_mapping(obs) else {masks.OBSERVATION: obs}
         if AGENT_ID in group.added:
-            obs[AGENT_ID] = np.full(leading, self.roster.agents.index(agent))
+            obs[AGENT_ID] = np.full(
+                leading_axes(obs, group.observation_space), self.roster.agents.index(agent)
+            )
         if spaces.ACTION_MASK in group.added and spaces.ACTION_MASK not in obs:
-            if (mask := mask_in(info)) is None:
-                if info is None and not self._has_warned:
-                    self._has_warned = True
-                    log.warning("All actions count as legal. For the env's masks, call predict(obs, infos).")
-                mask = np.ones(leading + group.observation_space[spaces.ACTION_MASK].shape, np.int8)  # type: ignore[index]
-            obs[spaces.ACTION_MASK] = mask
+            both_spaces = group.observation_space, group.action_space
+            if info is None and not (self._has_warned or masks.observed_mask(*both_spaces)):
+                self._has_warned = True
+                log.warning("All actions count as legal. For the env's masks, call predict(obs, infos).")
+            obs = with_mask(obs, info or {}, *both_spaces)
         return obs
+
+
+class _WithId(nn.Module):
+    """Gives a policy the id that its agent had in training, in an env that numbers the agents otherwise."""
+
+    def __init__(self, policy: nn.Module, agent_id: int) -> None:
+        super().__init__()
+        self.policy, self._id = policy, agent_id
+        if hasattr(policy, "initial_state"):
+            self.initial_state = policy.initial_state
+
+    def forward(self, obs: Tree, *state: Tree) -> Tree:
+        return self.policy({**obs, AGENT_ID: torch.full_like(obs[AGENT_ID], self._id)}, *state)
 
 
 class RandomPolicy(nn.Module):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from paceline import reading
 from paceline.envs import references
 from paceline.errors import UsageError
 from paceline.settings import BufferSettings, Settings
@@ -36,6 +37,8 @@ def allowed_changes(
 def changes_on_resuming(before: Mapping[str, Any], after: Mapping[str, Any], settings: Settings) -> Changes:
     """With another number of learners, totals may have been rounded up. This says so."""
     old, new = before["learners"], settings.run.learners
+    if "key_order" not in before and "read_as" in before:  # 0.2.0 did not record where channels were
+        before = {**before, "read_as": before["read_as"] | reading.only_channels(after["read_as"])}
     changes = allowed_changes(
         before, after, settings.changeable().union(settings.TOTALS if old != new else ())
     )

@@ -1,14 +1,16 @@
 """Writing each agent's turn into a game's row of the observation."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from paceline import spaces, tree
+from paceline.envs import masks
 from paceline.envs.convert import Mismatch, Writer, writer
 from paceline.envs.serial import checked_results
-from paceline.envs.teams.roster import AGENT_ID, OBSERVATION, Group, Roster
+from paceline.envs.teams.roster import AGENT_ID, Group, Roster
 from paceline.tree import Tree
 
 MOVE_BITS = 31
@@ -35,13 +37,16 @@ class Seat:
     place: int
     own_obs: Tree
     write_obs: Writer
-    write_mask: Writer | None
+    write_mask: Callable[[int, Any], None] | None
+    """Given the game and the agent's `info`, after its observation has been written."""
+    is_watched: bool
+    """Whether a mask in its `info` is an error, since there is nowhere to write it."""
 
 
 class Board:
     """An agent that has no turn keeps the observation of its last, or at first zeros."""
 
-    def __init__(self, roster: Roster, obs: Tree) -> None:
+    def __init__(self, roster: Roster, obs: Tree, watches_for_masks: bool) -> None:
         self.obs, self.seats = obs, dict[str, Seat]()
         self.acts, self.reward, self.move = obs["acts"], obs["reward"], obs["move"]
         self.terminated, self.truncated = obs["terminated"], obs["truncated"]
@@ -50,7 +55,7 @@ class Board:
         """Since `begin_step`: the game, the agent's column, and an `info` that is not empty."""
         for group in roster.groups:
             for place, agent in enumerate(group.agents):
-                self.seats[agent] = self._seat(roster, group, place)
+                self.seats[agent] = self._seat(roster, group, place, watches_for_masks)
         self._cleared = [x for path, x in tree.items(obs) if path[-1] != AGENT_ID or path[0] != "agents"]
 
     def begin_episode(self, games: list[int], seeds: list[int]) -> None:
@@ -79,26 +84,32 @@ class Board:
             True
         )
         if info:
+            if seat.is_watched and masks.mask_in(info) is not None:
+                raise masks.MaskFound
             self.infos.append((game, seat.column, info))
         return bool(terminated or truncated)
 
-    def _seat(self, roster: Roster, group: Group, place: int) -> Seat:
+    def _seat(self, roster: Roster, group: Group, place: int, watches_for_masks: bool) -> Seat:
         agent, write_mask = group.agents[place], None
         own = tree.map_leaves(lambda array: array[:, place], self.obs["agents"][group.name])
         if AGENT_ID in group.added:
             own.pop(AGENT_ID)[:] = roster.agents.index(agent)
         if spaces.ACTION_MASK in group.added:
-            write_mask = _mask_writer(own.pop(spaces.ACTION_MASK))
-        own = own[OBSERVATION] if group.is_wrapped else own
-        return Seat(agent, group.start + place, group, place, own, writer(own, ("obs",)), write_mask)
+            write_mask = _mask_writer(group, own.pop(spaces.ACTION_MASK), own)
+        own = own[masks.OBSERVATION] if group.is_wrapped else own
+        is_watched = watches_for_masks and masks.lacks_mask(group.observation_space, group.action_space)
+        return Seat(
+            agent, group.start + place, group, place, own, writer(own, ("obs",)), write_mask, is_watched
+        )
 
 
-def mask_in(info: Any) -> Any:
-    """Flat, or None."""
-    mask = info.get(spaces.ACTION_MASK) if tree.is_mapping(info) else None
-    return np.concatenate(mask) if isinstance(mask, tuple) and np.ndim(mask[0]) else mask
+def _mask_writer(group: Group, array: np.ndarray, obs: Tree) -> Writer:
+    flat = masks.MaskLayout(group.action_space).flat
+    path = masks.observed_mask(group.observation_space, group.action_space)
+    observed = None if path is None else tree.get(obs, path)
 
+    def write(game: int, info: Any) -> None:
+        mask = masks.mask_in(info)
+        array[game] = flat(observed[game] if mask is None and observed is not None else mask)
 
-def _mask_writer(array: np.ndarray) -> Writer:
-    write, all_legal = writer(array, (f"info[{spaces.ACTION_MASK!r}]",)), np.ones_like(array[0])
-    return lambda game, info: write(game, all_legal if (mask := mask_in(info)) is None else mask)
+    return write

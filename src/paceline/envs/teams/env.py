@@ -1,6 +1,7 @@
 """Games of several agents as a `BatchedEnv`."""
 
 import contextlib
+import dataclasses
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, Self
@@ -8,12 +9,12 @@ from typing import Any, Protocol, Self
 import numpy as np
 from gymnasium import Space
 
-from paceline import tree
+from paceline import spaces, tree
 from paceline.envs import arrays
 from paceline.envs.base import BatchedEnv, InfoKeys
 from paceline.envs.outcomes import OutcomeWriter, Wanted
 from paceline.envs.teams.board import Board, Broken
-from paceline.envs.teams.roster import roster_of
+from paceline.envs.teams.roster import Roster, roster_of
 from paceline.envs.teams.scores import Scores
 from paceline.envs.teams.seating import Cast, Seating
 from paceline.errors import UsageError
@@ -61,7 +62,7 @@ class TeamEnv(BatchedEnv):
         super().__init__(games.count, self.roster.observation_space, self.roster.action_space)
         self.partial_step = games.steps_singly
         out = self.out
-        self._board = Board(self.roster, out.obs)
+        self._board = Board(self.roster, out.obs, watches_for_masks=self.seating.action_masks is None)
         self._scores = Scores(self.roster, self._board)
         out.score = np.zeros(self.num_envs)
         out.outcomes = {metric: np.full(self.num_envs, np.nan) for metric in self._scores.metrics}
@@ -179,7 +180,7 @@ def seated(seating: Seating, env: BatchedEnv) -> BatchedEnv:
         result = TeamEnv(env.games, seating)
         result.first_env_id = env.first_env_id
         return result
-    if roster_of(env.observation_space) and seating != Seating():
+    if (roster := roster_of(env.observation_space)) and not _is_seated(roster, seating):
         raise UsageError(
             "These settings rearrange the agents, so give the env's id or function, not a batch."
         )
@@ -187,6 +188,16 @@ def seated(seating: Seating, env: BatchedEnv) -> BatchedEnv:
         wanted = "Playing against another" if seating.rivals else "agent_groups"
         raise UsageError(f"{wanted} takes an env of several agents, such as pettingzoo/classic/tictactoe-v3.")
     return env
+
+
+def _is_seated(roster: Roster, seating: Seating) -> bool:
+    """Returns whether a batch that was built with the default `Seating` suits this one."""
+    has_masks = any(spaces.ACTION_MASK in group.added for group in roster.groups)
+    return (
+        dataclasses.replace(seating, agent_order=(), key_order=(), action_masks=None) == Seating()
+        and seating.agent_order in ((), roster.agents)
+        and seating.action_masks in (None, has_masks)
+    )
 
 
 def _next_seed(seed: int) -> int:

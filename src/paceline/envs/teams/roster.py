@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 from paceline import spaces, tree
 from paceline.tree import Tree
 
-OBSERVATION, AGENT_ID = "observation", "agent_id"
+AGENT_ID = "agent_id"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Group:
 
 @dataclasses.dataclass(frozen=True)
 class Roster:
-    """`agents` are in the env's own order. With `sides`, one of the two is played by rivals."""
+    """An agent's id is its index in `agents`. With `sides`, one of the two is played by rivals."""
 
     agents: tuple[str, ...]
     groups: tuple[Group, ...]
@@ -119,6 +119,10 @@ class TeamSpace(Dict):
     def __init__(self, parts: Mapping[str, Space], roster: Roster) -> None:
         super().__init__(list(parts.items()))
         self.roster = roster
+
+    @property
+    def agents(self) -> tuple[str, ...]:
+        return self.roster.agents
 
     def __repr__(self) -> str:
         return "; ".join(f"{', '.join(x.agents)}: {x.observation_space}" for x in self.roster.groups)

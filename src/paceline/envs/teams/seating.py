@@ -6,12 +6,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Dict, Discrete
 
 from paceline import spaces, tree
-from paceline.envs.teams.roster import AGENT_ID, OBSERVATION, Group, Roster
+from paceline.envs import masks
+from paceline.envs.teams.roster import AGENT_ID, Group, Roster
 from paceline.errors import UsageError, nearest
 
 Named = dict[str, tuple[str, ...]]
@@ -30,6 +30,11 @@ class Cast:
     def agents(self) -> tuple[str, ...]:
         return tuple(self.observation_spaces)
 
+    def in_order(self, order: Sequence[str]) -> "Cast":
+        """Returns the cast with its agents as in `order`. Any that it lacks come last."""
+        agents = dict.fromkeys([*(agent for agent in order if agent in self.action_spaces), *self.agents])
+        return dataclasses.replace(self, observation_spaces={x: self.observation_spaces[x] for x in agents})
+
     def are_alike(self, one: str, other: str) -> bool:
         return all(
             spaces.alike(own[one], own[other]) for own in (self.observation_spaces, self.action_spaces)
@@ -46,8 +51,12 @@ class Seating:
     state: bool = False
     rivals: int = 0
     latest: float = 0.0
+    agent_order: tuple[str, ...] = ()
+    key_order: tuple[str, ...] = ()
+    action_masks: bool | None = None
 
     def roster(self, cast: Cast, state_space: Space | None) -> Roster:
+        cast = cast.in_order(self.agent_order)
         shared = _shared(cast, _matched(self.groups, cast.agents))
         groups: list[Group] = []
         for name, agents in (shared if self.share else {agent: (agent,) for agent in cast.agents}).items():
@@ -68,14 +77,18 @@ class Seating:
                 raise UsageError(f"The spaces of {first} must hold numbers, not {leaf!r:.80}. Wrap the env.")
 
         added: dict[str, Space] = {}
-        options = sum(int(sizes.sum()) for sizes, _ in spaces.choice_parts(action_space).values())
-        if cast.has_masks_in_info and options and not spaces.has_action_mask(space):
-            added[spaces.ACTION_MASK] = Box(0, 1, (options,), np.int8)
+        has_masks = self.action_masks
+        if has_masks is None:
+            has_masks = cast.has_masks_in_info or masks.observed_mask(space, action_space) is not None
+        if has_masks and masks.lacks_mask(space, action_space):
+            added[spaces.ACTION_MASK] = masks.mask_space(action_space)
         if self.ids and not (isinstance(space, Dict) and AGENT_ID in space.spaces):
             added[AGENT_ID] = Discrete(len(cast.agents))
         is_wrapped = bool(added) and not isinstance(space, Dict)
         if added:
-            space = spaces.pack(({OBSERVATION: space} if is_wrapped else spaces.unpack(space)) | added)
+            space = spaces.pack(({masks.OBSERVATION: space} if is_wrapped else spaces.unpack(space)) | added)
+        if self.key_order:
+            space, action_space = spaces.in_order(space, action_space, self.key_order, name)
         return Group(name, agents, start, space, action_space, tuple(added), is_wrapped)
 
     def _sides(self, cast: Cast, shared: Named) -> Named:

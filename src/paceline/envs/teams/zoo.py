@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from gymnasium.spaces import Box
 from paceline import tree
 from paceline.envs.base import log
 from paceline.envs.convert import Mismatch
+from paceline.envs.masks import mask_in
 from paceline.envs.serial import per_env
-from paceline.envs.teams.board import Board, Broken, mask_in
+from paceline.envs.teams.board import Board, Broken
 from paceline.envs.teams.seating import Cast
 from paceline.errors import EnvDataError, UsageError, import_extra, nearest
 from paceline.tree import Tree
@@ -132,7 +134,7 @@ class Zoo:
                 "if there can be only one, set num_envs to 1."
             )
         for game, env in enumerate(self.envs):
-            if not is_pettingzoo(env) or list(getattr(env, "possible_agents", self._ids)) != list(self._ids):
+            if not is_pettingzoo(env) or set(getattr(env, "possible_agents", self._ids)) != set(self._ids):
                 raise UsageError(f"All envs must have the same agents, but env {game} differs from env 0.")
 
 
@@ -189,7 +191,7 @@ class _ParallelGame(_Game):
             if board.show(self.number, board.seats[self._names[agent]], *turn, infos.get(agent)):
                 finished.append(agent)
 
-        if finished or self.env.agents != self.playing:
+        if finished or list(self.env.agents) != self.playing:
             self._finished.update(finished)
             self.playing = [agent for agent in self.playing if agent not in self._finished]
             self._admit(board, obs, rewards, infos)
@@ -218,7 +220,7 @@ class _TurnBasedGame(_Game):
         """Returns whether the episode has ended."""
         agent = self._selected
         self.env.step(None if agent in self._finished else self._action(board, actions, agent))
-        if self.env.agents:
+        if len(self.env.agents):
             self._next_turn(board)
             return False
         if self.playing:  # its last reward would be lost
@@ -242,7 +244,7 @@ class _TurnBasedGame(_Game):
 
 
 def _cast_of(env: Any) -> tuple[dict[Any, str], Cast]:
-    """And each agent's name, by its id. Only a reset shows where the masks are."""
+    """And each agent's name, by its id. It resets the env, to see whether `infos` has masks."""
     is_turn_based = hasattr(env, "last")
     try:
         result = env.reset(seed=0)
@@ -252,10 +254,14 @@ def _cast_of(env: Any) -> tuple[dict[Any, str], Cast]:
         raise EnvDataError(f"{error}. Define it as reset(self, seed=None, options=None).") from None
     if not (is_turn_based or _are_dicts(result, 2)):
         raise EnvDataError(f"At the reset (step 0): {_RESET_RESULT}.")
-    if not (agents := list(getattr(env, "possible_agents", None) or getattr(env, "agents", ()))):
+    if not (agents := _listed(getattr(env, "possible_agents", ())) or _listed(getattr(env, "agents", ()))):
         raise UsageError(f"{type(env).__name__} must list its agents in possible_agents.")
 
     names = {agent: str(agent) for agent in agents}
+    if len(set(names.values())) < len(agents):
+        raise UsageError(
+            f"Each of possible_agents must have a name of its own, but they are {agents!r:.200}."
+        )
     both_spaces: list[dict[str, Space]] = [{}, {}]
     for agent, (own, method) in itertools.product(
         agents, zip(both_spaces, ("observation_space", "action_space"), strict=True)
@@ -266,6 +272,15 @@ def _cast_of(env: Any) -> tuple[dict[Any, str], Cast]:
     infos = env.infos if is_turn_based else result[1]
     has_masks = any(mask_in(infos.get(agent)) is not None for agent in agents)
     return names, Cast(both_spaces[0], both_spaces[1], is_turn_based, has_masks)
+
+
+def _listed(agents: Iterable[Hashable] | None) -> list[Hashable]:
+    """A set's order depends on the hash seed, so a set is sorted, with `agent_2` before `agent_10`."""
+    if not isinstance(agents, set | frozenset):
+        return [] if agents is None else list(agents)
+    return sorted(
+        agents, key=lambda agent: (re.sub(r"\d+", lambda x: x[0].zfill(20), str(agent)), str(agent))
+    )
 
 
 def _are_dicts(result: Any, count: int) -> bool:

@@ -26,6 +26,7 @@ class Encoder(nn.Module):
     """
 
     grids: Sequence[tree.Path] = ()  # for one that 0.1.0 pickled
+    channels: str | None = "first"  # likewise
 
     def __init__(
         self,
@@ -41,9 +42,10 @@ class Encoder(nn.Module):
         super().__init__()
         reading.require_numbers(space)
         leaves = dict(tree.items(spaces.unpack(space)))
+        self.channels = reading.channels_of(read_as)
         self.images = {path: leaves[path].shape for path in reading.pictures(space, read_as)}
         self.grids = [path for path, kind in reading.kinds(space, read_as).items() if kind == reading.GRID]
-        self.ranges = nn.ModuleList(ranges_for(leaves[path]) for path in self.grids)
+        self.ranges = nn.ModuleList(ranges_for(leaves[path], self.channels) for path in self.grids)
         self.normalize = normalize
         self.others = [path for path in leaves if path not in self.images]
         self.v3, self.size, self.vector_size = v3, 0, 0
@@ -56,7 +58,7 @@ class Encoder(nn.Module):
             self.vector_size, self.size = self.flatten.size, units
             self.mlp = Dense(self.vector_size, units, layers, v3)
         if self.images:
-            self.planes = _joint_shape(list(self.images.values()), convolutions)
+            self.planes = _joint_shape(list(self.images.values()), convolutions, self.channels)
             self.cnn = _downwards(self.planes[0], convolutions, depth, v3)
             with torch.no_grad():
                 self.size += self.cnn(torch.zeros(1, *self.planes)).numel()
@@ -97,7 +99,7 @@ class Encoder(nn.Module):
         image, shape = torch.as_tensor(tree.get(obs, path), device=device), self.images[path]
         require_shape(reading.key_of(path), image.shape, shape, leading=True)
         leading = image.shape[: image.ndim - len(shape)]
-        image = image.movedim(-1, -3) if spaces.channels_last(shape) else image
+        image = image.movedim(-1, -3) if spaces.channels_last(shape, self.channels) else image
         return image.reshape(*leading, -1, *self.planes[1:])
 
 
@@ -124,8 +126,10 @@ class Decoder(nn.Module):
         return decoded
 
 
-def _joint_shape(shapes: list[tuple[int, ...]], convolutions: Convolutions) -> tuple[int, int, int]:
-    sizes = set(map(reading.sides_of, shapes))
+def _joint_shape(
+    shapes: list[tuple[int, ...]], convolutions: Convolutions, channels: str | None
+) -> tuple[int, int, int]:
+    sizes = {reading.sides_of(shape, channels) for shape in shapes}
     (height, width), step = min(sizes), {"strided": 8, "v3": 16, "v1": 64}[convolutions]
     if (
         len(sizes) > 1

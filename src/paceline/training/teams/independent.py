@@ -1,16 +1,21 @@
 """A learner and a loop for each group of agents, on one collector."""
 
 import functools
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+from paceline.nn.encoder import encoders_in
 from paceline.nn.team import TeamPolicy
+from paceline.settings import ActorCriticSettings, NetSettings
 from paceline.training.algorithm import Algorithm
 from paceline.training.job import Job
 from paceline.training.protocols import Kept, Loop, Round, Stateful, Trained
 from paceline.training.teams.collectors import SharedCollector
 from paceline.training.teams.self_play import Pool
 from paceline.training.teams.splitter import Splitter
+
+log = logging.getLogger("paceline")
 
 T = TypeVar("T")
 
@@ -19,9 +24,24 @@ def learner_and_loop(algorithm: Algorithm, job: Job) -> tuple[Trained, Loop]:
     """For an env of any number of agents."""
     if job.roster is None or job.settings.AGENTS == "joint":
         learner = algorithm.build_learner(job.settings, job)
+        _settle_encoders(job)
         return learner, algorithm.build_loop(job.settings, job, learner)
     learners = _Learners(algorithm, job)
+    _settle_encoders(job)
     return learners, _Loops(algorithm, job, learners)
+
+
+def _settle_encoders(job: Job) -> None:
+    """Applies the setting `encoder_train_mode` to the user's encoders, once the learners have built them."""
+    net, encoders = job.settings.find(NetSettings), encoders_in(update.loss for update in job.updates)
+    if net and not net.encoder_train_mode:
+        for encoder in encoders:
+            encoder.trained_layers = None
+    elif job.settings.find(ActorCriticSettings) and any(x.has_dropout for x in encoders):
+        log.warning(
+            "The encoder's Dropout stays off, since an on-policy loss needs the probabilities that were "
+            "acted on. To regularise, use --weight-decay."
+        )
 
 
 class _Learners:

@@ -1,0 +1,199 @@
+"""Action masks that an env gives elsewhere than under the observation's key `action_mask`.
+
+Networks, replay and exported files all look for a mask under that key, so a run copies any other mask there.
+Only playing can show that `info` has masks. Until then a run watches for one, and raises `MaskFound`.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, MultiBinary
+
+from paceline import spaces, tree
+from paceline.envs.arrays import Array, put
+from paceline.envs.convert import Mismatch, fit
+from paceline.errors import EnvDataError, UsageError
+from paceline.tree import Path, Tree
+
+OBSERVATION = "observation"
+"""The key of an env's own observation, if that is no Dict and a run adds to it."""
+METHOD = "action_masks"
+
+_INFO_KEYS = frozenset({spaces.ACTION_MASK, METHOD})
+_NAMES_OF_MASKS = re.compile(r"action_?masks?|(legal|valid|avail|available)_?(action|move)s?(_?mask)?", re.I)
+
+Info = Mapping[str, Any]
+Rows = Iterable[tuple[int, int]] | None
+"""Pairs of a row of a batched `info` and the env that it is about. None is each env in its own row."""
+
+
+class MaskFound(UsageError):
+    """An env has given its first action mask, and its observations were laid out without one."""
+
+    has_cost_a_run = False
+    """Whether so much has been trained that the run should not start again by itself."""
+
+    def __init__(self, message: str | None = None) -> None:
+        super().__init__(
+            message
+            or "The env's info has an action mask, but the policy was built before any had appeared, so it "
+            "cannot obey it. Have reset() give a mask too, and train with --action-masks; or ignore the "
+            "masks, with --no-action-masks."
+        )
+
+
+def option_count(action_space: Space) -> int:
+    """Returns the number of entries in a mask of these actions: 0 if they are all continuous."""
+    return sum(int(sizes.sum()) for sizes, _ in spaces.choice_parts(action_space).values())
+
+
+def lacks_mask(observation_space: Space, action_space: Space) -> bool:
+    """Returns whether the actions could be masked, and the observation has no `action_mask`."""
+    return option_count(action_space) > 0 and not spaces.has_action_mask(observation_space)
+
+
+def mask_space(action_space: Space) -> Box:
+    return Box(0, 1, (option_count(action_space),), np.int8)
+
+
+def mask_in(info: object) -> Tree | None:
+    """Returns the mask in one env's `info`, if there is one."""
+    if not isinstance(info, Mapping):
+        return None
+    return info[spaces.ACTION_MASK] if spaces.ACTION_MASK in info else info.get(METHOD)
+
+
+def observed_mask(observation_space: Space, action_space: Space) -> Path | None:
+    """Returns the path of an entry such as `legal_actions`, whose name, size and bounds make it a mask."""
+    for path, leaf in tree.items(spaces.unpack(observation_space)):
+        is_binary = isinstance(leaf, MultiBinary) or (
+            isinstance(leaf, Box) and (leaf.low == 0).all() and (leaf.high == 1).all()
+        )
+        is_named = path and path != (spaces.ACTION_MASK,) and _NAMES_OF_MASKS.fullmatch(str(path[-1]))
+        if is_named and is_binary and leaf.shape == (option_count(action_space),):
+            return path
+    return None
+
+
+class MaskLayout:
+    """Turns a mask, in any of the forms that envs give, into one flat array with 1 for each legal option."""
+
+    def __init__(self, action_space: Space) -> None:
+        self._space = action_space
+        self._options = {path: int(x.sum()) for path, (x, _) in spaces.choice_parts(action_space).items()}
+        self._all_legal = np.ones(option_count(action_space), np.int8)
+
+    def flat(self, mask: Tree | None) -> np.ndarray:
+        """Without a mask, every option is legal. So is every option of a part that a dict leaves out."""
+        if mask is None:
+            return self._all_legal
+        if (
+            type(mask) is not np.ndarray
+            or mask.shape != self._all_legal.shape
+            or mask.dtype.kind not in "biu"
+        ):
+            mask = fit(self._joined(mask), self._all_legal.shape, np.dtype(float), ("info['action_mask']",))
+            if not ((mask >= 0) & np.isfinite(mask)).all():  # as in a mask that is added to the logits
+                raise Mismatch(f"info['action_mask'] holds {mask.min()}, but must be 1 if legal, and else 0")
+        return mask != 0
+
+    def _joined(self, mask: Tree) -> Tree:
+        if tree.is_mapping(mask):
+            return np.concatenate([self._part(mask, path, size) for path, size in self._options.items()])
+        if isinstance(mask, tuple | list) and len(mask) and not np.isscalar(mask[0]):
+            parts = [np.ravel(x) for x in tree.leaves(tuple(mask)) if x is not None]
+            return np.concatenate(parts)
+        return mask.ravel() if isinstance(mask, np.ndarray) else mask
+
+    def _part(self, mask: Tree, path: Path, size: int) -> np.ndarray:
+        if not (isinstance(self._space, Dict) and mask.keys() <= self._space.keys()):
+            raise Mismatch(
+                f"info['action_mask'] has the keys {list(mask)}, but the actions are {self._space}"
+            )
+        try:
+            part = tree.get(mask, path)
+        except KeyError:
+            part = None
+        return np.ones(size) if part is None else np.ravel(self._joined(part))
+
+
+class MaskReader:
+    """A batch of simulators shows this each `info`. This base class only watches, and raises at a mask."""
+
+    reads_empty_info = False
+
+    def after_reset(self, index: int, info: Info) -> None:
+        if not _INFO_KEYS.isdisjoint(info) and mask_in(info) is not None:
+            raise MaskFound
+
+    after_step = after_reset
+
+    def after_batch(self, info: Info | list[Info], rows: Rows, is_step: bool) -> None:
+        """Reads a vector env's `info`."""
+        for one in [info, info.get("final_info")] if isinstance(info, Mapping) else info:
+            if mask_in(one) is not None:
+                raise MaskFound
+
+    def after_tensors(self, info: Info, ended: Array | None = None) -> None:
+        """Reads the `info` of a simulator on a device. `ended` is None after a reset."""
+        self.after_batch(info, (), ended is not None)
+
+
+class MaskWriter(MaskReader):
+    """Writes the masks that go with `obs` and with `next_obs`. `ask(index)` calls an env's `action_masks`."""
+
+    reads_empty_info = True
+
+    def __init__(
+        self, action_space: Space, current: Array, following: Array, ask: Callable[[int | None], Tree] | None
+    ) -> None:
+        self._flat, self._current, self._following = MaskLayout(action_space).flat, current, following
+        self._ask = ask
+
+    def after_reset(self, index: int, info: Info) -> None:
+        self._current[index] = self._flat(self._ask(index) if self._ask else mask_in(info))
+
+    def after_step(self, index: int, info: Info) -> None:  # type: ignore[override]
+        self.after_reset(index, info)
+        self._following[index] = self._current[index]
+
+    def after_batch(self, info: Info | list[Info], rows: Rows, is_step: bool) -> None:
+        asked = self._ask(None) if self._ask else None
+        final = info.get("final_info") if isinstance(info, Mapping) else None
+        try:
+            for row, env in enumerate(range(len(self._current))) if rows is None else rows:
+                self._current[env] = self._flat(mask_of_row(info, row) if asked is None else asked[env])
+                if is_step:
+                    has_reset = final is not None and info["_final_info"][row]  # type: ignore[call-overload]
+                    last = self._flat(mask_of_row(final, row)) if has_reset else self._current[env]
+                    self._following[env] = last
+        except Mismatch as mismatch:
+            raise EnvDataError(f"The vector env's {mismatch}.") from None
+
+    def after_tensors(self, info: Info, ended: Array | None = None) -> None:
+        self._current[...] = self._tensor(self._ask(None) if self._ask else mask_in(info))
+        if ended is not None:
+            self._following[...] = self._current
+            put(self._following, self._tensor(mask_in(info.get("final_info"))), ended)
+
+    def _tensor(self, mask: Array | None) -> Array:
+        if mask is None:
+            return self._current.new_ones(self._current.shape)
+        if not hasattr(mask, "to") or mask.shape != self._current.shape:
+            raise EnvDataError(f"The simulator's mask must be a tensor of {list(self._current.shape)}.")
+        return (mask != 0).to(self._current)
+
+
+def mask_of_row(info: Info | list[Info], row: int) -> Tree | None:
+    """Returns one env's mask, if it has one, from a vector env's `info`."""
+    if not isinstance(info, Mapping):
+        return mask_in(info[row])
+    masks, present = mask_in(info), info.get(f"_{spaces.ACTION_MASK}", info.get(f"_{METHOD}"))
+    if masks is None or (present is not None and not present[row]):
+        return None
+    if isinstance(masks, Mapping):  # Gymnasium adds `_key`, which says which envs have `key`
+        masks = {key: part for key, part in masks.items() if not key.startswith("_")}
+    return tree.map_leaves(lambda part: part[row], masks)

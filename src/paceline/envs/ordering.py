@@ -1,0 +1,83 @@
+"""Keeping an env's agents and Dict keys in the order that a run's networks were built for.
+
+Weights go by position, and an env may list the same names in another order when it is built again. So a run
+records the first order that it sees, as the settings `agent_order` and `key_order`.
+"""
+
+from collections.abc import Sequence
+
+from gymnasium import Space
+
+from paceline import spaces, tree
+from paceline.envs.base import BatchedEnv
+from paceline.envs.teams.roster import Roster, roster_of
+from paceline.envs.transforms.base import Transform
+from paceline.errors import UsageError
+
+Order = dict[str, tuple[str, ...]]
+"""The values of the settings `agent_order` and `key_order`."""
+
+
+class OrderDiffers(UsageError):
+    """Workers have built envs with the same names in different orders. `order` is the first worker's."""
+
+    order: Order
+
+
+def order_of(observation_space: Space, action_space: Space) -> Order:
+    if roster := roster_of(observation_space):
+        return order_of_team(roster)
+    return {"agent_order": (), "key_order": _keys("obs", observation_space) + _keys("action", action_space)}
+
+
+def order_of_team(roster: Roster) -> Order:
+    keys: tuple[str, ...] = ()
+    for group in roster.groups:
+        keys += _keys(f"obs.{group.name}", group.observation_space)
+        keys += _keys(f"action.{group.name}", group.action_space)
+    return {"agent_order": roster.agents, "key_order": keys}
+
+
+def require_same_order(first: tuple[Space, Space], other: tuple[Space, Space], worker: str) -> None:
+    """Raises if a worker has the names of the first in another order. Any other difference is left alone."""
+    ours, theirs = order_of(*first), order_of(*other)
+    for name, listed in ours.items():
+        if listed != theirs[name] and sorted(listed) == sorted(theirs[name]):
+            error = OrderDiffers(
+                f"Env 0 lists {', '.join(listed):.200}, but {worker} has the order "
+                f"{', '.join(theirs[name]):.200}. Have the env always list them alike, as by sorting them."
+            )
+            error.order = ours
+            raise error
+
+
+def in_key_order(order: Sequence[str], env: BatchedEnv) -> BatchedEnv:
+    """Applies the setting `key_order`. For several agents, `Seating` does."""
+    if not order or roster_of(env.observation_space):
+        return env
+    own = (env.observation_space, env.action_space)
+    wanted = spaces.in_order(*own, order)
+    return env if order_of(*wanted) == order_of(*own) else _Reordered(wanted)(env)
+
+
+class _Reordered(Transform):
+    """It shares the env's arrays, so it copies nothing."""
+
+    def __init__(self, both_spaces: tuple[Space, Space]) -> None:
+        self._both_spaces = both_spaces
+
+    def _spaces(self) -> tuple[Space, Space]:
+        return self._both_spaces
+
+    def _attach(self) -> None:
+        parts, out = spaces.unpack(self.observation_space), self.out
+        out.obs, out.next_obs = (
+            tree.map_leaves(lambda _, x: x, parts, obs) for obs in (out.obs, out.next_obs)
+        )
+
+
+def _keys(prefix: str, space: Space) -> tuple[str, ...]:
+    """Returns the dotted names of the leaves, if they have an order that could differ."""
+    paths = list(spaces.outline(space))
+    has_names = len(paths) > 1 and any(isinstance(key, str) for path in paths for key in path)
+    return tuple(tree.name((prefix, *path)) for path in paths) if has_names else ()

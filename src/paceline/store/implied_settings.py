@@ -1,0 +1,47 @@
+"""What an earlier release did without a setting for it, worked out from the policy that its run stored."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors
+from gymnasium import Space
+
+from paceline import reading, spaces
+from paceline.envs import ordering
+from paceline.envs.teams.roster import Roster
+from paceline.store import checkpoints
+
+
+def implied_by_policy(run: Path, values: Mapping[str, object]) -> dict[str, object]:
+    """Returns the settings to add to the `values` of a run's config, so that it behaves as it did."""
+    if "key_order" in values:
+        return {}
+    for checkpoint in reversed(checkpoints.saved(run)):
+        try:
+            with safetensors.safe_open(checkpoint / checkpoints.POLICY, "np") as file:
+                found = _implied(json.loads(file.metadata()["paceline"]), values)
+        except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError):
+            continue  # whoever reads the weights says what is wrong with the file
+        return {name: value for name, value in found.items() if name == "read_as" or name not in values}
+    return {}
+
+
+def _implied(header: dict, values: Mapping[str, object]) -> dict[str, object]:
+    found: dict[str, object] = {"encoder_train_mode": False} if values.get("encoder") else {}
+    observed: list[Space]
+    if "roster" in header:
+        roster = Roster.from_json(header["roster"])
+        observed = [group.observation_space for group in roster.groups]
+        found |= ordering.order_of_team(roster)
+        found["action_masks"] = any(spaces.ACTION_MASK in group.added for group in roster.groups)
+    else:
+        observed = [spaces.from_json(header.get("env_space") or header["observation_space"])]
+        found |= ordering.order_of(observed[0], spaces.from_json(header["action_space"]))
+        found["action_masks"] = False
+
+    read_as = values.get("read_as")
+    is_resized = bool(values.get("image_size"))  # which hides the shapes that the env gave
+    if any(reading.had_channels_first(space, is_resized) for space in observed):
+        found["read_as"] = {**(read_as if isinstance(read_as, dict) else {}), **reading.CHANNELS_FIRST}
+    return found
