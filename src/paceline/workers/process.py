@@ -36,7 +36,7 @@ _BYTES_OF_A_PROCESS, _BYTES_OF_TORCH = 20 * 10**6, 100 * 10**6
 
 def require_room(count: int, mend: str, with_torch: int = 0) -> None:
     """Refuses to start more processes than this machine can run. `with_torch` of them import torch."""
-    if os.name != "posix":
+    if not hasattr(os, "sysconf"):  # Windows, which starts no workers
         return
     cores, memory = os.cpu_count() or 1, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if count > (most := max(_PROCESSES_FOR_ANY_MACHINE, _PROCESSES_PER_CORE * cores)):
