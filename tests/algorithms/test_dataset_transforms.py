@@ -163,6 +163,7 @@ def test_a_step_limit_cuts_episodes_and_loses_no_step():
     assert steps["action"].tolist() == ACTIONS.tolist()
     assert (steps["terminated"] | steps["truncated"]).tolist() == [0, 0, 0, 1, 0, 1] * 3
     assert np.flatnonzero(steps["terminated"]).tolist() == [11]
+    torch.testing.assert_close(as_read(step_limit=6), as_read())
 
 
 @pytest.mark.parametrize(

@@ -183,6 +183,41 @@ def test_a_warm_start_gives_its_sources_actions_and_values(case):
         assert np.ptp(values[1]) > 0
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [("mappo", {"steps": 64, "num_envs": 2, "rollout_steps": 8}), ("qmix", FEW | {"mixer": "vdn"})],
+    ids=["mappo", "vdn"],
+)
+def test_a_team_starts_with_its_sources_weights_and_reward_scale(algorithm, settings):
+    given = COMMON | {"hidden": [8], "batch_size": 8, "compile": False, "keep_checkpoints": 20} | settings
+    source = paceline.train(algorithm, "games:AtOnce", **given).path
+    run = paceline.train(algorithm, "games:AtOnce", init_from=source, **given | {"steps": 16}).path
+    assert "reward scale." in (run / "config.yaml").read_text()
+    ours, theirs = first_policy(run).state_dict(), weights(source)
+    for name in theirs:
+        assert name.endswith("epsilon") or torch.equal(ours[name], theirs[name])
+
+
+class Negated(gymnasium.ObservationWrapper):
+    def observation(self, observation):
+        return -observation
+
+
+def test_a_student_starts_warm_and_its_teacher_needs_the_wrappers_that_it_had():
+    teacher = train("ppo", Costly, wrappers=[Negated], transforms=["ClipReward"], steps=128).path
+    given = COMMON | {
+        "teacher": str(teacher),
+        "steps": 32,
+        "num_envs": 2,
+        "rollout_steps": 16,
+        "compile": False,
+    }
+    with pytest.raises(paceline.UsageError, match=r"trained with Negated, .* --wrappers"):
+        paceline.train("distill", Costly, **given)
+    student = paceline.train("distill", Costly, init_from=teacher, transforms=[], **given).path
+    assert first_policy(student).predict(OBS).tolist() == paceline.load_policy(teacher).predict(OBS).tolist()
+
+
 def test_what_stands_between_the_env_and_the_policy_is_inherited(capsys):
     between = {"wrappers": ["lab:Bonus"], "transforms": [{"ScaleReward": 3}], "action_repeat": 2}
     run = start("ppo", train("ppo", Costly, **between, steps=128).path, Costly, quiet=False)

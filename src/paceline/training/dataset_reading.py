@@ -64,7 +64,8 @@ class _Reader:
         applied = Applied() if is_told_raw else datasets.applied_to(self._name)
         done = self._places_of(applied, stages)
         pending = [place for place in range(len(stages)) if place not in done]
-        if not pending and not (images and images.image_size):
+        resizes = bool(images and images.image_size)
+        if not pending and not resizes:
             return self.as_it_is()
 
         listed = ", ".join(str(stages[place]) for place in pending) or "image_size"
@@ -91,6 +92,9 @@ class _Reader:
                 "--no-dataset-transformed."
             )
 
+        is_only_limited = [stages[place].setting for place in pending] == ["step_limit"] and not resizes
+        if is_only_limited and playback.longest_episode(steps) <= (self._settings.run.env.step_limit or 0):
+            return self.as_it_is()
         if dataset.is_shuffled and any(map(_needs_order, (stages[place] for place in pending))):
             raise self._refusal(listed, "its rows are not in the order in which they were played")
         try:

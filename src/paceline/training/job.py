@@ -1,6 +1,7 @@
 """What a run gives a learner and a loop to build themselves with."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 from paceline import observation_keys, reading, seeding, spaces
 from paceline.cuda_graphs import Capturing
 from paceline.distributed import ALONE, Ranks
+from paceline.envs.calls import Call
 from paceline.envs.goals import Goals
 from paceline.envs.teams.roster import Group, largest_agents_space, roster_of
 from paceline.errors import UsageError
@@ -23,6 +25,7 @@ from paceline.replay import ReplayBuffer, SharedStorage
 from paceline.replay.samplers import Sampler
 from paceline.settings import BufferSettings, NetSettings, Settings
 from paceline.store import policy_file, raw_observations
+from paceline.store.run_folder import RunConfig
 from paceline.training import backends
 from paceline.training.env_statistics import EnvStatistics
 from paceline.training.protocols import AnyCollector
@@ -31,6 +34,9 @@ from paceline.training.task import Task
 from paceline.update.optimizers import Weights, named_optimizer
 from paceline.update.update import Update
 from paceline.video import VideoFile
+
+# A stored policy has the statistics of NormalizeObservation itself.
+_UNSEEN_BY_A_POLICY = re.compile(r".*Reward|.*Limit|Record.*|NormalizeObservation")
 
 
 class Job:
@@ -137,6 +143,8 @@ class Job:
             is_unbounded = isinstance(self.action_space, Box) and not self.action_space.is_bounded()
             mend = " If it was trained with --action-bounds, give the same." * is_unbounded
             raise UsageError(f"{run} does not fit this env. {error}{mend}") from None
+        if self.task:
+            _require_same_layers(run, self.task)
         return policy
 
     def optimizer(self, net: NetSettings, *groups: Weights, eps: float = 1e-8) -> Optimizer:
@@ -233,3 +241,18 @@ class Job:
                 with VideoFile(folder / name).writing(rate) as add_frame:
                     for frame in taken:
                         add_frame(frame)
+
+
+def _require_same_layers(run: str, task: Task) -> None:
+    """Spaces can be equal while a wrapper or a transform has changed what the numbers mean."""
+    values, env = RunConfig.as_data(Path(run).expanduser()).values, task.settings.run.env
+    ours = {call.name.rpartition(":")[2] for call in env.wrappers + env.transforms} | {
+        *task.env.layer_names()
+    }
+    for setting in ("wrappers", "transforms"):
+        for entry in values.get(setting) or ():
+            name = str(Call.read(entry, setting).code).rpartition(":")[2]
+            if name not in ours and not _UNSEEN_BY_A_POLICY.fullmatch(name):
+                raise UsageError(
+                    f"{run} was trained with {name}, so it may act wrongly without. Add that to --{setting}."
+                )

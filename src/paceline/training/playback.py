@@ -33,6 +33,10 @@ def spaces_after(transforms: Transforms, inner: BothSpaces) -> BothSpaces:
     return env.observation_space, env.action_space
 
 
+def longest_episode(steps: Episode) -> int:
+    return int(np.diff(_episode_stops(steps), prepend=0).max())
+
+
 def played_through(transforms: Transforms, steps: Episode, inner: BothSpaces, seed: int) -> Episode:
     """Return the steps that an agent outside the transforms would have seen, in the same order.
 
@@ -141,10 +145,14 @@ def _play(
     return result | {"action": actions}, is_step
 
 
+def _episode_stops(steps: Episode) -> np.ndarray:
+    return np.flatnonzero(steps["terminated"] | steps["truncated"]) + 1
+
+
 def _shares(steps: Episode) -> list[range]:
     """Divide the rows into runs of whole episodes, of about the same length."""
-    stops = np.flatnonzero(steps["terminated"] | steps["truncated"]) + 1
-    count = min(stops[-1] // np.diff(stops, prepend=0).max(), _MOST_ENVS)
+    stops = _episode_stops(steps)
+    count = min(stops[-1] // longest_episode(steps), _MOST_ENVS)
     edges = np.unique(stops[np.searchsorted(stops, np.arange(1, count + 1) * stops[-1] // count)]).tolist()
     return [range(start, stop) for start, stop in zip([0, *edges], edges, strict=False)]
 
