@@ -213,7 +213,9 @@ class Job:
         """It shares the run's backend and clocks. Each of its agents in each game counts as an env."""
         run, space = self.settings.run, group.observation_space
         is_decided = spaces.alike(space, largest_agents_space(self.env_space))
-        read_as = run.env.read_as if is_decided else reading.decided(space, {})
+        read_as = (
+            run.env.read_as if is_decided else reading.decided(space, reading.only_channels(run.env.read_as))
+        )
         settings = self.settings.changed(num_envs=run.num_envs * len(group), read_as=read_as)
         job = type(self)(settings, space, group.action_space, ranks=self.ranks)
         job.backends, job.phases, job.state_space = self.backends, self.phases, self.state_space

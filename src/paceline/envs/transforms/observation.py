@@ -139,6 +139,8 @@ class Grayscale(_LeafTransform):
 class Resize(_LeafTransform):
     """Resize images by averaging over the area that each new pixel covers."""
 
+    channels: str | None = None  # a run sets it from `read_as`
+
     def __init__(self, height: int, width: int | None = None, keys: Keys = None) -> None:
         self.size = (
             require_count("height", height),
@@ -152,7 +154,7 @@ class Resize(_LeafTransform):
         return isinstance(leaf, Box) and len(leaf.shape) >= 2
 
     def _plan(self, leaf: Box) -> tuple[Box, Callable[[Array], Array]]:
-        colour = leaf.shape[-1:] if spaces.channels_last(leaf.shape) else ()
+        colour = leaf.shape[-1:] if spaces.channels_last(leaf.shape, self.channels) else ()
         *frames, height, width = leaf.shape[: len(leaf.shape) - len(colour)]
         shape, channels = (*frames, *self.size, *colour), math.prod(colour)
         rows = _Constant(_area_weights(height, self.size[0]))

@@ -4,6 +4,7 @@ import torch
 
 from paceline import spaces
 from paceline.errors import UsageError
+from paceline.nn.encoder import train_mode_for_replay
 from paceline.replay import PrioritizedSampler
 from paceline.settings.learning import SampleSettings
 from paceline.training.batches import Batches
@@ -22,6 +23,7 @@ class Replayer:
 
     def __init__(self, job: Job, learner: Learner, source: Source, statistics: ReplayStatistics) -> None:
         self._job, self._learner, self._source, self._statistics = job, learner, source, statistics
+        self._train_mode = train_mode_for_replay(update.loss for update in job.updates)
         sampler = source.buffer.sampler
         starts = getattr(sampler, "starts", sampler) if source.rows else sampler
         self._prioritized = isinstance(starts, PrioritizedSampler)
@@ -39,7 +41,7 @@ class Replayer:
                     self._calibrate()
                 together = min(end - first, self._most_together, self._statistics.updates_at_one_scale(first))
                 batches = self._sample(first, together)
-            with phases["update"]:
+            with phases["update"], self._train_mode:
                 done.learn(self._learner, batches)
                 if self._prioritized:
                     self._prioritize(done)
