@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -302,12 +303,20 @@ def test_a_name_that_was_chosen_is_no_consent_to_another_file(marker, tmp_path):
         {"env": "FrozenLake-v1", "env_kwargs": {"map_name": "8x8", "desc": ["SF", "HG"], "slip": False}},
         {"env": "mjlab/Go1", "env_kwargs": {"sim.timestep": 0.01}, "eval_env": "dmc/cheetah-run"},
         {"wrappers": [{"TimeLimit": {"max_episode_steps": 5}}], "transforms": [{"Select": ["a"]}]},
-        {"lr": "3e-4", "hidden": "[64, 64]", "device": "cuda:1", "best_by": "min:info/cost", "wandb": "null"},
+        {"lr": "3e-4", "hidden": [64, 64], "device": "cuda:1", "best_by": "min:info/cost", "wandb": "null"},
         {"dataset": "/data/a.npz", "teacher": "../teacher", "init_from": "/runs/a", "ray_address": None},
     ],
 )
 def test_what_is_built_in_needs_no_consent(values):
     assert effects_of(values) == []
+
+
+@pytest.mark.parametrize("archive", ["runs-1.zip", "runs-2.zip"])
+def test_nor_does_any_stored_run_that_names_no_code(archive):
+    with zipfile.ZipFile(Path(__file__).parents[1] / "stored" / archive) as stored:
+        configs = [stored.extract(name) for name in stored.namelist() if name.endswith("config.yaml")]
+    effects = [effect for path in configs for effect in RunConfig.file_as_data(Path(path)).effects()]
+    assert len(configs) > 10 and [effect for effect in effects if ":" not in effect.code] == []
 
 
 def test_a_run_works_where_the_record_cannot_be_written(marker, caplog):

@@ -335,11 +335,11 @@ def _add_policy_flags(parser: Parser) -> None:
     )
     parser.add_argument("--encoder", metavar="FILE:NAME", help="default: the one that it was trained with")
     parser.add_argument("--policy", metavar="FILE:NAME", help="the policy's class, if it is your own")
+    parser.add_trust()
 
 
 def _add_overrides(parser: Parser) -> None:
     _add_policy_flags(parser)
-    parser.add_trust()
     parser.add_argument("--env", metavar="ENV", help="default: the env that it was trained on")
     parser.add_argument("--env-kwargs", metavar="X", nargs="*", help="name=value ..., in place of the run's")
     parser.add_argument(

@@ -14,7 +14,7 @@ import torch
 from paceline.collect.episodes import NO_EPISODES
 from paceline.envs import references
 from paceline.errors import UsageError
-from paceline.experiments import preflight
+from paceline.experiments import masks, preflight
 from paceline.experiments.configs import (
     algorithm_of,
     env_of,
@@ -25,6 +25,7 @@ from paceline.experiments.configs import (
 )
 from paceline.experiments.digests import digests_of
 from paceline.experiments.evaluation import Evaluation
+from paceline.experiments.fitting import look_over_new_run
 from paceline.experiments.learners.crew import Crew, require_room_for_processes
 from paceline.experiments.learners.following import follow
 from paceline.experiments.learners.meeting import Torchrun
@@ -126,9 +127,14 @@ def train(
         if folder:
             require_free(folder)
         require_consent_to_start(kind, given, trust)
-        plan = Plan(kind, inherited_settings(kind, given), env)
-        directions.require_clear(plan.first.run.report.best_by)
-        return _run(found, env, plan.first, planned_task(plan), claim, quiet, callback, is_new=True)
+        inherited = inherited_settings(kind, given)
+
+        def run(more: dict[str, bool]) -> TrainResult:
+            plan = Plan(kind, inherited | more, env)
+            directions.require_clear(plan.first.run.report.best_by)
+            return _run(found, env, plan.first, planned_task(plan), claim, quiet, callback, is_new=True)
+
+        return masks.obeying_masks(run)
 
 
 def resume(
@@ -232,6 +238,8 @@ def _run(
         task = stack.enter_context(building)
         stack.enter_context(precision(task.settings.run.device, task.settings.run.compute.tf32))
         preflight.look_over(found, task)
+        if is_new:
+            look_over_new_run(task)
         with contextlib.chdir(home):  # the paths in the settings are from there, wherever the env has gone
             totals = settled(task)
             config = with_code_named(totals)
@@ -257,6 +265,7 @@ def _run(
         except BaseException:
             folder.discard()
             raise
+        stack.enter_context(masks.discarding_at_a_mask(folder, trainer))
         trainer.train(quiet, start)
         crew.dismiss()
         if evaluations:

@@ -18,7 +18,7 @@ from paceline.files import is_run_or_sweep
 # These name keys, metrics or devices, or files that are read as data.
 _ONLY_DATA = frozenset(
     {"actor_keys", "critic_keys", "info_keys", "read_as", "agent_groups", "best_by", "device"}
-    | {"dataset", "dataset_ignore", "init_from", "teacher", "hidden", "critic_hidden", "action_bounds"}
+    | {"dataset", "dataset_ignore", "init_from", "teacher", "key_order", "agent_order"}
 )
 _CONNECTIONS = ("ray_address", "wandb")
 _WRAPPERS_THAT_ACT = ("RecordVideo", "HumanRendering")

@@ -19,6 +19,7 @@ from paceline.store.checkpoints import CHECKPOINTS, FORMAT_VERSION
 from paceline.store.config_file import config_text, read_config
 from paceline.store.digest_file import DIGESTS
 from paceline.store.effects import Effect, effects_of, subject_of
+from paceline.store.implied_settings import implied_by_policy
 from paceline.store.metrics_file import METRICS
 
 CONFIG, SWEEP, TRIALS, _LOCK = "config.yaml", "sweep.yaml", "trials", ".lock"
@@ -97,12 +98,9 @@ class RunConfig:
         return config
 
     @classmethod
-    def of_run(
-        cls, run: Path, given: Given | None = None, trust: bool = False, quickly: bool = False
-    ) -> Self:
-        config = cls.as_data(run, quickly)
-        if not quickly:
-            config.require_consent(given, trust)
+    def of_run(cls, run: Path, given: Given | None = None, trust: bool = False) -> Self:
+        config = cls.as_data(run)
+        config.require_consent(given, trust)
         return config
 
     @classmethod
@@ -116,7 +114,9 @@ class RunConfig:
             raise UsageError(
                 f"There is no run folder at {run}: it {problem}. Give the one that `paceline train` wrote."
             )
-        return dataclasses.replace(cls.file_as_data(run / CONFIG, quickly), needs_consent=True)
+        config = cls.file_as_data(run / CONFIG, quickly)
+        values = config.values if quickly else config.values | implied_by_policy(run, config.values)
+        return dataclasses.replace(config, values=values, needs_consent=True)
 
     @classmethod
     def file_as_data(cls, path: Path, quickly: bool = False) -> Self:
@@ -175,9 +175,6 @@ class RunConfig:
                 f"{self.path.parent} was trained on an env that has no importable name. Give one with --env."
             )
         return self.env if given is None else given
-
-    def before_importing(self, name: str, given: Any) -> None:
-        self.require_consent(only=[name] * (given is None))
 
     def code_named_by(self, name: str) -> list[str]:
         """Each `module:name` or `file.py:name` in this setting."""

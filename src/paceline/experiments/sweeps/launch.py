@@ -162,7 +162,7 @@ def carried_out(
         folder = stack.enter_context(claimed_for_sweep(out, points[0].name.partition(",")[0]))
         request.keep_in(folder, jobs=jobs, ray_address=ray_address)
         _remember(folder, request.home, ray_address)
-        heaviest = max(needs, key=lambda own: (own.gpu, own.cores))
+        heaviest = max(needs, key=lambda own: (own.gpus, own.cores))
         at_once = jobs or (total if ray_address else max(room.cores // heaviest.cores, 1))
         if not quiet:
             _announce(folder, total, at_once, heaviest, is_remote=bool(ray_address))
