@@ -315,7 +315,7 @@ def test_what_is_built_in_needs_no_consent(values):
 def test_nor_does_any_stored_run_that_names_no_code(archive):
     with zipfile.ZipFile(Path(__file__).parents[1] / "stored" / archive) as stored:
         configs = [stored.extract(name) for name in stored.namelist() if name.endswith("config.yaml")]
-    effects = [effect for path in configs for effect in RunConfig.file_as_data(Path(path)).effects()]
+    effects = [effect for path in configs for effect in RunConfig.file_as_data(Path(path), True).effects()]
     assert len(configs) > 10 and [effect for effect in effects if ":" not in effect.code] == []
 
 
@@ -378,18 +378,20 @@ def test_a_sweep_goes_on_in_no_directory_of_its_own_choice(got_sweep, marker):
         paceline.resume("got")
 
 
-def test_ones_own_sweep_never_asks_and_a_trusted_one_asks_once(marker):
+def test_ones_own_sweep_never_asks_and_a_trusted_one_asks_once(marker, monkeypatch):
     write_code("code_.py", marker)
     sweep = paceline.sweep("ppo", "code_.py:make", seeds=[0], env_kwargs={"log": "a/b"}, out="sweep", **SMALL)
     [run], sweep = [run.absolute() for run in sweep.runs], sweep.path.absolute()
+    (run / "result.json").unlink()
+    monkeypatch.setattr("paceline.experiments.sweeps.launch.carried_out", lambda request, *_: request.home)
+    home = Path.cwd()
     Path("elsewhere").mkdir()
     with contextlib.chdir("elsewhere"):
-        assert paceline.evaluate_run(run, 1) and paceline.resume(sweep, quiet=True).runs == [run]
+        assert paceline.evaluate_run(run, 1) and paceline.resume(sweep) == home
         forget_all(marker)
-        (run / "result.json").unlink()
         with pytest.raises(paceline.UsageError, match=REFUSAL):
             paceline.resume(sweep)
-        assert paceline.resume(sweep, quiet=True, trust=True).runs == [run]
+        assert paceline.resume(sweep, trust=True) == paceline.resume(sweep) == home
         assert paceline.evaluate_run(run, 1)
 
 
