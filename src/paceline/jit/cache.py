@@ -19,7 +19,7 @@ from numba.core import caching, serialize
 _CHECKSUM_BYTES = 4
 
 
-class KernelCache(caching.FunctionCache):
+class KernelCache(caching.FunctionCache):  # type: ignore[misc]
     """Numba's cache of one function, in Numba's folder, with `_Entries` in place of its index."""
 
     def __init__(self, function: Callable[..., object]) -> None:

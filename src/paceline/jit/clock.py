@@ -54,7 +54,7 @@ class CompileClock:
 compile_clock = CompileClock()
 
 
-class _TimeNumba(event.Listener):
+class _TimeNumba(event.Listener):  # type: ignore[misc]
     def on_start(self, _: event.Event) -> None:
         compile_clock.start()
 
@@ -62,7 +62,7 @@ class _TimeNumba(event.Listener):
         compile_clock.stop()
 
 
-class _AnnounceNumba(event.Listener):
+class _AnnounceNumba(event.Listener):  # type: ignore[misc]
     def on_start(self, _: event.Event) -> None:
         compile_clock.announce("Compiling kernels for this machine. Later runs reuse them, and start sooner.")
 
