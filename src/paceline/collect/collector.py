@@ -25,6 +25,8 @@ from paceline.collect.tracing import named
 from paceline.collect.weights import Publisher, check_fit, layout_of
 from paceline.envs import BatchedEnv, arrays, make_env, sources
 from paceline.envs.arrays import Array
+from paceline.envs.state import batch
+from paceline.envs.state.attributes import Outcome
 from paceline.envs.teams.acting import random_actor
 from paceline.errors import EnvDataError, UsageError, require_count
 from paceline.nn.cpu_actor import CpuActor, cpu_actor
@@ -199,6 +201,7 @@ class Collector(BaseCollector):
 
     def keep_journal(self) -> None:
         self._journal = Journal(self.env) if self.env.device is None else None
+        batch.track(self.env)
 
     def stay_on_device(self, capture: bool, stagger: bool) -> None:
         # For a run on a simulator of tensors: from now on nothing waits, and episodes go to the `ledger`.
@@ -210,7 +213,7 @@ class Collector(BaseCollector):
     def position(self) -> dict[str, Any]:
         # Between rollouts, all that the next ones depend on but the weights and the global streams.
         state = {"steps": self.steps_collected, "random": self._random.bit_generator.state}
-        state["native_cells"] = self._has_native_cells
+        state |= {"native_cells": self._has_native_cells, "envs": batch.save(self.env)}
         if self._journal is None or self._left_env_at != self.env.resets_and_steps:
             return state
         return state | {
@@ -220,17 +223,19 @@ class Collector(BaseCollector):
             "held": self._explorer.held if self._explorer else [],
         }
 
-    def go_on_from(self, state: dict[str, Any]) -> str | None:
-        # Returns why the envs start fresh episodes instead of going on, if they do.
+    def go_on_from(self, state: dict[str, Any]) -> Outcome:
+        # The inverse of `position`, as far as the envs allow.
         self.steps_collected, self._random.bit_generator.state = state["steps"], state["random"]
         # In a run of 0.1.0, a recurrent policy goes on drawing its actions from torch's stream.
         self._has_native_cells = state.get("native_cells", False)
-        reason: str | None = "the envs' positions could not be kept"
         if self._journal and "journal" in state:
-            reason = self._journal.replay(state["journal"])
-        if reason:
+            outcome = self._journal.replay(state["journal"], state.get("envs", ()))
+        else:
+            outcome = batch.restore_afresh(self.env, state.get("envs", ()))
+            outcome.why_afresh = "the envs' positions could not be kept"
+        if outcome.why_afresh:
             self.env.seed(int(self._random.integers(2**31)))  # not the episodes that the run began with
-            return reason
+            return outcome
         self._forget_episodes()
         self._left_env_at = self.env.resets_and_steps
         self._starts, self.episode_tracker.returns, self.episode_tracker.lengths = state["episodes"]
@@ -239,7 +244,7 @@ class Collector(BaseCollector):
         if self._memory:
             device = device_of(self._policy)
             self._memory.state = tree.map_leaves(lambda part: part.to(device), state["memory"])
-        return None
+        return outcome
 
     def _place(self, policy: Policy | None, factory: Callable[[], Policy] | None) -> None:
         placement, env_device = self._placement, self.env.device or CPU

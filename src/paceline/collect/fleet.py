@@ -16,6 +16,7 @@ from paceline.collect.episodes import Episodes
 from paceline.collect.weights import Publisher, Snapshot, check_fit, layout_of
 from paceline.collect.worker import CollectorWorker, Parcel, Recipe, Report, Request
 from paceline.envs.parallel import joined_results, name_envs
+from paceline.envs.state.batch import Share
 from paceline.errors import UsageError, WorkerError
 from paceline.replay import ReplayBuffer
 from paceline.workers import SharedMemory, WorkerGroup
@@ -43,7 +44,10 @@ class Fleet:
         step_timeout: float | None,
         max_restarts: int,
     ) -> None:
-        count, self._recipes = len(recipes), list(recipes)
+        count = len(recipes)
+        self._recipes = [dataclasses.replace(recipe, is_replaceable=max_restarts > 0) for recipe in recipes]
+        self.env_states: list[list[Share]] = [[] for _ in recipes]
+        """The last that each worker has sent. It sends any only for its replacement, or for a mirror."""
         self._shared_weights, self._timeout, self._max_restarts = shared_weights, step_timeout, max_restarts
         self.restarts = 0
         self.pending: dict[int, tuple[Request, int]] = {}
@@ -156,6 +160,17 @@ class Fleet:
         self._recipes = [dataclasses.replace(recipe, journal=True) for recipe in self._recipes]
         self._group.call_all("keep_journal")
 
+    def mirror_first_env(self, interval: int) -> None:
+        """Has worker 0 send its envs' state every `interval` steps."""
+        self._recipes[0] = dataclasses.replace(self._recipes[0], mirror_interval=interval)
+        self.call(0, "report_envs_every", interval)
+
+    def refresh_env_states(self) -> None:
+        if self._max_restarts:
+            self.env_states = self.call_each("env_state")
+        elif self._recipes[0].mirror_interval:
+            self.env_states[0] = self.call(0, "env_state")
+
     def call_each(self, method: str, *args: Sequence[Any]) -> list[Any]:
         """Each of `args` has an entry for every worker."""
         return self._group.call_each(method, list(zip(*args, strict=True)) or [()] * len(self))
@@ -169,6 +184,8 @@ class Fleet:
         results = joined_results(replies, self._group.names)
         if method == "set_attr":
             self._attributes[args[0]] = args[1]
+        if method != "get_attr":
+            self.refresh_env_states()
         return results
 
     def close(self) -> None:
@@ -185,6 +202,8 @@ class Fleet:
         if report.checksum:
             name = self._group.names[worker]
             log.debug("%s acted with version %d, checksum %s.", name, report.version, report.checksum)
+        if report.envs:
+            self.env_states[worker] = report.envs
         if report.parcel:
             self._parcels[worker] = report.parcel
         returns, lengths, env_ids, outcomes = report.episodes
@@ -216,4 +235,4 @@ class Fleet:
         self._sent[worker] = None
         self._starting.add(worker)
         buffer = None if self._buffer is None else self._buffer.for_writers()
-        self._group.restart(worker, self._factory(recipe, buffer, self._attributes))
+        self._group.restart(worker, self._factory(recipe, buffer, self._attributes, self.env_states[worker]))

@@ -24,6 +24,9 @@ from paceline.collect.recipes import plan_workers
 from paceline.collect.worker import Recipe
 from paceline.envs.base import InfoKeys
 from paceline.envs.make import Transforms
+from paceline.envs.state import batch
+from paceline.envs.state.attributes import Outcome
+from paceline.envs.state.batch import Share
 from paceline.errors import UsageError, require_count
 from paceline.replay import ReplayBuffer, SharedStorage
 from paceline.threads import one_thread_at_a_time
@@ -240,18 +243,30 @@ class _MultiCollector(BaseCollector):
     def keep_journal(self) -> None:
         if self._in_step:
             self._fleet.keep_journals()
+        else:
+            batch.track(self)
+
+    def mirror_first_env(self, interval: int) -> Callable[[], list[Share]]:
+        # Returns a function that gives the first env's state, as of at most `interval` steps ago.
+        self._fleet.mirror_first_env(interval)
+        return lambda: self._fleet.env_states[0]
 
     def position(self) -> dict[str, Any]:
-        # As a `Collector`'s. Workers that are out of step cannot be put back, so they are not asked.
-        exact = self._in_step and self._buffer is None
-        return {"steps": self.steps_collected, "workers": self._fleet.call_each("state") if exact else None}
+        # As a `Collector`'s. Workers that are out of step cannot go on with their episodes.
+        if self._in_step and self._buffer is None:
+            return {"steps": self.steps_collected, "workers": self._fleet.call_each("state")}
+        return {"steps": self.steps_collected, "workers": None, "envs": batch.save(self)}
 
-    def go_on_from(self, state: dict[str, Any]) -> str | None:
+    def go_on_from(self, state: dict[str, Any]) -> Outcome:
         self.steps_collected = state["steps"]
         if state["workers"] is None:
+            outcome = batch.restore_afresh(self, state.get("envs", ()))
             self._fleet.call_each("reseed", [self.steps_collected] * self.workers)
-            return "collection is asynchronous"
-        return next(filter(None, self._fleet.call_each("load_state", state["workers"])), None)
+            outcome.why_afresh = "collection is asynchronous"
+        else:
+            outcome = Outcome.join(self._fleet.call_each("load_state", state["workers"]))
+        self._fleet.refresh_env_states()
+        return outcome
 
     def start_trace(self, worker: int, options: dict[str, bool]) -> None:
         with self.idle():

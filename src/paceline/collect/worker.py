@@ -6,7 +6,7 @@ import functools
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,12 +23,16 @@ from paceline.collect.tracing import Trace, named
 from paceline.collect.weights import Snapshot, layout_of, weights_checksum
 from paceline.envs import BatchedEnv
 from paceline.envs.parallel import reach, seed_global_streams
+from paceline.envs.state import batch
+from paceline.envs.state.attributes import Outcome
+from paceline.envs.state.batch import Share
 from paceline.replay import ReplayBuffer
 from paceline.tree import Tree
 from paceline.workers import SharedMemory
 
 # A policy's first call may compile it, which step_timeout is not meant to cover.
 _SECONDS_TO_COMPILE = 300.0
+_SHARE_OF_TIME = 0.01  # that saving the envs' state for a replacement may take
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Recipe:
     warmup_hold: int
     pulse: tuple[SharedMemory, int, int] | None  # where to show signs of life: memory, its length, our place
     journal: bool = False
+    is_replaceable: bool = False  # then its reports bring its envs' state now and then
+    mirror_interval: int | None = None  # the steps after which they bring that in any case
 
 
 class Request(NamedTuple):
@@ -60,6 +66,7 @@ class Report(NamedTuple):
     episodes: tuple[list, list, list, dict[str, list]]  # lists pickle several times faster than arrays
     parcel: "Parcel | None"  # only when it is a new one
     objects: list[np.ndarray]
+    envs: list[Share]
 
 
 class Parcel:
@@ -83,12 +90,17 @@ class Parcel:
 
 
 class CollectorWorker:
-    def __init__(self, recipe: Recipe, buffer: ReplayBuffer | None = None, attributes: Any = ()) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        buffer: ReplayBuffer | None = None,
+        attributes: Any = (),
+        envs: Sequence[Share] = (),
+    ) -> None:
+        """A replacement is given the `attributes` that were set, and the last known state of the `envs`."""
         self._seed_globals(recipe.seeds[0])
         self._env = env = recipe.build_env(recipe.ids)
         env.seed(recipe.seeds)
-        for name, value in dict(attributes).items():
-            env.set_attr(name, value)
         self._seed_globals(recipe.policy_seed)
         policy = None if recipe.build_policy is None else policies.build(recipe.build_policy)
         self._module = policies.module_in(policy)
@@ -103,6 +115,13 @@ class CollectorWorker:
         )
         if recipe.journal:
             self.keep_journal()
+        elif recipe.is_replaceable:
+            batch.track(env)
+        for name, value in dict(attributes).items():
+            env.set_attr(name, value)
+        batch.restore_afresh(env, envs)
+        self._is_replaceable = recipe.is_replaceable and env.device is None
+        self._mirror_interval, self._envs_due, self._envs_period = recipe.mirror_interval, 0.0, -1
         self._snapshot: Snapshot | None = None
         self._buffer = buffer
         self._parcel: Parcel | None = None
@@ -145,7 +164,14 @@ class CollectorWorker:
         ended: Episodes = collector.episodes
         outcomes = {metric: values.tolist() for metric, values in ended.outcomes.items()}
         episodes = (ended.returns.tolist(), ended.lengths.tolist(), ended.env_ids.tolist(), outcomes)
-        return Report(collector.steps_collected - before, self._version, checksum, episodes, parcel, objects)
+        steps = collector.steps_collected - before
+        return Report(steps, self._version, checksum, episodes, parcel, objects, self._envs_if_due())
+
+    def env_state(self) -> list[Share]:
+        return batch.save(self._env)
+
+    def report_envs_every(self, steps: int) -> None:
+        self._mirror_interval = steps
 
     def status(self, snapshot: Snapshot | None) -> dict[str, Any]:
         self.load(snapshot)
@@ -161,10 +187,10 @@ class CollectorWorker:
     def state(self) -> dict[str, Any]:
         return {"collector": self._collector.position(), "streams": streams.random_streams()}
 
-    def load_state(self, state: dict[str, Any]) -> str | None:
-        reason = self._collector.go_on_from(copy.deepcopy(state["collector"]))
+    def load_state(self, state: dict[str, Any]) -> Outcome:
+        outcome = self._collector.go_on_from(copy.deepcopy(state["collector"]))
         streams.set_random_streams(state["streams"])
-        return reason
+        return outcome
 
     def reseed(self, step: int) -> None:
         """So that a resumed run does not play the episodes that it began with."""
@@ -189,6 +215,15 @@ class CollectorWorker:
 
     def close(self) -> None:
         self._env.close()
+
+    def _envs_if_due(self) -> list[Share]:
+        period = self._env.resets_and_steps // self._mirror_interval if self._mirror_interval else -1
+        if period == self._envs_period and not (self._is_replaceable and time.monotonic() >= self._envs_due):
+            return []
+        before, shares = time.thread_time(), self.env_state()
+        self._envs_due = time.monotonic() + (time.thread_time() - before) / _SHARE_OF_TIME
+        self._envs_period = period
+        return shares
 
     def _phase(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
         return (named(name, function) if self._trace else function)(*args)

@@ -88,6 +88,9 @@ class BatchedEnv:
     # Whether `_step` hands each `info` to the `outcome_writer`, if there is one.
     reads_info = False
     outcome_writer: OutcomeWriter | None = None
+    # The `env_kwargs` that `make_env` built it with, and what follows its attributes for checkpoints.
+    built_from: Mapping[str, object] | None = None
+    state_tracker: object = None
     _checked_leaves: Collection[Path] | None = None
 
     def __init__(
@@ -307,7 +310,7 @@ class BatchedEnv:
 
     def layers(self) -> list[Any]:
         # The simulators and their wrappers, as far as they are in this process.
-        return [layer for simulator in self._simulators() for layer in _layers_of(simulator)]
+        return [layer for simulator in self._simulators() for layer in layers_of(simulator)]
 
     def layer_names(self) -> list[str]:
         # Their classes', wherever they are.
@@ -375,7 +378,7 @@ class BatchedEnv:
         return EnvDataError(f"Env {self.first_env_id + index}: {problem}.")
 
 
-def _layers_of(env: Any) -> list[Any]:
+def layers_of(env: Any) -> list[Any]:
     inner = [env.env] if isinstance(env, Wrapper | VectorWrapper) else []
     inner += env.envs if isinstance(env, SyncVectorEnv) else []
-    return [env, *(layer for one in inner for layer in _layers_of(one))]
+    return [env, *(layer for one in inner for layer in layers_of(one))]

@@ -1,15 +1,18 @@
 """A goal env's own account of what a step would have brought, had the goal been another."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict
+from gymnasium.wrappers import TransformReward
 
 from paceline import spaces
 from paceline.envs.base import BatchedEnv
+from paceline.envs.transforms import MapReward
 from paceline.errors import UsageError
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
@@ -32,7 +35,19 @@ class Goals:
                 "hindsight needs the env's compute_reward(achieved_goal, desired_goal, info), but "
                 f"{env.layer_names()[-1]} has none. Add that method, or leave out --hindsight."
             )
-        return cls(reward, _judge(env, "compute_terminated", *examples))
+        return cls(_as_paid(env, reward), _judge(env, "compute_terminated", *examples))
+
+    def after(self, refresh: Callable[[], None]) -> "Goals":
+        """Returns the same, but with a call of `refresh` before each judgement."""
+
+        def refreshed(judge: Judge) -> Judge:
+            def judged(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+                refresh()
+                return judge(achieved, desired)
+
+            return judged
+
+        return Goals(refreshed(self.reward), self.terminated and refreshed(self.terminated))
 
 
 def require_goals(space: Space) -> None:
@@ -47,6 +62,21 @@ def require_goals(space: Space) -> None:
             f"With hindsight, {ACHIEVED} stands in for {DESIRED}, so they must be arrays of one shape, "
             f"not {achieved} and {desired}."
         )
+
+
+def _as_paid(env: BatchedEnv, reward: Judge) -> Judge:
+    """Passes computed rewards through the wrappers and transforms that map the env's real ones."""
+    outside = itertools.takewhile(lambda layer: not hasattr(layer, "compute_reward"), env.layers())
+    maps = [transform.function for transform in env.transform_chain() if isinstance(transform, MapReward)]
+    maps += [np.vectorize(x.reward, [np.float32]) for x in outside if isinstance(x, TransformReward)]
+
+    def paid(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        rewards = reward(achieved, desired)
+        for function in reversed(maps):
+            rewards = np.asarray(function(rewards), np.float32)
+        return rewards
+
+    return paid if maps else reward
 
 
 def _examples(space: Any) -> tuple[np.ndarray, np.ndarray]:

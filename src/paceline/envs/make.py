@@ -88,7 +88,9 @@ def _build(
 ) -> BatchedEnv:
     env = sources.build(source, ids, info_keys, options, in_worker)
     env.first_env_id = ids.start
-    return _transformed(env, transforms)
+    env = _transformed(env, transforms)
+    env.built_from = options
+    return env
 
 
 def _transformed(env: BatchedEnv, transforms: Transforms) -> BatchedEnv:

@@ -121,12 +121,14 @@ class ParallelEnv(BatchedEnv):
                 array[rows] = np.fromiter(values, object, len(values))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        self.calls_and_sets += 1
         return self._reach("call", name, *args, **kwargs)
 
     def get_attr(self, name: str) -> list[Any]:
         return self._reach("get_attr", name)
 
     def set_attr(self, name: str, value: Any) -> None:
+        self.calls_and_sets += 1
         self._reach("set_attr", name, value)
 
     def episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:

@@ -22,7 +22,7 @@ from paceline.errors import UsageError
 _OF_REWARDS = ("return", "reward", "ret_")
 _KEEP_OBSERVATIONS = {
     *("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo"),
-    *("NormalizeReward", "RewardTap", "VectorRewardTap", "SyncVectorEnv", "FrameStack", "_Narrowed"),
+    *("NormalizeReward", "RewardTap", "VectorRewardTap", "SyncVectorEnv", "FrameStack"),
 }
 
 
@@ -226,10 +226,12 @@ def _keeps_observations(layer: object) -> bool:
     of_others = gymnasium.ActionWrapper | gymnasium.RewardWrapper | VectorRewardWrapper
     if isinstance(layer, of_others | gymnasium.vector.VectorActionWrapper):
         return True
-    is_transform_of_others = isinstance(layer, BatchedEnv) and "obs" not in getattr(layer, "owns", ("obs",))
-    return is_transform_of_others or type(layer).__name__ in _KEEP_OBSERVATIONS
+    if isinstance(layer, BatchedEnv) and layer.out.obs is vars(layer)["env"].out.obs:
+        return True
+    return type(layer).__name__ in _KEEP_OBSERVATIONS
 
 
+@np.errstate(all="ignore")
 def _bounds_of(layer: object, shape: tuple[int, ...]) -> tuple[float, float] | None:
     """Returns the bounds of a `TransformObservation` whose function turns out to be a clip."""
     if type(layer) is not gymnasium.wrappers.TransformObservation:

@@ -31,8 +31,9 @@ from paceline.nn import (
 from paceline.nn.latent.policy import LatentPolicy
 from paceline.nn.policy import EncoderFactory
 from paceline.nn.predictor import Predictor
-from paceline.store import checkpoints, raw_observations
+from paceline.store import checkpoints, consent, raw_observations
 from paceline.store.checkpoints import FORMAT_VERSION, require_known_format
+from paceline.store.effects import effects_of
 
 _KINDS: dict[str, Any] = {
     "stochastic": StochasticPolicy,
@@ -137,6 +138,7 @@ def load_policy(
     checkpoint: str | int = "latest",
     encoder: EncoderFactory | None = None,
     policy: PolicyFactory | None = None,
+    trust: bool = False,
 ) -> DeterministicPolicy:
     """A run's policy: a module from a batch of raw observations to deterministic actions.
 
@@ -145,8 +147,9 @@ def load_policy(
     `checkpoint` is `"latest"`, `"best"` or a step. This neither builds the env nor runs any code from the
     folder. So a run that was given an `encoder` needs it again here, and one whose policy is a class of your
     own needs that as `policy`. It is called with both spaces, and with any `options` that the policy had.
+    If someone else's run would hand your encoder a path, that needs `trust`, or your answer at a terminal.
     """
-    greedy = read(Path(run).expanduser(), checkpoint, lambda: encoder, policy)[1]
+    greedy = read(Path(run).expanduser(), checkpoint, lambda: encoder, policy, trust)[1]
     raw_observations.build_in(greedy, env_statistics_of(greedy))
     return greedy.to(device)
 
@@ -161,6 +164,7 @@ def read(
     checkpoint: str | int,
     find_encoder: Callable[[], EncoderFactory | None],
     factory: PolicyFactory | None,
+    trust: bool = False,
 ) -> tuple[nn.Module, DeterministicPolicy]:
     """The policy that explores, and the one that does not."""
     path = chosen(run, str(checkpoint)) / checkpoints.POLICY
@@ -176,6 +180,10 @@ def read(
     encoder = find_encoder() if own_encoder else None
     if own_encoder and encoder is None:
         raise UsageError(f"{run} was trained with an encoder of your own. Pass it again, as encoder=.")
+    if encoder:
+        with _explaining(_DAMAGED.format(path)):
+            handed = [{"encoder_kwargs": member["options"].get("encoder_kwargs")} for member in members]
+        consent.require(path, [effect for values in handed for effect in effects_of(values)], trust)
 
     given = "policy" if factory else "encoder" if encoder else None
     cause = f"does not fit this {given}" if given else "is not a Paceline policy"

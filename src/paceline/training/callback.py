@@ -1,16 +1,23 @@
 """What a callback of `paceline.train` is given."""
 
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from paceline.envs.outcomes import number_of
+from paceline.envs.state import batch, kinds
 from paceline.errors import UsageError
 from paceline.nn import DeterministicPolicy
-from paceline.store import state_file
+from paceline.store import consent, state_file
+from paceline.store.effects import Effect
 from paceline.training.learners.followers import Followers
 from paceline.training.protocols import AnyCollector
+
+log = logging.getLogger("paceline")
 
 
 class LiveRun:
@@ -61,6 +68,23 @@ class LiveRun:
         self._envs().set_attr(name, value)
         self._followers.ask("reach_envs", "set_attr", name, value)
         self.env_attributes[name] = value
+        consent.remember(_effects_of(name, value))
+
+    def set_again(self, stored: Mapping[str, object]) -> None:
+        # On resuming, repeats each `set_attr`, for what a property did to a simulator. An attribute that the
+        # env has changed since then gets its saved value back afterwards.
+        for name, value in stored.items():
+            if consent.unknown(_effects_of(name, value)):
+                log.warning(
+                    "The checkpoint sets the env's %r to text that could name a file or a command, and that "
+                    "no callback of yours has set on this machine. That is left out.",
+                    name,
+                )
+            else:
+                self.set_attr(name, value)
+        if self._collector is not None:
+            self._collector.in_each_process(batch.restore_again_here)
+            self._followers.ask("reach_envs", "in_each_process", batch.restore_again_here)
 
     def get_attr(self, name: str) -> list[Any]:
         """Read an attribute of every training env."""
@@ -74,3 +98,19 @@ class LiveRun:
 
 
 Callback = Callable[[LiveRun], object]
+
+
+def _effects_of(name: str, value: object) -> list[Effect]:
+    """Returns what needs this user's own choice: any text in `value` that could redirect the env."""
+    risky = [text for text in _texts_in(value) if not (kinds.may_hold_text(name) and kinds.is_harmless(text))]
+    return [Effect("set_attr", "", [name, text]) for text in risky]
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str | bytes):
+        yield value if isinstance(value, str) else ascii(value)
+    elif isinstance(value, np.ndarray):
+        yield from _texts_in(value.tolist()) if value.dtype.kind in "OUS" else ()
+    elif isinstance(value, dict | list | tuple | set | frozenset):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _texts_in(item)

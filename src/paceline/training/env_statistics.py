@@ -19,12 +19,13 @@ class EnvStatistics:
     def __init__(self) -> None:
         self._collector: AnyCollector | None = None
         self._latest: Statistics = {}
-        self._measured_at = 0
+        self._measured_at, self._collects = 0, False
         self.initial: Statistics = {}
         """Those that a warm start has given the training envs."""
 
     def follow(self, collector: AnyCollector, env: BatchedEnv) -> None:
         """`env` is like the collector's envs. If it has no statistics, they are never asked for any."""
+        self._collects = True
         if any(env.in_each_process(statistics.measure)):
             self._collector = collector
 
@@ -45,7 +46,9 @@ class EnvStatistics:
         """Has the training envs go on from another run's statistics."""
         collector = self._collector
         own = statistics.pooled(collector.in_each_process(statistics.measure)) if collector else {}
-        if missing := statistics.of_observations(stored).keys() - own.keys():
+        if not self._collects:  # an offline run only evaluates
+            self.adopt(stored)
+        elif missing := statistics.of_observations(stored).keys() - own.keys():
             raise UsageError(
                 f"The run to start from saw observations through {_wrapper_of(min(missing))}, which this "
                 "run's training envs lack. Add that wrapper, or leave out --init-from."

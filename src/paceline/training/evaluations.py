@@ -14,6 +14,7 @@ from paceline.envs.statistics import Statistics
 from paceline.errors import WorkerError
 from paceline.settings import BufferSettings, CollectSettings, Settings
 from paceline.training.env_plan import settings_to_play
+from paceline.training.env_statistics import warn_of_unknown
 from paceline.training.job import Job
 from paceline.training.task import Task
 from paceline.workers import WorkerGroup
@@ -32,6 +33,8 @@ class Evaluated:
 
 def evaluations_for(task: Task, job: Job, policy: nn.Module) -> "Evaluations | None":
     report, filling = task.settings.run.report, task.settings.find(BufferSettings)
+    if not task.settings.find(CollectSettings):  # no training env will gather any statistics
+        warn_of_unknown(task.env, task.statistics.current())
     if not (report.eval_every and report.eval_episodes):
         return None
     if filling and filling.background:

@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,9 @@ from torch import nn
 
 from paceline.collect import Collector, streams
 from paceline.distributed import ALONE, Ranks
+from paceline.envs.state import batch
+from paceline.envs.state.attributes import Outcome
+from paceline.envs.state.batch import Share
 from paceline.errors import UsageError
 from paceline.replay.device import DeviceReplay
 from paceline.replay.increments import Increments, SeveralIncrements
@@ -82,9 +85,13 @@ class LearnerState:
             for group, rate in zip(groups, fresh_rates, strict=True):
                 group["lr"] = rate
 
-    def put_envs_back(self, position: dict[str, Any]) -> str | None:
-        """Returns why they start fresh episodes instead, if they do."""
-        return self._collector.go_on_from(position) if self._collector else None
+    def put_envs_back(self, position: dict[str, Any]) -> Outcome:
+        return self._collector.go_on_from(position) if self._collector else Outcome()
+
+    def restore_env_attributes(self, by_learner: Sequence[Sequence[Share]]) -> Outcome:
+        """For another number of learners. One that is new takes the attributes of one that there was."""
+        shares = by_learner[self._job.ranks.rank % len(by_learner)]
+        return batch.restore_afresh(self._collector, shares) if self._collector else Outcome()
 
     def start_envs_afresh(self, step: int) -> None:
         random = np.random.PCG64([self._job.settings.run.seed, step])
@@ -95,6 +102,13 @@ class LearnerState:
         if self._filling and self._filling.background and not isinstance(self._collector, Collector | None):
             return self._collector.idle()
         return contextlib.nullcontext()
+
+
+def env_attributes_in(position: Mapping[str, Any] | None) -> list[Share]:
+    """Returns those that a collector's `position` holds."""
+    if position and position.get("workers"):
+        return [share for worker in position["workers"] for share in env_attributes_in(worker["collector"])]
+    return position.get("envs", []) if position else []
 
 
 def checksums(parts: Mapping[str, Any]) -> dict[str, int]:

@@ -1,16 +1,19 @@
 """What goes into a run's checkpoints, and how it is put back."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from paceline import spaces
+from paceline.envs import statistics
+from paceline.envs.state import batch
+from paceline.envs.state.attributes import Outcome
 from paceline.errors import UsageError
 from paceline.store import checkpoints, policy_file, state_file
 from paceline.store.checkpoints import POLICY, REPLAY, STATE
 from paceline.training.job import Job
-from paceline.training.learner_state import LearnerState
+from paceline.training.learner_state import LearnerState, env_attributes_in
 from paceline.training.learners.followers import Followers
 from paceline.training.protocols import Loop, Trained
 
@@ -20,7 +23,16 @@ log = logging.getLogger("paceline")
 class Saver:
     """Saves the policy, and the state of every learner."""
 
-    def __init__(self, run: Path, job: Job, learner: Trained, loop: Loop, followers: Followers) -> None:
+    def __init__(
+        self,
+        run: Path,
+        job: Job,
+        learner: Trained,
+        loop: Loop,
+        followers: Followers,
+        callbacks: Sequence[object] = (),
+    ) -> None:
+        self._callbacks = batch.CallbackState(callbacks)
         self._run, self._job, self._policy = run, job, learner.policy
         self._own, self._followers = LearnerState(job, learner, loop), followers
         self._latest: Path | None = None
@@ -43,6 +55,8 @@ class Saver:
     def share_start(self) -> None:
         """In a new run, any other learners start from this one's weights."""
         self._followers.start(self._own, 0, 0, rates=True, stored=None)
+        if initial := self._job.env_statistics.initial:
+            self._followers.ask("reach_envs", "in_each_process", statistics.assign, initial)
 
     def restore(self, state: Mapping[str, Any], envs: bool, rates: bool) -> None:
         """Of what `read` gave, all but the random streams, and perhaps the rates. This writes nothing."""
@@ -60,8 +74,14 @@ class Saver:
         stored = {name: {"value": value} for name, value in state["agent"].get("kept", {}).items()}
         own.load_parts(stored | state["agent"]["parts"], rates, shared_only=regrouped)
         self._followers.start(own, step, updates, rates, None if regrouped else others)
+        if "callbacks" in state:
+            _warn_of_losses(self._callbacks.restore(state["callbacks"]), "the callbacks'")
         if regrouped:
             own.start_envs_afresh(step)
+            by_learner = [env_attributes_in(one["collector"]) for one in (state, *others)]
+            theirs = self._followers.ask("restore_env_attributes", by_learner)
+            _warn_of_losses(Outcome.join([own.restore_env_attributes(by_learner), *theirs]), "the envs'")
+            job.env_statistics.adopt(saved.env_statistics)
             return
 
         if own.replay is not None and not self._has_replay:
@@ -73,9 +93,12 @@ class Saver:
             self._followers.load_replay(replay)
             own.replay.load(replay)
             self._latest_replay = replay
-        reasons = [envs and own.put_envs_back(state["collector"]), *self._followers.ask("why_afresh")]
-        if reason := next(filter(None, reasons), None):
+        ours = own.put_envs_back(state["collector"]) if envs else Outcome()
+        outcome = Outcome.join([ours, *self._followers.ask("outcome")])
+        if reason := outcome.why_afresh:
             log.warning("Resuming with fresh episodes, so not exactly as an unbroken run: %s.", reason)
+        _warn_of_losses(outcome, "the envs'")
+        job.env_statistics.adopt(saved.env_statistics)
 
     def write(self, step: int, score: float | None, progress: Mapping[str, Any] | None) -> None:
         """`progress` is the trainer's own state. Without it, the checkpoint has only the policy."""
@@ -110,12 +133,18 @@ class Saver:
     def _write_state(self, folder: Path, progress: Mapping[str, Any]) -> None:
         own, parts = self._own, self._own.of_parts()
         state = {**progress, "agent": {**progress["agent"], "parts": parts}, **own.of_envs()}
+        state["callbacks"] = self._callbacks.save()
         if others := self._followers.states(own, parts):
             state["learners"] = others
         checkpoints.write_synced(folder / STATE, state_file.to_bytes(state))
         if own.replay is not None and own.saves_replay:
             own.replay.save(folder / REPLAY, self._latest_replay)
             self._followers.save_replay(folder / REPLAY, self._latest_replay)
+
+
+def _warn_of_losses(outcome: Outcome, whose: str) -> None:
+    for complaint in batch.complaints(outcome, whose):
+        log.warning("%s", complaint)
 
 
 def _holds(checkpoint: Path, policy: bytes) -> bool:

@@ -24,6 +24,7 @@ from paceline.collect.evaluation import Watch, played_episodes
 from paceline.collect.placement import device_of
 from paceline.envs import BatchedEnv, make_env, references, sources, statistics
 from paceline.envs.goals import Goals, require_goals
+from paceline.envs.state.mirror import Mirror
 from paceline.envs.statistics import Statistics
 from paceline.envs.teams.roster import largest_agents_space, roster_of
 from paceline.envs.transforms import Transform
@@ -52,6 +53,7 @@ class Task:
         self._stack, self._plan = contextlib.ExitStack(), EnvPlan.of(_share(source, settings, rank), settings)
         self.source = source = self._plan.source
         self.statistics = EnvStatistics()
+        self._mirror: Mirror | None = None
         self._collects = settings.find(CollectSettings) is not None
         report = settings.run.report
         self.is_evaluated_elsewhere = report.eval_env is not None or bool(report.eval_env_kwargs)
@@ -116,6 +118,8 @@ class Task:
     def collector(self, policy: nn.Module, **options: Any) -> AnyCollector:
         collector = self._new_collector(policy, options)
         self.statistics.follow(collector, self.env)
+        if self._mirror and not isinstance(collector, Collector):
+            self._mirror.latest = collector.mirror_first_env(self._mirror.interval)
         return collector
 
     @contextlib.contextmanager
@@ -172,15 +176,18 @@ class Task:
         return self._another_env(dataclasses.replace(self._plan, source=source), None, 0)
 
     def goals(self) -> Goals:
-        """Those of a simulator in this process: training's own, or else a spare one."""
+        """Those of a simulator in this process: training's own, or else a spare that is kept like it."""
         require_goals(self.env.observation_space)
-        if not self._is_in_workers:
+        if not (self._is_in_workers or self._remote):
             return Goals.of(self.env)
-        if (spare := self.spare_env()) is None:
+        if (spare := self.env if self._remote else self.spare_env()) is None:
             raise UsageError("hindsight needs one env in this process, to ask for rewards. Use --workers 0.")
+        self._mirror = Mirror(spare)
+        if not self._remote:
+            self._mirror.follow(self.env)
         with isolated(self.settings.run.seed):
             spare.reset()
-        return Goals.of(spare)
+        return Goals.of(spare).after(self._mirror.refresh)
 
     def drop_evaluation_env(self) -> None:
         if (env := vars(self).pop("evaluation_env", None)) not in (None, self.env):

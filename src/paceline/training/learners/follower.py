@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from paceline.collect import Episodes, streams
+from paceline.envs.state.attributes import Outcome
+from paceline.envs.state.batch import Share
 from paceline.store import state_file
 from paceline.training.job import Job
 from paceline.training.learner_state import LearnerState, checksums
@@ -25,7 +27,7 @@ class Follower:
         self._stop = StopRequests(self._run.report.stop_timeout, lambda: True)
         self._unlogged: list[Episodes] = []
         self._streams: dict[str, Any] | None = None
-        self._why_afresh: str | None = None
+        self._outcome = Outcome()
         self.step = self._updates = 0
 
     def train(self) -> None:
@@ -49,10 +51,13 @@ class Follower:
         self._own.load_parts(shared | own["parts"], rates)
         self._unlogged, self._streams = [Episodes(*own["unlogged"])], own["streams"]
         if step < self._run.steps:
-            self._why_afresh = self._own.put_envs_back(own["collector"])
+            self._outcome = self._own.put_envs_back(own["collector"])
 
-    def why_afresh(self) -> None:
-        self._ranks.gather(self._why_afresh)
+    def outcome(self) -> None:
+        self._ranks.gather(self._outcome)
+
+    def restore_env_attributes(self, by_learner: list[list[Share]]) -> None:
+        self._ranks.gather(self._own.restore_env_attributes(by_learner))
 
     def state(self, leaders: dict[str, int]) -> None:
         self._stop.be_patient()

@@ -1,0 +1,1 @@
+"""Saves and restores the plain attributes of envs and their wrappers, without pickle."""

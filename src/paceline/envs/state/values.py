@@ -1,0 +1,390 @@
+"""Python values as plain data, and back. Decoding imports nothing, and runs none of the env's code.
+
+An encoded value is a number, text, None, or a tuple that starts with a tag. Mutable objects keep their
+identity: `("built", path)` is one that the env had when it was built, and `("made", index)` is an entry
+`(kind, content)` in a table of those that it has made since.
+"""
+
+import collections
+import datetime
+import decimal
+import enum
+import fractions
+import itertools
+import logging
+import marshal
+import pathlib
+import random
+import re
+import sys
+import types
+import zlib
+from collections.abc import Callable, Collection, Mapping
+
+import gymnasium
+import numpy as np
+
+from paceline.envs.state import kinds
+
+_MOST_VALUES = 2_000_000  # in one attribute
+_SMALL_BYTES = 1024  # larger arrays stay arrays, which a checkpoint holds as they are
+
+_CONTAINERS = {
+    kind.__name__: kind for kind in (list, set, dict, collections.OrderedDict, collections.Counter)
+}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, bool, list, dict, set)}
+_FROM_TEXT = {
+    **{kind: kind for kind in (complex, decimal.Decimal, fractions.Fraction)},
+    **{kind: kind.fromisoformat for kind in (datetime.date, datetime.datetime)},
+}
+_BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+_NUMBERS = {type(None), bool, float}
+_STATELESS = (
+    *kinds.FUNCTIONS,
+    *(type, types.ModuleType, pathlib.PurePath, logging.Logger, re.Pattern, np.dtype, np.ufunc),
+    *(bytes, slice, type(...), gymnasium.envs.registration.EnvSpec),
+)
+
+
+def kind_of(value: object) -> str | None:
+    """Returns the name of a kind of container, array or generator that can be filled in place."""
+    kind = type(value)
+    if _CONTAINERS.get(kind.__name__) is kind or kind in (collections.deque, collections.defaultdict):
+        return kind.__name__
+    if kind is np.ndarray:
+        return "array"
+    if kind in (np.random.Generator, np.random.RandomState, random.Random):
+        return kind.__name__
+    if torch := sys.modules.get("torch"):
+        if kind is torch.Generator:
+            return "torch.Generator"
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
+            return "tensor"
+    return None
+
+
+def is_generator(value: object) -> bool:
+    return kind_of(value) in ("Generator", "RandomState", "Random", "torch.Generator")
+
+
+class Encoder:
+    """Encodes any value. Where that could not be decoded again, `is_savable` becomes false.
+
+    With `for_digest`, arrays and long lists are replaced by their checksums.
+    """
+
+    def __init__(self, paths: Mapping[int, str], packages: Collection[str], for_digest: bool) -> None:
+        self._paths, self._packages, self._for_digest = paths, packages, for_digest
+        self._indices: dict[int, tuple[int, object]] = {}  # the object is held, so that its id stays its own
+        self._count = 0
+        self.made: list[tuple] = []
+        self.built: list[str] = []
+        self.hidden: list[type] = []
+        """The classes of the objects whose state cannot be seen."""
+        self.classes: set[type] = set()
+        self.is_savable, self.has_text, self.bytes = True, False, 0
+
+    def encode(self, value: object) -> object:
+        kind = type(value)
+        if kind in _NUMBERS:
+            return value
+        if isinstance(value, int) and kind is int:
+            if kinds.looks_like_a_pointer(value) or value.bit_length() > 10_000:
+                return self._other(value, hex(value))
+            return value
+        if isinstance(value, str) and kind in (str, np.str_):
+            self.has_text = True
+            return str(value) if kinds.is_harmless(value) else self._other(value, str(value))
+        if (path := self._paths.get(id(value))) is not None:
+            self.built.append(path)
+            return "built", path
+        if id(value) in self._indices:
+            return "made", self._indices[id(value)][0]
+        self.classes.add(kind)
+        if kind_of(value) or kinds.is_simple(kind, self._packages):
+            index = len(self.made)
+            self._indices[id(value)] = index, value
+            self.made.append(())
+            self.made[index] = self._made(value)
+            return "made", index
+        return self._immutable(value)
+
+    def forget(self) -> None:
+        """Lets go of the objects and their encodings, but keeps what was found out about them."""
+        self.made, self._indices = [], {}
+
+    def content(self, value: object) -> object:
+        """Encodes what is inside something that has a `kind_of`."""
+        match value:
+            case dict():
+                return self._all(value.keys()), self._all(value.values())
+            case set():
+                return sorted(self._all(value), key=repr)
+            case list() | collections.deque():
+                return self._all(value)
+            case np.ndarray() if value.dtype.kind in "OU":
+                return value.dtype.str, value.shape, self._all(value.ravel().tolist())
+            case np.ndarray():
+                self.is_savable &= not (value.dtype.hasobject or re.search("'.[SU]", str(value.dtype.descr)))
+                return np.lib.format.dtype_to_descr(value.dtype), value.shape, self._raw(value)
+            case np.random.Generator():
+                return _listed(value.bit_generator.state)
+            case np.random.RandomState():
+                return _listed(value.get_state(legacy=False))
+            case random.Random():
+                return value.getstate()
+        return self._content_in_torch(value)
+
+    def _content_in_torch(self, value) -> object:  # type: ignore[no-untyped-def]
+        torch = sys.modules["torch"]
+        tensor = value.get_state() if isinstance(value, torch.Generator) else value.detach()
+        raw = tensor.cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.int8).numpy()
+        return str(tensor.dtype), tuple(tensor.shape), self._raw(raw), str(value.device)
+
+    def _made(self, value: object) -> tuple:
+        kind = kind_of(value)
+        if kind is None:
+            self.is_savable &= kinds.may_create(type(value), self._packages)
+            attributes = kinds.attributes_of(value, whole=True)
+            parts = [(name, self.encode(part)) for name, part in attributes.items()]
+            return "object", type(value).__qualname__, parts
+        detail: object = None
+        if isinstance(value, collections.deque):
+            detail = value.maxlen
+        elif isinstance(value, collections.defaultdict):
+            detail = getattr(value.default_factory, "__name__", None)
+            self.is_savable &= _FACTORIES.get(str(detail)) is value.default_factory
+        elif isinstance(value, np.ndarray) and (view := self._view(value)):
+            return view
+        elif kind == "tensor":
+            self.is_savable &= not getattr(value, "requires_grad", False)
+        return kind, detail, self.content(value)
+
+    def _view(self, array: np.ndarray) -> tuple | None:
+        """A view of a built array stays one. A copy would come loose from memory that C writes to."""
+        owner: object = array.base
+        while isinstance(owner, np.ndarray) and id(owner) not in self._paths and owner.base is not None:
+            owner = owner.base
+        if not isinstance(owner, np.ndarray):
+            self.is_savable &= owner is None or type(owner).__name__ in ("bytes", "_MemInfo", "Tensor")
+        elif id(owner) in self._paths and owner.flags.c_contiguous and array.dtype == owner.dtype:
+            offset = array.ctypes.data - owner.ctypes.data
+            return "view", self.encode(owner), (offset, array.shape, array.strides)
+        return None
+
+    def _immutable(self, value: object) -> object:
+        kind = type(value)
+        match value:
+            case enum.Enum() if value.name in type(value).__members__:
+                return "enum", kind.__qualname__, value.name
+            case tuple() if kind is tuple or hasattr(kind, "_fields"):
+                return "tuple", None if kind is tuple else kind.__qualname__, self._all(value)
+            case frozenset():
+                return "frozenset", self.content(set(value))
+            case np.generic() if value.dtype.kind in "biufcmM":
+                return "scalar", value.dtype.str, value.tobytes()
+            case range():
+                return "range", value.start, value.stop, value.step
+            case datetime.timedelta() if kind is datetime.timedelta:
+                return "timedelta", value.days, value.seconds, value.microseconds
+            case itertools.count() if re.fullmatch(r"count\([-\d, ]+\)", repr(value)):
+                return "count", *map(int, re.findall(r"-?\d+", repr(value)))
+        if kind in _FROM_TEXT:
+            return "parsed", kind.__name__, str(value)
+        if isinstance(value, (*kinds.FUNCTIONS, type, types.ModuleType)):
+            named = getattr(value, "func", value)
+            return self._other(value, str(getattr(named, "__qualname__", getattr(named, "__name__", ""))))
+        is_constant = isinstance(value, _STATELESS) or kind.__name__ in (
+            "device",
+            "dtype",
+            "Size",
+            "CPUDispatcher",
+        )
+        if not is_constant:
+            self.hidden.append(kind)
+        return self._other(value, str(value) if isinstance(value, bytes | pathlib.PurePath) else "")
+
+    def _other(self, value: object, description: str) -> tuple:
+        self.is_savable = False
+        return "other", type(value).__name__, description
+
+    def _all(self, values: Collection[object]) -> list:
+        self._count += len(values)
+        self.bytes += 8 * len(values)
+        if len(values) > 64 and set(map(type, values)) <= {*_NUMBERS, int}:
+            return [zlib.crc32(marshal.dumps(list(values), 2))] if self._for_digest else list(values)
+        if self._count > _MOST_VALUES:
+            self.hidden.append(type(values))
+            return [self._other(values, str(len(values)))]
+        return list(map(self.encode, values))
+
+    def _raw(self, array: np.ndarray) -> object:
+        if array.dtype.hasobject:
+            return None
+        raw = np.ascontiguousarray(array).reshape(-1).view(np.int8)
+        self.bytes += raw.nbytes
+        if self._for_digest:
+            return zlib.crc32(raw.data)
+        return raw.tobytes() if raw.nbytes <= _SMALL_BYTES else raw.copy()
+
+
+class Decoder:
+    """Decodes what may come from anyone. Whatever does not fit raises one of `ERRORS`."""
+
+    ERRORS = (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RuntimeError, MemoryError)
+
+    def __init__(
+        self, made: list[tuple], built: Mapping[str, object], class_named: Callable[[str], type]
+    ) -> None:
+        self._made, self._built, self._class_named = made, built, class_named
+        self._objects: dict[int, object] = {}
+        self.allows_text = True
+
+    def decode(self, encoded: object) -> object:
+        if isinstance(encoded, str) and not (self.allows_text and kinds.is_harmless(encoded)):
+            raise ValueError("The text could name a file or a command.")
+        if type(encoded) is int and kinds.looks_like_a_pointer(encoded):
+            raise ValueError("The number could be an address.")
+        if encoded is None or isinstance(encoded, int | float | str):
+            return encoded
+        match encoded:
+            case "built", path:
+                return self._built[path]
+            case "made", index:
+                return self._objects[index] if index in self._objects else self._make(index)
+            case "tuple", name, items:
+                return tuple.__new__(
+                    tuple if name is None else self._class_named(name), map(self.decode, items)
+                )
+            case "enum", name, member:
+                return vars(self._class_named(name))["_member_map_"][member]
+            case "frozenset", items:
+                return frozenset(map(self.decode, items))
+            case "scalar", dtype, raw if np.dtype(dtype).kind in "biufcmM":
+                return np.frombuffer(raw, dtype)[0]
+            case "range" | "timedelta" | "count" as tag, *numbers:
+                makers = {"range": range, "timedelta": datetime.timedelta, "count": itertools.count}
+                return makers[tag](*map(int, numbers))
+            case "parsed", name, text:
+                return {kind.__name__: parse for kind, parse in _FROM_TEXT.items()}[name](text)
+        raise ValueError("The value is of no known kind.")
+
+    def fill(self, target: object, content) -> None:  # type: ignore[no-untyped-def]
+        """Gives `target`, which has a `kind_of`, the content that `Encoder.content` gave."""
+        match target:
+            case dict():
+                pairs = list(zip(*(map(self.decode, part) for part in content), strict=True))
+                target.clear()
+                for key, value in pairs:
+                    target[key] = value
+            case list() | collections.deque() | set():
+                items = list(map(self.decode, content))
+                target.clear()
+                target.update(items) if isinstance(target, set) else target.extend(items)
+            case np.ndarray():
+                array = self._array(content)
+                if (array.shape, array.dtype) != (target.shape, target.dtype) or _is_in_a_file(target):
+                    raise ValueError("The array cannot take these values.")
+                target[...] = array
+            case np.random.Generator():
+                target.bit_generator.state = _checked_state(content)
+            case np.random.RandomState():
+                target.set_state(_checked_state(content))
+            case random.Random():
+                target.setstate(content)
+            case _:
+                _fill_in_torch(target, content)
+
+    def _make(self, index: int) -> object:
+        kind, detail, content = self._made[index]
+        made: object
+        if kind == "object":
+            maker = self._class_named(detail)
+            made = maker() if maker is types.SimpleNamespace else object.__new__(maker)
+        elif kind == "view":
+            offset, shape, strides = content
+            owner = self.decode(detail)
+            if not isinstance(owner, np.ndarray) or owner.dtype.hasobject:
+                raise ValueError("The view is not of an array of numbers.")
+            made = np.ndarray(shape, owner.dtype, owner, offset, strides)
+        else:
+            made = self._array(content) if kind == "array" else _empty(kind, detail, content)
+        self._objects[index] = made
+        try:
+            if kind == "object":
+                self._set_attributes(made, content)
+            elif kind not in ("view", "array"):
+                self.fill(made, content)
+        except self.ERRORS:
+            del self._objects[index]
+            raise
+        return made
+
+    def _set_attributes(self, made: object, attributes: list[tuple[str, object]]) -> None:
+        allowed = self.allows_text
+        for name, encoded in attributes:
+            if not kinds.may_set(made, name):
+                raise ValueError("The name is not one of data.")
+            self.allows_text = allowed and kinds.may_hold_text(name)
+            kinds.set_attribute(made, name, self.decode(encoded))
+        self.allows_text = allowed
+
+    def _array(self, content: tuple) -> np.ndarray:
+        description, shape, raw = content
+        dtype = np.lib.format.descr_to_dtype(description)
+        if dtype.kind in "OU":
+            return np.fromiter(map(self.decode, raw), object).astype(dtype).reshape(shape)
+        if dtype.hasobject or re.search("'.[SU]", str(dtype.descr)):
+            raise ValueError("The array could hold text.")
+        return np.frombuffer(raw, dtype).reshape(shape).copy()
+
+
+def _empty(kind: str, detail, content) -> object:  # type: ignore[no-untyped-def]
+    if kind == "deque":
+        return collections.deque(maxlen=detail)
+    if kind == "defaultdict":
+        return collections.defaultdict(None if detail is None else _FACTORIES[detail])
+    if kind in ("Generator", "RandomState"):
+        return getattr(np.random, kind)(getattr(np.random, _checked_state(content)["bit_generator"])(0))
+    if kind == "torch.Generator":
+        return sys.modules["torch"].Generator(content[3])
+    if kind == "tensor":
+        return _tensor(content).to(content[3])
+    return random.Random(0) if kind == "Random" else _CONTAINERS[kind]()
+
+
+def _tensor(content: tuple):  # type: ignore[no-untyped-def]
+    torch, (name, shape, raw, _) = sys.modules["torch"], content
+    dtypes = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+    return torch.tensor(np.frombuffer(raw, np.int8).copy()).view(dtypes[name]).reshape(shape)
+
+
+def _fill_in_torch(target, content: tuple) -> None:  # type: ignore[no-untyped-def]
+    tensor = _tensor(content)
+    if kind_of(target) == "torch.Generator":
+        target.set_state(tensor)
+    elif (tensor.shape, tensor.dtype) == (target.shape, target.dtype):
+        target.detach().copy_(tensor)
+    else:
+        raise ValueError("The tensor cannot take these values.")
+
+
+def _listed(state: object) -> object:
+    """Returns a generator's state with lists for its arrays."""
+    if isinstance(state, dict):
+        return {key: _listed(part) for key, part in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def _checked_state(state: dict) -> dict:
+    """NumPy would read outside its buffer from a position that is out of range."""
+    is_inside = 0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4
+    if not (is_inside and state["bit_generator"] in _BIT_GENERATORS):
+        raise ValueError("The state is not that of one of NumPy's generators.")
+    return state
+
+
+def _is_in_a_file(array: object) -> bool:
+    while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
+        array = array.base
+    return isinstance(array, np.memmap)
