@@ -20,7 +20,7 @@ from paceline.collect.policy_actor import Memory, PolicyActor
 from paceline.collect.recorder import Copies, Recorder, Refill
 from paceline.collect.recurrent_actor import recurrent_actor
 from paceline.collect.rollout_graph import RolloutGraph
-from paceline.collect.team_actor import team_actor
+from paceline.collect.team_actor import require_same_seats, team_actor
 from paceline.collect.tracing import named
 from paceline.collect.weights import Publisher, check_fit, layout_of
 from paceline.envs import BatchedEnv, arrays, make_env, sources
@@ -384,6 +384,7 @@ class Collector(BaseCollector):
         policy, env, placement = self._policy, self.env, self._placement
         if policy is None:
             return random_actor(env, self._random)
+        require_same_seats(policy, env.observation_space)
         arguments = (policy, env.out.obs, self._random)
         memory = self._memory if self._has_native_cells else None
         fast = env.device is None and (

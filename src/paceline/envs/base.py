@@ -13,6 +13,7 @@ from paceline import seeding, spaces, tree
 from paceline.envs import arrays
 from paceline.envs.arrays import Array
 from paceline.envs.convert import Mismatch, writer
+from paceline.envs.masks import MaskReader
 from paceline.envs.outcomes import SUCCESS, OutcomeWriter, Wanted
 from paceline.envs.outliers import Outliers
 from paceline.errors import EnvDataError, UsageError, require_count
@@ -91,6 +92,8 @@ class BatchedEnv:
     # The `env_kwargs` that `make_env` built it with, and what follows its attributes for checkpoints.
     built_from: Mapping[str, object] | None = None
     state_tracker: object = None
+    # A run sets this, and an env that `reads_info` then shows it the `info` of each reset and step.
+    mask_reader: MaskReader | None = None
     _checked_leaves: Collection[Path] | None = None
 
     def __init__(

@@ -17,6 +17,8 @@ from paceline.envs.base import BatchedEnv
 from paceline.envs.calls import Call
 from paceline.envs.exits import refusing_exit
 from paceline.envs.make import make_env
+from paceline.envs.masking import with_masks
+from paceline.envs.masks import MaskFound
 from paceline.envs.teams import checking
 from paceline.envs.teams.acting import random_actor
 from paceline.envs.teams.env import TeamEnv, seated
@@ -58,10 +60,29 @@ def check_env(
     `wrappers`, `actor_keys` and `critic_keys` are the settings that it is to be trained with.
     """
     require_count("steps", steps)
+    arguments = (source, steps, env_kwargs, wrappers, actor_keys, critic_keys)
+    try:
+        return _check(*arguments, action_masks=None)
+    except MaskFound:
+        return _check(*arguments, action_masks=True)
+
+
+def _check(
+    source: Any,
+    steps: int,
+    env_kwargs: Mapping[str, Any] | None,
+    wrappers: Sequence[Any],
+    actor_keys: Keys,
+    critic_keys: Keys,
+    action_masks: bool | None,
+) -> EnvReport:
     report = EnvReport()
     source, env_kwargs = sources.with_standard_atari(source, dict(env_kwargs or {}))
     transforms = wrapping.steps_for([Call.read(entry, "wrappers") for entry in wrappers])
-    transforms += [_with_any_state, functools.partial(keeping, actor_keys, critic_keys)]
+    transforms += [
+        functools.partial(_as_in_a_run, action_masks),
+        functools.partial(keeping, actor_keys, critic_keys),
+    ]
     with refusing_exit(), contextlib.ExitStack() as stack:
         try:
             env = stack.enter_context(make_env(source, env_kwargs=env_kwargs, transforms=transforms))
@@ -103,8 +124,10 @@ def check_env(
     return report
 
 
-def _with_any_state(env: BatchedEnv) -> BatchedEnv:
-    return seated(Seating(state=True), env) if isinstance(env, TeamEnv) else env
+def _as_in_a_run(action_masks: bool | None, env: BatchedEnv) -> BatchedEnv:
+    if isinstance(env, TeamEnv):
+        return seated(Seating(state=True, action_masks=action_masks), env)
+    return with_masks(action_masks, env)
 
 
 def _look_at_spaces(env: BatchedEnv, keys: tuple[Keys, Keys], report: EnvReport) -> None:
@@ -128,9 +151,9 @@ def _look_as_train_does(env: BatchedEnv | Group, family: str, report: EnvReport)
         report.problems.append(f"`paceline train` would refuse it. {error}")
     else:
         given = reading.BYTES_AS_IMAGES if family == "atari" else {}
-        report.summary.append(
-            reading.summary(env.observation_space, reading.decided(env.observation_space, given))
-        )
+        read_as = reading.decided(env.observation_space, given)
+        report.summary.append(reading.summary(env.observation_space, read_as))
+        report.notes += reading.doubts(env.observation_space, read_as)
 
 
 def _look_for_mask(env: BatchedEnv | Group, report: EnvReport) -> None:
@@ -138,12 +161,6 @@ def _look_for_mask(env: BatchedEnv | Group, report: EnvReport) -> None:
         report.summary.append("action mask: in use")
     elif hint := spaces.overlooked_mask(env.observation_space, env.action_space):
         report.notes.append(hint)
-    elif isinstance(env, BatchedEnv):
-        with contextlib.suppress(AttributeError, UsageError):
-            env.get_attr("action_masks")
-            report.notes.append(
-                "action_masks() is never called. Put its result in a Dict observation, as action_mask."
-            )
 
 
 def _look_for_resets(env: BatchedEnv, trace: list[Tree]) -> None:

@@ -55,6 +55,11 @@ def tap_vector(env: VectorEnv) -> VectorRewardTap | None:
     return wrapper.env
 
 
+def is_tapped(layer_names: Iterable[str]) -> bool:
+    """Whether an env with these layers reports other returns than its outermost wrapper pays."""
+    return not {RewardTap.__name__, VectorRewardTap.__name__}.isdisjoint(layer_names)
+
+
 def play_whole_games(layers: Iterable[object], enabled: bool) -> None:
     """Bypasses any wrapper that ends an episode when a life is lost, or stops bypassing it."""
     for layer in layers:

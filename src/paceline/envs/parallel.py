@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 
 from paceline import spaces, tree
+from paceline.envs import ordering
 from paceline.envs.base import BatchedEnv, InfoKeys, Result, Step
 from paceline.envs.serial import SerialEnv
 from paceline.errors import UsageError, WorkerError, require_count
@@ -85,6 +86,7 @@ class ParallelEnv(BatchedEnv):
         described = self._workers.call_all("describe")
         both_spaces, template, self.partial_reset, self.partial_step = described[0]
         for name, (theirs, *_) in zip(self._workers.names, described, strict=True):
+            ordering.require_same_order(both_spaces, theirs, name)
             if not all(map(spaces.alike, theirs, both_spaces)):
                 raise UsageError(
                     f"All envs must have the same spaces, but env 0 has {both_spaces}; {name}, {theirs}."

@@ -81,7 +81,7 @@ class SerialEnv(BatchedEnv):
         out, envs, write_next_obs, write_info = self.out, self.envs, self._write_next_obs, self._write_info
         rewards, terminations, truncations = out.reward, out.terminated, out.truncated
         actions = per_env(action, self.action_space)
-        outcomes, ended = self.outcome_writer, []
+        outcomes, masks, ended = self.outcome_writer, self.mask_reader, []
         index = 0
         try:
             for index in range(self.num_envs) if mask is None else np.flatnonzero(mask).tolist():
@@ -100,6 +100,8 @@ class SerialEnv(BatchedEnv):
                     write_info(index, info)
                 if outcomes and (info or outcomes.has_written):
                     outcomes.write(out.outcomes, index, info)
+                if masks and (info or masks.reads_empty_info):
+                    masks.after_step(index, info)
                 if terminated or truncated:
                     ended.append(index)
         except Mismatch as mismatch:
@@ -134,6 +136,8 @@ class SerialEnv(BatchedEnv):
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                 raise Mismatch(_RESET_RESULT)
             self._write_obs(index, result[0])
+            if self.mask_reader:
+                self.mask_reader.after_reset(index, result[1])
         except Mismatch as mismatch:
             raise self._bad_data(index, mismatch) from None
 

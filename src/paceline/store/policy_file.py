@@ -16,7 +16,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline import sizes, spaces
+from paceline import reading, sizes, spaces
 from paceline.envs.statistics import Moments, Statistics
 from paceline.envs.teams.roster import Roster
 from paceline.errors import ContractError, UsageError
@@ -120,6 +120,7 @@ def _described(
         **{name: spaces.to_json(space) for name, space in other_spaces.items()},
         "options": getattr(policy, "options", {}),
         "layers": _layers_of(policy),
+        "channels_by_shape": True,
     }
 
 
@@ -234,6 +235,8 @@ def _built(factory: PolicyFactory, description: dict[str, Any], encoder: Encoder
         raise UsageError(f"policy must be a class or a function of both spaces, not {factory!r:.60}.")
     both_spaces = [spaces.from_json(description[name]) for name in ("observation_space", "action_space")]
     options = description["options"] | ({"encoder": encoder} if encoder else {})
+    if not description.get("channels_by_shape") and reading.had_channels_first(both_spaces[0]):
+        options["read_as"] = {**(options.get("read_as") or {}), **reading.CHANNELS_FIRST}
     taken = inspect.signature(factory).parameters
     if not any(one.kind is one.VAR_KEYWORD for one in taken.values()):
         options = {name: value for name, value in options.items() if name in taken}

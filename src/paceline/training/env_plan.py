@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from paceline import reading, tree
-from paceline.envs import BatchedEnv, outcomes, references, sources, transforms, wrapping
+from paceline.envs import BatchedEnv, masking, ordering, outcomes, references, sources, transforms, wrapping
 from paceline.envs.adapters.simulators import names as simulators
 from paceline.envs.teams.env import seated
 from paceline.envs.teams.seating import Seating
@@ -102,6 +102,8 @@ def _transforms_of(settings: Settings) -> list[Any]:
     steps.append(functools.partial(seated, _seating_of(settings)))
     steps.append(operator.methodcaller("track_outcomes", outcomes.wanted(settings.run.report.info_keys)))
     steps += [one.loaded("transforms", transforms).bound("transforms") for one in env.transforms]
+    steps.append(functools.partial(masking.with_masks, env.action_masks))
+    steps.append(functools.partial(ordering.in_key_order, env.key_order))
     steps.append(functools.partial(for_networks.keeping, *settings.observation_keys))
     if env.action_bounds:
         steps.append(functools.partial(for_networks.with_action_bounds, env.action_bounds))
@@ -125,7 +127,11 @@ def _transforms_of(settings: Settings) -> list[Any]:
 def _seating_of(settings: Settings) -> Seating:
     team, has_state = settings.run.team, settings.AGENTS in ("central", "joint")
     rivals = (team.self_play_pool, team.self_play_latest) if team.self_play else ()
-    return Seating(team.agent_groups, team.share_policy, team.agent_ids, has_state, *rivals)
+    seating = Seating(team.agent_groups, team.share_policy, team.agent_ids, has_state, *rivals)
+    env = settings.run.env
+    return dataclasses.replace(
+        seating, agent_order=team.agent_order, key_order=env.key_order, action_masks=env.action_masks
+    )
 
 
 def _is_same(one: Any, other: Any) -> bool:
@@ -138,7 +144,9 @@ def _without_training_aids(env_kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def _resized(size: int, read_as: reading.ReadAs, frames: int, env: BatchedEnv) -> BatchedEnv:
     space = env.observation_space
-    paths = reading.pictures(space, reading.decided(space, read_as, frames, only_bytes=True))
-    if "*" in read_as and paths:  # as in the runs that lack that setting
-        return transforms.Resize(size)(env)
-    return transforms.Resize(size, keys=[tree.name(path) for path in paths])(env) if paths else env
+    decided = reading.decided(space, read_as, frames, only_bytes=True)
+    paths = reading.pictures(space, decided)
+    keys = None if "*" in read_as else [tree.name(path) for path in paths]  # runs of 0.1.0 resized all
+    resize = transforms.Resize(size, keys=keys)
+    resize.channels = reading.channels_of(decided)
+    return resize(env) if paths else env

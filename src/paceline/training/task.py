@@ -22,7 +22,7 @@ from paceline.collect import (
 )
 from paceline.collect.evaluation import Watch, played_episodes
 from paceline.collect.placement import device_of
-from paceline.envs import BatchedEnv, make_env, references, sources, statistics
+from paceline.envs import BatchedEnv, make_env, own_rewards, ordering, references, sources, statistics
 from paceline.envs.goals import Goals, require_goals
 from paceline.envs.state.mirror import Mirror
 from paceline.envs.statistics import Statistics
@@ -74,10 +74,14 @@ class Task:
         if self._remote:
             self.env = self._build(self._plan, None if isinstance(source, list | tuple) else 1, 0)
         else:
-            self.env = self._build(
-                self._plan, None if sources.is_ready(source) and not insist else count, workers
-            )
+            wanted = None if sources.is_ready(source) and not insist else count
+            try:
+                self.env = self._build(self._plan, wanted, workers)
+            except ordering.OrderDiffers as differs:
+                self._keep_order(differs.order)
+                self.env = self._build(self._plan, wanted, workers)
             self.settings = self.settings.changed(num_envs=self.env.num_envs)
+        self._keep_order(ordering.order_of(self.env.observation_space, self.env.action_space))
         self.env.seed(settings.run.seed)
 
     @property
@@ -90,6 +94,11 @@ class Task:
         """Whether a wrapper of the envs does that by running statistics."""
         measured = self.env.in_each_process(statistics.measure)
         return bool(statistics.of_observations(statistics.pooled(measured)))
+
+    @property
+    def reports_own_rewards(self) -> bool:
+        """Whether a wrapper rescales the rewards, and returns are counted from before it."""
+        return own_rewards.is_tapped(self.env.layer_names())
 
     @property
     def has_one_simulator(self) -> bool:
@@ -114,6 +123,7 @@ class Task:
         self.env = make_env(
             self._without_the_runs_transforms(), seed=self.settings.run.seed, transforms=around
         )
+        self._keep_order(ordering.order_of(self.env.observation_space, self.env.action_space))
 
     def collector(self, policy: nn.Module, **options: Any) -> AnyCollector:
         collector = self._new_collector(policy, options)
@@ -234,6 +244,16 @@ class Task:
     def _is_in_workers(self) -> bool:
         """Whether the simulators of `env` are."""
         return bool(self.settings.run.workers) and not self._remote
+
+    def _keep_order(self, order: ordering.Order) -> None:
+        """Has every env that is built from now on list its agents and keys in this order."""
+        if order.items() <= {name: self.settings.flat()[name] for name in order}.items():
+            return
+        self.settings = self.settings.changed(**order)
+        transforms = EnvPlan.of(self.source, self.settings).transforms
+        self._plan = dataclasses.replace(self._plan, transforms=transforms)
+        self.to_evaluate = to_evaluate(self._given, self.settings)
+        self._evaluation_plan = EnvPlan.of(*self.to_evaluate)
 
     def _without_the_runs_transforms(self) -> BatchedEnv:
         """Any that came with the source stay. The run's own begin where outcomes are tracked."""

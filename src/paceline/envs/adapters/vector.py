@@ -62,12 +62,15 @@ class VectorAdapter(BatchedEnv):
         seed: Any = seeds
         if seeds and not self._per_env:
             seed = np.array(seeds) if self._is_ale else seeds[0]
-        obs, _ = self.env.reset(seed=seed, options=None if mask is None else {"reset_mask": mask.copy()})
+        obs, info = self.env.reset(seed=seed, options=None if mask is None else {"reset_mask": mask.copy()})
         with _blamed_on_the_env():
             if mask is None:
                 self._write_obs(..., obs)
             else:  # the other rows can be stale
                 tree.map_leaves(lambda own, new: _put_rows(own, new, mask), self.out.obs, obs)
+        if self.mask_reader:
+            rows = None if mask is None else [(row, row) for row in np.flatnonzero(mask).tolist()]
+            self.mask_reader.after_batch(info, rows, is_step=False)
         if mask is None and not self._pending_survives_reset:
             self._pending[:] = False
 
@@ -91,6 +94,8 @@ class VectorAdapter(BatchedEnv):
                 self._write_info(index, _row(info["final_info"] if final else info, index))
             if self.outcome_writer:
                 self._write_outcomes(self.outcome_writer, info, ended if same_step else None)
+        if self.mask_reader:
+            self.mask_reader.after_batch(info, None, is_step=True)
         if same_step:
             return
         if self.partial_reset:
