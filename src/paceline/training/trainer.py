@@ -59,7 +59,7 @@ class Trainer:
         best_by = self._report.best_by or (evaluations and "eval_return")
         self._ranking = Ranking.by(best_by) if best_by else None
         self._watch, self._followers = Watch(loop), Followers(job.ranks)
-        self._saver = Saver(folder.path, job, learner, loop, self._followers)
+        self._saver = Saver(folder.path, job, learner, loop, self._followers, callbacks)
         policy = policy_file.deterministic(learner.policy, job.observation_space, job.action_space)
         self.live = LiveRun(folder.path, policy, loop.collector, self._followers)
 
@@ -77,8 +77,8 @@ class Trainer:
             self._restore(resumed)
         else:
             self._saver.share_start()
-        for name, value in resumed.get("env_attributes", {}).items():
-            self.live.set_attr(name, value)
+        if resumed:
+            self.live.set_again(resumed.get("env_attributes", {}))
         self._endless = EndlessEpisodes(self._run, self.step)
         self._saved_step, self._saved_at = self.step, time.monotonic()
         self._stop = StopRequests(self._report.stop_timeout, lambda: self.step > self._saved_step)
