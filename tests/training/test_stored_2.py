@@ -112,6 +112,18 @@ def test_the_run_ends_as_it_did(name, caplog):
     assert_same_ending(run, finished, CORRECTED.get(name, ()))
 
 
+def test_a_score_of_clipped_rewards_is_not_ranked_against_the_envs_own(caplog):
+    run, _ = unpack("sac-wrapped")
+    (stored,) = run.glob("checkpoints/*/manifest.json")
+    assert json.loads(stored.read_text())["score"] is not None
+
+    paceline.resume(run, quiet=True, trust=True)
+    assert not stored.exists() or json.loads(stored.read_text())["score"] is None
+    paceline.resume(run, steps=96, quiet=True, trust=True)
+
+    assert caplog.text.count("the best checkpoint is chosen anew") == 1
+
+
 @pytest.mark.parametrize("name", ASYNCHRONOUS)
 def test_an_asynchronous_run_goes_on_from_where_it_was(name):
     run, finished = unpack(name)

@@ -72,6 +72,7 @@ class Trainer:
             )
         self._notes: list[str] = resumed.get("notes", [])
         self._scores_differ = False
+        self._reports_own_rewards = bool(job.task and job.task.reports_own_rewards)
         self._names_logged: set[str] = set()
         if resumed:
             self._restore(resumed)
@@ -182,7 +183,9 @@ class Trainer:
         keeps_rates = "settings" in state and not any(name.endswith("lr") for name in changes)
         self._saver.restore(state, envs=self.step < self._run.steps, rates=keeps_rates)
         self._notes += [f"Up to step {self.step:,}, {name} was {old}." for name, (old, _) in changes.items()]
-        if scores_differ(changes) and self.step < self._run.steps:
+        # Up to version 0.2.0, returns were counted after any wrapper that rescales rewards.
+        is_rescaled = state.get("own_rewards", False) != self._reports_own_rewards
+        if (is_rescaled or scores_differ(changes)) and self.step < self._run.steps:
             log.warning("Scores from here on measure something else, so the best checkpoint is chosen anew.")
             self._scores_differ, self._score = True, None
             state["log"]["recent"] = []
@@ -244,6 +247,7 @@ class Trainer:
             "log": self._log.state(),
             "settings": json.dumps({**self._config, "env": self._folder.env_name}, default=str),
             "notes": self._notes,
+            "own_rewards": self._reports_own_rewards,
             "env_attributes": self.live.env_attributes,
         }
 
