@@ -2,16 +2,18 @@
 
 import json
 import pickle
+import zipfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from gymnasium.spaces import Dict
 from torch import nn
 
 import paceline
-from paceline import tree
+from paceline import spaces, tree
 from paceline.cli import main
 from processes import run_python
 from runs import COMMON, DREAMER, OFF_POLICY, ON_POLICY
@@ -152,3 +154,34 @@ def test_a_failed_export_says_why_and_keeps_the_old_file():
     with pytest.raises(paceline.UsageError, match="encoder cannot be exported"):
         paceline.export("run", "p.pt2", encoder=Peeking)
     assert Path("p.pt2").read_text() == "old" and sorted(map(str, Path().iterdir())) == ["p.pt2", "run"]
+
+
+def test_the_files_hold_strict_json_and_none_of_the_authors_paths():
+    Path("mine.py").write_text(
+        "import gymnasium, torch\n"
+        "class Same(gymnasium.Wrapper):\n"
+        "    def __init__(self, env, limit, table): super().__init__(env)\n"
+        "class Net(torch.nn.Module):\n"
+        "    def __init__(self, space): super().__init__()\n"
+        "    def forward(self, obs): return obs * 2  # a secret\n"
+    )
+    wrapper = {"mine.py:Same": {"limit": float("inf"), "table": str(Path("table.csv").absolute())}}
+    settings = COMMON | ON_POLICY | {"steps": 64, "compile": False, "encoder": "mine.py:Net"}
+    run = paceline.train("a2c", "CartPole-v1", out="run", wrappers=[wrapper], **settings)
+    for suffix in ("onnx", "pt2"):
+        paceline.export("run", f"p.{suffix}")
+
+    with zipfile.ZipFile("p.pt2") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    [policy] = sorted(Path("run").glob("checkpoints/*/policy.safetensors"))[-1:]
+    folders = [Path.cwd(), *(Path(package.__file__).parent for package in (paceline, torch))]
+    for content in (Path("p.onnx").read_bytes(), policy.read_bytes(), *members.values()):
+        assert not [x for x in (*map(bytes, folders), b"a secret") if x in content]
+
+    [in_onnx] = [entry.value for entry in onnx.load("p.onnx").metadata_props if entry.key == "paceline"]
+    [in_pt2] = [content for name, content in members.items() if name.endswith("paceline.json")]
+    for text in (in_onnx, in_pt2):
+        about = json.loads(text, parse_constant=pytest.fail)
+        assert about["wrappers"] == [{"mine.py:Same": {"limit": "inf", "table": "table.csv"}}]
+        assert about["observation_space"]["low"][1] == "-inf"
+        assert spaces.from_json(about["observation_space"]) == run.policy.observation_space

@@ -1,6 +1,8 @@
 """`sweep`: its runs are `train`'s, however it is stopped; and what it refuses."""
 
+import contextlib
 import json
+import os
 import random
 import signal
 import subprocess
@@ -16,9 +18,9 @@ import paceline
 from paceline import cli
 from paceline.experiments.sweeps import mirror
 from paceline.experiments.sweeps.grid import points_of
-from paceline.experiments.sweeps.machine import Room
+from paceline.experiments.sweeps.machine import Machine, Room
 from paceline.experiments.sweeps.request import Request
-from paceline.experiments.sweeps.runner import Needs
+from paceline.experiments.sweeps.runner import Needs, Order
 from processes import all_end_within, our_workers
 from runs import outcome
 
@@ -197,6 +199,76 @@ def test_runs_take_no_more_cores_and_gpus_than_there_are():
     shared = Room(1, ("0", "1"), jobs=4)
     assert shared.places_for(on_gpu, [(on_gpu, "0"), (on_gpu, "1"), (on_gpu, "0")]) == ["1"]
     assert shared.places_for(small, [(small, None)] * 4) == []
+
+
+def test_a_run_with_several_learners_has_a_gpu_for_each():
+    room, one, two = Room(8, ("3", "5", "6"), None), Needs(gpu=True), Needs(gpu=True, learners=2)
+    assert room.places_for(two, []) == ["3,5"] and room.places_for(two, [(one, "5")]) == ["3,6"]
+    assert room.places_for(one, [(two, "3,6")]) == ["5"] and room.places_for(two, [(two, "3,6")]) == []
+    assert Room(8, ("0", "1", "2"), jobs=2).places_for(two, [(two, "0,1")]) == ["0,2"]
+
+    with contextlib.closing(Machine(room, threads=1, runs=0)) as machine:
+        with pytest.raises(paceline.UsageError, match="4 learners need a GPU each, but there are 3"):
+            machine.require_gpus(Needs(gpu=True, learners=4))
+
+        def env():
+            raise paceline.UsageError(f"It sees {os.environ['CUDA_VISIBLE_DEVICES']}.")
+
+        machine.submit(Order("run", Path("run").absolute(), "ppo", env, {"device": "cpu"}, Path.cwd(), two))
+        while not (ended := machine.wait(1)):
+            pass
+    assert ended[0][1].error == "It sees 3,5."
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "vary: {lr: [0,001]}",
+        "vary: {lr: [0, 001]}",
+        "vary: {lr: 0,001}",
+        "vary: {lr: 1e-3,3e-4}",
+        "vary: {gamma: [0,5, 0,9]}",
+        "vary: {steps: [12,500, 25,500]}",
+        "vary: {env_kwargs.size: [1,000]}",
+        "vary:\n  gamma: 0,5, 0,9",
+        "seeds: 1,000",
+        "seeds: [1,000]",
+        "env_kwargs: {g: 9,81}",
+    ],
+)
+def test_a_comma_within_a_number_in_a_file_is_refused(line):
+    Path("c.yaml").write_text(f"algorithm: ppo\nenv: CartPole-v1\n{line}")
+    with pytest.raises(paceline.UsageError, match="ambiguous"):
+        Request.of({}, {}, Path("c.yaml"))
+
+
+def test_commas_between_numbers_in_a_file_separate_them():
+    vary = "{lr: [1e-3,3e-4], epochs: [1,2,10], hidden: [[8,8], [4]], env_kwargs.level: [001,002]}"
+    Path("c.yaml").write_text(f"algorithm: ppo\nenv: CartPole-v1\nseeds: [0,1]\nvary: {vary}")
+    request = Request.of({}, {}, Path("c.yaml"))
+    assert [request.seeds, *request.vary.values()] == [
+        [0, 1],
+        [1e-3, 3e-4],
+        [1, 2, 10],
+        [(8, 8), (4,)],
+        ["001", "002"],
+    ]
+
+
+def test_a_search_follows_best_by():
+    Path("far.py").write_text(
+        "import gymnasium\n"
+        "class Far(gymnasium.Env):\n"
+        "    observation_space = action_space = gymnasium.spaces.Discrete(2)\n"
+        "    def __init__(self, gap): self.gap = gap\n"
+        "    def reset(self, seed=None, options=None): return 0, {}\n"
+        "    def step(self, action): return 0, self.gap, True, False, {'gap': self.gap}\n"
+    )
+    settings = SMALL | {"steps": 64, "compile": False, "info_keys": ["gap"], "best_by": "min:info/gap"}
+    vary = {"env_kwargs.gap": "1.0..9.0"}
+    result = paceline.sweep("a2c", "far.py:Far", search=3, seeds=[0], vary=vary, jobs=1, **settings)
+    gaps = [own["env_kwargs.gap"] for own in json.loads((result.path / "trials.json").read_text())["chosen"]]
+    assert yaml.safe_load(result.best.read_text())["env_kwargs"]["gap"] == min(gaps) < max(gaps)
 
 
 def test_a_folder_that_is_copied_in_parts_can_be_resumed_after_any_of_them():

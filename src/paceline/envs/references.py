@@ -46,7 +46,7 @@ def pinned() -> Iterator[None]:
 
 
 def forget_files() -> None:
-    """So that what a file keeps at its top level starts afresh when it is next named."""
+    """Has each `file.py` imported again when it is next named."""
     for name in [name for name in sys.modules if name.startswith(_FILES_PREFIX)]:
         del sys.modules[name]
 

@@ -18,6 +18,7 @@ from paceline.envs.calls import Call
 from paceline.experiments.lookup import Found
 from paceline.settings import Settings
 from paceline.store import checkpoints
+from paceline.store.config_file import require_small
 
 _DIGITS = 16
 _MAX_DEPTH = 12
@@ -30,6 +31,8 @@ _sent: dict[str, str] = {}
 def digests_of(found: Found, env: object, settings: Settings, is_new: bool = True) -> dict[str, str]:
     """Returns a digest for the algorithm, the env and each setting, where that involves the user's files."""
     values, described = settings.flat(), settings.described()
+    for name, value in values.items():
+        require_small(name, value)  # before anything walks through it
     if not is_new:
         del values["init_from"]  # it is read only at the start, and may have trained on since
     code = {"algorithm": found.algorithm if found.name == references.UNNAMED else found.name, "env": env}

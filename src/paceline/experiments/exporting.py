@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import io
 import json
 import logging
 import re
@@ -22,10 +23,11 @@ from paceline.files import StrPath, replacing
 from paceline.nn import ObservationEncoder, TeamPolicy
 from paceline.nn.heads import BoxHead
 from paceline.nn.predictor import action_in
-from paceline.store import policy_file
+from paceline.store import policy_file, raw_observations
 
 _EXAMPLE_ROWS = 2  # torch takes a size of 1 for fixed
 _COUNTS = ("frame_stack", "action_repeat")
+_NORMALIZER = re.compile(r"(\{')?(gymnasium[\w.]*:)?NormalizeObservation\b")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +78,11 @@ def export(
     env, stored = trained.settings.run.env, trained.config.values
     settings: dict[str, Any] = {name: getattr(env, name) for name in _COUNTS if getattr(env, name) > 1}
     settings |= {name: stored[name] for name in ("wrappers", "transforms") if getattr(env, name)}
+    if needed := raw_observations.build_in(trained.policy, policy_file.env_statistics_of(trained.policy)):
+        settings["env_statistics"] = needed
+    if hasattr(trained.policy, "env_normalizer") and "wrappers" in settings:  # it is part of the file now
+        others = [entry for entry in settings.pop("wrappers") if not _NORMALIZER.match(str(entry))]
+        settings |= {"wrappers": others} if others else {}
     return _export_each(trained.policy, path, settings)
 
 
@@ -115,11 +122,12 @@ def _export(
     outputs = _named_outputs(policy, inputs, path.suffix)
     result = ExportResult(path, _described(inputs), _described(outputs), settings)
     about = {name: spaces.to_json(getattr(policy, name)) for name in ("observation_space", "action_space")}
+    metadata = about | {name: _without_folders(value) for name, value in settings.items()} | (more or {})
     with replacing(path) as partial, _quietly():
         write = _write_onnx if path.suffix == ".onnx" else _write_program
         trial = export_check.trial_inputs(policy)
         expected = _named_outputs(policy, trial, path.suffix)
-        write(policy, inputs, result, json.dumps(about | settings | (more or {})), partial)
+        write(policy, inputs, result, _strict_json(metadata), partial)
         if path.suffix == ".onnx":
             found = export_check.outputs_of_onnx(partial, trial)
         else:
@@ -129,10 +137,26 @@ def _export(
     return result
 
 
+def _without_folders(value: object) -> object:
+    """Keeps only the file's name of any absolute path, since an exported file is meant to be sent on."""
+    if isinstance(value, dict):
+        return {str(_without_folders(key)): _without_folders(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [_without_folders(entry) for entry in value]
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+
+
+def _strict_json(value: object) -> str:
+    """JSON has no infinity, so that becomes the text `"inf"` or `"-inf"`."""
+    return json.dumps(json.loads(json.dumps(value, default=str), parse_constant=lambda x: str(float(x))))
+
+
 def _write_program(
     policy: nn.Module, inputs: dict[str, Any], _: ExportResult, about: str, path: Path
 ) -> None:
-    torch.export.save(_program(policy, tuple(inputs.values())), path, extra_files={"paceline.json": about})
+    archive = io.BytesIO()  # given a path, torch would keep the temporary file's name inside
+    torch.export.save(_program(policy, tuple(inputs.values())), archive, extra_files={"paceline.json": about})
+    path.write_bytes(archive.getvalue())
 
 
 def _write_onnx(
@@ -150,6 +174,8 @@ def _write_onnx(
     )
     for value in (*model.model.graph.inputs, *model.model.graph.outputs):
         value.shape = type(value.shape)(["batch", *value.shape[1:]])
+    for node in model.model.graph.all_nodes():
+        node.metadata_props.clear()  # the exporter's notes quote the author's paths and source lines
     model.model.metadata_props["paceline"] = about
     model.save(path, external_data=False)
 
@@ -157,7 +183,7 @@ def _write_onnx(
 def _program(module: nn.Module, arguments: tuple[Any, ...]) -> Any:
     shapes = tree.map_leaves(lambda _: {0: torch.export.Dim.DYNAMIC}, arguments)
     try:
-        return torch.export.export(module, arguments, dynamic_shapes=shapes)
+        program = torch.export.export(module, arguments, dynamic_shapes=shapes)
     except Exception as error:
         homes = {type(part).__module__.partition(".")[0] for part in module.modules()}
         encoders = [part for part in module.modules() if isinstance(part, ObservationEncoder)]
@@ -169,6 +195,10 @@ def _program(module: nn.Module, arguments: tuple[Any, ...]) -> Any:
             "size, and must not read a tensor's value in Python. "
             f"torch says: {str(error).strip().splitlines()[0]}"
         ) from error
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it quotes the author's paths and source lines
+    return program
 
 
 class _Flat(nn.Module):

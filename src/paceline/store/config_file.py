@@ -89,7 +89,7 @@ def _parsed(content: bytes | str, quickly: bool) -> dict[str, Any]:
 
 def _text_of(name: str, value: object) -> str:
     """Returns one setting's lines, having checked that they read back as its value."""
-    _require_small(name, value)
+    require_small(name, value)
     try:
         text = plain_values.yaml_text({name: value})
         if isinstance(value, dict | list):
@@ -106,7 +106,7 @@ def _text_of(name: str, value: object) -> str:
     return text
 
 
-def _require_small(name: str, value: object) -> None:
+def require_small(name: str, value: object) -> None:
     """Refuses at once what would take minutes to write, or would never end because it holds itself."""
     level, entries = [value], 0
     for _ in range(plain_values.MAX_DEPTH):

@@ -27,7 +27,7 @@ class Scored:
 
 
 def scored_alike(runs: list[Run], metric: str | None) -> list[Scored | None]:
-    """Scores a group's runs from the one source that most have. A run that lacks it gets None."""
+    """Scores a group's runs from the first source that most have. A run that lacks it gets None."""
     finals = [_by_result(run, metric) for run in runs]
     if all(finals):
         return finals

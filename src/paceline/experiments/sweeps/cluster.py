@@ -74,7 +74,7 @@ class Cluster:
         wanted = {"CPU": order.needs.cores, "GPU": order.needs.gpus}
         # A task that no node has room for would wait for ever.
         cores, gpus = (min(x, max(node.get(kind, 0) for node in nodes) or x) for kind, x in wanted.items())
-        is_last_of_process = order.outside_code or order.needs.own_process or order.needs.gpu
+        is_last_of_process = order.has_outside_code or order.needs.own_process or order.needs.gpu
         remote = self._remote_once if is_last_of_process else self._remote
         remote = remote.options(num_cpus=cores, num_gpus=gpus)
         stream = remote.remote(_with_files_by_value(order), so_far, self._threads)

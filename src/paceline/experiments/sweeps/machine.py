@@ -1,7 +1,8 @@
 """A sweep's runs on this machine, each in one of a few processes that last.
 
 A process has one run at a time, since the random streams are global. The user's code may keep state in any
-module, so a process that has run it is replaced before the next run.
+module, so each run of it has a new process. On Linux that is a fork of a worker that has only imported
+Paceline, which saves the seconds that importing torch takes.
 """
 
 import collections
@@ -10,9 +11,11 @@ import dataclasses
 import functools
 import os
 import signal
+import sys
 import time
 from collections.abc import Iterable
 
+import cloudpickle
 import torch
 
 from paceline.errors import UsageError, WorkerError
@@ -20,6 +23,7 @@ from paceline.experiments.sweeps.runner import Needs, Order, Report, Runner
 from paceline.workers import WorkerGroup
 
 _STARTED_AT_FIRST = 4
+_CAN_FORK = sys.platform == "linux"  # macOS's own libraries crash in a fork
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,13 +63,11 @@ class _Worker:
     gpu: str | None
     is_ready: bool = False
     work: tuple[str, Order] | None = None
-    outside_code: frozenset[str] = frozenset()
-    """What it has imported for its orders so far."""
+    has_computed: bool = False
+    """If so, it may have thread pools or a CUDA context, which do not survive a fork."""
 
-    def suits(self, method: str, order: Order, places: list[str | None]) -> bool:
-        """Checks of the same code may share a process, since nothing that they compute is kept."""
-        is_clean = not self.outside_code or (method == "check" and self.outside_code == order.outside_code)
-        return is_clean and (None in places or self.gpu in places)
+    def suits(self, order: Order, places: list[str | None]) -> bool:
+        return not (self.has_computed and order.has_outside_code) and (None in places or self.gpu in places)
 
 
 class Machine:
@@ -114,7 +116,8 @@ class Machine:
             return []
         assert worker.work
         order, worker.work = worker.work[1], None
-        if order.needs.own_process or report.needs.own_process or (report.error and order.needs.gpu):
+        is_spent = order.has_outside_code or order.needs.own_process or report.needs.own_process
+        if worker.has_computed and (is_spent or (report.error and order.needs.gpu)):
             self._restart(index, worker.gpu)
         return [(order, report)]
 
@@ -141,14 +144,14 @@ class Machine:
             if not (places := self._room.places_for(self._waiting[0][1].needs, busy)):
                 return
             method, order = self._waiting.popleft()
-            worker = self._workers[index := self._idle_worker(method, order, places)]
-            worker.work, worker.outside_code = (method, order), order.outside_code
+            index = self._idle_worker(order, places)
+            self._workers[index].work = (method, order)
             self._send(index)
 
-    def _idle_worker(self, method: str, order: Order, places: list[str | None]) -> int:
+    def _idle_worker(self, order: Order, places: list[str | None]) -> int:
         """A process keeps the GPUs that it was started with."""
         idle = [index for index, worker in enumerate(self._workers) if not worker.work]
-        if fitting := [index for index in idle if self._workers[index].suits(method, order, places)]:
+        if fitting := [index for index in idle if self._workers[index].suits(order, places)]:
             return max(fitting, key=lambda index: self._workers[index].is_ready)
         place = places[0] or next(iter(self._room.gpus), None)
         if idle:
@@ -157,8 +160,14 @@ class Machine:
         return self._add_worker(place)
 
     def _send(self, index: int) -> None:
-        if (worker := self._workers[index]).is_ready and worker.work:
-            self._group.send(index, *worker.work)
+        if not ((worker := self._workers[index]).is_ready and worker.work):
+            return
+        method, order = worker.work
+        if order.has_outside_code and _CAN_FORK:
+            self._group.send(index, "in_child", method, cloudpickle.dumps(order))
+        else:
+            worker.has_computed = True
+            self._group.send(index, method, order)
 
     def _add_worker(self, gpu: str | None) -> int:
         self._workers.append(_Worker(gpu))

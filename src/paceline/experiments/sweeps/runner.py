@@ -5,8 +5,11 @@ import dataclasses
 import gc
 import logging
 import os
+import pickle
 import re
+import signal
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +17,6 @@ from typing import Any
 
 import torch
 
-from paceline.envs import references
 from paceline.envs.adapters.simulators.names import is_named
 from paceline.envs.calls import Call
 from paceline.errors import PacelineError
@@ -69,16 +71,12 @@ class Order:
         return self.folder.with_name(f"{self.folder.name}.log")
 
     @property
-    def outside_code(self) -> frozenset[str]:
-        """The names of the code that it runs beyond Paceline's and the built-in envs'."""
+    def has_outside_code(self) -> bool:
+        """Whether it runs any code beyond Paceline's and that of the envs which have plain ids."""
         values = [self.algorithm, self.env, *self.settings.values()]
         entries = [x for value in values for x in (value if isinstance(value, tuple | list) else [value])]
         code = [entry.code if isinstance(entry, Call) else entry for entry in entries]
-        return frozenset(
-            str(one) if isinstance(one, str | Path) else references.name_of(one)
-            for one in code
-            if _is_code(one) or (isinstance(one, str | Path) and _NAMES_CODE.search(str(one)))
-        )
+        return any(_NAMES_CODE.search(str(x)) if isinstance(x, str | Path) else _is_code(x) for x in code)
 
 
 @dataclasses.dataclass
@@ -122,6 +120,27 @@ class Runner:
         gc.collect()
         return report
 
+    def in_child(self, method: str, pickled_order: bytes) -> Report:
+        """Has a fork of this process do it, so that this one never imports the order's code."""
+        with tempfile.TemporaryFile() as reply:
+            if not (child := os.fork()):
+                try:
+                    report = getattr(self, method)(pickle.loads(pickled_order))
+                except Exception as error:  # the child must never return to the worker's loop
+                    report = Report(f"{type(error).__name__}: {error}")
+                pickle.dump(report, reply)
+                reply.flush()
+                sys.exit(0)
+            before = signal.signal(signal.SIGTERM, lambda *_: os.kill(child, signal.SIGTERM))
+            code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            signal.signal(signal.SIGTERM, before)
+            reply.seek(0)
+            if content := reply.read():
+                return pickle.loads(content)
+        ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        hint = ", which the system also sends when memory runs out" * (code == -signal.SIGKILL)
+        return Report(f"Its process {ending}{hint}.")
+
     def close(self) -> None:
         pass
 
@@ -140,7 +159,6 @@ class Runner:
             print(report.error if is_ours else traceback.format_exc(), file=sys.stderr)
         finally:
             log.removeHandler(handler)
-            references.forget_files()
 
 
 def _checked(order: Order) -> Needs:
