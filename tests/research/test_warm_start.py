@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Discrete
 import paceline
 from lab import logged, train, weights
 from paceline.algorithms.catalogue import ALGORITHMS
+from paceline.experiments import warm_start_check
 from runs import COMMON, SEQUENCES
 
 OBS = np.random.default_rng(0).uniform(-1, 1, (16, 3)).astype(np.float32)
@@ -153,8 +154,18 @@ def test_the_cases_cover_every_algorithm():
     assert {case.split()[0] for case in EVERY_ALGORITHM} | {"mappo", "qmix", "distill"} == set(ALGORITHMS)
 
 
+@pytest.fixture
+def compared(monkeypatch):
+    """What the warm start's own check has compared. It passes over what it cannot rebuild."""
+    found, difference = set(), warm_start_check._difference
+    monkeypatch.setattr(
+        warm_start_check, "_difference", lambda *args: found.add(args[0]) or difference(*args)
+    )
+    return found
+
+
 @pytest.mark.parametrize("case", EVERY_ALGORITHM)
-def test_a_warm_start_gives_its_sources_actions_and_values(case):
+def test_a_warm_start_gives_its_sources_actions_and_values(case, compared):
     algorithm, settings = case.split()[0], EVERY_ALGORITHM[case]
     actions = OBS[:, :1]
     np.savez("data.npz", obs=OBS, actions=actions, rewards=-20 - actions, terminals=np.arange(16) % 4 == 3)
@@ -173,6 +184,7 @@ def test_a_warm_start_gives_its_sources_actions_and_values(case):
         algorithm, Costly, init_from=source, steps=steps, compile=False, **COMMON | kept
     ).path
 
+    assert compared == ({"action"} if case == "bc" else {"action", "value"})
     is_on_policy = case in ("ppo", "a2c", "reinforce", "impala")
     policy = first_policy(run) if is_on_policy or case in ("bc", "flash-sac") else paceline.load_policy(run)
     np.testing.assert_allclose(policy.predict(OBS), paceline.load_policy(source).predict(OBS), atol=1e-6)
@@ -188,11 +200,11 @@ def test_a_warm_start_gives_its_sources_actions_and_values(case):
     [("mappo", {"steps": 64, "num_envs": 2, "rollout_steps": 8}), ("qmix", FEW | {"mixer": "vdn"})],
     ids=["mappo", "vdn"],
 )
-def test_a_team_starts_with_its_sources_weights_and_reward_scale(algorithm, settings):
+def test_a_team_starts_with_its_sources_weights_and_reward_scale(algorithm, settings, compared):
     given = COMMON | {"hidden": [8], "batch_size": 8, "compile": False, "keep_checkpoints": 20} | settings
     source = paceline.train(algorithm, "games:AtOnce", **given).path
     run = paceline.train(algorithm, "games:AtOnce", init_from=source, **given | {"steps": 16}).path
-    assert "reward scale." in (run / "config.yaml").read_text()
+    assert "reward scale." in (run / "config.yaml").read_text() and compared == {"action"}
     ours, theirs = first_policy(run).state_dict(), weights(source)
     for name in theirs:
         assert name.endswith("epsilon") or torch.equal(ours[name], theirs[name])
