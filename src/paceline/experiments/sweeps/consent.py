@@ -61,8 +61,8 @@ def _unlike_runs(values: Mapping[str, object]) -> Iterator[dict[str, object]]:
 
     families: dict[str, dict[str, list[object]]] = {}
     for name, choices in axes.items():
-        family = subject_of(name.partition(".")[0]).removeprefix("eval_")
-        families.setdefault(family, {})[name] = list({_text_in(x): x for x in choices}.values())
+        subject = subject_of(name.partition(".")[0]).removeprefix("eval_")
+        families.setdefault(subject, {})[name] = list({_text_in(x): x for x in choices}.values())
     first = {name: choices[0] for family in families.values() for name, choices in family.items() if choices}
     yield _with_values(fixed, first)
     for family in families.values():
