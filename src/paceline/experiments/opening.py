@@ -93,7 +93,7 @@ class TrainedRun:
             stored = config.values.get("encoder")
             return _loaded(encoder or (stored if ":" in str(stored) else None))
 
-        policies = policy_file.read(path, checkpoint, find_encoder, _loaded(policy))
+        policies = policy_file.read(path, checkpoint, find_encoder, _loaded(policy), trust)
         config.require_consent(given, trust, only=used)
         return cls(config, settings_to_play(config.values), *policies)
 
