@@ -77,8 +77,10 @@ class DeviceAdapter(BatchedEnv):
         return next((getattr(owner, name) for owner in owners if hasattr(owner, name)), None)
 
     def _reset(self, seeds: list[int] | None, mask: None) -> None:
-        obs, _ = self._standard.reset(seed=seeds[0] if seeds else None)
+        obs, info = self._standard.reset(seed=seeds[0] if seeds else None)
         _copy(self.out.obs, obs, ("obs",))
+        if self.mask_reader:
+            self.mask_reader.after_tensors(info or {})
 
     def _step(self, action: Tree, mask: None) -> None:
         out = self.out
@@ -100,6 +102,8 @@ class DeviceAdapter(BatchedEnv):
         going_on = ~ended
         tree.map_leaves(lambda next_obs, obs: put(next_obs, obs, going_on), out.next_obs, out.obs)
         self._read_info(info, ended)
+        if self.mask_reader:
+            self.mask_reader.after_tensors(info, ended)
 
     def _truncate_successes(self, info: Mapping[str, torch.Tensor]) -> None:
         """ManiSkill terminates on success, where its dense rewards are highest.
