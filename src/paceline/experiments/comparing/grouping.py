@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import UsageError, nearest
+from paceline.experiments.comparing.releases import with_settings_in_effect
 from paceline.files import StrPath
 from paceline.store import digest_file
 from paceline.store.checkpoints import CHECKPOINTS
@@ -62,7 +63,7 @@ class Run:
 def labelled_runs(given: StrPath | Iterable[StrPath], ignore: str | Iterable[str] = ()) -> list[Run]:
     """`given` are run folders, or folders that hold them at any depth. `ignore` names what may differ."""
     folders = _run_folders([given] if isinstance(given, str | os.PathLike) else given)
-    configs = [RunConfig.as_data(folder, quickly=True) for folder in folders]
+    configs = with_settings_in_effect([RunConfig.as_data(folder, quickly=True) for folder in folders])
     versions = [digest_file.read(folder) for folder in folders]
     counted, digested = _what_counts(configs, versions, ignore)
     settings = _settings_shown(configs, counted)
