@@ -129,11 +129,20 @@ def test_what_cannot_work_is_refused_before_training(env, settings, message, tmp
 
 
 def test_rewards_that_compute_reward_does_not_give_are_reported_once(caplog):
+    class Doubled(gymnasium.RewardWrapper):
+        def reward(self, reward):
+            return 2 * reward
+
+    sampled_batches("dqn", lambda: Doubled(Walk()), hindsight=True, steps=200, warmup_steps=100)
+    assert caplog.text.count("A step paid -2, but compute_reward gives -1") == 1
+
+
+def test_relabelled_rewards_go_through_gymnasiums_reward_wrappers(caplog):
     def doubled():
         return gymnasium.wrappers.TransformReward(Walk(), lambda reward: 2 * reward)
 
     sampled_batches("dqn", doubled, hindsight=True, steps=200, warmup_steps=100)
-    assert caplog.text.count("A step paid -2, but compute_reward gives -1") == 1
+    assert "A step paid" not in caplog.text
 
 
 def test_demonstrations_must_have_the_goals_that_they_ended_on():

@@ -112,6 +112,14 @@ def test_a_large_array_is_saved_only_if_it_has_changed_and_fits(monkeypatch):
     assert batch.restore(after, stored(before)).is_whole and new.map[5] == -1
 
 
+def test_a_large_table_is_saved_only_if_it_has_changed():
+    (before, old), (after, new) = built("Taxi-v4"), built("Taxi-v4")
+    assert len(state_file.to_bytes(batch.save(before))) < 30_000
+
+    old.P[3][1] = [(1.0, 7, 9, False)]
+    assert batch.restore(after, stored(before)).is_whole and new.P == old.P
+
+
 def test_new_arguments_beat_the_saved_value_and_the_rest_is_kept():
     (before, old), (after, new) = built(), built(level=7)
     old.progress()
@@ -143,7 +151,7 @@ class Global(Plain):
     count = 0
 
     def progress(self):
-        global EPISODES  # noqa: PLW0603
+        global EPISODES
         EPISODES += 1
         type(self).count += 1
 

@@ -1,12 +1,14 @@
 """What an env keeps between episodes survives a resume, a restart and a copy."""
 
 import json
+import os
+import signal
 from pathlib import Path
 
 import pytest
+import stateful
 
 import paceline
-import stateful
 from paceline.replay.hindsight import Hindsight
 from paceline.store import checkpoints, state_file
 from runs import outcome
@@ -75,7 +77,7 @@ def test_a_game_of_several_agents_keeps_its_count(long_run, caplog):
     [
         ({"workers": 2}, {"workers": 0}),
         ({}, {"env_kwargs": {"pay": 2.0}}),
-        ({"collector": "async", "workers": 1}, {}),
+        pytest.param({"collector": "async", "workers": 1}, {}, marks=pytest.mark.slow),
         pytest.param({"collector": "sync", "workers": 2}, {}, marks=pytest.mark.slow),
         pytest.param({"learners": 2}, {}, marks=pytest.mark.slow),
         pytest.param({"learners": 2}, {"learners": 1}, marks=pytest.mark.slow),
@@ -151,12 +153,23 @@ def test_a_replaced_worker_goes_on_from_its_envs_last_known_state():
         assert envs.restarts == 1 and rewards[0, 0] // 2 == 32
 
 
+@pytest.mark.slow
+def test_a_worker_that_is_lost_just_before_a_checkpoint_is_replaced():
+    with paceline.MultiAsyncCollector("stateful:Curriculum", None, 1, steps=40, max_restarts=1) as envs:
+        envs.collect()
+        os.kill(envs.worker_status()[0]["pid"], signal.SIGKILL)
+        [share] = envs.position()["envs"]
+        assert envs.restarts == 1 and share["singles"][0]["changed"]["Curriculum"]["episodes"][1] >= 11
+
+
 @pytest.mark.parametrize(
     ("settings", "paid"),
     [
         ({"workers": 1}, 5),
         ({"workers": 1, "env_kwargs": {"rises_at": 30}}, 5),
-        ({"workers": 1, "collector": "sync", "env_kwargs": {"rises_at": 30}}, 5),
+        pytest.param(
+            {"workers": 1, "collector": "sync", "env_kwargs": {"rises_at": 30}}, 5, marks=pytest.mark.slow
+        ),
         pytest.param({"workers": 1, "collector": "async", "background": True}, 5, marks=pytest.mark.slow),
         ({"transforms": [{"ScaleReward": 10}]}, 50),
     ],

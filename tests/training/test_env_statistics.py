@@ -43,6 +43,20 @@ def squared():
     return TransformObservation(env, np.square, env.observation_space)
 
 
+class Welford(gymnasium.ObservationWrapper):
+    def __init__(self):
+        super().__init__(Far())
+        self.observation_space = Box(-np.inf, np.inf, (1,))
+        self.n, self.mean, self.m2 = 0, np.zeros(1), np.zeros(1)
+
+    def observation(self, obs):
+        self.n += 1
+        delta = obs - self.mean
+        self.mean += delta / self.n
+        self.m2 += delta * (obs - self.mean)
+        return np.float32((obs - self.mean) / np.sqrt(self.m2 / self.n + 1e-8))
+
+
 def vector(num_envs):
     return gymnasium.wrappers.vector.NormalizeObservation(gymnasium.vector.SyncVectorEnv([Far] * num_envs))
 
@@ -77,6 +91,18 @@ def test_an_exported_file_and_a_recording_and_a_warm_start_have_them_too():
     assert started.mean_return == pytest.approx(result.mean_return, rel=0.05)
     with pytest.raises(paceline.UsageError, match="through NormalizeObservation"):
         paceline.train("a2c", Far, init_from="a", **SHORT)
+
+
+def in_processes(num_envs):
+    return gymnasium.vector.AsyncVectorEnv([lambda: NormalizeObservation(Far())] * num_envs)
+
+
+@pytest.mark.parametrize("env", [Welford, pytest.param(in_processes, marks=pytest.mark.slow)])
+def test_other_homes_of_statistics_are_found_and_frozen_too(env):
+    result = paceline.train("a2c", env, out="a", **SHORT)
+    [moments] = result.policy.env_statistics.values()
+    assert (moments.mean, moments.var) == pytest.approx((103, 5), abs=0.15)
+    assert paceline.evaluate_run("a", 3, env=env) == pytest.approx(result.returns * 3)
 
 
 def test_where_they_cannot_be_built_in_the_user_is_told_what_is_needed(caplog):

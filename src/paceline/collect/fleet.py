@@ -167,7 +167,7 @@ class Fleet:
 
     def refresh_env_states(self) -> None:
         if self._max_restarts:
-            self.env_states = self.call_each("env_state")
+            self.env_states = self._call_replacing("env_state")
         elif self._recipes[0].mirror_interval:
             self.env_states[0] = self.call(0, "env_state")
 
@@ -180,6 +180,8 @@ class Fleet:
         return self._group.gather()[worker]
 
     def reach(self, method: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+        if method == "in_each_process":  # as for a checkpoint, which a lost worker must not stop
+            return joined_results(self._call_replacing("reach", method, args, kwargs), self._group.names)
         replies = self._group.call_all("reach", method, args, kwargs, timeout=self._timeout)
         results = joined_results(replies, self._group.names)
         if method == "set_attr":
@@ -190,6 +192,29 @@ class Fleet:
 
     def close(self) -> None:
         self._group.close()
+
+    def _call_replacing(self, method: str, *args: object) -> list[Any]:
+        """Calls every idle worker. One that fails is replaced, if it may be, and its replacement is asked."""
+        replies: dict[int, object] = {}
+        try:
+            for worker in range(len(self)):
+                self._group.send(worker, method, *args)
+            while len(replies) < len(self):
+                try:
+                    worker, reply = self._group.receive() or (0, None)
+                except WorkerError as error:
+                    replies.pop(error.worker, None)
+                    self._replace(error)
+                    continue
+                if worker in self._starting:
+                    self._starting.remove(worker)
+                    self._group.send(worker, method, *args)
+                else:
+                    replies[worker] = reply
+        except BaseException:  # requests and replies are out of step now
+            self.close()
+            raise
+        return [replies[worker] for worker in range(len(self))]
 
     def _news_for(self, worker: int) -> Snapshot | None:
         """The snapshot, if the worker needs it: a shared one once, and any other whenever it has changed."""

@@ -9,6 +9,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol, Self
 
@@ -20,6 +21,7 @@ from paceline.envs.base import BatchedEnv
 from paceline.errors import UsageError
 
 _OF_REWARDS = ("return", "reward", "ret_")
+_INLINE_NAMES = [re.compile(f"(?i)(^|_)({names})$") for names in ("mean", "var|variance|m2|std", "count|n")]
 _KEEP_OBSERVATIONS = {
     *("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo"),
     *("NormalizeReward", "RewardTap", "VectorRewardTap", "SyncVectorEnv", "FrameStack"),
@@ -32,7 +34,7 @@ class _Running(Protocol):
     mean: np.ndarray
     var: np.ndarray
     count: float
-    update: Callable[..., None]
+    update: Callable[..., None] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,6 +149,55 @@ class _Place:
     outer: Sequence[object] = ()
 
 
+@dataclasses.dataclass
+class _Inline:
+    """The statistics of a wrapper or a transform of observations that keeps them in attributes of its own."""
+
+    owner: object
+    names: tuple[str, str, str]  # of the mean, the spread and the count
+    mean: np.ndarray
+    var: np.ndarray
+    count: float
+    update: Callable[..., None] | None = None  # `freeze` sets it
+
+    @classmethod
+    def of(cls, layer: object) -> "_Inline | None":
+        members = getattr(layer, "__dict__", {})
+        if not (isinstance(layer, gymnasium.ObservationWrapper) or hasattr(type(layer), "output_space")):
+            return None
+        mean, spread, count = (next(filter(pattern.search, members), "") for pattern in _INLINE_NAMES)
+        if not (mean and spread and count and isinstance(members[mean], np.ndarray | np.floating | float)):
+            return None
+        samples, var = float(members[count]), np.array(members[spread], float)
+        var = (
+            var**2
+            if spread.endswith("std")
+            else var / max(samples, 1)
+            if spread.lower().endswith("m2")
+            else var
+        )
+        return cls(layer, (mean, spread, count), np.array(members[mean]), var, samples)
+
+    def install(self) -> None:
+        """Writes these to the owner. If they are frozen, that is repeated before each observation."""
+        method = "observation" if isinstance(self.owner, gymnasium.ObservationWrapper) else "apply"
+        vars(self.owner).pop(method, None)
+        self._write()
+        if self.update:
+            vars(self.owner)[method] = functools.partial(self._frozen, getattr(self.owner, method))
+
+    def _frozen(self, method: Callable[[object], object], obs: object) -> object:
+        self._write()
+        return method(obs)
+
+    def _write(self) -> None:
+        members, (mean, spread, count) = vars(self.owner), self.names
+        value = np.sqrt(self.var) if spread.endswith("std") else self.var
+        value = value * max(self.count, 1) if spread.lower().endswith("m2") else value
+        members[mean], members[spread] = self.mean.copy(), np.array(value, self.mean.dtype)
+        members[count] = round(self.count) if isinstance(members[count], int) else self.count
+
+
 def _places(env: BatchedEnv) -> Iterator[_Place]:
     transforms = env.transform_chain()
     chains = [(layer, transforms[:depth]) for depth, layer in enumerate(transforms)]
@@ -162,6 +213,8 @@ def _places(env: BatchedEnv) -> Iterator[_Place]:
             if _is_running(value):
                 name = f"{type(layer).__name__}.{attribute}" + f".{twins}" * bool(twins)
                 yield _Place(name, value, functools.partial(setattr, layer, attribute), layer, outer)
+        if inline := _Inline.of(layer):
+            yield _Place(f"{type(layer).__name__}.{inline.names[0]}", inline, _Inline.install, layer, outer)
         if isinstance(layer, AsyncVectorEnv):
             yield from _places_in_processes(layer)
 

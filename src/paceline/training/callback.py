@@ -29,7 +29,7 @@ class LiveRun:
     """The line. It has `episode_return` only if an episode has ended since the last, and `eval_return`
     only after an evaluation."""
     policy: DeterministicPolicy
-    """It shares the weights that are being trained."""
+    """It shares the weights that are being trained, and takes observations as the training envs give them."""
 
     def __init__(
         self, path: Path, policy: DeterministicPolicy, collector: AnyCollector | None, followers: Followers

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from paceline import devices
 from paceline.collect import Episodes, policies
+from paceline.collect.evaluation import Watch
 from paceline.envs.statistics import Statistics
 from paceline.errors import WorkerError
 from paceline.settings import BufferSettings, CollectSettings, Settings
@@ -66,10 +67,10 @@ class Evaluations:
             self._under_way = step, self._job.policy_bytes(self._policy)
             self._evaluator.begin()
 
-    def take(self, wait: bool) -> Evaluated | None:
+    def take(self, wait: bool, watch: Watch | None = None) -> Evaluated | None:
         """What has become ready, if anything."""
         try:
-            if not self._under_way or (episodes := self._evaluator.episodes(wait)) is None:
+            if not self._under_way or (episodes := self._evaluator.episodes(wait, watch)) is None:
                 return None
         except WorkerError as error:
             if not self._restarts_left:
@@ -93,11 +94,11 @@ class _InTurn:
     def begin(self) -> None:
         pass
 
-    def episodes(self, wait: bool) -> Episodes | None:
+    def episodes(self, wait: bool, watch: Watch | None) -> Episodes | None:
         task = self._task
         episodes = task.settings.run.report.eval_episodes
         self._has_failed = True
-        played = task.evaluate(self._policy, episodes, task.evaluation_env)
+        played = task.evaluate(self._policy, episodes, task.evaluation_env, watch=watch)
         self._has_failed = False
         return played
 
@@ -121,7 +122,7 @@ class _InAWorker:
         weights = devices.download(dict(self._policy.state_dict()))
         self._worker.send(0, "evaluate", weights, self._statistics.current())
 
-    def episodes(self, wait: bool) -> Episodes | None:
+    def episodes(self, wait: bool, watch: Watch | None) -> Episodes | None:
         reply = self._worker.receive(patience=None if wait else 0.0)
         return reply[1] if reply else None
 

@@ -98,7 +98,7 @@ class LearnerState:
         self.put_envs_back({"steps": step, "random": random.state, "native_cells": True, "workers": None})
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
-        """Workers that write into replay have to pause. Any others that are at work may go on."""
+        """Workers that write into replay have to pause while it is saved."""
         if self._filling and self._filling.background and not isinstance(self._collector, Collector | None):
             return self._collector.idle()
         return contextlib.nullcontext()

@@ -22,7 +22,7 @@ from paceline.collect import (
 )
 from paceline.collect.evaluation import Watch, played_episodes
 from paceline.collect.placement import device_of
-from paceline.envs import BatchedEnv, make_env, own_rewards, ordering, references, sources, statistics
+from paceline.envs import BatchedEnv, make_env, ordering, own_rewards, references, sources, statistics
 from paceline.envs.goals import Goals, require_goals
 from paceline.envs.state.mirror import Mirror
 from paceline.envs.statistics import Statistics

@@ -7,6 +7,7 @@ resuming takes effect. An object that the constructor made is changed in place, 
 import collections
 import dataclasses
 import functools
+import marshal
 import types
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -95,6 +96,7 @@ class Tracker:
         self._built: dict[str, object] = {}
         self._first_values: dict[str, dict[str, object]] = {}
         self._paths = {id(other): "" for other in others}
+        self._tables: set[str] = set()  # the paths of large containers of nothing but plain values
         self._register(roots)
         self._roots = list(self._built)
         self._register_below(self._roots)
@@ -103,6 +105,7 @@ class Tracker:
                 self._roots.append(path)
                 self._register_below([path])
         self._first_values = {path: self._parts_of(one) for path, one in self._built.items()}
+        self._first: dict[str, dict[str, Part]] = {}
         self._first = {path: self._look_at(path, cache) for path in self._built}
         self.cost = sum(5 + (x.seen.bytes // 1000 if x.seen else 0) for x in self._all(self._first))
         """About the microseconds that a look at everything takes, without reading a clock."""
@@ -251,7 +254,8 @@ class Tracker:
             seen = live[name].seen if name in live else self._look(inherited, False, {}).seen
             is_free = not kind_of(owner) and kinds.may_set(owner, name)
         held = set(seen.built if seen else ()) - set(self._roots)
-        inside = self._all({inner: self._first.get(inner, {}) for inner in held})
+        inside = [*self._all({inner: self._first.get(inner, {}) for inner in held})]
+        inside += [self._look(self._built[inner], True, {}) for inner in held & self._tables]
         holds_paths = any(part.seen and part.seen.has_text and not part.seen.is_savable for part in inside)
         return is_free and self._is_savable(path, name, seen) and not holds_paths
 
@@ -302,6 +306,10 @@ class Tracker:
     def _register_inside(self, path: str) -> list[str]:
         """Registers the mutable objects that this one holds, and returns their paths."""
         owner, parts = self._built[path], self._parts_of(self._built[path])
+        is_container = _CONTENT in parts and isinstance(owner, list | dict)
+        if is_container and not _holds_arrays(owner) and len(_packed(owner)) > _SMALL_BYTES:
+            self._tables.add(path)
+            return []
         inside = [(f"{path}.{name}", value) for name, value in parts.items() if name != _CONTENT]
         if _CONTENT in parts and isinstance(owner, list | dict | collections.deque) and len(owner) <= _LONG:
             values = owner.values() if isinstance(owner, dict) else owner
@@ -339,7 +347,18 @@ class Tracker:
 
     def _look_at(self, path: str, cache: Cache) -> dict[str, Part]:
         parts = self._parts_of(self._built[path])
+        if path in self._tables and (packed := _packed(self._built[path])):
+            return {_CONTENT: self._look_at_table(path, packed)}
         return {name: self._look(value, name == _CONTENT, cache) for name, value in parts.items()}
+
+    def _look_at_table(self, path: str, packed: bytes) -> Part:
+        """Only a table that has changed is gone through in Python."""
+        digest = zlib.crc32(packed)
+        if path in self._first and self._first[path][_CONTENT].digest != digest:
+            return Part(digest, self._look(self._built[path], True, {}).seen)
+        unseen = Encoder({}, (), for_digest=True)
+        unseen.bytes = len(packed)
+        return Part(digest, unseen)
 
     def _look(self, value: object, is_content: bool, cache: Cache) -> Part:
         if value is None or type(value) in (bool, float):
@@ -376,6 +395,23 @@ class Tracker:
             named = [x for function in kinds.functions_of(kind) for x in kinds.used_by(function).values()]
             pending += [x for x in (*named, *vars(kind).values(), *kind.__bases__) if isinstance(x, type)]
         return found
+
+
+def _holds_arrays(container: object) -> bool:
+    items = container.values() if isinstance(container, dict) else container
+    return isinstance(items, Iterable) and any(
+        isinstance(part, np.ndarray)
+        for item in items
+        for part in (item if type(item) in (list, tuple) else [item])
+    )
+
+
+def _packed(value: object) -> bytes:
+    """Returns bytes to take a container's digest of, or none if it holds more than plain values."""
+    try:
+        return marshal.dumps(value, 2) if isinstance(value, list | dict) else b""
+    except ValueError:
+        return b""
 
 
 def _root_of(path: str) -> str:
