@@ -76,19 +76,14 @@ def test_the_second_pass_takes_the_same_masked_actions():
     assert report.problems == [] and "action mask: in use" in report.summary
 
 
-def test_a_mask_that_would_be_ignored_is_pointed_out(caplog):
+def test_an_entry_that_may_be_a_mask_is_pointed_out(caplog):
     class Misnamed(Masked):
-        observation_space = Dict(legal_moves=Masked.observation_space["action_mask"])
+        observation_space = Dict(mask=Masked.observation_space["action_mask"])
 
         def observe(self):
             mask, self.legal = super().observe()["action_mask"], np.arange(5)
-            return {"legal_moves": mask}
+            return {"mask": mask}
 
-    class WithMethod(Echo):
-        def action_masks(self):
-            return [True]
-
-    assert "'legal_moves' is only observed" in paceline.check_env(Misnamed, 10).notes[0]
-    assert "action_masks() is never called" in paceline.check_env(WithMethod, 10).notes[0]
+    assert "'mask' is only observed" in paceline.check_env(Misnamed, 10).notes[0]
     paceline.train("a2c", Misnamed, steps=8, eval_episodes=0, quiet=True)
     assert "make it the top-level key action_mask" in caplog.text

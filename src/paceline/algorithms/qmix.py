@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline import Algorithm
-from paceline.nn import Categorical, ObservationEncoder, TeamPolicy, obeying_mask, widened
+from paceline.nn import MLP, Categorical, ObservationEncoder, TeamPolicy, obeying_mask, widened
 from paceline.settings import (
     CollectSettings,
     NetSettings,
@@ -64,7 +64,7 @@ class QMIXLoss(nn.Module):
         super().__init__()
         self.names, self.is_double = list(team.groups), double
         self.heads = nn.ModuleList(policy.head for policy in team.policies)
-        self.networks = nn.ModuleList(nn.Sequential(x.encoder, x.actor[0]) for x in team.policies)
+        self.networks = nn.ModuleList(_QNetwork(x.encoder, x.actor[0]) for x in team.policies)
         self.mixer = _Sum() if mixer is None else mixer
         self.target_networks = copy.deepcopy(self.networks).requires_grad_(False)
         self.target_mixer = copy.deepcopy(self.mixer).requires_grad_(False)
@@ -97,6 +97,20 @@ class QMIXLoss(nn.Module):
         return loss, {"critic_loss": loss, "value": value.detach().mean(), "error": error.detach().abs()}
 
 
+class _QNetwork(nn.Sequential):
+    """An encoder and an MLP, whose cost for each agent does not grow with the number of agent ids."""
+
+    def forward(self, obs: Any) -> Tensor:
+        encoder, mlp = self
+        if not (type(encoder) is ObservationEncoder and type(mlp) is MLP):
+            return super().forward(obs)
+        first, *rest = mlp
+        values = encoder.through_linear(obs, first)
+        for layer in rest:
+            values = layer(values)
+        return values
+
+
 class _Sum(nn.Module):
     def forward(self, values: Tensor, obs: Any) -> Tensor:
         return values.sum(-1)
@@ -112,7 +126,7 @@ class QMIXSettings(Settings):
 
     AGENTS = "joint"
     CHANGEABLE = ("double", "target_every", "epsilon", "exploration")
-    INHERITED = ("mixer", "mixer_width")
+    INHERITED = ("mixer", "mixer_width", "mixer_reads_ids")
 
     run: RunSettings = group(steps=500_000, agent_ids=True)
     net: NetSettings = group(activation="relu", anneal_lr=True, max_grad_norm=10.0)
@@ -126,6 +140,7 @@ class QMIXSettings(Settings):
     )
     mixer: Literal["qmix", "vdn"] = setting("qmix", "qmix, a network that reads the state; or vdn, the sum")
     mixer_width: int = setting(32, "the width of the mixing network", least=1)
+    mixer_reads_ids: bool = setting(False, "give the mixer the agents' constant ids too, as 0.2.0 did")
     double: bool = setting(True, "double Q-learning: the online networks pick the next actions")
     target_every: int = setting(200, "updates between copies to the target networks", least=1)
     epsilon: float = setting(0.05, "the final probability of a random action", least=0, most=1)
@@ -145,7 +160,8 @@ class QMIX:
         )
         self.mixer = None
         if settings.mixer == "qmix":
-            encoder = ObservationEncoder(job.state_space, net.normalize_obs)
+            space = job.state_space if settings.mixer_reads_ids else team.without_ids(job.state_space)
+            encoder = ObservationEncoder(space, net.normalize_obs)
             self.mixer = Mixer(encoder, sum(map(len, team.groups.values())), settings.mixer_width)
         loss = settings.loss(team, self.mixer, double=settings.double)
         optimizer = job.optimizer(net, ([loss.networks, loss.mixer], net.lr))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from paceline import reading, spaces, text, tree
@@ -19,6 +20,7 @@ from paceline.nn.train_mode import TrainedLayers, TrainMode, is_frozen
 from paceline.tree import Path, Tree
 
 IMAGE_FEATURES = 512
+_MOST_ONE_HOT = 32
 _CALIBRATION_ROWS, _MOST_CALIBRATION_BATCHES = 256, 16
 
 
@@ -111,6 +113,22 @@ class ObservationEncoder(nn.Module):
     def forward(self, obs: Tree) -> Tensor:
         if self.network is not None:
             return self._through_network(self.network, obs)
+        return self._features(obs)
+
+    def through_linear(self, obs: Tree, layer: nn.Linear) -> Tensor:
+        # Returns `layer(self(obs))`. For a Discrete part with many values, such as an agent's id, it looks up
+        # a column of the weights, where the one-hot product would take time and memory for every column.
+        space = self.leaves[self.discrete[-1]] if self.discrete else None
+        is_wide = isinstance(space, Discrete) and space.n > _MOST_ONE_HOT and len(self.leaves) > 1
+        if not (space is not None and is_wide) or self.network is not None or self.images:
+            return layer(self(obs))
+        others, columns = layer.weight.split([self.size - int(space.n), int(space.n)], 1)
+        index = self._leaf(obs, self.discrete[-1]).long() - int(space.start)
+        looked_up = columns.T.index_select(0, index.flatten()).view(*index.shape, -1)
+        return nn.functional.linear(self._features(obs, skip_last=True), others, layer.bias) + looked_up
+
+    def _features(self, obs: Tree, skip_last: bool = False) -> Tensor:
+        """`skip_last` leaves out the last of the discrete parts."""
         parts = []
         if self.boxes:
             boxes = self._joined(obs, self.boxes)
@@ -118,7 +136,7 @@ class ObservationEncoder(nn.Module):
         if self.bits:
             parts.append(self._joined(obs, self.bits))
         if self.discrete:
-            encoded = zip(self.one_hots, self.discrete, strict=True)
+            encoded = zip(self.one_hots, self.discrete[:-1] if skip_last else self.discrete, strict=False)
             parts += [one_hot(self._flat(obs, path)).to(self.anchor.dtype) for one_hot, path in encoded]
         if self.images:
             parts += [cnn(self._leaf(obs, path)) for cnn, path in zip(self.cnns, self.images, strict=True)]

@@ -9,7 +9,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline import spaces, tree
+from paceline import observation_keys, spaces, tree
 from paceline.envs import masks
 from paceline.envs.teams.roster import AGENT_ID, Group, Roster
 from paceline.errors import UsageError
@@ -70,6 +70,12 @@ class TeamPolicy(nn.Module):
             policy.observation_space = getattr(own, "observation_space", group.observation_space)
             policy.action_space = group.action_space
         return TeamPolicy(self.roster, policies)
+
+    def without_ids(self, state_space: Space) -> Space:
+        # Returns a game's state without the ids that the run added. They are the same in every state, and
+        # their one-hot forms together grow with the square of the number of agents.
+        ids = {("agents", group.name, AGENT_ID) for group in self.roster.groups if AGENT_ID in group.added}
+        return observation_keys.narrowed(state_space, spaces.outline(state_space).keys() - ids)
 
     def in_the_seats_of(self, roster: Roster) -> "TeamPolicy":
         # For an env in which each agent is a group of its own.

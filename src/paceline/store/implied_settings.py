@@ -8,7 +8,7 @@ import safetensors
 from gymnasium import Space
 
 from paceline import reading, spaces
-from paceline.envs import ordering
+from paceline.envs import masks, ordering
 from paceline.envs.teams.roster import Roster
 from paceline.store import checkpoints
 
@@ -28,17 +28,20 @@ def implied_by_policy(run: Path, values: Mapping[str, object]) -> dict[str, obje
 
 
 def _implied(header: dict, values: Mapping[str, object]) -> dict[str, object]:
-    found: dict[str, object] = {"encoder_train_mode": False} if values.get("encoder") else {}
+    has_encoder = header.get("members", [header])[0].get("own_encoder")
+    found: dict[str, object] = {"encoder_train_mode": False} if has_encoder and "encoder" in values else {}
     observed: list[Space]
     if "roster" in header:
         roster = Roster.from_json(header["roster"])
         observed = [group.observation_space for group in roster.groups]
         found |= ordering.order_of_team(roster)
+        found |= {"mixer_reads_ids": True} if "mixer_width" in values else {}
         found["action_masks"] = any(spaces.ACTION_MASK in group.added for group in roster.groups)
     else:
         observed = [spaces.from_json(header.get("env_space") or header["observation_space"])]
-        found |= ordering.order_of(observed[0], spaces.from_json(header["action_space"]))
-        found["action_masks"] = False
+        both_spaces = (observed[0], spaces.from_json(header["action_space"]))
+        found |= ordering.order_of(*both_spaces)
+        found |= {"action_masks": False} if masks.lacks_mask(*both_spaces) else {}
 
     read_as = values.get("read_as")
     is_resized = bool(values.get("image_size"))  # which hides the shapes that the env gave

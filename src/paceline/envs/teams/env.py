@@ -145,6 +145,8 @@ class TeamEnv(BatchedEnv):
     def _check_finite(self, *names: str) -> None:
         for name in (name for name in names if name.endswith("obs")):
             obs, lengths = getattr(self.out, name), self._lengths if name == "obs" else self._last_lengths
+            if all(np.isfinite(array).all() for array in tree.leaves(obs) if array.dtype.kind == "f"):
+                continue
             parts = {None: {"state()": obs.get("state", ())}} | {
                 seat.agent: {
                     "obs": tree.map_leaves(lambda x, at=seat.place: x[:, at], obs["agents"][seat.group.name]),
