@@ -302,7 +302,7 @@ def to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, Box):
         # One number stands for a bound that is the same everywhere, as an image's is.
         low, high = (b.flat[0] if b.size and (b == b.flat[0]).all() else b for b in (space.low, space.high))
-        bounds = {"low": low.tolist(), "high": high.tolist()}
+        bounds = {"low": _json_bound(low), "high": _json_bound(high)}
         return {"type": "Box", "shape": list(space.shape), "dtype": dtype, **bounds}
     if isinstance(space, Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
@@ -312,6 +312,12 @@ def to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
     raise UsageError(f"The space {space} cannot be saved.")
+
+
+def _json_bound(bound: np.ndarray) -> object:
+    """JSON has no infinity, so that is written as the text `"inf"` or `"-inf"`."""
+    bound = np.asarray(bound)
+    return np.where(np.isinf(bound), bound.astype(str), bound.astype(object)).tolist()
 
 
 def from_json(data: dict[str, Any]) -> Space:
@@ -328,7 +334,8 @@ def from_json(data: dict[str, Any]) -> Space:
         case "Tuple":
             return Tuple([from_json(part) for part in data["spaces"]])
         case "Box":
-            low, high = (np.full(data["shape"], data[key], data["dtype"]) for key in ("low", "high"))
+            bounds = (np.array(data[key], object) for key in ("low", "high"))
+            low, high = (np.full(data["shape"], bound, data["dtype"]) for bound in bounds)
             return Box(low, high, dtype=data["dtype"])
         case "Discrete":
             return Discrete(data["n"], start=data["start"], dtype=data["dtype"])
