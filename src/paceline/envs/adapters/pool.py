@@ -37,7 +37,13 @@ class PoolAdapter(BatchedEnv):
             self.pool = self._remake(seed=seeds)
         ids = self._all if mask is None else self._all[mask]
         if len(ids):
-            _scatter(self.out.obs, ids, self.pool.reset(ids)[0])
+            self._restart(ids)
+
+    def _restart(self, ids: np.ndarray) -> None:
+        obs, info = self.pool.reset(ids)
+        _scatter(self.out.obs, ids, obs)
+        if self.mask_reader:
+            self.mask_reader.after_batch(info, enumerate(ids), is_step=False)
 
     def _step(self, action: Tree, mask: np.ndarray | None) -> None:
         out, rows = self.out, slice(None) if mask is None else mask
@@ -56,9 +62,11 @@ class PoolAdapter(BatchedEnv):
                 self.outcome_writer.write_batch(out.outcomes, info, rows)
             except Mismatch as mismatch:
                 raise EnvDataError(f"The pool's {mismatch}.") from None
+        if self.mask_reader:
+            self.mask_reader.after_batch(info, enumerate(ids), is_step=True)
         ended = ids[terminated | truncated]
         if len(ended):
-            _scatter(out.obs, ended, self.pool.reset(ended)[0])
+            self._restart(ended)
 
     def _simulators(self) -> list[Any]:
         return [self.pool]
