@@ -45,8 +45,9 @@ def _spelled_out(call: Call, takes_env: bool) -> str:
     code, args, kwargs = call.code, call.args, call.kwargs
     if isinstance(code, transforms.Transform):
         code, (args, kwargs), takes_env = type(code), code.built_with, False
-    signature = inspect.signature(code.__init__ if isinstance(code, type) else code)
-    leading = [None] * (isinstance(code, type) + takes_env)  # self, and the env
+    is_class = isinstance(code, type)
+    signature = inspect.signature(code.__init__ if is_class else code)  # a Transform's __new__ takes anything
+    leading = [None] * (is_class + takes_env)  # self, and the env
     bound = signature.bind_partial(*leading, *args, **kwargs)
     bound.apply_defaults()
     arguments = list(bound.arguments.items())[len(leading) :]

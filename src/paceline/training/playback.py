@@ -159,7 +159,7 @@ def _shares(steps: Episode) -> list[range]:
 
 def _outer_actions(env: BatchedEnv, actions: Tree) -> Tree:
     """Undo each rescaling. Other layers are taken to pass actions on as they are, which is checked later."""
-    layers = []
+    layers: list[Transform | gymnasium.Wrapper] = []
     while isinstance(env, Transform):
         layers.append(env)
         env = env.env
