@@ -135,3 +135,16 @@ def test_a_long_evaluation_shows_how_far_its_episodes_are(simulated_clock, capsy
     assert len(lines) >= 2
     assert re.fullmatch("Evaluating: 0/2 episodes  step [34]00 of at most 100,000", lines[0])
     assert caplog.text.count("--step-limit") == 1
+
+
+@pytest.mark.parametrize("quiet", [False, True])
+def test_so_does_one_during_training(quiet, simulated_clock, capsys):
+    def stop(run):
+        if "eval_return" in run.metrics:
+            said.append(capsys.readouterr().err)
+            run.stop()
+
+    said = []
+    train_timed(eval_every=100, eval_episodes=1, env_kwargs={"length": 500}, callback=stop, quiet=quiet)
+
+    assert ("Evaluating: 0/1 episodes" in said[0]) == (not quiet)

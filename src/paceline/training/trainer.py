@@ -266,8 +266,9 @@ class Trainer:
             if due:
                 self._require_finite_policy()
                 self._evaluations.request(self.step)
+            watch = self._progress.for_evaluation(self._report.eval_episodes) if due else None
             try:
-                evaluated = self._evaluations.take(wait=last)
+                evaluated = self._evaluations.take(last, watch)
             except Exception:  # this is between rounds, so everything can be kept
                 self.save()
                 raise
