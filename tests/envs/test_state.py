@@ -60,6 +60,7 @@ class Plain(gymnasium.Env):
         self.items += [Item(1.5, self), Item(2.5)]
         self.chosen, self.column, self.seen = self.items[1], self.grid[:, 0], {1, "a"}
         self.tensor += 3
+        self.resources = {"wood": 3}
         self.rng.random(), self.dice.random(), next(self.ticks), self.np_random.random()
 
 
@@ -83,7 +84,7 @@ def test_every_kind_of_plain_value_comes_back_and_what_was_shared_still_is():
     assert (new.level, new.mode, new.stage, new.seen) == (80, "very hard", Stage.HARD, {1, "a"})
     assert new.config == {"rate": 0.5, "source": "maps/a.txt"} and type(new.config["rate"]) is np.float32
     assert (new.recent, new.recent.maxlen, new.visits[1, 2], new.visits[0]) == (old.recent, 3, 1, 0)
-    assert next(iter(new.visits)).y == 2 and new.tensor.tolist() == [3, 3]
+    assert next(iter(new.visits)).y == 2 and new.tensor.tolist() == [3, 3] and new.resources == {"wood": 3}
     assert [item.weight for item in new.items] == [0, 1.5, 2.5]
     assert new.chosen is new.items[1] and new.chosen.owner is new
     assert new.position.tolist() == [2, 2] and START.tolist() == [0, 0]
@@ -174,6 +175,7 @@ def test_a_class_attribute_is_restored_and_a_global_is_named(monkeypatch):
         ("Plain", "mode", "precious"),
         ("Plain", "mode", ("tuple", None, ["/etc/hosts"])),
         ("Plain", "out_dir", "notes"),
+        ("Plain", "log_fd", 3),
         ("Plain", "rule", 1),
         ("Plain", "progress", 1),
         ("Plain", "__class__", 1),

@@ -325,6 +325,7 @@ class Collector(BaseCollector):
         def fill() -> Rollout:
             return self._fill(self._actor, self.steps, False, self._memory is not None)
 
+        assert isinstance(self._policy, nn.Module)
         if (columns := graph(fill, self._policy, self._memory)) is None:
             self._begin_rollout()  # which resets the envs, as after any error
             return fill()

@@ -39,7 +39,7 @@ class VectorRewardTap(VectorWrapper):
 
 def tap(env: object) -> RewardTap | None:
     """Puts a tap just inside the innermost wrapper that rescales rewards, if the env has one."""
-    if (wrapper := _innermost_rescaler(env)) is None:
+    if not isinstance(wrapper := _innermost_rescaler(env), gymnasium.Wrapper):
         return None
     if not isinstance(wrapper.env, RewardTap):
         wrapper.env = RewardTap(wrapper.env)
@@ -48,7 +48,7 @@ def tap(env: object) -> RewardTap | None:
 
 def tap_vector(env: VectorEnv) -> VectorRewardTap | None:
     """Does for a vector env's own wrappers what `tap` does for a single env's."""
-    if (wrapper := _innermost_rescaler(env)) is None:
+    if not isinstance(wrapper := _innermost_rescaler(env), VectorWrapper):
         return None
     if not isinstance(wrapper.env, VectorRewardTap):
         wrapper.env = VectorRewardTap(wrapper.env)

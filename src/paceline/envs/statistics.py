@@ -144,7 +144,7 @@ class _Place:
 
     name: str
     running: _Running
-    replace: Callable[[_Running], None]
+    replace: Callable[..., None]
     owner: object = None
     outer: Sequence[object] = ()
 
@@ -200,13 +200,13 @@ class _Inline:
 
 def _places(env: BatchedEnv) -> Iterator[_Place]:
     transforms = env.transform_chain()
-    chains = [(layer, transforms[:depth]) for depth, layer in enumerate(transforms)]
+    chains: list[tuple[object, Sequence[object]]] = [(x, transforms[:i]) for i, x in enumerate(transforms)]
     around = {id(inner): layer for layer in env.layers() for inner in _directly_inside(layer)}
     for layer in env.layers():
-        outer, current = list[object](transforms), layer
+        wrappers, current = list[object](transforms), layer
         while (current := around.get(id(current))) is not None:
-            outer.append(current)
-        chains.append((layer, outer))
+            wrappers.append(current)
+        chains.append((layer, wrappers))
     for layer, outer in chains:
         twins = sum(type(other) is type(layer) for other in outer)
         for attribute, value in getattr(layer, "__dict__", {}).items():
@@ -272,7 +272,8 @@ def _formula(place: _Place) -> tuple[float, float | None, float | None] | None:
     bounds = _bounds_of(changing[0], np.shape(place.running.mean)) if len(changing) == 1 else None
     if changing and not bounds:
         return None
-    return (float(vars(place.owner)["epsilon"]), *(bounds or (None, None)))
+    low, high = bounds or (None, None)
+    return float(vars(place.owner)["epsilon"]), low, high
 
 
 def _keeps_observations(layer: object) -> bool:

@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import functools
 import marshal
+import re
 import types
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,12 +22,13 @@ from paceline.envs.state.values import Decoder, Encoder, is_generator, kind_of
 MOST_BYTES = 2**28  # of changed values, for one `Tracker`
 _MOST_BUILT, _LONG = 20_000, 1000  # objects that keep their identity; entries of a container that do
 _SMALL_BYTES = 4096
+_BUFFERS = re.compile(r"[^.]+\.(out\.|_action$)")  # the arrays that every `BatchedEnv` has
 _CONTENT = ""  # the name of the one part of an array, a generator or a container
 
 # What these hold is either brought back by replaying the episode, or has no bearing on the env's steps.
 _EXPECTED_PACKAGES = {
     *("mujoco", "dm_control", "dm_env", "Box2D", "ale_py", "envpool", "pybullet_utils", "pygame", "glfw"),
-    *("_thread", "threading", "weakref", "_io", "tempfile", "multiprocessing"),
+    *("gym", "_thread", "threading", "weakref", "_io", "tempfile", "multiprocessing"),
 }
 
 
@@ -49,6 +51,7 @@ class Outcome:
     why_afresh: str | None = None
     """Why the episodes in progress cannot go on, if they cannot."""
     differed: bool = False
+    """Whether any attribute of the envs' own had another value before the restore."""
     is_whole: bool = True
     lost: list[str] = dataclasses.field(default_factory=list)
     hidden: list[str] = dataclasses.field(default_factory=list)
@@ -176,7 +179,7 @@ class Tracker:
                 is_same = _digest(live[path], name) == digest
                 if is_same and not (remakes and _holds_made(change)):
                     continue
-                outcome.differed |= not is_same
+                outcome.differed |= not is_same and bool(self._names(path, name))
                 is_rebuilt = _digest(self._first[path], name) != change[0] and change[0] is not None
                 if is_rebuilt and has_new_arguments:
                     continue
@@ -200,8 +203,8 @@ class Tracker:
                 if len(change) > 1 and isinstance(change[1], int | float):
                     numbers["digests"].setdefault(path, {})[name] = saved["digests"][path][name]
                     numbers["changed"].setdefault(path, {})[name] = change
-                elif change[0] != saved["digests"][path][name] and ".out" not in path:
-                    lost += self._names(path, name) if not path.endswith("._action") else []
+                elif change[0] != saved["digests"][path][name]:
+                    lost += self._names(path, name)
         return Outcome.join([self.restore(numbers, cache, has_new_arguments=True), Outcome(lost=lost)])
 
     def _with_first_keys(self, path: str, owner: dict) -> dict[str, Part]:
@@ -272,7 +275,7 @@ class Tracker:
         if seen is None:
             return True
         may_hold_text = not seen.has_text or kinds.may_hold_text(f"{path.partition('.')[2]}.{name}")
-        return seen.is_savable and may_hold_text and "" not in seen.built
+        return seen.is_savable and may_hold_text and "" not in seen.built and not kinds.names_a_resource(name)
 
     def _has_changes(self, saved: Saved, path: str) -> bool:
         changes = saved["changed"].get(path, {})
@@ -281,7 +284,7 @@ class Tracker:
     def _names(self, path: str, name: str) -> list[str]:
         """Returns what to call a part in a message. Paceline's own parts go unmentioned."""
         root = self._built.get(_root_of(path))
-        if root is not None and _is_internal(root):
+        if (root is not None and _is_internal(root)) or _BUFFERS.match(path):
             return []
         return [f"{path}.{name}".removeprefix("class ").rstrip(".")]
 

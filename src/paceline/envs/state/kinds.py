@@ -7,13 +7,18 @@ import os
 import re
 import sys
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import TypeVar
 
 import gymnasium
 
 # Words, and punctuation that means nothing to a file system, a shell or an importer.
 _WORDS = re.compile(r"(?!-)(?:[\w +,=#%!?-]|(?<=\w)[.:](?= |$))*+")
-_NAMES_A_PLACE = re.compile(r"(?i)path|file|dir(?!ect(?!or))|folder|url|host|addr|cmd|script|module|source")
+_NAMES_A_PLACE = re.compile(
+    r"(?i)(path|(?<!pro)file|filename|dir|directory|folder|(?<![a-z])(url|host|address|cmd|script|module|source))"
+    r"s?(?![a-z])"
+)
+_NAMES_A_RESOURCE = re.compile(r"(?i)(^|_)(fd|fileno|pid|port|handle)$")
 _POINTERS = range(2**46, 2**48)  # where 64-bit systems put the heap and shared libraries
 
 # Attributes that describe an env, or that belong to the process that runs it.
@@ -33,7 +38,14 @@ _OF_A_BATCH = {
 }
 _OF_A_SPACE = ("_np_random", "spaces", "feature_space")
 
+Result = TypeVar("Result")
+
 FUNCTIONS = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial)
+
+
+def _per_class(function: Callable[[type], Result]) -> Callable[[type], Result]:
+    """Caches a function of a class."""
+    return functools.lru_cache(1024)(function)
 
 
 def is_harmless(text: str) -> bool:
@@ -44,6 +56,11 @@ def is_harmless(text: str) -> bool:
 def may_hold_text(attribute: str) -> bool:
     """Under some names, even one word could send an env to another file."""
     return not _NAMES_A_PLACE.search(attribute)
+
+
+def names_a_resource(attribute: str) -> bool:
+    """The number of a file, a process or a port would lead to another one after a restart."""
+    return bool(_NAMES_A_RESOURCE.search(attribute))
 
 
 def looks_like_a_pointer(number: int) -> bool:
@@ -102,7 +119,7 @@ def may_set(owner: object, name: str) -> bool:
     """Whether `name` is free for data: neither left out of the state, nor a method or a property."""
     if not name.isidentifier() or name.startswith("__") or name in _skipped(type(owner)):
         return False
-    if isinstance(owner, gymnasium.Space):
+    if isinstance(owner, gymnasium.Space) or names_a_resource(name):
         return name in _OF_A_SPACE
     inherited = inspect.getattr_static(owner if isinstance(owner, type) else type(owner), name, None)
     is_data = isinstance(inherited, types.MemberDescriptorType | functools.cached_property)
@@ -128,7 +145,7 @@ def delete_attribute(owner: object, name: str) -> None:
         del vars(owner)[name]
 
 
-@functools.lru_cache(1024)
+@_per_class
 def slots_of(kind: type) -> dict[str, types.MemberDescriptorType]:
     members = (pair for base in kind.__mro__ if "__slots__" in vars(base) for pair in vars(base).items())
     return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
@@ -178,14 +195,14 @@ def may_create(kind: type, packages: Collection[str]) -> bool:
     return is_simple(kind, packages) and not (is_internal or hasattr(kind, "__del__"))
 
 
-@functools.lru_cache(1024)
+@_per_class
 def _has_no_storage_in_c(kind: type) -> bool:
     makers = [vars(base)["__new__"] for base in kind.__mro__[:-1] if "__new__" in vars(base)]
     is_heap_type = all(base.__flags__ & 1 << 9 for base in kind.__mro__[:-1])
     return is_heap_type and not any(isinstance(maker, types.BuiltinFunctionType) for maker in makers)
 
 
-@functools.lru_cache(1024)
+@_per_class
 def _skipped(kind: type) -> frozenset[str]:
     names = {base.__name__ for base in kind.__mro__}
     is_gymnasiums = any(package_of(base) in ("gymnasium", "pettingzoo") for base in kind.__mro__)

@@ -33,9 +33,12 @@ _CONTAINERS = {
     kind.__name__: kind for kind in (list, set, dict, collections.OrderedDict, collections.Counter)
 }
 _FACTORIES = {kind.__name__: kind for kind in (int, float, bool, list, dict, set)}
-_FROM_TEXT = {
-    **{kind: kind for kind in (complex, decimal.Decimal, fractions.Fraction)},
-    **{kind: kind.fromisoformat for kind in (datetime.date, datetime.datetime)},
+_FROM_TEXT: dict[type, Callable[[str], object]] = {
+    complex: complex,
+    decimal.Decimal: decimal.Decimal,
+    fractions.Fraction: fractions.Fraction,
+    datetime.date: datetime.date.fromisoformat,
+    datetime.datetime: datetime.datetime.fromisoformat,
 }
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 _NUMBERS = {type(None), bool, float}
@@ -94,7 +97,8 @@ class Encoder:
             return value
         if isinstance(value, str) and kind in (str, np.str_):
             self.has_text = True
-            return str(value) if kinds.is_harmless(value) else self._other(value, str(value))
+            self.is_savable &= kinds.is_harmless(value)
+            return str(value)
         if (path := self._paths.get(id(value))) is not None:
             self.built.append(path)
             return "built", path
@@ -247,6 +251,11 @@ class Decoder:
             raise ValueError("The number could be an address.")
         if encoded is None or isinstance(encoded, int | float | str):
             return encoded
+        if not isinstance(encoded, tuple):
+            raise ValueError("The value has no tag.")
+        return self._tagged(encoded)
+
+    def _tagged(self, encoded: tuple) -> object:
         match encoded:
             case "built", path:
                 return self._built[path]
