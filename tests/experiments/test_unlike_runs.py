@@ -1,6 +1,7 @@
 """Runs that differ in their files, history or scoring are never pooled, and envs weigh the same."""
 
 import functools
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 from made_up_runs import summary, write_runs
 
 import paceline
+from paceline.envs import references
 from paceline.experiments.digests import digests_of
 from paceline.experiments.lookup import Found
 from paceline.store import digest_file
@@ -222,6 +224,17 @@ def test_data_has_a_digest_but_an_envs_own_log_and_what_is_installed_have_none()
         found.append(digests(env_kwargs={"xml_file": "log.txt"}))
     assert [name for name in found[0] if found[0][name] != found[2][name]] == ["dataset"]
     assert found[1]["env_kwargs"] != found[3]["env_kwargs"]
+
+
+def test_a_module_that_was_edited_but_not_reloaded_is_like_neither_version():
+    Path("notebook_env.py").write_text("def make(): return 1")
+    module = references.import_code("notebook_env")
+    old = digests(module.make)
+    Path("notebook_env.py").write_text("def make(): return 22")
+    stale = digests(module.make)
+    new = digests(importlib.reload(module).make)
+    del sys.modules["notebook_env"]
+    assert old != stale != new != old and new == digests("notebook_env:make")
 
 
 def test_envs_that_have_no_name_are_told_apart():

@@ -105,7 +105,7 @@ def _import_file(path: Path) -> ModuleType:
             sys.path.append(str(path.parent))  # so that it can import the files beside it
         spec = importlib.util.spec_from_file_location(name, path, submodule_search_locations=None)
         assert spec and spec.loader
-        files_before = _modules_by_file().keys()
+        files_before = modules_by_file().keys()
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
@@ -125,16 +125,21 @@ def _forget_edited_helpers() -> None:
     """If a module that a file imported has been edited, has all such files and modules imported again."""
     if all(_checksum(helper) == checksum for helper, checksum in _helpers.items() if helper.exists()):
         return
-    for file, name in _modules_by_file().items():
+    for file, name in modules_by_file().items():
         if file in _helpers:
             del sys.modules[name]
     _helpers.clear()
     forget_files()
 
 
-def _modules_by_file() -> dict[Path, str]:
+def modules_by_file() -> dict[Path, str]:
+    """Returns the names of the modules that `import` has loaded, but for installed packages'."""
     specs = {name: getattr(module, "__spec__", None) for name, module in list(sys.modules.items())}
-    origins = {name: spec.origin for name, spec in specs.items() if isinstance(spec, ModuleSpec)}
+    origins = {
+        name: spec.origin
+        for name, spec in specs.items()
+        if isinstance(spec, ModuleSpec) and not name.startswith(_FILES_PREFIX)
+    }
     return {Path(file).resolve(): name for name, file in origins.items() if file and "-packages" not in file}
 
 

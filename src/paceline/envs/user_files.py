@@ -29,7 +29,7 @@ class Source:
     """The strings in it that could name a file that it reads."""
 
 
-def behind(reference: str) -> tuple[list[Source], list[Path]]:
+def behind(reference: str) -> tuple[dict[Path, Source], list[Path]]:
     """Returns the user's modules that the reference imports, however deeply, and the data that they name."""
     sources = sources_behind(reference.rpartition(":")[0])
     named = (
@@ -39,7 +39,7 @@ def behind(reference: str) -> tuple[list[Source], list[Path]]:
         for folder in (path.parent, Path.cwd())
     )
     data = {path.resolve() for path in named if is_readable_file(path)}
-    return list(sources.values()), sorted(path for path in data if path.suffix != ".py")
+    return sources, sorted(path for path in data if path.suffix != ".py")
 
 
 def is_readable_file(path: Path) -> bool:
@@ -49,7 +49,7 @@ def is_readable_file(path: Path) -> bool:
 
 def writes_files(reference: str) -> bool:
     """Returns whether the user's code behind the reference has a call that writes a file."""
-    return any(_WRITES.search(source.code) for source in behind(reference)[0])
+    return any(_WRITES.search(source.code) for source in behind(reference)[0].values())
 
 
 def sources_behind(where: str) -> dict[Path, Source]:
@@ -102,9 +102,12 @@ def _is_the_users(path: Path) -> bool:
 def _parsed(content: bytes) -> Source:
     try:
         with warnings.catch_warnings(action="ignore"):  # importing it gives the same warnings
-            tree = ast.parse(content)
-    except (SyntaxError, ValueError):
+            return _source_of(ast.parse(content))
+    except (SyntaxError, ValueError, RecursionError):
         return Source(repr(content))
+
+
+def _source_of(tree: ast.Module) -> Source:
     imports, strings = list[str](), list[str]()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

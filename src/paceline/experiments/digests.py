@@ -6,8 +6,9 @@ import functools
 import hashlib
 import inspect
 import os
+import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import gymnasium
@@ -26,6 +27,7 @@ _PLAIN = (str, bytes, int, float, complex, types.NoneType, os.PathLike, range, n
 _DATA_FOLDERS = ("dataset", "init_from", "teacher")
 
 _sent: dict[str, str] = {}
+_as_imported: dict[Path, tuple[object, str]] = {}
 
 
 def digests_of(found: Found, env: object, settings: Settings, is_new: bool = True) -> dict[str, str]:
@@ -53,8 +55,20 @@ def digest_of_reference(reference: str) -> str:
     if reference in _sent:
         return _sent[reference]
     sources, data = user_files.behind(reference)
-    parts = sorted([*(_digest(source.code) for source in sources), *map(_digest_of_file, data)])
+    code = [source.code for source in sources.values()] + list(_stale_code(sources))
+    parts = sorted([*map(_digest, code), *map(_digest_of_file, data)])
     return _digest("\0".join(parts)) if parts else ""
+
+
+def _stale_code(sources: Mapping[Path, user_files.Source]) -> Iterator[str]:
+    """Yields the old code of modules that were edited after this process imported them, as in a notebook."""
+    loaded = references.modules_by_file() if sources else {}
+    for path in sources.keys() & loaded.keys():
+        spec = sys.modules[loaded[path]].__spec__  # which reloading replaces
+        if path not in _as_imported or _as_imported[path][0] is not spec:
+            _as_imported[path] = (spec, sources[path].code)
+        if (code := _as_imported[path][1]) != sources[path].code:
+            yield code
 
 
 @contextlib.contextmanager
@@ -88,7 +102,7 @@ def _code_parts(value: object, parents: tuple[int, ...], is_name: bool = False) 
             yield from _code_parts(member, parents)
 
 
-def _members(value: object) -> list[object]:
+def _members(value: object) -> Sequence[object]:
     """Returns what defines an object that has no importable name, such as a lambda or a script's class."""
     if isinstance(value, types.FunctionType):
         used = [value.__globals__[name] for name in _names_in(value.__code__) if name in value.__globals__]

@@ -27,6 +27,9 @@ def with_settings_in_effect(configs: list[RunConfig]) -> list[RunConfig]:
             values |= {name: off[name] for name in off.keys() & names_of[config.algorithm] - values.keys()}
         if values.get("encoder") in (None, "null"):
             values.pop("encoder_train_mode", None)
+        for name, kwargs in values.items():
+            if name.endswith("_kwargs") and isinstance(kwargs, dict):
+                values[name] = dict(sorted(kwargs.items(), key=str))  # their order means nothing
         found.append(dataclasses.replace(config, values=values))
     if len({str(config.values.get("action_masks")) for config in found}) > 1:
         for config in found:

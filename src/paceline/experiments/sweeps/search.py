@@ -106,7 +106,8 @@ class Search:
         """Carry out the trials, and write the best one's settings as a config file."""
         request, path = self._request, folder / f"{TRIALS}.json"
         lag = max(min(at_once, self.count // 4), 1)
-        kept = self._read_choices(path) if path.exists() else {"lag": lag, "chosen": [], "best_by": True}
+        kept: dict[str, Any] = {"lag": lag, "chosen": [], "best_by": True}
+        kept = self._read_choices(path) if path.exists() else kept
         follows_best_by = bool(kept.get("best_by"))  # a search of 0.2.0 went by the return alone
         ended, orders = dict[int, _Trial](), dict[str, int]()
 
