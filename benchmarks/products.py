@@ -49,6 +49,6 @@ def products_of(function):
 def native_products_of(update, batch):
     """As `products_of`, for a native update's own instructions, with the activations that they end in."""
     update(batch)
-    [(program, _)] = update._traced.graphs.values()
+    [program] = update._traced.graphs
     tape = program.encoded([x for x in program.entries if x.code in (player.Code.MULTIPLY, player.Code.DOT)])
     return lambda: player.play(tape, program._sources, 0, 0, 1, program._scratch.data_ptr())

@@ -88,7 +88,7 @@ def test_an_untraceable_run_warns_once_and_is_the_eager_run(caplog):
     settings = OFF_POLICY | {"encoder": Peeking, "quiet": True, "device": "cpu"}
     paceline.train("td3", "Pendulum-v1", out="a", **settings)
     [warning] = caplog.messages
-    assert "Updates are eager, since the native backend failed: The loss reads" in warning
+    assert "Updates are eager" in warning and "obs.clamp(-3, 3)`) reads a tensor's value" in warning
     paceline.train("td3", "Pendulum-v1", out="b", compile=False, **settings)
     assert outcome("a") == outcome("b") and stored("a") == (False, None)
 

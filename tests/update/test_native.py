@@ -12,6 +12,7 @@ from gymnasium.spaces import Discrete
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import paceline
 from paceline.update.native.program import Program
@@ -282,26 +283,36 @@ OUTSIDE, OWN_STREAM = torch.zeros(()), np.random.default_rng(0)
         (lambda self, y, batch: y.sum() * batch["x"].numpy().max(), "reads a tensor's value"),
         (lambda self, y, batch: y[y > 0].sum(), "reads a tensor's value"),
         (lambda self, y, batch: y.sum() * random.random(), "random numbers"),
-        (lambda self, y, batch: y.sum() + OUTSIDE.add_(1), "not one of its parameters or buffers"),
+        (lambda self, y, batch: y.sum() + OUTSIDE.add_(1), "not one of the loss's parameters or buffers"),
         (lambda self, y, batch: y.sum() * torch.tensor([y.mean(), y.max()]).sum(), "reads a tensor's value"),
         (lambda self, y, batch: y[range(20), list(batch["action"])].sum(), "reads a tensor's value"),
         (lambda self, y, batch: LeavingTorch.apply(y).sum(), "reads a tensor's value"),
-        (lambda self, y, batch: y.sum() * OWN_STREAM.random(), "different results for one batch"),
-        (lambda self, y, batch: setattr(self.pull, "data", y.mean()), "assigns to a tensor's `data`"),
+        (lambda self, y, batch: y.sum() * OWN_STREAM.random(), "random numbers with `OWN_STREAM`"),
+        (
+            lambda self, y, batch: setattr(self.pull, "data", y.mean()) or y.sum(),
+            "assigns to a tensor's `data`",
+        ),
         (
             lambda self, y, batch: torch.manual_seed(5) and (y * torch.rand(4)).sum(),
+            "random numbers with `torch.manual_seed`",
+        ),
+        (
+            lambda self, y, batch: checkpoint(F.dropout, y, use_reentrant=False).sum(),
             "sets torch's random stream",
         ),
-        (counting, "changes its own attributes"),
+        (counting, "changes `loss.calls`"),
     ],
 )
-def test_what_a_tape_would_get_wrong_is_refused(function, message):
-    loss = Loss(mlp(), function)
-    loss.calls, before = 0, copy.deepcopy(loss.state_dict())
-    with pytest.raises(paceline.UsageError, match=message):
-        paceline.Update(loss, torch.optim.Adam(loss.parameters()), backend="native")(batch_of())
-    assert_close(loss.state_dict(), before, atol=0, rtol=0)
-    assert OUTSIDE == 0
+def test_what_a_tape_would_get_wrong_is_taken_eagerly(function, message, caplog):
+    loss, outcomes = Loss(mlp(), function), []
+    loss.calls = 0
+    for options in ({"backend": "native"}, {}):
+        random.seed(0), OUTSIDE.zero_()
+        OWN_STREAM.bit_generator.state = np.random.PCG64(0).state
+        outcomes.append(trained(loss, **options))
+    assert_close(*outcomes, atol=0, rtol=0)
+    [warning] = caplog.messages
+    assert message in warning and "test_native.py, line" in warning
 
 
 def test_metrics_are_the_callers_to_keep_and_batches_may_change_shape():

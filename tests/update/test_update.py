@@ -210,13 +210,14 @@ def test_without_a_compiler_it_says_so_and_runs_eagerly(monkeypatch, caplog):
     assert not update.compiled and loss.a == -3 and "No C++ compiler" in caplog.text
 
 
-def test_what_cannot_be_compiled_is_explained():
+def test_what_cannot_be_compiled_is_explained(caplog):
     loss = Line()
     with pytest.raises(paceline.UsageError, match="must be part of the loss"):
         paceline.Update(loss, torch.optim.Adam(Line().parameters()), compile=True)
     loss.forward = lambda batch: (loss.a if batch["x"].sum() > 0 else loss.b, {})
-    with pytest.raises(paceline.UsageError, match="reads a tensor's value"):
-        paceline.Update(loss, torch.optim.Adam(loss.parameters()), compile=True)({"x": torch.ones(2)})
+    update = paceline.Update(loss, torch.optim.SGD(loss.parameters(), 1.0), compile=True)
+    update({"x": torch.ones(2)})
+    assert loss.a == -1 and not update.compiled and "reads a tensor's value" in caplog.text
     loss.forward = lambda batch: loss.a
     with pytest.raises(paceline.UsageError, match=r"must return \(scalar, metrics\)"):
         paceline.Update(loss, torch.optim.Adam(loss.parameters()))({})

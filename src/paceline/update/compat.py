@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 from paceline.errors import UsageError, nearest
-from paceline.update.step import READS_A_VALUE, Untraceable
 
 # fallback_random: draw from torch's own stream, so that a seed means the same compiled or not.
 # size_asserts: the inputs' shapes are part of a graph's key, and checking costs as much as a small layer.
@@ -26,6 +27,9 @@ _INDUCTOR_OPTIONS = {
     "pattern_matcher": False,
     "triton.cudagraphs": False,
 }
+
+Operation = OpOverload
+GLOBAL_OPTIMIZER_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
 Compiler = Callable[[Any, list[Tensor]], Callable[..., Any]]
 """From a traced graph and example inputs to the compiled graph."""
@@ -57,14 +61,34 @@ def compiler(backend: str, mode: str) -> Compiler:
 
 
 def trace(function: Callable[..., Any], examples: list[Tensor], rewrites: Mapping[Any, Any]) -> Any:
-    from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
     from torch.fx.experimental.proxy_tensor import make_fx
-    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
     tracer = make_fx(
         lambda *tensors: function(*tensors), rewrites, tracing_mode="fake", _allow_non_fake_inputs=True
     )
-    try:
-        return tracer(*examples)
-    except (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException) as error:
-        raise Untraceable(READS_A_VALUE) from error
+    return tracer(*examples)
+
+
+def lift_constants(graph: Any) -> list[Tensor]:
+    """Makes inputs of the tensors that a traced function found for itself, and returns them.
+
+    A compiler would take their values for constants.
+    """
+    lifted: dict[int, tuple[Tensor, Any]] = {}
+    first_operation = next(node for node in graph.graph.nodes if node.op != "placeholder")
+    for node in graph.graph.find_nodes(op="get_attr"):
+        value = getattr(graph, node.target)
+        is_literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+        if isinstance(value, Tensor) and not is_literal:
+            if id(value) not in lifted:
+                with graph.graph.inserting_before(first_operation):
+                    lifted[id(value)] = value, graph.graph.placeholder(f"lifted_{len(lifted)}")
+                lifted[id(value)][1].meta.update(node.meta)
+            node.replace_all_uses_with(lifted[id(value)][1])
+    if lifted:
+        for node in graph.graph.find_nodes(op="get_attr"):
+            if not node.users:
+                graph.graph.erase_node(node)
+        graph.graph.set_codegen(torch.fx.graph.CodeGen())  # or it would still take the old arguments
+        graph.recompile()
+    return [tensor for tensor, _ in lifted.values()]

@@ -5,22 +5,21 @@ Each call checks that they are still in their places, so none that the user repl
 
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from paceline.errors import UsageError
 from paceline.nn.stand_ins import Slot, slots_of
-from paceline.update.optimizer_rules import Group, Rule, initial_state, rule_for
+from paceline.update.optimizer_rules import Group, Rule, initial_state, options_of, rule_for
 from paceline.update.step import Step
 
-_PLAIN = (int, float, str, np.generic)
 _NO_STEP = Rule(lambda _: (), lambda _: (0.0,), lambda *_: None, ())
 _TRAITS = operator.attrgetter("requires_grad", "dtype", "shape")
+_GRADIENT_HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Trained(NamedTuple):
@@ -62,7 +61,8 @@ class _Group:
         group, slots = self.group, []
         names = self.rule.state(group)
         for parameter in group["params"] if names else ():
-            state = self.optimizer.state.get(parameter) or self.unused.get(parameter)
+            is_started = _has_state(self.optimizer, parameter)
+            state = self.optimizer.state[parameter] if is_started else self.unused.get(parameter)
             if state is None:
                 state = self.unused[parameter] = {
                     name: initial_state(name, parameter, group) for name in names
@@ -79,12 +79,13 @@ class Held:
         self.has_rules = all(map(rule_for, step.optimizers))
         """Whether the optimisers' steps can be traced."""
         self._groups: list[_Group] = []
-        self._parts: Sequence[object] = []
+        self._options = list(map(options_of, step.optimizers))
+        self._eager_steps = step.eager_steps
         self._assumed: list[object] = []
         self._known: dict[tuple[object, ...], int] = {}
         self._noted: list[int] = []
-        self._version = self._number = 0
-        self._survey()
+        self._number = 0
+        self.list_tensors()
         needed = [p for own in step.parameters() for p in own]
         needed += [p for target in step.targets if not target.is_buffer for p in target.tensors()]
         if not set(map(id, needed)) <= set(map(id, self.weights)):
@@ -92,20 +93,26 @@ class Held:
                 "Every parameter of the optimiser and the targets must be part of the loss module."
             )
 
+    @property
+    def has_same_rules(self) -> bool:
+        """Whether the optimisers' options and hooks are still those that this was made for."""
+        return list(map(options_of, self._step.optimizers)) == self._options
+
     def refresh(self) -> int:
-        """Bring `tensors` up to date. Returns a number that stands for all that a trace takes for granted."""
+        """Brings `tensors` up to date. Returns a key for their layout, and for torch's own global settings."""
         now = self._watched()
         if len(now) != len(self._seen) or not all(map(operator.is_, now, self._seen)):
-            self._survey()
+            self.list_tensors()
         for group in self._groups:
             group.refresh_numbers()
         assumed: list[object] = [
             self._structure,
+            torch.get_default_dtype(),
+            torch.is_autocast_enabled(self._step.device.type),
+            any(itertools.chain.from_iterable(map(_GRADIENT_HOOKS, self.weights))),
             *map(_TRAITS, self.weights),
             *map(Tensor.stride, self.weights),
         ]
-        assumed += [*map(dict.get, *self._plain), *map(tuple, filter(None, self._hooks))]
-        assumed += map(Tensor.data_ptr, self._loose)
         if assumed != self._assumed:
             self._assumed = assumed
             self._number = self._known.setdefault(tuple(assumed), len(self._known))
@@ -124,11 +131,14 @@ class Held:
 
     def note_step(self, places: list[int]) -> None:
         """The `weights` at these places have been trained, so their state is now the optimisers'."""
+        if self._eager_steps != self._step.eager_steps:
+            self._eager_steps = self._step.eager_steps
+            self._step.forget_gradients()  # which would be taken for this step's
         is_new, self._noted = places != self._noted, places
         for own in self._groups:
             own.optimizer._opt_called = True  # type: ignore[attr-defined]  # or torch's schedulers warn
             for parameter in map(self.weights.__getitem__, places) if is_new and own.unused else ():
-                if (state := own.unused.pop(parameter, None)) and not own.optimizer.state.get(parameter):
+                if (state := own.unused.pop(parameter, None)) and not _has_state(own.optimizer, parameter):
                     own.optimizer.state[parameter] = state
 
     def _watched(self) -> list[Any]:
@@ -139,20 +149,14 @@ class Held:
             found += optimizer.state.values()
         return found
 
-    def _survey(self) -> None:
-        """At first, and whenever a tensor, a layer or an optimiser's state has been replaced."""
+    def list_tensors(self) -> None:
+        """Finds the tensors anew. `refresh` does so when one is replaced, but does not notice a new layer."""
         known = {(own.optimizer, own.position): own for own in self._groups}
         self._groups = [
             known.get((optimizer, position)) or _Group(optimizer, position, self.has_rules)
             for optimizer in self._step.optimizers
             for position in range(len(optimizer.param_groups))
         ]
-        modules = list(self._step.loss.modules())
-        self._hooks = [
-            own for module in modules for own in (module._forward_hooks, module._forward_pre_hooks)
-        ]
-        attributes = [(vars(module), name, x) for module in modules for name, x in vars(module).items()]
-        self._plain = _columns([(own, name) for own, name, x in attributes if isinstance(x, _PLAIN)])
         slots = slots_of(self._step.loss)
         self.weights: list[Tensor] = list({id(own[name]): own[name] for own, name in slots}.values())
         """The loss's parameters and buffers, each once."""
@@ -164,18 +168,18 @@ class Held:
             self.tensors += [group.numbers, *(state[name] for state, name in own)]
         self.tensors += [] if self._step.scale is None else [self._step.scale]
 
-        # A graph is given `tensors` at each call, but layers and other tensors are part of it.
-        others = [(module._modules, name) for module in modules for name in module._modules]
-        others += [(own, name) for own, name, x in attributes if isinstance(x, Tensor)]
-        parts: list[Any] = [own[name] for own, name in others]
-        self._loose = [x for x in parts if type(x) is Tensor and x.layout == torch.strided]
-        self._version += list(map(id, parts)) != list(map(id, self._parts))
         places = {id(x): place for place, x in enumerate(self.weights)}
-        tied = [own[name] for own, name in slots] + [p for own in self._step.parameters() for p in own]
-        self._structure = (self._version, *(places.get(id(x)) for x in tied))
-        self._slots, self._parts = _columns([*slots, *others, *states]), parts
+        self._structure = (
+            *((id(own), name, places[id(own[name])]) for own, name in slots),
+            *(tuple(places.get(id(x)) for x in own.group["params"]) for own in self._groups),
+        )
+        self._slots = _columns([*slots, *states])
         self._seen = self._watched()
         self._noted = []
+
+
+def _has_state(optimizer: Optimizer, parameter: Tensor) -> bool:
+    return any(value is not None for value in optimizer.state.get(parameter, {}).values())
 
 
 def _columns(slots: list[Slot]) -> tuple[list[dict[str, Any]], list[str]]:

@@ -5,6 +5,7 @@ they are tensors, and the state is the optimiser's own, so that the two can take
 """
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 
 from paceline.update import optimizers
+from paceline.update.compat import GLOBAL_OPTIMIZER_HOOKS
 
 Group = dict[str, Any]
 
@@ -28,6 +30,11 @@ class Rule:
     unsupported: tuple[str, ...]
 
 
+def _decayed(group: Group, gradient: Tensor, decay: Tensor, parameter: Tensor) -> Tensor:
+    """Without weight decay the parameter stays out of it, since a bias that masks a choice may be -inf."""
+    return gradient + decay * parameter if group["weight_decay"] else gradient
+
+
 def _adam(
     group: Group, parameter: Tensor, gradient: Tensor, state: dict[str, Tensor], numbers: Tensor
 ) -> None:
@@ -35,7 +42,7 @@ def _adam(
     if group.get("decoupled_weight_decay"):
         parameter.mul_(1 - rate * decay)
     else:
-        gradient = gradient + decay * parameter
+        gradient = _decayed(group, gradient, decay, parameter)
     step = state["step"].add_(1)
     first = state["exp_avg"].add_(first_rate * (gradient - state["exp_avg"]))
     second = state["exp_avg_sq"].add_(second_rate * (gradient * gradient - state["exp_avg_sq"]))
@@ -48,7 +55,7 @@ def _rmsprop(
     group: Group, parameter: Tensor, gradient: Tensor, state: dict[str, Tensor], numbers: Tensor
 ) -> None:
     rate, decay, epsilon, square_rate = numbers
-    gradient = gradient + decay * parameter
+    gradient = _decayed(group, gradient, decay, parameter)
     state["step"].add_(1)
     square = state["square_avg"].add_(square_rate * (gradient * gradient - state["square_avg"]))
     parameter.sub_(rate * gradient / (square.sqrt() + epsilon))
@@ -58,7 +65,7 @@ def _sgd(
     group: Group, parameter: Tensor, gradient: Tensor, state: dict[str, Tensor], numbers: Tensor
 ) -> None:
     rate, decay, momentum = numbers
-    gradient = gradient + decay * parameter
+    gradient = _decayed(group, gradient, decay, parameter)
     if state:
         velocity = state["momentum_buffer"].mul_(momentum).add_(gradient)
         gradient = gradient + momentum * velocity if group["nesterov"] else velocity
@@ -87,17 +94,33 @@ _RULES: dict[type, Rule] = {
         ("dampening", "maximize"),
     ),
 }
+_SWITCHES = ("weight_decay", "decoupled_weight_decay", "nesterov")
+_SWITCHES += tuple({option: None for rule in _RULES.values() for option in rule.unsupported})  # type: ignore[assignment]
 _RULES |= {optimizers.Adam: ADAM, optimizers.RMSprop: _RULES[RMSprop]}
 
 
 def rule_for(optimizer: Optimizer) -> Rule | None:
     """None for an optimiser that has to take its own steps."""
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    step = inspect.unwrap(optimizer.step)  # a scheduler wraps it, only to note that it was called
+    is_replaced = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    if is_replaced or any(_hooks_of(optimizer)) or not step.__module__.startswith(("torch.", "paceline.")):
         return None
     rule = _RULES.get(type(optimizer))
     if rule and any(group.get(option) for option in rule.unsupported for group in optimizer.param_groups):
         return None
     return rule
+
+
+def options_of(optimizer: Optimizer) -> list[object]:
+    """Returns all that decides an optimiser's rule, and which operations that rule consists of."""
+    options: list[object] = [vars(optimizer).get("step"), any(_hooks_of(optimizer))]
+    for group in optimizer.param_groups:
+        options += map(bool, map(group.get, _SWITCHES))
+    return options
+
+
+def _hooks_of(optimizer: Optimizer) -> tuple[object, ...]:
+    return *GLOBAL_OPTIMIZER_HOOKS, optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
 
 
 def initial_state(name: str, parameter: Tensor, group: Group) -> Tensor:

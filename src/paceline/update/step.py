@@ -26,19 +26,25 @@ Apply = Callable[[int, Tensor | None], None]
 
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
-READS_A_VALUE = (
-    "The loss reads a tensor's value in Python (an `if`, `.item()` or a boolean index), so it "
-    "cannot be one graph. Use torch.where, or pass compile=False."
-)
-
 TRAINS_NOTHING = (
     "The optimiser has none of the parameters that the loss uses, so it would train nothing. "
     "They must be part of the loss module."
 )
 
 
-class Untraceable(UsageError):
-    """A step that can only be taken eagerly."""
+class Untraceable(Exception):
+    """A step can only be taken eagerly. The message names the line that is the cause, and the mend."""
+
+
+class LeavingGradient(Untraceable):
+    """A step gives a gradient to a tensor that none of its optimisers has. `name` is the last in its label."""
+
+    def __init__(self, label: str, name: str) -> None:
+        super().__init__(
+            f"gives a gradient to {label}, which none of the update's optimisers has. To get the speed back, "
+            "pass its optimiser to the update too, or call `requires_grad_(False)` on it."
+        )
+        self.name = name
 
 
 class Target(NamedTuple):
@@ -77,6 +83,7 @@ class Step:
     def __post_init__(self) -> None:
         self.device = self.optimizers[0].param_groups[0]["params"][0].device
         self.ranks = ALONE
+        self.eager_steps = 0
         self.scale = loss_scale.initial_state(self.device) if self.autocast is torch.float16 else None
 
     def parameters(self) -> list[list[Tensor]]:
@@ -102,7 +109,9 @@ class Step:
         if buffers:
             trained = [p for own in self.parameters() for p in own if p.requires_grad]
             metrics = averaging.average_eagerly(self.ranks, trained, buffers.changed(), metrics)
-        return metrics | self.finish_eagerly(tau, metrics)
+        metrics |= self.finish_eagerly(tau, metrics)
+        self.eager_steps += 1
+        return metrics
 
     def forward(self, batch: Batch, options: Options, scale: Tensor | None) -> tuple[Tensor, Metrics]:
         """The scalar to differentiate, and detached metrics that include `loss`."""

@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 
 from paceline.cuda_graphs import Capturing
+from paceline.jit.clock import compile_clock
 from paceline.update import compat
 from paceline.update.capture import CapturedStep
+from paceline.update.graphs import Function
+from paceline.update.guards import INVALID_DISTRIBUTION, TraceableCalls
 from paceline.update.step import rows_of
 from paceline.update.trace import by_rule
-from paceline.update.traced import Function
-
-
-class CompileError(RuntimeError):
-    """The step was traced, but the compiler could not build it."""
 
 
 def missing_compiler() -> str | None:
@@ -32,6 +30,7 @@ def missing_compiler() -> str | None:
 class TorchGraph:
     function: Callable[..., Sequence[Tensor]]
     uncaptured: Callable[..., Sequence[Tensor]]
+    traces_lazily: bool
 
     def fits(self, held: Sequence[Tensor]) -> bool:
         return True
@@ -40,40 +39,52 @@ class TorchGraph:
     def __call__(
         self, held: Sequence[Tensor], batch: Sequence[Tensor], rows: Tensor | None
     ) -> Sequence[Tensor]:
-        if rows is None:
-            return self.function(*held, *batch)
-        for line in rows:
-            results = self.function(*held, *(rows_of(leaf, line) for leaf in batch))
+        try:
+            if rows is None:
+                return self.function(*held, *batch)
+            for line in rows:
+                results = self.function(*held, *(rows_of(leaf, line) for leaf in batch))
+        except RuntimeError as error:
+            if INVALID_DISTRIBUTION in str(error):
+                raise ValueError(INVALID_DISTRIBUTION) from None
+            raise
         return results
 
 
 class TorchBackend:
-    runs_for_real = False
-
     def __init__(self, compiler: compat.Compiler | None, capturing: Capturing | None) -> None:
         self._compiler, self._capturing = compiler, capturing
         self._loops: list[Any] = []
+        self.steps_to_repay = 10_000 if compiler else 1_000
 
     def build(self, function: Function, held: list[Tensor], batch: list[Tensor]) -> TorchGraph:
         from paceline.update.scan import traced_with
 
         def step(*tensors: Tensor) -> list[Tensor]:
-            return function(tensors[: len(held)], tensors[len(held) :], by_rule)
+            with TraceableCalls():
+                return function(tensors[: len(held)], tensors[len(held) :], by_rule)
 
+        if self._compiler:
+            compile_clock.announce(
+                "Compiling the update, which can take a minute. Later runs reuse most of that."
+            )
+        loops_before = len(self._loops)
         with traced_with(self._compiled, self._loops):
-            graph = self._compiled(step, held + batch)
-        return TorchGraph(
-            CapturedStep(graph, len(held), self._capturing) if self._capturing else graph, graph
-        )
+            graph = self._compiled(step, held + batch, held)
+        captured = CapturedStep(graph, len(held), self._capturing) if self._capturing else graph
+        return TorchGraph(captured, graph, traces_lazily=len(self._loops) > loops_before)
 
-    def _compiled(self, function: Callable[..., Any], inputs: list[Tensor]) -> Any:
+    def _compiled(
+        self, function: Callable[..., Any], inputs: list[Tensor], held: Sequence[Tensor] = ()
+    ) -> Any:
         from paceline.update.rewrites import REWRITES
 
         # Separate stand-ins, so that batch entries that happen to share memory are not taken to always.
         examples = [torch.empty_like(tensor, requires_grad=False) for tensor in inputs]
         graph = compat.trace(function, examples, REWRITES)
-        try:
-            with torch.no_grad():
-                return self._compiler(graph, examples) if self._compiler else graph
-        except Exception as error:
-            raise CompileError(str(error)) from error
+        others = [tensor.detach() for tensor in compat.lift_constants(graph)]
+        if others and {x.untyped_storage() for x in others} & {x.untyped_storage() for x in held}:
+            raise RuntimeError("The loss reaches a parameter or a buffer other than through its module.")
+        with torch.no_grad():
+            compiled = self._compiler(graph, [*examples, *others]) if self._compiler else graph
+        return (lambda *tensors: compiled(*tensors, *others)) if others else compiled

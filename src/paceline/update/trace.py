@@ -1,15 +1,17 @@
 """The two halves of a step, as they are traced: on tensors that stand for the held ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import Node, get_gradient_edge
 
+from paceline import tree
 from paceline.errors import UsageError
 from paceline.nn.stand_ins import slots_of, standing_in
 from paceline.update.averaging import Buffers
 from paceline.update.held import Held, Trained
-from paceline.update.step import TRAINS_NOTHING, Batch, Metrics, Options, Step
+from paceline.update.step import TRAINS_NOTHING, Batch, LeavingGradient, Metrics, Options, Step, Untraceable
 
 Optimise = Callable[[Trained, Tensor, Tensor], None]
 """Applies the rule, given the weight and its gradient."""
@@ -22,6 +24,7 @@ class Trace:
         self._step, rest = step, iter(tensors)
         self._weights = {id(weight): next(rest) for weight in held.weights}
         self._places = {key: place for place, key in enumerate(self._weights)}
+        self._slots = [(registry, name, id(registry[name])) for registry, name in slots_of(step.loss)]
         self._trained = held.trained(rest)
         self._scale = None if step.scale is None else next(rest)
         self.changed: list[int] = []
@@ -34,15 +37,12 @@ class Trace:
         for key in keys:
             if not live[key].requires_grad:
                 live[key] = weights[key].detach().requires_grad_()
-        slots = [(registry, name, id(registry[name])) for registry, name in slots_of(step.loss)]
+        slots = self._slots
         with torch.enable_grad(), standing_in(step.loss, lambda tensor: live[id(tensor)]):
             buffers = Buffers(step.loss) if step.ranks.are_several else None
             value, metrics = step.forward(batch, options, self._scale)
-            assigned = [
-                (key, registry[name].detach().clone())
-                for registry, name, key in slots
-                if registry[name] is not live[key]
-            ]
+            self._require_gradients_stay(value, [live[key] for key in keys], batch)
+            assigned = self._assigned(live)
             if buffers:
                 changed = set(map(id, buffers.changed()))
                 places = {self._places[key] for registry, name, key in slots if id(registry[name]) in changed}
@@ -55,8 +55,8 @@ class Trace:
                 for key, gradient in zip(keys, found, strict=True)
                 if gradient is not None
             }
-            for key, tensor in assigned:  # buffers that the loss gave a new value with `=`
-                weights[key].copy_(tensor)
+            for weight, tensor in assigned:
+                weight.copy_(tensor)
         if not gradients:
             raise UsageError(TRAINS_NOTHING)
         return metrics, gradients
@@ -75,7 +75,58 @@ class Trace:
                 _optimise_if(finite, optimise, item, weights[id(item.parameter)], gradient)
 
         with standing_in(step.loss, lambda tensor: weights[id(tensor)]):
-            return step.finish([[gradient for _, gradient in own] for own in used], apply, tau, self._scale)
+            metrics = step.finish(
+                [[gradient for _, gradient in own] for own in used], apply, tau, self._scale
+            )
+            assigned = self._assigned(weights)  # by `after_step`
+        with torch.no_grad():
+            for weight, tensor in assigned:
+                weight.copy_(tensor)
+        return metrics
+
+    def _assigned(self, stand_ins: dict[int, Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Returns each buffer that has been given a new value with `=`, and a copy of that value."""
+        assigned = []
+        for registry, name, key in self._slots:
+            old, new = stand_ins[key], registry.get(name)
+            if new is old:
+                continue
+            is_alike = isinstance(new, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
+            if not is_alike or isinstance(new, nn.Parameter):
+                raise Untraceable(
+                    f"the loss replaces its `{name}` with a parameter, or with a value of another shape or "
+                    "dtype. To get the speed back, change that tensor in place."
+                )
+            assigned.append((self._weights[key], new.detach().clone()))
+        return assigned
+
+    def _require_gradients_stay(self, value: Tensor, trained: list[Tensor], batch: Batch) -> None:
+        """An eager step would leave a `grad` on any other tensor that needs one, for the caller to use."""
+        ours = set(map(id, trained))
+        named = [(f"`loss.{name}`", name, x) for name, x in self._step.loss.named_parameters()]
+        named += [(f"the batch's `{tree.name(path)}`", tree.name(path), x) for path, x in tree.items(batch)]
+        others = {x.grad_fn: x for _, _, x in named if isinstance(x, Tensor) and x.grad_fn}
+        for leaf in _leaves_of(value, others):
+            if id(leaf) not in ours:
+                label, name = next(((x, y) for x, y, z in named if z is leaf), ("a tensor outside it", ""))
+                raise LeavingGradient(label, next(filter(str.isidentifier, name.split(".")), ""))
+
+
+def _leaves_of(value: Tensor, ends: dict[Node, Tensor]) -> Iterator[Tensor]:
+    """Yields the tensors that `value.backward()` would give a gradient. It does not look past `ends`."""
+    waiting, seen = [get_gradient_edge(value).node], set[Node]()
+    while waiting:
+        node = waiting.pop()
+        if (leaf := ends.get(node, getattr(node, "variable", None))) is not None:
+            yield leaf
+            continue
+        earlier = {one for one, _ in node.next_functions if one is not None} - seen
+        seen |= earlier
+        waiting += earlier
+
+
+def skip(item: Trained, weight: Tensor, gradient: Tensor) -> None:
+    """Leaves the weight as it is, for a rehearsal."""
 
 
 def by_rule(item: Trained, weight: Tensor, gradient: Tensor) -> None:

@@ -3,7 +3,7 @@
 import logging
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 from paceline import cuda_graphs, tree
 from paceline.cuda_graphs import Capturing
 from paceline.distributed import Ranks
-from paceline.errors import PacelineError, UsageError
+from paceline.errors import UsageError
 from paceline.threads import one_thread_at_a_time
 from paceline.update import compat
+from paceline.update.graphs import Allowance, BackendError, TakeEagerly
 from paceline.update.halves import TracedHalves
 from paceline.update.native.backend import NativeBackend
 from paceline.update.phases import CapturedPhases, Turn
@@ -28,7 +29,7 @@ from paceline.update.step import (
     batches_of,
     targets_of,
 )
-from paceline.update.torch_backend import CompileError, TorchBackend, missing_compiler
+from paceline.update.torch_backend import TorchBackend, missing_compiler
 from paceline.update.traced import Inference, TracedStep
 
 log = logging.getLogger("paceline")
@@ -36,6 +37,7 @@ log = logging.getLogger("paceline")
 NATIVE, INDUCTOR = "native", "inductor"
 
 Run = Callable[[], Metrics]
+T = TypeVar("T")
 
 
 class Update:
@@ -51,8 +53,8 @@ class Update:
         max_grad_norm: the norm that each optimiser's gradient is clipped to.
         targets: `(module, target)` pairs inside `loss`. After the step, each target's parameters move a
             fraction `tau` of the way to the module's, and its buffers all of it.
-        compile: trace all of the above into one graph for `backend`, once for each shape of batch. The
-            loss must not read a tensor's value in Python.
+        compile: trace all of the above into one graph for `backend`, once for each shape of batch. A step
+            that a trace would get wrong is taken eagerly, and one message names the line.
         backend: any of `torch.compile`'s; or `"native"`, which implies `compile`. That is the fastest for
             small networks on a CPU, is ready at once, and needs no C++ compiler. Where Inductor has none
             that works, the update says so and runs eagerly.
@@ -96,8 +98,8 @@ class Update:
         if backend == NATIVE and (cuda_graph or device.type != "cpu"):
             raise UsageError(f"The native backend runs on the CPU, but the parameters are on {device}.")
         self._mode = mode
-        # A run's updates share one, and then also give up if a step cannot be traced.
-        self.capturing, self._may_run_eagerly = Capturing("The update", cuda_graph), False
+        self._allowance = Allowance()
+        self.capturing = Capturing("The update", cuda_graph)  # a run's updates share one
         if compile and backend == INDUCTOR and (name := missing_compiler()):
             log.warning(
                 "No C++ compiler was found (%s), so updates run eagerly. Install one to speed them up.", name
@@ -110,7 +112,7 @@ class Update:
 
     @property
     def compiled(self) -> bool:
-        """False if that was not asked for, or there is no compiler that works."""
+        """False if that was not asked for, or if the update has had to become eager."""
         return self.backends[0] is not None
 
     @property
@@ -128,7 +130,7 @@ class Update:
         `tau` applies to this step alone, and `options` go to the loss. Each choice gets a graph of its own.
         """
         tau = self.tau if tau is None else _checked_tau(tau)
-        run = self._prepared(batch, None, tau, options)
+        run = self._unless_eager(lambda: self._prepared(batch, None, tau, options))
         return run() if run else self._step.take(batch, tau, options)
 
     @one_thread_at_a_time
@@ -141,19 +143,19 @@ class Update:
         Natively, it is much quicker than that.
         """
         tau, rows = self.tau if tau is None else _checked_tau(tau), _checked_rows(data, rows)
-        if self._phases and (run := self._prepared_phase(data, rows, [Turn(len(rows), tau, options)])):
+        if run := self._unless_eager(lambda: self._prepared_steps(data, rows, tau, options)):
             return run()
-        takes_rows = self._traced and (self._traced.is_whole or self._step.ranks.are_several)
-        if takes_rows and (run := self._prepared(data, rows, tau, options)):
-            return run()
+        one_by_one = self._traced and not self._takes_rows
         for batch in batches_of(data, rows):
-            metrics = self(batch, tau=tau, **options)
+            metrics = self(batch, tau=tau, **options) if one_by_one else self._step.take(batch, tau, options)
         return metrics
 
     @one_thread_at_a_time
     def in_one_graph(self, data: Batch, rows: Tensor, turns: Sequence[tuple[int, Options]]) -> Metrics | None:
         # As `over`, for so many steps with each of these keywords. None unless they can be one CUDA graph.
-        if not self._phases:
+        # A graph reads its options' numbers from one place, so those cannot differ within a replay.
+        has_numbers = any(type(own[key]) is not bool for _, own in turns for key in own.keys() - {"tau"})
+        if not self._phases or has_numbers:
             return None
         planned = [
             Turn(
@@ -161,11 +163,12 @@ class Update:
             )
             for steps, own in turns
         ]
-        run = self._prepared_phase(data, _checked_rows(data, rows), planned)
+        rows = _checked_rows(data, rows)
+        run = self._unless_eager(lambda: self._phases and self._phases.prepare(data, rows, planned))
         return run() if run else None
 
     def share_capturing(self, capturing: Capturing) -> None:
-        self.capturing, self._may_run_eagerly = capturing, True
+        self.capturing = capturing
         self._follow_backends()
 
     def average_over(self, ranks: Ranks) -> None:
@@ -174,14 +177,9 @@ class Update:
 
     def infer_natively(self, function: Inference, batch: Batch) -> Sequence[Tensor] | None:
         # `function(batch)`, which reads the loss's networks without gradients; or None on another backend.
-        if not (self._traced and self._backend == self.backends[0] == NATIVE):
-            return None
-        try:
-            return self._traced.infer(function, batch)
-        except Exception as error:
-            if not self._fall_back(error):
-                raise
-        return None
+        return self._unless_eager(
+            lambda: self._traced.infer(function, batch) if self._traced and self._backend == NATIVE else None
+        )
 
     def move_targets(self, tau: float = 1.0) -> None:
         """Move the targets without taking a step. By default, make them copies."""
@@ -189,7 +187,8 @@ class Update:
 
     def warm_up(self, batch: Mapping[str, Any], *, tau: float | None = None, **options: Any) -> None:
         """Compile for calls like this one. No weight, optimiser state or random stream changes."""
-        self._prepared(batch, None, self.tau if tau is None else _checked_tau(tau), options)
+        tau = self.tau if tau is None else _checked_tau(tau)
+        self._unless_eager(lambda: self._prepared(batch, None, tau, options))
 
     def state_dict(self) -> dict[str, Any]:
         """Of the loss, with all its modules and targets; of the optimisers; and float16's loss scale."""
@@ -219,52 +218,55 @@ class Update:
         self._captures = self.capturing.is_on
         self._traced = self._phases = None
         if backend == NATIVE:
-            self._traced = TracedStep(self._step, NativeBackend(), False)
+            self._traced = TracedStep(self._step, NativeBackend(), self._allowance, False)
         elif backend or self._captures:
             compiler = compat.compiler(backend, self._mode) if backend else None
             torch_backend = TorchBackend(compiler, self.capturing if self._captures else None)
-            self._traced = TracedStep(self._step, torch_backend, self._captures)
+            self._traced = TracedStep(self._step, torch_backend, self._allowance, self._captures)
             if self._captures and self._traced.is_whole and not self._step.ranks.are_several:
                 self._phases = CapturedPhases(self._traced, self.capturing)
         is_halved = self._traced and self._step.ranks.are_several
         self._stepper = TracedHalves(self._step, self._traced) if self._traced and is_halved else self._traced
 
+    @property
+    def _takes_rows(self) -> bool:
+        """Whether one call of a graph can take several steps."""
+        return self._traced is not None and (self._traced.is_whole or self._step.ranks.are_several)
+
     def _prepared(self, data: Batch, rows: Tensor | None, tau: float, options: Options) -> Run | None:
-        """None if the step is to be taken eagerly."""
-        return self._falling_back(lambda: self._stepper and self._stepper.prepare(data, rows, tau, options))
+        return self._stepper.prepare(data, rows, tau, options) if self._stepper else None
 
-    def _prepared_phase(self, data: Batch, rows: Tensor, turns: list[Turn]) -> Run | None:
-        return self._falling_back(lambda: self._phases and self._phases.prepare(data, rows, turns))
+    def _prepared_steps(self, data: Batch, rows: Tensor, tau: float, options: Options) -> Run | None:
+        if self._phases and (run := self._phases.prepare(data, rows, [Turn(len(rows), tau, options)])):
+            return run
+        return self._prepared(data, rows, tau, options) if self._takes_rows else None
 
-    def _falling_back(self, prepare: Callable[[], Any]) -> Run | None:
+    def _unless_eager(self, use_graph: Callable[[], T | None]) -> T | None:
+        """Returns `use_graph()` on the first backend that works, or None if this call has to be eager."""
         while True:
-            if self._backend != self.backends[0] or (
-                self._captures and not self._backend and not self.capturing.is_on
-            ):
+            has_given_up = self._captures and not self._backend and not self.capturing.is_on
+            has_new_rules = self._traced and not self._traced.held.has_same_rules
+            if self._backend != self.backends[0] or has_given_up or has_new_rules:
                 self._follow_backends()
             try:
-                return prepare()
-            except Exception as error:
-                if not self._fall_back(error):
-                    raise
+                return use_graph()
+            except TakeEagerly:
+                return None
+            except Untraceable as error:
+                self.backends[:], self.capturing.is_on = [None], False
+                log.warning("Updates are eager, which is slower, since %s", error)
+            except BackendError as error:
+                self._fall_back(str(error).strip().partition("\n")[0])
 
-    def _fall_back(self, error: Exception) -> bool:
-        if isinstance(error, CompileError) and len(self.backends) == 1:
-            self.backends.append(None)
-        is_bad_input = isinstance(error, PacelineError) and not isinstance(error, Untraceable)
-        if is_bad_input or isinstance(error, torch.OutOfMemoryError):
-            return False
-        may_give_up = self._captures and self._may_run_eagerly and not isinstance(error, CompileError)
-        if len(self.backends) == 1:
-            if may_give_up:
-                self.capturing.give_up(error)
-            return may_give_up
-        self.capturing.is_on &= not may_give_up  # what cannot be traced cannot be captured either
-        failed, cause = self.backends.pop(0), str(error).strip().partition("\n")[0]
+    def _fall_back(self, cause: str) -> None:
+        """Goes on with the next backend, since the one in use has failed."""
+        if (failed := self.backends[0]) is None:
+            self.capturing.give_up(cause)
+            return
+        self.backends[:] = self.backends[1:] or [None]
         log.warning(
             "Updates are %s, since the %s backend failed: %s", self.backends[0] or "eager", failed, cause
         )
-        return True
 
 
 def _checked_tau(tau: float) -> float:

@@ -6,26 +6,26 @@ import logging
 import torch
 from torch import Tensor
 
+from paceline.update.graphs import Function
 from paceline.update.held import Trained
 from paceline.update.native.kernels.player import Code
 from paceline.update.native.program import Program
 from paceline.update.native.recording import Recorder
 from paceline.update.optimizer_rules import ADAM
 from paceline.update.trace import by_rule
-from paceline.update.traced import Function
 
 log = logging.getLogger("paceline")
 
 
 class NativeBackend:
-    runs_for_real = True
+    steps_to_repay = 100
 
     def __init__(self) -> None:
         self._reported: set[str] = set()
 
     def build(self, function: Function, held: list[Tensor], batch: list[Tensor]) -> Program:
-        def step(recorder: Recorder | None, leaves: list[Tensor]) -> list[Tensor]:
-            return function(held, leaves, functools.partial(_optimise, recorder) if recorder else _skip)
+        def step(recorder: Recorder, leaves: list[Tensor]) -> list[Tensor]:
+            return function(held, leaves, functools.partial(_optimise, recorder))
 
         program = Program(step, held, batch)
         if new := [name for name in program.missing if name not in self._reported]:
@@ -34,10 +34,6 @@ class NativeBackend:
             )
             self._reported.update(new)
         return program
-
-
-def _skip(item: Trained, weight: Tensor, gradient: Tensor) -> None:
-    """A rehearsal only tries the loss."""
 
 
 def _optimise(recorder: Recorder, item: Trained, weight: Tensor, gradient: Tensor) -> None:

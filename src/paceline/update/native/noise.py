@@ -3,9 +3,8 @@
 So a seed means the same on every backend, and the stream is the one that checkpoints hold.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from torch import Tensor
 from paceline.update.native.kernels.player import Code
 from paceline.update.native.tape import Tape
 from paceline.update.native.views import View
-from paceline.update.step import Untraceable
 
 _MOST_STEPS = 32
 
@@ -44,32 +42,11 @@ class Noise:
     def __init__(self) -> None:
         self._draws: list[_Draw] = []
         self._is_open = True
-        self._stream = torch.get_rng_state()
-        self._generators: list[tuple[torch.Generator, Tensor]] = []
 
     @property
     def most_steps(self) -> int:
         """That can be drawn for at once: one, if torch also draws in the midst of a step."""
         return _MOST_STEPS if self._is_open else 1
-
-    def watch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Make a random call of the step that is being recorded."""
-        if not torch.equal(torch.get_rng_state(), self._stream):
-            raise Untraceable("The loss sets torch's random stream, as activation checkpointing does.")
-        if generator := kwargs.get("generator"):
-            self._generators.append((generator, generator.get_state()))
-        result = func(*args, **kwargs)
-        self._stream = torch.get_rng_state()
-        return result
-
-    @contextlib.contextmanager
-    def rewound(self) -> Iterator[None]:
-        """Afterwards, any generators of the loss's own are where they were before the recording."""
-        try:
-            yield
-        finally:
-            for generator, state in reversed(self._generators):
-                generator.set_state(state)
 
     def record(self, tape: Tape, func: Any, args: Any, kwargs: dict[str, Any], outputs: list[View]) -> bool:
         """Whether this can be drawn ahead. After one that cannot, none can, or the order would change."""

@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.nn import Parameter
 
-from paceline.errors import UsageError
-from paceline.update.native import guards, planning
+from paceline.update import guards
+from paceline.update.native import planning
 from paceline.update.native.kernels import player, products
 from paceline.update.native.kernels.player import Code
 from paceline.update.native.recording import Recorder
 from paceline.update.native.tape import Instruction, TorchCall
 from paceline.update.native.views import View
 
-Function = Callable[[Recorder | None, list[Tensor]], Sequence[Tensor]]
-"""Of a batch. It is given the recorder, if it is being recorded."""
+Function = Callable[[Recorder, list[Tensor]], Sequence[Tensor]]
+"""Takes the recorder and a batch."""
 
 
 class Program:
@@ -29,6 +29,8 @@ class Program:
     `held` are still there. The caller has to see to it that all tensors keep their shapes and dtypes.
     """
 
+    traces_lazily = False
+
     def __init__(self, function: Function, held: Sequence[Tensor], batch: Sequence[Tensor]) -> None:
         recorder = Recorder(held)
         copies = _copied(batch)
@@ -36,14 +38,9 @@ class Program:
             target, rows = recorder.view(leaf, is_new=True), len(leaf) if leaf.ndim else 1
             recorder.tape.add(Code.READ_BATCH, target, number, leaf.nbytes // max(rows, 1), rows)
 
-        def rehearse() -> Sequence[Tensor]:
-            with guards.undone(held), recorder.noise.rewound():
-                return _copied(function(None, _copied(batch)))
-
-        with guards.undone(held), recorder.noise.rewound(), guards.CallGuard(), recorder:
+        with guards.undone(held), guards.TraceableCalls(), recorder:
             results = function(recorder, copies)
         self._keep_results(recorder, results)
-        guards.require_repeatable(rehearse)
 
         self.missing = list(recorder.missing)
         """The operations that torch has to do."""
@@ -108,7 +105,7 @@ class Program:
                     tape, self._sources, rows, first, first + at_once, self._scratch.data_ptr()
                 )
                 if place != player.FINISHED:
-                    raise UsageError(instructions[place].failure)
+                    raise instructions[place].failure()  # type: ignore[misc]
 
     def _keep_results(self, recorder: Recorder, results: Sequence[Tensor]) -> None:
         """Single numbers go side by side, so that handing them out takes one copy."""

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from paceline.update.compat import TorchDispatchMode, tree_leaves, tree_map_only
-from paceline.update.native import guards, noise
+from paceline.update.guards import written_by
+from paceline.update.native import noise
 from paceline.update.native.decompositions import DECOMPOSITIONS
 from paceline.update.native.lowerings import LOWERINGS
 from paceline.update.native.tape import Tape, TorchCall
 from paceline.update.native.views import Block, NotNative, View
-from paceline.update.step import Untraceable
 
 # These only describe the result, and the recorder sees that for itself.
 _OF_THE_RESULT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
@@ -60,7 +60,7 @@ class Recorder(TorchDispatchMode):
         """Memory that was not made under the recorder is read where it is."""
         is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
         if not (is_plain and tensor.is_cpu) or tensor.is_conj() or tensor.is_neg():
-            raise Untraceable(f"The native backend takes plain tensors on the CPU, not {tensor!r:.80}.")
+            raise TypeError(f"The native backend takes plain tensors on the CPU, not {tensor!r:.80}.")
         storage = tensor.untyped_storage()
         if (block := self._blocks.get(storage)) is None:
             block = self._blocks[storage] = Block(0, None if is_new else storage)
@@ -83,19 +83,18 @@ class Recorder(TorchDispatchMode):
             return self._constant(func(*args, **kwargs), name in _FILLED)
         if func.is_view or torch.Tag.inplace_view in func.tags or func.namespace == "profiler":
             return func(*args, **kwargs)
-        guards.require_fixed_shapes(func, args)
+        if func is torch.ops.aten._assert_async.msg:
+            return self.tape.check(self.view(args[0]), functools.partial(ValueError, args[1]))
         return self._recorded(func, args, kwargs)
 
     def _recorded(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = func.overloadpacket.__name__ if func.namespace == "aten" else ""
-        inputs, written = tree_map_only(Tensor, self.view, (args, kwargs)), _written(func, args, kwargs)
-        for tensor in written:
-            self._require_ours(self.view(tensor).block)
+        inputs, written = tree_map_only(Tensor, self.view, (args, kwargs)), written_by(func, args, kwargs)
         if written and name.endswith("_") and self._decomposed(name, args, kwargs, args[0]):
             return None if isinstance(args[0], list) else args[0]
 
         is_random = torch.Tag.nondeterministic_seeded in func.tags
-        result = self.noise.watch(func, args, kwargs) if is_random else func(*args, **kwargs)
+        result = func(*args, **kwargs)
         outputs = [self.view(x, is_new=True) for x in tree_leaves(result) if isinstance(x, Tensor)]
         is_alias = not written and outputs and all(x.block in _blocks_in(inputs) for x in outputs)
         is_done = (
@@ -112,10 +111,6 @@ class Recorder(TorchDispatchMode):
             self.missing[func.overloadpacket.__name__] = None
             self.tape.entries.append(_torch_call(func, inputs, outputs))
         return result
-
-    def _require_ours(self, block: Block) -> None:
-        if block.storage is not None and block not in self.held:
-            raise Untraceable("The loss changes a tensor that is not one of its parameters or buffers.")
 
     def _constant(self, tensor: Tensor, is_uniform: bool) -> Tensor:
         """It is copied at each step, since the step may go on to change it."""
@@ -157,13 +152,6 @@ class Recorder(TorchDispatchMode):
             del self.tape.entries[length:]
             return False
         return True
-
-
-def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    declared = func._schema.arguments
-    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
-    changed = [given.get(x.name) for x in declared if x.alias_info is not None and x.alias_info.is_write]
-    return [x for x in tree_leaves(changed) if isinstance(x, Tensor)]
 
 
 def _blocks_in(inputs: Any) -> list[Block]:

@@ -1,6 +1,7 @@
 """A list of instructions, and the ways to add to it. Each lays its operands out as its kernel needs them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paceline.errors import UsageError
 from paceline.update.native.kernels import copies, indexing, pointwise
 from paceline.update.native.kernels.lanes import VECTOR_BYTES
 from paceline.update.native.kernels.player import Code
@@ -29,8 +31,8 @@ class Instruction:
     """Which of the fields."""
     formula: str = ""
     """Of a pointwise one."""
-    failure: str = ""
-    """Of one that can fail, the message."""
+    failure: Callable[[], Exception] | None = None
+    """If the instruction can fail, this makes the error."""
 
     @property
     def written(self) -> list[Block]:
@@ -158,6 +160,14 @@ class Tape:
         if not is_direct:
             self.copy(target, result)
 
+    def check(self, condition: View, failure: Callable[[], Exception]) -> None:
+        """Stops the tape unless `condition` is true, by using its negation to index a table of one entry."""
+        is_false, table = View.new((1,), torch.bool), self.number(0, torch.float32).expanded((1,))
+        self.pointwise("eq", is_false, condition.restrided((1,), (1,)), 0)
+        self.indexed(indexing.GATHER, View.new((1,), torch.float32), table, 0, is_false)
+        assert isinstance(instruction := self.entries[-1], Instruction)
+        instruction.failure = failure
+
     def indexed(self, way: int, plain: View, table: View, axis: int, index: View) -> None:
         """Between each element of `plain` and the same of `table`, but at `index` along `axis`."""
         if not (table.shape and index.shape) or (
@@ -170,7 +180,7 @@ class Tape:
         views = [plain.restrided(index.shape, plain.strides), table.restrided(index.shape, strides), index]
         sizes = (table.dtype.itemsize, table.shape[axis], table.byte_strides[axis])
         loops = nested_loops(index.shape, views, indexing.AXES)
-        failure = (
+        message = (
             f"In the loss, an index is out of range for an axis of size {table.shape[axis]}. "
             "Check the batch's actions, or whatever else it indexes with."
         )
@@ -183,7 +193,7 @@ class Tape:
             *sizes,
             *loops,
             writes=[0 if way == indexing.GATHER else 1],
-            failure=failure,
+            failure=functools.partial(UsageError, message),
         )
 
     def _add_pointwise(self, formula: str, target: View, sources: list[View]) -> None:

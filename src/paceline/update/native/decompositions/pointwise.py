@@ -47,6 +47,13 @@ def _nan_to_num(
 
 
 @decomposes
+def _remainder(x: Tensor, divisor: Tensor | float) -> Tensor:
+    """Only by 1, with which distributions check that a value is a whole number."""
+    require(type(divisor) is int and divisor == 1)
+    return x - x.floor() if x.is_floating_point() else torch.zeros_like(x)
+
+
+@decomposes
 def _atanh(x: Tensor) -> Tensor:
     x = x.float()
     return 0.5 * (x.log1p() - (-x).log1p())

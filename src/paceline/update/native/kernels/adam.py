@@ -24,7 +24,7 @@ def adam(instruction: int) -> None:
     first_scale = f32(rate / (1.0 - (1.0 - first_rate) ** np.float64(step[0])))
     second_scale = f32(1.0 / math.sqrt(1.0 - (1.0 - second_rate) ** np.float64(step[0])))
     for i in range(field[6]):
-        gradient = gradients[i] + pull * weights[i]
+        gradient = gradients[i] + (pull * weights[i] if pull else f32(0))  # a masking bias may be -inf
         first = firsts[i] + first_rate * (gradient - firsts[i])
         second = seconds[i] + second_rate * (gradient * gradient - seconds[i])
         weights[i] = kept * weights[i] - first_scale * first / (np.sqrt(second) * second_scale + epsilon)

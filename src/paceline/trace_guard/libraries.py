@@ -1,0 +1,99 @@
+"""What is known of libraries' code and of objects that are written in C."""
+
+import collections
+import decimal
+import enum
+import fractions
+import functools
+import operator
+import pathlib
+import re
+import sys
+import sysconfig
+import threading
+import types
+import typing
+
+import numpy as np
+import torch
+
+# These keep no state that a result depends on, so their global variables need no watching.
+_TRUSTED = frozenset(
+    """paceline torch numpy gymnasium builtins abc bisect cmath collections contextlib enum fractions
+    functools itertools math numbers operator re statistics string types typing typing_extensions warnings
+    weakref
+    """.split()  # noqa: SIM905
+)
+# The exceptions: these draw from a stream of their own, set torch's, or reach outside the process.
+_EFFECTS = frozenset(
+    """print input open breakpoint eval exec globals __import__ seed manual_seed manual_seed_all set_rng_state
+    fork_rng load save savez savez_compressed loadtxt savetxt genfromtxt fromfile memmap
+    """.split()  # noqa: SIM905
+)
+_COMPILERS = ("importlib", "_frozen_importlib", "numba", "llvmlite")
+
+CONSTANTS: tuple[type, ...] = (
+    *(types.NoneType, types.EllipsisType, types.NotImplementedType, int, float, complex, str, bytes, range),
+    *(enum.Enum, decimal.Decimal, fractions.Fraction, pathlib.PurePath, re.Pattern, operator.itemgetter),
+    *(types.CodeType, types.GenericAlias, types.UnionType, types.MemberDescriptorType),
+    *(types.GetSetDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
+    *(types.ClassMethodDescriptorType, type(collections.namedtuple("Pair", "first").first)),
+    *(type(threading.Lock()), type(threading.RLock())),
+    *(np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo, type(np.mean)),
+    *(torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
+    *(torch.jit.ScriptFunction, type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)),
+)
+"""The types whose values cannot change, or that no result depends on."""
+
+HOLDERS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    types.MethodWrapperType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+}
+"""The types that only hold other values, and the attributes that they hold them in."""
+
+_READABLE = {object, typing.Generic, types.SimpleNamespace, tuple, frozenset, list, set, dict}
+_READABLE |= {collections.OrderedDict, collections.defaultdict, collections.deque}
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def is_trusted(module: object) -> bool:
+    """Returns whether the module of this name is Paceline's, torch's, or another that keeps no state."""
+    name = str(module)
+    is_stateless = name.partition(".")[0].lstrip("_") in _TRUSTED or name.startswith("namedtuple_")
+    return is_stateless and not name.startswith("numpy.random")
+
+
+def has_effects(module: object, name: str) -> bool:
+    """Returns whether a library's function or class may give another result each time, or act outside."""
+    return name in _EFFECTS or not is_trusted(module or "builtins")
+
+
+def is_compiler(module: object) -> bool:
+    """Returns whether the module imports or compiles code, which is no part of what its caller computes."""
+    return str(module).startswith(_COMPILERS)
+
+
+def is_standard(module: object) -> bool:
+    return str(module).partition(".")[0] in sys.stdlib_module_names
+
+
+def is_installed(file: str) -> bool:
+    """Returns whether a file is part of Python or of an installed package, and so not the user's own."""
+    return file.startswith((_STANDARD_LIBRARY, "<frozen")) or "-packages" in file
+
+
+def is_written_in_c(kind: type) -> bool:
+    has_own_layout = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    return has_own_layout or not kind.__flags__ & _HEAP_TYPE or bool(kind.__flags__ & _IMMUTABLE_TYPE)
+
+
+@functools.lru_cache(1024)
+def hides_state(kind: type) -> bool:
+    """Returns whether instances keep state where Python cannot read it, as iterators and files do."""
+    return any(is_written_in_c(base) for base in kind.__mro__ if base not in _READABLE)

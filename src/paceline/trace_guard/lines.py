@@ -1,0 +1,82 @@
+"""The names that a function's bytecode uses, line by line."""
+
+import collections
+import dataclasses
+import dis
+import functools
+import linecache
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import CodeType
+from typing import NamedTuple
+
+_TAKE_A_NAME = frozenset({"getattr", "hasattr", "setattr", "delattr"})
+_REACH_ANY_ATTRIBUTE = _TAKE_A_NAME | {"vars", "dir", "attrgetter", "methodcaller"}
+_ANY_ATTRIBUTE = frozenset({"__dict__", "__getattribute__", "__getstate__", "attrgetter", "methodcaller"})
+# The instructions that follow the function in a call such as `getattr(self.network, "scale", None)`.
+_WITH_A_LITERAL_NAME = re.compile(
+    r"(PUSH_NULL )?(LOAD_(FAST|DEREF|GLOBAL|ATTR)\w* )+(LOAD_CONST ){1,2}(PRE)?CALL "
+)
+
+
+class Line(NamedTuple):
+    """A line of source code. As text, it is the file's name, the line's number and the code on it."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        code = linecache.getline(self.file, self.number).strip()
+        return f"{Path(self.file).name}, line {self.number}" + (f" (`{code}`)" if code else "")
+
+
+@dataclasses.dataclass
+class Names:
+    """The names that one line uses."""
+
+    attributes: set[str] = dataclasses.field(default_factory=set)
+    """The names of attributes and of a closure's variables, and text that could be such a name."""
+    globals: set[str] = dataclasses.field(default_factory=set)
+    locals: set[str] = dataclasses.field(default_factory=set)
+    imports: set[str] = dataclasses.field(default_factory=set)
+    computes_a_name: bool = False
+    """Whether the line may reach attributes that it does not name, as `getattr(self, name)` does."""
+
+
+@functools.lru_cache(1024)
+def names_by_line(code: CodeType) -> dict[int | None, Names]:
+    """Returns the names that each line of a function uses, by the line's number."""
+    lines: dict[int | None, Names] = collections.defaultdict(Names)
+    instructions = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
+    for place, instruction in enumerate(instructions):
+        names = lines[instruction.positions.lineno if instruction.positions else None]
+        operation, argument = instruction.opname, instruction.argval
+        if operation == "IMPORT_NAME":
+            names.imports.add(argument)
+        elif operation.endswith(("_GLOBAL", "_NAME")):
+            names.globals.add(argument)
+            if argument in _REACH_ANY_ATTRIBUTE:
+                following = "".join(f"{one.opname} " for one in instructions[place + 1 : place + 12])
+                is_literal = argument in _TAKE_A_NAME and _WITH_A_LITERAL_NAME.match(following)
+                names.computes_a_name |= not is_literal
+        elif operation.endswith(("_ATTR", "_METHOD", "IMPORT_FROM", "_DEREF", "LOAD_CONST")):
+            used = set(_identifiers([argument]))
+            names.attributes |= used
+            names.computes_a_name |= not used.isdisjoint(_ANY_ATTRIBUTE)
+        if "FAST" in operation or operation == "LOAD_DEREF":
+            names.locals.update(_identifiers([argument]))
+    return lines
+
+
+def attributes_in(code: CodeType) -> list[str]:
+    """Returns every name that a function may use as an attribute's. It is quicker than `names_by_line`."""
+    return [*code.co_names, *code.co_freevars, *_identifiers(code.co_consts)]
+
+
+def _identifiers(constants: Iterable[object]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, tuple | frozenset):
+            yield from _identifiers(constant)
+        elif isinstance(constant, str) and constant.isidentifier():
+            yield constant

@@ -1,0 +1,144 @@
+"""Python values as they were at one time, with a quick check that they still are."""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Collection, Hashable, Sized
+
+import numpy as np
+
+ABSENT = object()
+"""Stands for the value of a key, an attribute or a variable that does not exist."""
+
+_COMPARED_BY_VALUE = (int, float, complex, str, bytes, range, np.generic)
+_HOOKS = operator.itemgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+@dataclasses.dataclass(eq=False)
+class Entry:
+    """One value that is watched."""
+
+    label: str
+    """How a user would write it, such as `loss.coefs['aux']`."""
+    name: str
+    """The last name in the label, by which the code reached it."""
+    read: Callable[[], object]
+    write: Callable[[object], object] | None = None
+    """Given `value`, this puts things back as they were."""
+    slot: Hashable = None
+    """Identifies the variable, attribute or item that holds the value. A size or a summary has none."""
+    value: object = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self.value = self.read()
+
+    def __str__(self) -> str:
+        return self.label if self.label.startswith("the ") else f"`{self.label}`"
+
+    def has_changed(self) -> bool:
+        now = self.read()
+        return now != self.value if self.slot is None else not equivalent(self.value, now)
+
+
+class Snapshot:
+    """The entries that have been added, each with the value that it had then."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        # `holds` runs before every replay, so it checks each kind of entry in a single pass in C.
+        self._slots, self._summaries = _Column(), _Column()
+        self._sized: list[Sized] = []
+        self._sizes: list[object] = []
+        self._without_hooks: list[dict[str, object]] = []
+        self._last_changed: Entry | None = None
+
+    def add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        (self._summaries if entry.slot is None else self._slots).add(entry)
+
+    def add_size(self, label: str, name: str, sized: Sized, write: Callable[[object], object] | None) -> None:
+        """Watches the length of a container."""
+        self.entries.append(Entry(label, name, functools.partial(len, sized), write))
+        self._sized.append(sized)
+        self._sizes.append(len(sized))
+
+    def add_if_without_hooks(self, label: str, attributes: dict[str, object]) -> bool:
+        """Watches for the first hook of the torch module with these attributes, unless it has one already."""
+        if any(_HOOKS(attributes)):
+            return False
+        self.entries.append(Entry(f"the hooks of {label}", "", lambda: any(_HOOKS(attributes))))
+        self._without_hooks.append(attributes)
+        return True
+
+    def drop(self, entries: Collection[Entry]) -> None:
+        """Stops watching these entries, all of which have a slot."""
+        self.entries = [entry for entry in self.entries if entry not in entries]
+        self._slots = _Column()
+        for entry in self.entries:
+            if entry.slot is not None:
+                self._slots.add(entry)
+
+    def holds(self) -> bool:
+        """Returns whether every value is as it was, or has been replaced by an equal one."""
+        if self._last_changed and self._last_changed.has_changed():
+            return False
+        slots, summaries = self._slots, self._summaries
+        is_same = (
+            list(map(len, self._sized)) == self._sizes
+            and not any(itertools.chain.from_iterable(map(_HOOKS, self._without_hooks)))
+            and list(map(operator.call, summaries.readers)) == summaries.values
+        )
+        if is_same and all(map(operator.is_, map(operator.call, slots.readers), slots.values)):
+            self._last_changed = None
+        else:
+            suspects = slots.replaced() if is_same else self.entries
+            self._last_changed = next(filter(Entry.has_changed, suspects), None)
+        return self._last_changed is None
+
+    def changed(self) -> list[Entry]:
+        """Returns the entries whose values differ now."""
+        return [] if self.holds() else list(filter(Entry.has_changed, self.entries))
+
+    def restore(self) -> None:
+        """Puts back every value that has changed."""
+        for entry in reversed(self.changed()):
+            if entry.write:
+                entry.write(entry.value)
+
+
+class _Column:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.readers: list[Callable[[], object]] = []
+        self.values: list[object] = []
+
+    def add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self.readers.append(entry.read)
+        self.values.append(entry.value)
+
+    def replaced(self) -> list[Entry]:
+        now = map(operator.call, self.readers)
+        return list(itertools.compress(self.entries, map(operator.is_not, now, self.values)))
+
+
+def equivalent(old: object, new: object) -> bool:
+    """Returns whether code would do the same with either value. Only plain data can be, unless it is one."""
+    if old is new:
+        return True
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, _COMPARED_BY_VALUE):
+        return bool(old == new)
+    if isinstance(old, tuple | list) and isinstance(new, tuple | list):
+        return len(old) == len(new) and all(map(equivalent, old, new))
+    if type(old) is dict and isinstance(new, dict):
+        return equivalent([*old.items()], [*new.items()])
+    if type(old) is np.ndarray and isinstance(new, np.ndarray):
+        return array_contents(old) == array_contents(new)
+    return False
+
+
+def array_contents(array: np.ndarray) -> tuple[object, ...]:
+    return array.shape, array.dtype, array.tobytes()
