@@ -22,7 +22,11 @@ MOST_ITEMS, MOST_ARRAY_BYTES = 2_000, 2**20
 
 _CACHED_FUNCTION = type(functools.cache(len))
 _VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
-_HOOK_REGISTRIES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_TORCHS_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_HOOK_REGISTRIES = tuple(name for name in vars(nn.Module()) if "hook" in name)
+
+USERS_CODE = "<the user's code>"
+"""A name to `follow` once any code has run but Paceline's and torch's. Only such code looks for new parts."""
 
 
 class Hidden(NamedTuple):
@@ -195,6 +199,8 @@ class Survey:
         self._items += len(value)
         if self._items > MOST_ITEMS:
             self.hidden.append(Hidden(label, "size"))
+        elif isinstance(value, dict) and not value:
+            self.snapshot.add_size(label, name, value, lambda _: value.clear())
         elif isinstance(value, dict):
             self._keys(value, label, name)
             self._queue += [(key, label, name) for key in value]
@@ -215,6 +221,10 @@ class Survey:
         """Watches which keys a dict has, and their order."""
         write = functools.partial(_refill, mapping, dict(mapping))
         self.snapshot.add(Entry(label, name, functools.partial(list, mapping), write))
+
+    def _size(self, mapping: dict, label: str) -> None:
+        """Watches how many keys a dict has, which is quicker than watching which."""
+        self.snapshot.add_size(label, "", mapping, functools.partial(_refill, mapping, dict(mapping)))
 
     def _tensor(self, tensor: Tensor, label: str, name: str) -> None:
         """A trace reads a tensor's values where they are, so only its place and its layout must stay."""
@@ -254,8 +264,7 @@ class Survey:
             self.snapshot.add(Entry(f"the class of {label}", "", functools.partial(type, value)))
             self._keys(attributes, f"the attributes of {label}", "")
         else:
-            write = functools.partial(_refill, attributes, dict(attributes))
-            self.snapshot.add_size(f"the attributes of {label}", "", attributes, write)
+            self._size(attributes, f"the attributes of {label}")
         watched = self._registries(value, label) if isinstance(value, nn.Module) else ()
         for name in attributes.keys() - watched:
             follow = functools.partial(self._item, attributes, name, f"{label}.{name}", name)
@@ -265,11 +274,13 @@ class Survey:
         """Watches the dicts in which a torch module keeps its parts. Returns their names."""
         for registry in (module._modules, module._parameters, module._buffers):
             self._reached[id(registry)] = registry
+            watch_size = functools.partial(self._size, registry, f"the attributes of {label}")
             if registry is module._modules and len(registry) > 1:
                 self._keys(registry, f"the layers of {label}", "")
+            elif isinstance(module, _TORCHS_CONTAINERS):
+                watch_size()
             else:
-                write = functools.partial(_refill, registry, dict(registry))
-                self.snapshot.add_size(f"the attributes of {label}", "", registry, write)
+                self._once_named(USERS_CODE, watch_size, True)
             for name, part in registry.items():
                 if id(part) in self._inputs:
                     self._queue.append((part, f"{label}.{name}", name))
@@ -319,8 +330,7 @@ class Survey:
                 read = functools.partial(getattr, function, part)
                 self._attribute(function, part, f"{function.__name__}.{part}", read)
         attributes = vars(function)
-        write = functools.partial(_refill, attributes, dict(attributes))
-        self.snapshot.add_size(f"the attributes of {label}", name, attributes, write)
+        self._size(attributes, f"the attributes of {label}")
         for key in list(attributes):
             self._once_named(key, functools.partial(self._item, attributes, key, f"{label}.{key}", key), True)
 

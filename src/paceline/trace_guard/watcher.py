@@ -13,13 +13,17 @@ import torch
 from paceline.trace_guard import libraries
 from paceline.trace_guard.lines import Line, Names, attributes_in, names_by_line
 from paceline.trace_guard.snapshot import Entry
-from paceline.trace_guard.survey import MOST_ARRAY_BYTES, MOST_ITEMS, Hidden, Survey
+from paceline.trace_guard.survey import MOST_ARRAY_BYTES, MOST_ITEMS, USERS_CODE, Hidden, Survey
 
 if TYPE_CHECKING:
     from _typeshed import TraceFunction
 
 _TRACING_ITSELF = ("paceline.trace_guard", "paceline.update", "torch.utils._pytree")
-_GLOBAL_HOOKS = [name for name in vars(torch.nn.modules.module) if name.startswith("_global_")]
+_GLOBAL_HOOKS = [
+    value
+    for name, value in vars(torch.nn.modules.module).items()
+    if re.fullmatch("_global_.*ward.*hooks", name)
+]
 _MOST_LINES_COMPARED = 2_000
 
 
@@ -51,8 +55,8 @@ class Watcher:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        for name in _GLOBAL_HOOKS:
-            self.survey.add(getattr(torch.nn.modules.module, name), "torch's global hooks")
+        for hooks in _GLOBAL_HOOKS:
+            self.survey.add(hooks, "the hooks for all modules")
         outer = sys.gettrace()
         # A GPU's backward pass would otherwise run in another thread, where nothing watches it.
         with torch.autograd.set_multithreading_enabled(False):
@@ -139,7 +143,7 @@ class Watcher:
         for name, value in used.items():
             if isinstance(value, types.ModuleType):
                 self._survey_module(value, name, names.attributes)
-        survey.follow(names.attributes)
+        survey.follow([*names.attributes, USERS_CODE])
         survey.follow_in_modules(names.attributes)
         if names.computes_a_name:
             survey.follow_all()

@@ -4,7 +4,7 @@ The compiler is imported only when it is used: that takes as long as importing t
 """
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,13 @@ GLOBAL_OPTIMIZER_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_ho
 
 Compiler = Callable[[Any, list[Tensor]], Callable[..., Any]]
 """From a traced graph and example inputs to the compiled graph."""
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Returns a quick check that the tensors it is given have these ones' layouts and `requires_grad`."""
+    return torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
 
 
 def compiler(backend: str, mode: str) -> Compiler:

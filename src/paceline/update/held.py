@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from paceline.errors import UsageError
 from paceline.nn.stand_ins import Slot, slots_of
+from paceline.update import compat
 from paceline.update.optimizer_rules import Group, Rule, initial_state, options_of, rule_for
 from paceline.update.step import Step
 
@@ -81,7 +82,8 @@ class Held:
         self._groups: list[_Group] = []
         self._options = list(map(options_of, step.optimizers))
         self._eager_steps = step.eager_steps
-        self._assumed: list[object] = []
+        self._device_type = step.device.type
+        self._has_same_layouts = compat.layout_check([])
         self._known: dict[tuple[object, ...], int] = {}
         self._noted: list[int] = []
         self._number = 0
@@ -105,17 +107,15 @@ class Held:
             self.list_tensors()
         for group in self._groups:
             group.refresh_numbers()
-        assumed: list[object] = [
-            self._structure,
+        settings = (
             torch.get_default_dtype(),
-            torch.is_autocast_enabled(self._step.device.type),
+            torch.is_autocast_enabled(self._device_type),
             any(itertools.chain.from_iterable(map(_GRADIENT_HOOKS, self.weights))),
-            *map(_TRAITS, self.weights),
-            *map(Tensor.stride, self.weights),
-        ]
-        if assumed != self._assumed:
-            self._assumed = assumed
-            self._number = self._known.setdefault(tuple(assumed), len(self._known))
+        )
+        if settings != self._settings or not self._has_same_layouts(*self.weights):
+            self._settings, self._has_same_layouts = settings, compat.layout_check(self.weights)
+            layouts = (*map(_TRAITS, self.weights), *map(Tensor.stride, self.weights))
+            self._number = self._known.setdefault((settings, self._structure, layouts), len(self._known))
         return self._number
 
     def trained(self, rest: Iterator[Tensor]) -> list[Trained]:
@@ -175,6 +175,7 @@ class Held:
         )
         self._slots = _columns([*slots, *states])
         self._seen = self._watched()
+        self._settings: tuple[object, ...] = ()  # so that `refresh` makes a new key
         self._noted = []
 
 
