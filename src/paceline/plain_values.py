@@ -6,6 +6,7 @@ YAML's syntax is used, but not its guesses: it takes `3e-4` for text, `010` for 
 import base64
 import binascii
 import itertools
+import json
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -38,7 +39,7 @@ class _SplitNumberError(yaml.MarkedYAMLError):
 
 
 class _Loader(yaml.BaseLoader):
-    DEFAULT_SEQUENCE_TAG = _LIST
+    DEFAULT_SEQUENCE_TAG = _LIST  # type: ignore[misc]
 
 
 class _QuickLoader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[misc]
@@ -46,7 +47,7 @@ class _QuickLoader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: igno
 
 
 class _Dumper(yaml.SafeDumper):
-    DEFAULT_SEQUENCE_TAG = _LIST
+    DEFAULT_SEQUENCE_TAG = _LIST  # type: ignore[misc]
 
     def ignore_aliases(self, data: object) -> bool:
         return True
@@ -74,6 +75,19 @@ _Dumper.add_representer(set, _Dumper.represent_members)
 def yaml_text(value: object) -> str:
     """Returns the YAML that `value_of` reads as `value`."""
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def json_text(value: object) -> str:
+    """Returns JSON to compare or show. A key such as `(0, 1)` becomes text, and a set a list."""
+    return json.dumps(_for_json(value), ensure_ascii=False, default=str)
+
+
+def _for_json(value: object) -> object:
+    if isinstance(value, dict):
+        return {str(key) if isinstance(key, tuple) else key: _for_json(x) for key, x in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [_for_json(x) for x in (sorted(value, key=repr) if isinstance(value, set) else value)]
+    return value
 
 
 def guess_value(text: str) -> Any:

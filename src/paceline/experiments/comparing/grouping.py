@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import json
 import os
 import posixpath
 import re
@@ -14,6 +13,7 @@ from typing import Any
 from paceline.errors import UsageError, nearest
 from paceline.experiments.comparing.releases import with_settings_in_effect
 from paceline.files import StrPath
+from paceline.plain_values import json_text
 from paceline.store import digest_file
 from paceline.store.checkpoints import CHECKPOINTS
 from paceline.store.config_file import changes_noted, shortened
@@ -108,7 +108,7 @@ def shown(value: Any) -> str:
     """A setting's value, as a flag would take it."""
     if isinstance(value, list | tuple) and value and all(type(part) is int for part in value):
         return "x".join(map(str, value))
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return value if isinstance(value, str) else json_text(value)
 
 
 def _without_folders(text: str, start: int = sys.maxsize) -> str:
