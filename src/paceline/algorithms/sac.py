@@ -40,7 +40,7 @@ class SACLoss(QLoss):
 
     Args:
         actor: maps features to logits; for a Box, to means and then log deviations, before tanh.
-        alpha: its initial value. `log_alpha` is a parameter: leave it out of the optimiser to fix it.
+        alpha: its initial value. `log_alpha` is a parameter: turn off its `requires_grad` to fix it.
         target_entropy: by default minus the action's size, or half the most that the legal actions allow.
 
     For the rest, see `QLoss`.
