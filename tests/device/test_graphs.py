@@ -102,12 +102,13 @@ class Remembering(nn.Module):
     def __init__(self, device):
         super().__init__()
         self.register_buffer("gain", torch.full((1,), 0.01, device=device))
+        self.noise = 1.0
 
     def initial_state(self, num_envs):
         return self.gain.new_zeros(num_envs, 1)
 
     def forward(self, obs, state):
-        return {"action": self.gain * (state + torch.rand_like(state)), "state": state + 1}
+        return {"action": self.gain * (state + self.noise * torch.rand_like(state)), "state": state + 1}
 
 
 class Nested(robots.Plain):
@@ -150,6 +151,58 @@ def test_a_rollouts_graph_follows_what_happened_outside_it(interruption, device,
         return number == 4 and interruption(collector)
 
     torch.testing.assert_close(*(rollouts(device, capture, between=between) for capture in (True, False)))
+
+
+SCHEDULE = {"bonus": 0}
+
+
+class Scheduled(robots.Plain):
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward + SCHEDULE["bonus"], *rest
+
+
+class Counting(robots.Plain):
+    """Its curriculum begins only after the rollouts that are watched and checked."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        obs, reward, *rest = super().step(action)
+        return obs, reward + (self.steps > 14), *rest
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda collector: SCHEDULE.update(bonus=5),
+        lambda collector: setattr(collector.env.layers()[0], "bonus", 5),
+        lambda collector: setattr(collector.policy, "noise", 3.0),
+    ],
+    ids=["global", "simulator", "policy"],
+)
+def test_a_rollout_is_captured_again_when_python_state_has_changed(change, device, replays, caplog):
+    def between(collector, number):
+        return SCHEDULE.update(bonus=0) if number == 0 else number == 4 and change(collector)
+
+    both = [rollouts(device, capture, Scheduled, between, count=8) for capture in (True, False)]
+    torch.testing.assert_close(*both)
+    assert len(replays) == 2 and not messages(caplog)
+
+
+def test_a_rollout_whose_state_keeps_changing_goes_on_uncaptured(device, replays, caplog):
+    def anneal(collector, number):
+        collector.policy.noise = 1 / (1 + number // 2)
+
+    torch.testing.assert_close(*(rollouts(device, one, between=anneal, count=8) for one in (True, False)))
+    assert len(messages(caplog)) == 1 and "`policy.noise` keeps changing" in caplog.text
+
+
+def test_a_simulator_that_counts_in_python_is_not_captured(device, replays, caplog):
+    torch.testing.assert_close(*(rollouts(device, capture, Counting, count=9) for capture in (True, False)))
+    assert not replays and len(messages(caplog)) == 1
+    assert "test_graphs.py" in caplog.text and "changes `Counting.steps`" in caplog.text
 
 
 def test_a_runs_graphs_are_freed_at_its_end(device, replays):

@@ -1,69 +1,96 @@
-"""A whole rollout as one CUDA graph, for a simulator that says that this is safe."""
+"""A whole rollout as one CUDA graph, for a simulator that says that this is safe.
 
-import functools
+A replay runs none of the Python of the simulator, the transforms or the policy. So one rollout is watched to
+see which Python state they read, and the graph is replayed only while that state is the same.
+"""
+
 import logging
-import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from paceline import cuda_graphs, tree
 from paceline.collect.columns import Rollout
 from paceline.collect.policy_actor import Memory
 from paceline.envs import BatchedEnv
 from paceline.envs.outcomes import OutcomeWriter
+from paceline.trace_guard import Entry, Snapshot, Survey, Watcher
 from paceline.tree import Tree
 
-_WARM_UP_ROLLOUTS = 2
-_CONTAINERS = (dict, list, tuple)
+# A capture costs about as much as this many rollouts. After so many that did not last, it is given up.
+_ROLLOUTS_TO_REPAY, _MOST_WASTED_CAPTURES = 10, 3
 # An `OutcomeWriter` keeps the latest `info`, which no step reads.
 _NOT_SEARCHED = (type, types.ModuleType, logging.Logger, OutcomeWriter)
 
 
 class RolloutGraph:
-    """Collects the first rollouts uncaptured, to see that they suit a graph, and replays the later ones."""
+    """Collects one plain rollout, watches the second, captures the third, and replays that from then on."""
 
     def __init__(self, env: BatchedEnv) -> None:
         self._env, self.capturing = env, cuda_graphs.Capturing("A rollout")
         self._made_for: object = None
         self._graph: cuda_graphs.Graph | None = None
+        self._snapshot: Snapshot | None = None
         self._recurrent_state: Tree = None  # the tensors in which the graph keeps it
-        self._warm_ups = 0
+        self._rollouts = self._wasted_captures = 0
 
     def __call__(
         self, fill: Callable[[], Rollout], policy: nn.Module, memory: Memory | None
     ) -> Rollout | None:
         """Returns what `fill()` would. None means that it failed part-way, so the envs need a reset."""
-        # A graph holds the simulator's Python values as they were, so setting one calls for another graph.
-        made_for = (memory, policy, self._env.innermost_env.calls_and_sets)
-        is_stale = self._graph and (self._graph.is_freed or self._attributes.first_replaced())
-        if is_stale or made_for != self._made_for:
-            self._made_for, self._graph, self._warm_ups = made_for, None, 0
+        if self._is_stale() or (policy, memory) != self._made_for:
+            self._made_for, self._graph, self._snapshot, self._rollouts = (policy, memory), None, None, 0
+        self._rollouts += 1
         if self._graph:
             return self._replay(self._graph, memory)
+        if self._rollouts == 1:  # this one fills caches
+            return fill()
         try:
-            if self._warm_ups < _WARM_UP_ROLLOUTS:
-                return self._warm_up(fill, policy)
-            return self._capture(fill, policy, memory)
+            return self._capture(fill, policy, memory) if self._snapshot else self._watch(fill, policy)
         except cuda_graphs.WrongReplayError as error:
             self.capturing.give_up(error)
+            return fill()
         except RuntimeError as error:
-            if self._warm_ups == 1:
-                raise  # the first is a rollout like any other
             self.capturing.give_up(error)
             return None
-        return fill()
 
-    def _warm_up(self, fill: Callable[[], Rollout], policy: nn.Module) -> Rollout:
-        self._warm_ups += 1
-        is_last, before = self._warm_ups == _WARM_UP_ROLLOUTS, _Attributes(self._env, policy)
-        with cuda_graphs.rehearsing(self._env.device, refuse_waits=is_last):
+    def _is_stale(self) -> bool:
+        if self._snapshot is None or not (changed := self._snapshot.changed()):
+            return bool(self._graph and self._graph.is_freed)
+        self._wasted_captures = self._wasted_captures + 1 if self._rollouts < _ROLLOUTS_TO_REPAY else 0
+        if self._wasted_captures == _MOST_WASTED_CAPTURES:
+            self.capturing.give_up(f"{changed[0]} keeps changing. Keep it in a tensor, changed in place.")
+        return True
+
+    def _watch(self, fill: Callable[[], Rollout], policy: nn.Module) -> Rollout:
+        """Collects a rollout uncaptured, and notes the Python state that it reads."""
+        survey = Survey()
+        for layer in self._env.layers():
+            survey.add(layer, type(layer).__name__)
+        survey.add(self._env, "env")
+        survey.add(policy, "policy")
+        watcher = Watcher(survey, stops=False)
+        with (
+            cuda_graphs.rehearsing(self._env.device, refuse_waits=True),
+            _Pausing(watcher),
+            watcher.watching(),
+        ):
             columns = fill()
-        # A replay would read the old tensor for ever, and so start each rollout from the same state.
-        if is_last and (name := before.first_replaced()):
-            self.capturing.give_up(f"a step replaces its tensor {name}. Change it in place.")
+
+        self._snapshot = snapshot = survey.snapshot
+        snapshot.drop([entry for entry in snapshot.entries if _is_bookkeeping(entry)])
+        if watcher.refusal:
+            self.capturing.give_up(watcher.refusal)
+        elif change := watcher.own_change():
+            entry, line = change
+            if isinstance(entry.value, Tensor):
+                problem = f"replaces its tensor {entry.name}. Change it in place."
+            else:
+                problem = f"changes {entry}, which a replay would not. Keep it in a tensor, changed in place."
+            self.capturing.give_up(f"{line or 'a step'} {problem}")
         return columns
 
     def _capture(self, fill: Callable[[], Rollout], policy: nn.Module, memory: Memory | None) -> Rollout:
@@ -77,9 +104,12 @@ class RolloutGraph:
             memory.state = tree.map_leaves(Tensor.copy_, kept, memory.state)
             return columns
 
-        self._attributes = found = _Attributes(self._env, policy)
+        found = _reachable_from([*self._env.layers(), self._env, policy])
+        # An expanded tensor cannot be written to, so it holds no state of its own.
+        tensors = [x for x in found if isinstance(x, Tensor) and not _is_expanded(x)]
+        generators = [x for x in found if isinstance(x, torch.Generator)]
         self._graph, columns = cuda_graphs.capture(
-            rollout, found.tensors + tree.leaves(kept), self._env.device, found.generators, must_repeat=True
+            rollout, tensors + tree.leaves(kept), self._env.device, generators, must_repeat=True
         )
         return columns
 
@@ -89,49 +119,48 @@ class RolloutGraph:
         return graph.replay()
 
 
-class _Attributes:
-    """The tensors and generators that an env and a policy hold, at any depth of attributes and containers."""
+class _Pausing(TorchFunctionMode):
+    """Pauses a watcher inside torch's operations, since a graph records whatever those launch."""
 
-    def __init__(self, env: BatchedEnv, policy: nn.Module) -> None:
-        self.tensors: list[Tensor] = []
-        self.generators: list[torch.Generator] = []
-        self._slots: list[tuple[str, Callable[[], object], int]] = []
-        self._seen: set[int] = set()
-        for root in (*env.layers(), env, policy):
-            self._search(root, "")
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self._watcher = watcher
 
-    def first_replaced(self) -> str | None:
-        """Returns the name of a tensor that has been replaced or moved since, if there is one."""
-        for name, look_up, address in self._slots:
-            try:
-                value = look_up()
-            except (LookupError, AttributeError):
-                return name
-            if not isinstance(value, Tensor) or value.data_ptr() != address:
-                return name
-        return None
-
-    def _search(self, owner: object, path: str) -> None:
-        if id(owner) in self._seen or isinstance(owner, _NOT_SEARCHED):
-            return
-        self._seen.add(id(owner))
-        for key, value in _members(owner).items():
-            if isinstance(value, Tensor):
-                get = operator.getitem if isinstance(owner, _CONTAINERS) else getattr
-                look_up = functools.partial(get, owner, key)
-                self._slots.append((f"{path}{key}", look_up, value.data_ptr()))
-                self.tensors += [] if _is_expanded(value) else [value]  # which cannot be written to
-            elif isinstance(value, torch.Generator):
-                self.generators += [] if value in self.generators else [value]
-            else:
-                self._search(value, f"{path}{key}.")
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        was_paused, self._watcher.is_paused = self._watcher.is_paused, True
+        try:
+            return func(*args, **kwargs or {})
+        finally:
+            self._watcher.is_paused = was_paused
 
 
-def _members(owner: object) -> dict[object, object]:
-    if isinstance(owner, _CONTAINERS):
-        return owner if isinstance(owner, dict) else dict(enumerate(owner))
+def _is_bookkeeping(entry: Entry) -> bool:
+    """Returns whether this is an attribute of Paceline's envs that each step changes and none depends on."""
+    return entry.slot is not None and entry.label.endswith((".resets_and_steps", ".outcome_writer.latest"))
+
+
+def _reachable_from(roots: Iterable[object]) -> list[object]:
+    """Returns all that `roots` hold, at any depth of attributes and containers."""
+    found, waiting = dict[int, object](), list(roots)
+    while waiting:
+        value = waiting.pop()
+        if id(value) not in found and not isinstance(value, _NOT_SEARCHED):
+            found[id(value)] = value
+            waiting += _members(value)
+    return list(found.values())
+
+
+def _members(owner: object) -> Iterable[object]:
+    if isinstance(owner, dict | list | tuple):
+        return owner.values() if isinstance(owner, dict) else owner
     slots = [name for kind in type(owner).__mro__ for name in vars(kind).get("__slots__", ())]
-    return {name: getattr(owner, name, None) for name in slots} | getattr(owner, "__dict__", {})
+    return [*(getattr(owner, name, None) for name in slots), *getattr(owner, "__dict__", {}).values()]
 
 
 def _is_expanded(tensor: Tensor) -> bool:
