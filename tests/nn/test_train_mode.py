@@ -88,6 +88,15 @@ def test_dropout_is_on_only_in_updates_from_replay_and_never_in_targets():
     assert seen == {measuring, acting, learning, target}
 
 
+def test_moving_batch_norms_statistics_leaves_the_features_as_they_are():
+    encoder, obs = ObservationEncoder(Offset.observation_space, False, batch_norm), torch.randn(64, 2)
+    encoder.update(obs)
+    features, mean = encoder(obs), encoder.network[0].running_mean.clone()
+    encoder.update(3 * obs + 10)
+    torch.testing.assert_close(encoder.network[0].running_mean, 2 * mean + 5)
+    torch.testing.assert_close(encoder(obs), features)
+
+
 def test_spectral_norm_follows_its_weights():
     encoder = ObservationEncoder(
         Offset.observation_space, False, lambda _: nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2))

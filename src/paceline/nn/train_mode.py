@@ -5,14 +5,18 @@ The encoder acts in eval mode, and so do its target copies. Its layers leave tha
 - While it is calibrated, those with running statistics do, such as BatchNorm and spectral norm. So these
   statistics move as the observation normaliser's do, and stay fixed from acting to the updates. Batch
   statistics would make PPO's ratio differ from 1 before any update, and Q-values differ from their targets'.
+  A BatchNorm's scale and shift make up for each move, as in PopArt, or the policy would jump by more than
+  any update allows.
 - During updates from replay or a dataset, all do but BatchNorm, so that Dropout regularises. An on-policy
   loss needs the probabilities that were acted on, which Dropout would change.
 """
 
 from collections.abc import Iterable
+from typing import TypeGuard
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as RunningNorm
 from torch.nn.modules.dropout import _DropoutNd as Dropout
 
@@ -53,6 +57,7 @@ class TrainedLayers:
         """Moves the running statistics by each batch, and averages them over the learners."""
         norms = [x for x in self.with_statistics if isinstance(x, RunningNorm) and x.momentum is not None]
         momenta = [norm.momentum for norm in norms]
+        before = [(norm, *_moments(norm)) for norm in self.with_statistics if _can_keep_outputs(norm)]
         try:
             with TrainMode(self.with_statistics):
                 for batch in batches:
@@ -67,6 +72,10 @@ class TrainedLayers:
                 each = ranks.stacked(buffer)
                 if not (each == each[0]).all():  # the mean of equal numbers may be rounded
                     buffer.copy_(each.mean(0) if buffer.is_floating_point() else each[0])
+        for norm, old_mean, old_deviation in before:
+            mean, deviation = _moments(norm)
+            norm.bias.add_(norm.weight * (mean - old_mean) / old_deviation)
+            norm.weight.mul_(deviation / old_deviation)
 
 
 def is_frozen(layer: nn.Module) -> bool:
@@ -74,9 +83,20 @@ def is_frozen(layer: nn.Module) -> bool:
     return bool(weights) and not any(weight.requires_grad for weight in weights)
 
 
+def _can_keep_outputs(layer: nn.Module) -> TypeGuard[BatchNorm]:
+    """The first measurement is what brings a BatchNorm's outputs to scale, so it is not made up for."""
+    return isinstance(layer, BatchNorm) and layer.affine and bool(layer.num_batches_tracked)
+
+
+def _moments(norm: BatchNorm) -> tuple[Tensor, Tensor]:
+    """Returns copies of the running mean and deviation."""
+    assert norm.running_mean is not None
+    assert norm.running_var is not None
+    return norm.running_mean.clone(), (norm.running_var + norm.eps).sqrt()
+
+
 def _without_initial_values(norm: RunningNorm, momentum: float) -> float:
     """Returns the momentum that makes the first batches a plain average, in which 0 and 1 have no share."""
-    counts_batches = isinstance(norm, nn.modules.batchnorm._BatchNorm)  # noqa: SLF001
-    if not (counts_batches and momentum and norm.num_batches_tracked is not None):
+    if not (isinstance(norm, BatchNorm) and momentum and norm.num_batches_tracked is not None):
         return momentum
     return max(momentum, 1 / (int(norm.num_batches_tracked) + 1))
