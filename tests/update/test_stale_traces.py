@@ -13,6 +13,7 @@ import random
 import sys
 import time
 import types
+from math import exp
 
 import numpy as np
 import pytest
@@ -330,6 +331,7 @@ ANNEALED = {
     "arithmetic": lambda s, b: max(0.0, 1 - s.weight / 8) ** 2,
     "with a condition": lambda s, b: s.weight if s.weight else 0.0,
     "NumPy": lambda s, b: np.exp(-s.weight),
+    "math": lambda s, b: math.cos(math.pi * s.weight) + exp(-s.weight),
     "clamp": lambda s, b: b["y"].clamp(-s.weight, 1.5).mean(),
     "alpha": lambda s, b: b["y"].add(b["y"].abs(), alpha=s.weight).mean(),
     "tensor": lambda s, b: torch.tensor(s.weight) / torch.as_tensor(2 * s.weight),
@@ -360,10 +362,10 @@ def test_tracing_stops_when_it_costs_more_than_it_saves_and_starts_again(caplog)
     def change(update, step, batch):
         update.loss.weight = min(step, 30) / 30
 
-    make = made(lambda s, b: math.cos(s.weight))
+    make = made(lambda s, b: torch.full((), s.weight))
     update, _ = assert_as_eager(BACKENDS["native"], make, change, steps=40)
     [message] = caplog.messages
-    assert "math.cos(s.weight))`) reads `loss.weight`, which keeps changing" in message
+    assert "torch.full((), s.weight))`) reads `loss.weight`, which keeps changing" in message
     assert len(update._traced.graphs) == 5 and update._step.eager_steps == 35
     for _ in range(3):
         before = update._step.eager_steps
@@ -527,6 +529,15 @@ def test_a_bias_of_minus_infinity_masks_a_choice(optimizer, backend):
 
     update, _ = assert_as_eager(backend, make, optimizer=optimizer)
     assert update(new_batch())["loss"].isfinite()
+
+
+def test_a_copy_of_an_update_trains_its_own_weights():
+    _, update = trained(made(lambda s, b: s.weight, weight=1.0), options=BACKENDS["native"])
+    other, batch = copy.deepcopy(update), new_batch()
+    for one in (update, other):
+        one.loss.weight = 3.0
+        one(batch)
+    assert_close(other.loss.state_dict(), update.loss.state_dict())
 
 
 def test_an_error_of_the_loss_is_its_own(backend, caplog):

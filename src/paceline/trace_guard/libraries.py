@@ -37,7 +37,7 @@ CONSTANTS: tuple[type, ...] = (
     *(enum.Enum, decimal.Decimal, fractions.Fraction, pathlib.PurePath, re.Pattern, operator.itemgetter),
     *(types.CodeType, types.GenericAlias, types.UnionType, types.MemberDescriptorType),
     *(types.GetSetDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
-    *(types.ClassMethodDescriptorType, type(collections.namedtuple("Pair", "first").first)),
+    *(types.ClassMethodDescriptorType, type(vars(collections.namedtuple("Single", "field"))["field"])),
     *(type(threading.Lock()), type(threading.RLock())),
     *(np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo, type(np.mean)),
     *(torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
@@ -93,7 +93,6 @@ def is_written_in_c(kind: type) -> bool:
     return has_own_layout or not kind.__flags__ & _HEAP_TYPE or bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
 
-@functools.lru_cache(1024)
 def hides_state(kind: type) -> bool:
     """Returns whether instances keep state where Python cannot read it, as iterators and files do."""
     return any(is_written_in_c(base) for base in kind.__mro__ if base not in _READABLE)

@@ -7,7 +7,10 @@ other use, such as a comparison, becomes a condition of the trace.
 
 import contextlib
 import functools
+import inspect
+import math
 import operator
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +20,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from paceline import tree
-from paceline.trace_guard.snapshot import Entry, equivalent
+from paceline.trace_guard.snapshot import Entry, Snapshot, equivalent
 
 _MOST_INPUTS = 64
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
@@ -36,13 +39,14 @@ def is_number(value: object) -> bool:
 
 
 class VaryingNumbers:
-    """The numbers in these entries' slots, as the inputs of one trace."""
+    """The numbers in the slots of `entries`, as the inputs of one trace. `snapshot` has all that it reads."""
 
-    def __init__(self, entries: Iterable[Entry], device: torch.device) -> None:
+    def __init__(self, entries: Iterable[Entry], snapshot: Snapshot, device: torch.device) -> None:
         self.entries = list(entries)
+        self._of_math = [x for x in snapshot.entries if x.value is math or id(x.value) in _MATH_FUNCTIONS]
         self._host = np.zeros(_MOST_INPUTS)
         self._tensor = torch.from_numpy(self._host).to(device)
-        self._inputs: list[Callable[[], object]] = []
+        self._inputs: list[Callable[[], Any]] = []
         self._conditions: list[tuple[Callable[[], object], object]] = []
         self._values = [entry.value for entry in self.entries]
         self._hold = True
@@ -50,16 +54,17 @@ class VaryingNumbers:
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[None]:
         """Within this, the slots hold symbols."""
-        for place, entry in enumerate(self.entries):
-            assert entry.write
-            entry.write(Symbol(self, functools.partial(operator.getitem, self._values, place)))
-        try:
+        computes = [functools.partial(operator.getitem, self._values, x) for x in range(len(self._values))]
+        stand_ins: list[object] = [Symbol(self, compute) for compute in computes]
+        # The functions of `math` would ask a symbol for its value, so they have stand-ins too.
+        stand_ins += [_MATH_FUNCTIONS.get(id(entry.value), _MATH) for entry in self._of_math]
+        with contextlib.ExitStack() as stack:
+            for entry, stand_in in zip([*self.entries, *self._of_math], stand_ins, strict=True):
+                assert entry.write
+                stack.callback(entry.write, entry.value)
+                entry.write(stand_in)
             with _Constructors():
                 yield
-        finally:
-            for entry in self.entries:
-                assert entry.write
-                entry.write(entry.value)
         self._fill()
 
     def follow(self) -> bool:
@@ -88,7 +93,7 @@ class VaryingNumbers:
         self._conditions.append((compute, result := compute()))
         return result
 
-    def as_tensor(self, compute: Callable[[], object], dtype: torch.dtype) -> Tensor:
+    def as_tensor(self, compute: Callable[[], Any], dtype: torch.dtype) -> Tensor:
         """Returns a tensor that holds `compute()` at each replay."""
         self.require(lambda: isinstance(compute(), int | np.integer))
         self._host[len(self._inputs)] = compute()
@@ -206,6 +211,19 @@ def _operator(function: Callable[..., object], is_reflected: bool = False) -> Ca
 def _conversion(function: Callable[..., object]) -> Callable[..., object]:
     return lambda self, *others: self.numbers.require(_applied(function, (self, *others)))
 
+
+def _taking_symbols(function: Callable[..., object]) -> Callable[..., object]:
+    def call(*operands: object, **options: object) -> object:
+        symbols = [operand for operand in operands if type(operand) is Symbol]
+        if not symbols or options or not all(map(_is_scalar, operands)):
+            return function(*operands, **options)
+        return symbols[0].derived(_applied(function, operands))
+
+    return call
+
+
+_MATH_FUNCTIONS = {id(x): _taking_symbols(x) for x in vars(math).values() if inspect.isbuiltin(x)}
+_MATH = types.SimpleNamespace(**{name: _MATH_FUNCTIONS.get(id(x), x) for name, x in vars(math).items()})
 
 for _name in _ARITHMETIC:
     setattr(Symbol, f"__r{_name}__", _operator(getattr(operator, _name), is_reflected=True))

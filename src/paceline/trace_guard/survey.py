@@ -21,7 +21,7 @@ from paceline.trace_guard.snapshot import ABSENT, Entry, Snapshot, array_content
 MOST_ITEMS, MOST_ARRAY_BYTES = 2_000, 2**20
 
 _CACHED_FUNCTION = type(functools.cache(len))
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _TORCHS_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _HOOK_REGISTRIES = tuple(name for name in vars(nn.Module()) if "hook" in name)
 
@@ -177,9 +177,9 @@ class Survey:
 
         def write(value: object) -> None:
             if value is ABSENT:
-                kind.__delattr__(owner, name)  # type: ignore[call-arg]
+                kind.__delattr__(owner, name)
             else:
-                kind.__setattr__(owner, name, value)  # type: ignore[call-arg]
+                kind.__setattr__(owner, name, value)
 
         self._slot(Entry(label, name, read, write, (id(owner), name)))
 
@@ -207,8 +207,8 @@ class Survey:
             for key in list(value):
                 self._item(value, key, f"{label}[{key!r:.40}]", name)
         elif isinstance(value, set):
-            read = functools.partial(frozenset, value)
-            self.snapshot.add(Entry(label, name, read, functools.partial(_refill, value, set(value))))
+            refill = functools.partial(_refill, value, set(value))
+            self.snapshot.add(Entry(label, name, functools.partial(frozenset, value), refill))
             self._queue += [(item, label, name) for item in value]
         else:
             self.snapshot.add_size(label, name, value, functools.partial(_refill, value, list(value)))

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,9 @@ from paceline import tree
 from paceline.jit.clock import compile_clock
 from paceline.trace_guard import Entry, Survey
 from paceline.trace_guard.numbers import VaryingNumbers, is_number
-from paceline.update import guards
+from paceline.update.audit import Outcome
 from paceline.update.held import Held
+from paceline.update.protocols import Backend, Function, Graph, Prepared, Results, Traced
 from paceline.update.rehearsal import Inconclusive, Rehearsal, require_no_gradient_hooks
 from paceline.update.step import Batch, Options, Step, Untraceable, rows_of
 from paceline.update.trace import Optimise, by_rule, skip
@@ -24,61 +25,7 @@ log = logging.getLogger("paceline")
 
 _MOST_KINDS, _MOST_OF_A_KIND = 64, 8
 _STEPS_BETWEEN_AUDITS = 1_000
-
-Function = Callable[[Sequence[Tensor], Sequence[Tensor], Optimise], list[Tensor]]
-"""The step, on what stands for the held tensors and for the batch's."""
-
-
-class Graph(Protocol):
-    traces_lazily: bool
-    """Whether it traces parts of the step only when it first runs."""
-
-    def fits(self, held: Sequence[Tensor]) -> bool:
-        """Returns whether it can run on these tensors."""
-
-    def __call__(
-        self, held: Sequence[Tensor], batch: Sequence[Tensor], rows: Tensor | None
-    ) -> Sequence[Tensor]:
-        """Given `rows`, it takes a step on each line of them, and returns the last's results."""
-
-
-class Backend(Protocol):
-    steps_to_repay: int
-    """Roughly how many eager steps of a small network take as long as building one graph."""
-
-    def build(self, function: Function, held: list[Tensor], batch: list[Tensor]) -> Graph: ...
-
-
-@dataclasses.dataclass
-class Results:
-    """What a graph returns: metrics, and then gradients if it stops at those."""
-
-    metrics: list[str] = dataclasses.field(default_factory=list)
-    trained: list[int] = dataclasses.field(default_factory=list)
-    """The places, among the held weights, of those that get a gradient."""
-    # With several learners, the vector that they average has the gradients, and then these.
-    changed: list[int] = dataclasses.field(default_factory=list)
-    """The places of the buffers that the loss changes."""
-    averaged: list[str] = dataclasses.field(default_factory=list)
-    """The metrics that are single numbers."""
-    size: int = 0
-
-    @property
-    def layout(self) -> Hashable:
-        return tuple(self.trained), tuple(self.changed), tuple(self.averaged)
-
-
-Traced = Callable[[Results, Batch, Options, Sequence[Tensor], Optimise], list[Tensor]]
-"""What is traced. It gets a batch, the options and the held tensors, and describes what it returns."""
-
-
-class Prepared(NamedTuple):
-    """A graph, and the tensors to call it on."""
-
-    graph: Graph
-    results: Results
-    held: list[Tensor]
-    batch: list[Tensor]
+_STEPS_BETWEEN_LOOKS = 8  # while no graph is found, since looking costs a fifth of a small eager step
 
 
 class TakeEagerly(Exception):
@@ -119,8 +66,8 @@ class _Guarded:
     def is_right_for(self, layout: int, held: Sequence[Tensor]) -> bool:
         return (
             layout == self.layout
-            and self.rehearsal.survey.snapshot.holds()
             and (self.numbers is None or self.numbers.follow())
+            and self.rehearsal.survey.snapshot.holds()
             and self.graph.fits(held)
         )
 
@@ -135,6 +82,8 @@ class _Kind:
     """The one that was used last comes first."""
     inconclusive_at: int | None = None
     """The number of eager steps that had been taken when the last rehearsal failed, if it did."""
+    steps_to_skip: int = 0
+    """So many steps are taken eagerly without looking for a graph."""
 
 
 class _Call(NamedTuple):
@@ -208,6 +157,10 @@ class Graphs:
         kind.arguments.update(arguments)
 
         steps = 1 if rows is None else len(rows)
+        if kind.steps_to_skip > 0:
+            kind.steps_to_skip -= steps
+            self._allowance.earn(steps, self._backend, is_replayed=False)
+            raise TakeEagerly
         found, held = self._find(kind, also_held)
         if found is None:
             found, held = self._on_miss(
@@ -244,6 +197,7 @@ class Graphs:
         if allowance.traces_left < price:
             self._warn_of_changes(kind)
             allowance.earn(steps, self._backend, is_replayed=False)
+            kind.steps_to_skip = _STEPS_BETWEEN_LOOKS - steps
             raise TakeEagerly
         self._held.list_tensors()  # a layer may have been replaced
         found, held = self._find(kind, also_held)
@@ -282,7 +236,7 @@ class Graphs:
         survey, results, graph, numbers = rehearsal.survey, Results(), None, None
         build = functools.partial(self._backend.build, call.function(results), held, call.examples())
         if varying := [x for x in survey.snapshot.entries if x.slot in self._varying and is_number(x.value)]:
-            numbers = VaryingNumbers(varying, self._step.device)
+            numbers = VaryingNumbers(varying, survey.snapshot, self._step.device)
             # Some code takes nothing but a true number. It gets a trace for each value.
             with contextlib.suppress(Exception), survey.restoring(), numbers.standing_in():
                 graph = build()
@@ -303,24 +257,15 @@ class Graphs:
         return _Guarded(graph, results, self._held.refresh(), rehearsal, numbers, first_audit)
 
     def _audit(self, guarded: _Guarded, call: _Call, held: list[Tensor]) -> None:
-        """Compares a replay with the step's own Python, in case that reads something that no survey sees."""
-        survey, examples, outcomes = guarded.rehearsal.survey, call.examples(), []
-        weights = [weight for weight in self._held.weights if weight.requires_grad]
-        steps: list[Callable[[], Sequence[Tensor]]] = [
-            lambda: call.function(Results())(held, examples, by_rule),
-            lambda: guarded.graph(held, examples, None),
-        ]
-        before = [weight.detach().clone() for weight in weights]
+        """Raises unless the graph does what the step's Python does now. Neither changes the run."""
+        survey, batch = guarded.rehearsal.survey, call.examples()
         try:
-            for take_step in steps:
-                with guards.undone(held), survey.restoring():
-                    values = [value.clone() for value in take_step()]
-                    moves = [(x.detach() - old).flatten() for x, old in zip(weights, before, strict=True)]
-                    outcomes.append((values, torch.cat(moves)))
+            eager = Outcome.of(lambda: call.function(Results())(held, batch, by_rule), held, survey)
+            replayed = Outcome.of(lambda: guarded.graph(held, batch, None), held, survey)
         except Exception:
             raise TakeEagerly from None  # which raises it again, with nothing of Paceline's in the way
 
-        if _agree(*outcomes, tolerance=0.1 if self._step.autocast else 0.01):
+        if eager.agrees_with(replayed, tolerance=0.1 if self._step.autocast else 0.01):
             guarded.steps_until_audit, guarded.failed_audits = _STEPS_BETWEEN_AUDITS, 0
             return
         # Rounding can tip a maximum or a random choice the other way, but hardly twice running.
@@ -328,8 +273,8 @@ class Graphs:
         if guarded.failed_audits == 1:
             raise TakeEagerly
         raise Untraceable(
-            f"the code that ends at {guarded.rehearsal.watcher.line} gives other results than its trace, so it "
-            "reads something that Paceline cannot watch. To get the speed back, keep such state in buffers."
+            f"the code that ends at {guarded.rehearsal.watcher.line} gives other results than its trace, so "
+            "it reads something that Paceline cannot watch. To get the speed back, keep that in a buffer."
         )
 
     def _warn_of_changes(self, kind: _Kind) -> None:
@@ -359,17 +304,3 @@ class Graphs:
 
 def _label(path: tree.Path) -> str:
     return "batch" + "".join(f"[{key!r}]" for key in path)
-
-
-def _agree(eager: tuple[list[Tensor], Tensor], traced: tuple[list[Tensor], Tensor], tolerance: float) -> bool:
-    """Each has a step's results, and how far it moved the weights."""
-    if [x.shape for x in eager[0]] != [x.shape for x in traced[0]]:
-        return False
-    pairs = [(x, y, tolerance, tolerance / 100) for x, y in zip(eager[0], traced[0], strict=True)]
-    # Adam takes a full step even on a gradient that is only rounding error, so moves agree just roughly.
-    pairs.append((eager[1], traced[1], 0.5, 0.0))
-    for ours, theirs, relative, absolute in pairs:
-        ours, theirs = (x.float().nan_to_num(0, 0, 0) for x in (ours, theirs))
-        if (ours - theirs).norm() > relative * ours.norm() + absolute:
-            return False
-    return True

@@ -95,8 +95,8 @@ class OperationGuard(TorchDispatchMode):
         if is_random:
             self._stream = torch.get_rng_state()
         if _makes_new_memory(func, args):
-            made = {_storage_of(x) for x in _tensors_in(result)}
-            given = () if func is torch.ops.aten.lift_fresh.default else _tensors_in(args)
+            made = {_storage_of(x) for x in tensors_in(result)}
+            given = () if func is torch.ops.aten.lift_fresh.default else tensors_in(args)
             self._writable |= made.difference(map(_storage_of, given))
         return result
 
@@ -132,7 +132,7 @@ def written_by(operation: Operation, args: Sequence[object], kwargs: dict[str, o
         return []
     declared = operation._schema.arguments
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
-    return _tensors_in([given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write])
+    return tensors_in([given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write])
 
 
 def _makes_new_memory(operation: Operation, args: Sequence[Any]) -> bool:
@@ -154,16 +154,16 @@ def _without_repeats(tensor: Tensor) -> Tensor:
 
 def _reads_values(func: Callable[..., object], args: Sequence[object]) -> bool:
     if func in _CONSTRUCTORS:
-        return any(isinstance(x, list | tuple) and _tensors_in(x) for x in args)
+        return any(isinstance(x, list | tuple) and tensors_in(x) for x in args)
     if func in _INDEXERS:
         indices = args[1] if isinstance(args[1], tuple) else [args[1]]
-        return any(isinstance(x, list | tuple) and _tensors_in(x) for x in indices)
-    return bool(_tensors_in(args[1:])) if func in _SPLITTERS else func in _WAYS_OUT
+        return any(isinstance(x, list | tuple) and tensors_in(x) for x in indices)
+    return bool(tensors_in(args[1:])) if func in _SPLITTERS else func in _WAYS_OUT
 
 
-def _tensors_in(values: object) -> list[Tensor]:
+def tensors_in(values: object) -> list[Tensor]:
     if isinstance(values, list | tuple):
-        return [tensor for value in values for tensor in _tensors_in(value)]
+        return [tensor for value in values for tensor in tensors_in(value)]
     return [values] if isinstance(values, Tensor) else []
 
 

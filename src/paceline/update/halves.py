@@ -12,7 +12,7 @@ from torch import Tensor
 
 from paceline.errors import UsageError
 from paceline.update import averaging
-from paceline.update.graphs import Graph, Results
+from paceline.update.protocols import Graph, Results
 from paceline.update.step import Batch, Metrics, Options, Step
 from paceline.update.trace import Optimise, Trace
 from paceline.update.traced import TracedStep

@@ -84,6 +84,7 @@ class Held:
         self._eager_steps = step.eager_steps
         self._device_type = step.device.type
         self._has_same_layouts = compat.layout_check([])
+        self._settings: tuple[object, ...] = ()
         self._known: dict[tuple[object, ...], int] = {}
         self._noted: list[int] = []
         self._number = 0
@@ -101,7 +102,7 @@ class Held:
         return list(map(options_of, self._step.optimizers)) == self._options
 
     def refresh(self) -> int:
-        """Brings `tensors` up to date. Returns a key for their layout, and for torch's own global settings."""
+        """Brings `tensors` up to date. Returns a key for their layout and torch's global settings."""
         now = self._watched()
         if len(now) != len(self._seen) or not all(map(operator.is_, now, self._seen)):
             self.list_tensors()
@@ -175,7 +176,7 @@ class Held:
         )
         self._slots = _columns([*slots, *states])
         self._seen = self._watched()
-        self._settings: tuple[object, ...] = ()  # so that `refresh` makes a new key
+        self._settings = ()  # so that `refresh` makes a new key
         self._noted = []
 
 

@@ -37,7 +37,7 @@ class Untraceable(Exception):
 
 
 class LeavingGradient(Untraceable):
-    """A step gives a gradient to a tensor that none of its optimisers has. `name` is the last in its label."""
+    """A step gives a gradient to a tensor that none of its optimisers has. Code reaches it by `name`."""
 
     def __init__(self, label: str, name: str) -> None:
         super().__init__(

@@ -13,8 +13,8 @@ from paceline.cuda_graphs import Capturing
 from paceline.jit.clock import compile_clock
 from paceline.update import compat
 from paceline.update.capture import CapturedStep
-from paceline.update.graphs import Function
 from paceline.update.guards import INVALID_DISTRIBUTION, TraceableCalls
+from paceline.update.protocols import Function
 from paceline.update.step import rows_of
 from paceline.update.trace import by_rule
 

@@ -1,6 +1,6 @@
 """The two halves of a step, as they are traced: on tensors that stand for the held ones."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -91,8 +91,11 @@ class Trace:
             old, new = stand_ins[key], registry.get(name)
             if new is old:
                 continue
-            is_alike = isinstance(new, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
-            if not is_alike or isinstance(new, nn.Parameter):
+            if (
+                new is None
+                or isinstance(new, nn.Parameter)
+                or (new.shape, new.dtype) != (old.shape, old.dtype)
+            ):
                 raise Untraceable(
                     f"the loss replaces its `{name}` with a parameter, or with a value of another shape or "
                     "dtype. To get the speed back, change that tensor in place."
@@ -112,7 +115,7 @@ class Trace:
                 raise LeavingGradient(label, next(filter(str.isidentifier, name.split(".")), ""))
 
 
-def _leaves_of(value: Tensor, ends: dict[Node, Tensor]) -> Iterator[Tensor]:
+def _leaves_of(value: Tensor, ends: Mapping[Node, Tensor]) -> Iterator[Tensor]:
     """Yields the tensors that `value.backward()` would give a gradient. It does not look past `ends`."""
     waiting, seen = [get_gradient_edge(value).node], set[Node]()
     while waiting:

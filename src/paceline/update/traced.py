@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from paceline.errors import UsageError
-from paceline.update.graphs import Allowance, Backend, Graphs, Prepared, Results
+from paceline.update.graphs import Allowance, Graphs
 from paceline.update.held import Held
+from paceline.update.protocols import Backend, Prepared, Results
 from paceline.update.step import Batch, Metrics, Options, Step
 from paceline.update.trace import Optimise, Trace
 

@@ -208,6 +208,14 @@ class Update:
         if self._step.scale is not None:
             self._step.scale.copy_(state["loss_scale"])
 
+    def __getstate__(self) -> dict[str, object]:
+        # Graphs are tied to these very tensors and objects, so a copy traces its own.
+        return {name: x for name, x in vars(self).items() if name not in ("_traced", "_phases", "_stepper")}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._follow_backends()
+
     def _order_of_trained(self) -> int:
         """A checksum of their names."""
         names: dict[Tensor, str] = {parameter: name for name, parameter in self.loss.named_parameters()}

@@ -6,12 +6,12 @@ import logging
 import torch
 from torch import Tensor
 
-from paceline.update.graphs import Function
 from paceline.update.held import Trained
 from paceline.update.native.kernels.player import Code
 from paceline.update.native.program import Program
 from paceline.update.native.recording import Recorder
 from paceline.update.optimizer_rules import ADAM
+from paceline.update.protocols import Function
 from paceline.update.trace import by_rule
 
 log = logging.getLogger("paceline")

@@ -1,6 +1,8 @@
 """Choosing how the tape does a matrix product."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -65,8 +67,5 @@ def _cycles(target: View, left: View, right: View) -> float:
 
 def _on_all_threads(
     target: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *start: torch.Tensor
-) -> None:
-    if start:
-        torch.baddbmm(start[0], left, right, out=target)
-    else:
-        torch.bmm(left, right, out=target)
+) -> Callable[[], object]:
+    return functools.partial(torch.baddbmm if start else torch.bmm, *start, left, right, out=target)

@@ -1,6 +1,5 @@
 """A recorded function, ready to be played."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -97,8 +96,7 @@ class Program:
         for first in range(0, steps, at_once):
             for part in self._parts:
                 if not isinstance(part, tuple):
-                    with torch.no_grad():
-                        part()
+                    part()  # none of its tensors requires a gradient
                     continue
                 tape, instructions = part
                 place = player.play(
@@ -129,9 +127,7 @@ class Program:
             if instructions := [entry for entry in entries if isinstance(entry, Instruction)]:
                 self._parts.append((self.encoded(instructions), instructions))
             calls = [entry for entry in entries if isinstance(entry, TorchCall)]
-            self._parts += [
-                functools.partial(call.function, *map(self._tensor, call.views)) for call in calls
-            ]
+            self._parts += [call.bind(*map(self._tensor, call.views)) for call in calls]
         self._addresses = self._addresses_of(held)
 
     def encoded(self, instructions: Sequence[Instruction]) -> np.ndarray:

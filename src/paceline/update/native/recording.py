@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from paceline.update.compat import TorchDispatchMode, tree_leaves, tree_map_only
-from paceline.update.guards import written_by
+from paceline.update.guards import tensors_in, written_by
 from paceline.update.native import noise
 from paceline.update.native.decompositions import DECOMPOSITIONS
 from paceline.update.native.lowerings import LOWERINGS
@@ -171,16 +171,20 @@ def _takes(function: Callable[..., Any] | None, args: Any, kwargs: Any) -> bool:
 
 def _torch_call(func: Any, inputs: Any, outputs: list[View]) -> TorchCall:
     operands = [x for x in tree_leaves(inputs) if isinstance(x, View)]
-    is_new = [output not in operands for output in outputs]
-    has_gradients = torch.is_grad_enabled()  # an LSTM gives what its backward pass needs only then
+    new = [place for place, output in enumerate(outputs) if output not in operands]
+    if torch.is_grad_enabled() and "rnn" in func.__name__:  # only then does it keep what its gradient needs
+        func = torch.enable_grad()(func)
 
-    def call(*tensors: Tensor) -> None:
+    def bind(*tensors: Tensor) -> Callable[[], None]:
         given = iter(tensors)
         args, kwargs = tree_map_only(View, lambda _: next(given), inputs)
-        with torch.set_grad_enabled(has_gradients):
-            results = [x for x in tree_leaves(func(*args, **kwargs)) if isinstance(x, Tensor)]
-        for target, result, wanted in zip(given, results, is_new, strict=True):
-            if wanted:
-                target.copy_(result)
+        targets = list(given)
 
-    return TorchCall(call, operands + outputs)
+        def call() -> None:
+            results = tensors_in(func(*args, **kwargs))
+            for place in new:
+                targets[place].copy_(results[place])
+
+        return call
+
+    return TorchCall(bind, operands + outputs)

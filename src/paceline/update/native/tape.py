@@ -45,9 +45,10 @@ class Instruction:
 
 @dataclasses.dataclass(eq=False)
 class TorchCall:
-    """What torch does in the midst of a tape. `function` is called with a tensor for each of `views`."""
+    """What torch does in the midst of a tape."""
 
-    function: Callable[..., object]
+    bind: Callable[..., Callable[[], object]]
+    """Given a tensor for each of `views`, this returns the call to make at each step."""
     views: list[View]
 
     @property
@@ -99,7 +100,7 @@ class Tape:
         try:
             self.copy(target, source)
         except NotNative:
-            self.entries.append(TorchCall(Tensor.copy_, [target, source]))
+            self.entries.append(TorchCall(lambda to, of: functools.partial(to.copy_, of), [target, source]))
 
     def laid_out(self, source: Operand, like: View) -> View:
         """`source`, or else a copy of it that has the dtype, shape and strides of the new view `like`."""
@@ -165,7 +166,8 @@ class Tape:
         is_false, table = View.new((1,), torch.bool), self.number(0, torch.float32).expanded((1,))
         self.pointwise("eq", is_false, condition.restrided((1,), (1,)), 0)
         self.indexed(indexing.GATHER, View.new((1,), torch.float32), table, 0, is_false)
-        assert isinstance(instruction := self.entries[-1], Instruction)
+        instruction = self.entries[-1]
+        assert isinstance(instruction, Instruction)
         instruction.failure = failure
 
     def indexed(self, way: int, plain: View, table: View, axis: int, index: View) -> None:
