@@ -6,18 +6,21 @@ import pytest
 import torch
 
 import pretend_graphs
+from paceline.trace_guard import libraries
 
 IS_PRETEND = "PRETEND_DEVICE" in os.environ
 collect_ignore_glob = [] if IS_PRETEND or torch.cuda.is_available() else ["test_*.py"]
 
 
 @pytest.fixture
-def device():
+def device(monkeypatch):
     if not IS_PRETEND:
         yield "cuda:0"
         return
     from device.pretend import Pretend
 
+    # The pretend device stands for torch's C++, so the guard of traces must not take it for a user's code.
+    monkeypatch.setattr(libraries, "_TRUSTED", libraries._TRUSTED | {"device", "pretend_graphs"})
     with Pretend():
         yield "pretend:0"
 

@@ -180,10 +180,9 @@ def test_an_update_that_cannot_be_captured_is_one_warning(device, graphs, monkey
     runs = [
         train("td3", device, steps=64, compile=None, cuda_graph=captures).path for captures in (None, False)
     ]
-    assert ["The update cannot be one CUDA graph" in message for message in warnings_in(caplog)] == [
-        True,
-        True,
-    ]
+    untraceable, uncaptured = warnings_in(caplog)
+    assert "Updates are eager" in untraceable and "if loss > 0" in untraceable
+    assert "The update cannot be one CUDA graph" in uncaptured
     torch.testing.assert_close(*map(weights, runs), atol=1e-5, rtol=0)
 
 
