@@ -261,7 +261,7 @@ class Graphs:
         survey, batch = guarded.rehearsal.survey, call.examples()
         try:
             eager = Outcome.of(lambda: call.function(Results())(held, batch, by_rule), held, survey)
-            replayed = Outcome.of(lambda: guarded.graph(held, batch, None), held, survey)
+            replayed = Outcome.of(lambda: guarded.graph.step_uncaptured(held, batch), held, survey)
         except Exception:
             raise TakeEagerly from None  # which raises it again, with nothing of Paceline's in the way
 

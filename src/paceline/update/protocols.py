@@ -20,6 +20,9 @@ class Graph(Protocol):
     def fits(self, held: Sequence[Tensor]) -> bool:
         """Returns whether it can run on these tensors."""
 
+    def step_uncaptured(self, held: Sequence[Tensor], batch: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Takes one step, without capturing a CUDA graph for it."""
+
     def __call__(
         self, held: Sequence[Tensor], batch: Sequence[Tensor], rows: Tensor | None
     ) -> Sequence[Tensor]:

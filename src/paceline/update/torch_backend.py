@@ -36,6 +36,10 @@ class TorchGraph:
         return True
 
     @torch.no_grad()
+    def step_uncaptured(self, held: Sequence[Tensor], batch: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self.uncaptured(*held, *batch)
+
+    @torch.no_grad()
     def __call__(
         self, held: Sequence[Tensor], batch: Sequence[Tensor], rows: Tensor | None
     ) -> Sequence[Tensor]:

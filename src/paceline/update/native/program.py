@@ -90,6 +90,9 @@ class Program:
         numbers = self._numbers.clone().unbind()
         return [numbers[result] if type(result) is int else result.clone() for result in self._results]  # type: ignore[union-attr]
 
+    def step_uncaptured(self, held: Sequence[Tensor], batch: Sequence[Tensor]) -> list[Tensor]:
+        return self(held, batch, None)
+
     def _play(self, rows: int, steps: int) -> None:
         self._noise.draw(steps)
         at_once = steps if len(self._parts) == 1 else 1
