@@ -1,6 +1,7 @@
 """A graph is trusted only once its first replay has matched. On a GPU, these capture real graphs."""
 
 import gc
+import random
 import weakref
 
 import pytest
@@ -204,6 +205,17 @@ def test_a_simulator_that_counts_in_python_is_not_captured(device, replays, capl
     torch.testing.assert_close(*(rollouts(device, capture, Counting, count=9) for capture in (True, False)))
     assert not replays and len(messages(caplog)) == 1
     assert "test_graphs.py" in caplog.text and "changes `Counting.steps`" in caplog.text
+
+
+class Drawing(robots.Plain):
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward + (random.random() < 1e-9), *rest
+
+
+def test_a_simulator_that_draws_in_python_is_not_captured(device, replays, caplog):
+    rollouts(device, True, Drawing, count=3)
+    assert not replays and len(messages(caplog)) == 1 and "draws random numbers" in caplog.text
 
 
 def test_a_runs_graphs_are_freed_at_its_end(device, replays):

@@ -83,7 +83,8 @@ class RolloutGraph:
         self._snapshot = snapshot = survey.snapshot
         snapshot.drop([entry for entry in snapshot.entries if _is_bookkeeping(entry)])
         if watcher.refusal:
-            self.capturing.give_up(watcher.refusal)
+            cause = watcher.refusal.partition(". To get")[0]  # the rest is advice for a loss
+            self.capturing.give_up(f"{cause}. Use only tensors and torch's random numbers in a step.")
         elif change := watcher.own_change():
             entry, line = change
             if isinstance(entry.value, Tensor):

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from paceline.cuda_graphs import Capturing
 from paceline.update.capture import CapturedStep
+from paceline.update.protocols import Results
 from paceline.update.step import Batch, Metrics, Options, rows_of
-from paceline.update.traced import Results, TracedStep
+from paceline.update.traced import TracedStep
 
 # A graph takes memory, and time to capture. Past these, each step is replayed by itself.
 _MOST_KINDS, MOST_STEPS = 8, 1024
