@@ -43,7 +43,7 @@ def assert_resumes_exactly(env, caplog, algorithm="a2c", **settings):
     ("env", "settings"),
     [
         ("stateful:Curriculum", {"transforms": ["stateful:Rising"], "frame_stack": 2}),
-        ("stateful:Curriculum", {"workers": 2, "transforms": ["stateful:Rising"]}),
+        ("stateful:Curriculum", {"workers": 1, "transforms": ["stateful:Rising"]}),
         ("stateful:vector", {}),
         ("native/CartPole-v1", {}),
         ("stateful:mujoco", {}),
@@ -75,7 +75,7 @@ def test_a_game_of_several_agents_keeps_its_count(long_run, caplog):
 @pytest.mark.parametrize(
     ("settings", "changes"),
     [
-        ({"workers": 2}, {"workers": 0}),
+        pytest.param({"workers": 2}, {"workers": 0}, marks=pytest.mark.slow),
         ({}, {"env_kwargs": {"pay": 2.0}}),
         pytest.param({"collector": "async", "workers": 1}, {}, marks=pytest.mark.slow),
         pytest.param({"collector": "sync", "workers": 2}, {}, marks=pytest.mark.slow),

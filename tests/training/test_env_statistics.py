@@ -62,7 +62,8 @@ def vector(num_envs):
 
 
 @pytest.mark.parametrize(
-    ("env", "settings"), [(single, {}), (single, {"workers": 1}), (clipped, {}), (vector, {})]
+    ("env", "settings"),
+    [(single, {}), pytest.param(single, {"workers": 1}, marks=pytest.mark.slow), (clipped, {}), (vector, {})],
 )
 def test_every_evaluation_and_the_loaded_policy_see_what_training_saw(env, settings):
     result = paceline.train("a2c", env, out="a", eval_every=240, **SHORT | settings)
