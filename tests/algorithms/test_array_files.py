@@ -113,13 +113,16 @@ def test_timeouts_are_read_however_they_are_spelled(name, spelling):
 @pytest.mark.parametrize(
     ("other", "array"),
     [
-        ("episode_starts", np.arange(8) == 3),
+        ("episode_starts", np.isin(np.arange(8), [0, 3, 6])),
         ("cut", np.float32(np.arange(8) == 5)),
         ("trajectory", np.arange(8) // 3),
         ("lengths", np.array([3, 3, 2])),
-        ("gammas", 0.99 * (np.arange(8) != 2)),
+        ("gammas", 0.99 * (np.arange(8) != 5)),
         ("action_mask", np.ones((8, 2), np.int8)),
-        ("s2", np.linspace(0, 1, 8)[:, None]),
+        ("s2", arrays()["next_observations"]),
+        ("step", np.array([0, 1, 2, 0, 1, 2, 0, 1])),
+        ("discounts", np.ones(8)),
+        ("valid", np.arange(8) < 6),
         ("infos/TimeLimit.truncated", np.arange(8) == 5),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -133,6 +136,47 @@ def test_an_unknown_array_that_may_matter_is_refused_until_it_is_ignored(name, o
     assert steps["reward"].tolist() == wanted
     with pytest.raises(paceline.UsageError, match="dataset_ignore names 'cuts'"):
         datasets.opened(name, *SPACES, ignored=[other, "cuts"])
+
+
+@pytest.mark.parametrize("name", ["data.npz", "data.h5"])
+@pytest.mark.parametrize("without", ["next_observations", "timeouts"])
+def test_arrays_that_agree_with_the_steps_or_are_beside_the_point_are_no_obstacle(name, without):
+    rows, plain = np.arange(8), arrays(**{without: None})
+    others = {
+        "masks": 1.0 - (rows == 2),
+        "dones_float": 1.0 * np.isin(rows, [2, 5, 7]),
+        "episode_starts": rows % 3 == 0,
+        "episode_ids": rows // 3,
+        "episode_lengths": np.array([3, 3, 2]),
+        "timesteps": rows % 3,
+        "timestamps": rows / 30,
+        "is_terminal": rows == 2,
+        "weights": np.ones(8),
+        "costs": rows % 2,
+        "success": rows == 4,
+        "returns_to_go": 8 - rows,
+        "qpos": np.linspace(0, 1, 8)[:, None],
+        "done": np.isin(rows, [2, 5]),
+        "terminateds": rows == 2,
+    }
+    assert read(plain | others, name) == read(plain, name)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"episode_ids": np.arange(8) // 2}, {"is_first": np.arange(8) % 4 == 0}, {"masks": np.arange(8) != 5}],
+    ids=lambda other: next(iter(other)),
+)
+def test_an_array_that_contradicts_the_files_own_ends_is_refused(other):
+    with pytest.raises(paceline.UsageError, match=f"it has {next(iter(other))}, "):
+        read(arrays(**other))
+
+
+def test_a_huge_unused_array_is_not_read():
+    with h5py.File("data.h5", "w") as file:
+        file.update(arrays())
+        file.create_dataset("video", (8, 2**20, 2**20), np.uint8, chunks=(1, 64, 64))
+    assert datasets.opened("data.h5", *SPACES).steps == 8
 
 
 def test_other_arrays_are_named_and_left_out(caplog):

@@ -4,23 +4,24 @@ import logging
 import os
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from gymnasium import Space
 
 from paceline import sizes, spaces, tree
 from paceline.datasets import array_names
-from paceline.datasets.array_names import is_extra, role_of, split
+from paceline.datasets.array_names import TIMEOUT_WORDS, is_extra, mentions, role_of, split
 from paceline.datasets.checking import DAMAGE, REWARDS, Episode, fitted, require_legal
+from paceline.datasets.unused_arrays import KnownSteps
 from paceline.envs.convert import Mismatch, fit
 from paceline.errors import UsageError, import_extra, nearest
 
 log = logging.getLogger("paceline")
 
 Arrays = dict[str, np.ndarray]
+Found = dict[str, np.ndarray | None]  # None stands for an unused array that was not read
 
 _SUFFIXES = (".npz", ".hdf5", ".h5", ".hdf")
 _MOSTLY = 0.9
@@ -65,10 +66,9 @@ class ArrayFile:
         except (*DAMAGE, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise UsageError(f"Cannot read {path}: {error}.") from None
         self._names = list(found)
-        self._arrays = {name: array for name, array in found.items() if role_of(name)}
+        self._arrays = {name: array for name, array in found.items() if role_of(name) and array is not None}
         try:
-            self._all = self._checked()
-            self._require_unimportant({name: found[name] for name in found if name not in self._arrays})
+            self._all = self._checked({name: found[name] for name in found if name not in self._arrays})
         except Mismatch as mismatch:
             raise UsageError(f"The dataset {path} cannot be used: {mismatch}.") from None
         self.lacks_terminal_observations = self._all["terminated"].any() and not self._named(
@@ -81,7 +81,7 @@ class ArrayFile:
     def __iter__(self) -> Iterator[Episode]:
         yield self._all
 
-    def _checked(self) -> Episode:
+    def _checked(self, unused: Found) -> Episode:
         rows = self._common_length()
         steps = {
             "obs": self._part("observations", self._observation_space, rows),
@@ -93,40 +93,39 @@ class ArrayFile:
         truncated[-1] |= ~terminated[-1]
         steps |= {"terminated": terminated, "truncated": truncated}
 
-        if not self._named("next_observations"):
-            return _with_following_rows(steps)
-        steps["next_obs"] = self._part("next_observations", self._observation_space, rows)
-        truncated[:-1] |= self._breaks(steps)
-        return steps
+        has_successors = bool(self._named("next_observations"))
+        if has_successors:
+            steps["next_obs"] = self._part("next_observations", self._observation_space, rows)
+            truncated[:-1] |= self._breaks(steps)
+        shows_timeouts = has_successors or bool(self._named("timeouts") or self._named("dones"))
+        observations = [] if has_successors else list(self._named("observations").values())
+        self._require_unimportant(
+            unused, KnownSteps(terminated, terminated | truncated, shows_timeouts, observations)
+        )
+        return steps if has_successors else _with_following_rows(steps)
 
     def _named(self, role: str) -> Arrays:
-        """The array that has this role, or one for each of its keys."""
-        found = {name: array for name, array in self._arrays.items() if role_of(name) == role}
-        if len(spellings := sorted({split(name)[0] for name in found})) > 1:
-            raise Mismatch(
-                f"it has both {spellings[0]} and {spellings[1]}. Leave one out, with --dataset-ignore"
-            )
-        if len(set(map(split, found))) < len(found) and self._refuses_conflicts:
-            raise Mismatch(
-                f"two of {', '.join(found)} name the same key. Leave one out, with --dataset-ignore"
-            )
-        return found
+        """Return the array that has this role, or one for each of its keys. Exact copies count once."""
+        by_key: dict[str, str] = {}
+        for name in [name for name in self._arrays if role_of(name) == role]:
+            first = by_key.setdefault(split(name)[1], name)
+            if first != name and not np.array_equal(self._arrays[first], self._arrays[name]):
+                if self._refuses_conflicts or split(first)[0] != split(name)[0]:
+                    both = " and ".join(sorted([first, name]))
+                    raise Mismatch(f"it has both {both}, which differ. Leave one out, with --dataset-ignore")
+                by_key[split(name)[1]] = name
+        return {name: self._arrays[name] for name in by_key.values()}
 
-    def _require_unimportant(self, others: Arrays) -> None:
-        """Refuse any array with no role that could change what the steps mean, and name the rest."""
-        shapes = [array.shape for array in self._named("observations").values()]
-        may_be_successors = [] if self._named("next_observations") else shapes
-        names = [
-            x for x in others if array_names.may_matter(x, others[x]) or others[x].shape in may_be_successors
-        ]
-        if names:
+    def _require_unimportant(self, unused: Found, known: KnownSteps) -> None:
+        """Refuse any unused array that would change what the steps mean, and name the rest."""
+        if names := [name for name, array in unused.items() if known.are_changed_by(name, array)]:
             raise Mismatch(
-                f"it has {' and '.join(names)}, which Paceline does not read, but which may say where "
+                f"it has {', '.join(names)}, which Paceline does not read, but which may say where "
                 "episodes end, what follows a step or which steps count. Save that as terminals, timeouts, "
                 f"next_observations or observations/action_mask, or add --dataset-ignore {' '.join(names)}"
             )
-        if others:
-            log.warning("These arrays of %s are not used: %s.", self._path, ", ".join(others))
+        if unused:
+            log.warning("These arrays of %s are not used: %s.", self._path, ", ".join(unused))
 
     def _common_length(self) -> int:
         missing = [role for role in ("observations", "actions", "rewards") if not self._named(role)]
@@ -147,7 +146,7 @@ class ArrayFile:
             raise Mismatch("it is empty")
         return usual
 
-    def _part(self, role: str, space: Space, rows: int) -> Any:
+    def _part(self, role: str, space: Space, rows: int) -> tree.Tree:
         found = {split(name)[1]: array for name, array in self._named(role).items()}
         nesting = spaces.unpack(space)
         wanted = {split(tree.name((role, *path)))[1]: leaf for path, leaf in tree.items(nesting)}
@@ -225,38 +224,42 @@ def _as_column(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return array.reshape(-1, *shape) if {array.shape[1:], shape} == {(), (1,)} else array
 
 
-def _read_npz(path: Path, ignored: Collection[str]) -> Arrays:
+def _read_npz(path: Path, ignored: Collection[str]) -> Found:
     with zipfile.ZipFile(path) as archive:
         bytes_in = {one.filename.removesuffix(".npy"): one.file_size for one in archive.infolist()}
-    names = _worth_reading(path, bytes_in, ignored)
-    arrays = {}
     with np.load(path, allow_pickle=False) as file:
-        for name in names:
+
+        def read(name: str) -> np.ndarray | None:
             try:
-                arrays[name] = np.asarray(file[name])
+                return np.asarray(file[name])
             except ValueError as error:
-                if role_of(name):
-                    mend = "It must be one array of numbers; a dict goes in as `observations/key` and so on"
-                    raise ValueError(f"{name}: {error}. {mend}") from None
-                arrays[name] = np.empty(1, object)  # it is pickled, so only its name is known
-    return arrays
+                if not role_of(name):
+                    return None  # it is pickled
+                mend = "It must be one array of numbers; a dict goes in as `observations/key` and so on"
+                raise ValueError(f"{name}: {error}. {mend}") from None
+
+        return _read_arrays(path, bytes_in, ignored, read)
 
 
-def _read_hdf5(path: Path, ignored: Collection[str]) -> Arrays:
+def _read_hdf5(path: Path, ignored: Collection[str]) -> Found:
     h5py = import_extra("h5py", "offline")
     with h5py.File(path, "r") as file:
         file.visit((names := list[str]()).append)
         bytes_in = {name: file[name].nbytes for name in names if isinstance(file[name], h5py.Dataset)}
-        return {name: np.asarray(file[name]) for name in _worth_reading(path, bytes_in, ignored)}
+        return _read_arrays(path, bytes_in, ignored, lambda name: np.asarray(file[name]))
 
 
-def _worth_reading(path: Path, bytes_in: dict[str, int], ignored: Collection[str]) -> list[str]:
+def _read_arrays(
+    path: Path, bytes_in: dict[str, int], ignored: Collection[str], read: Callable[[str], np.ndarray | None]
+) -> Found:
+    """Read the arrays that are used, and any others that are small enough to be about the same steps."""
     for entry in set(ignored) - {array_names.EVERY_OTHER}:
         if not any(array_names.is_under(name, entry) for name in bytes_in):
             raise UsageError(f"dataset_ignore names {entry!r}, which {path} lacks.{nearest(entry, bytes_in)}")
     names = [name for name in bytes_in if not array_names.is_ignored(name, ignored)]
     has_timeouts = "timeouts" in map(role_of, names)
-    names = [x for x in names if not is_extra(x) or (array_names.tells_of_timeouts(x) and not has_timeouts)]
-    size = sum(bytes_in[name] for name in names)
-    sizes.require_memory(2 * size, f"Reading {path} into replay", "the number of steps in it")
-    return names
+    names = [x for x in names if not is_extra(x) or (mentions(x, TIMEOUT_WORDS) and not has_timeouts)]
+    used = sum(bytes_in[name] for name in names if role_of(name))
+    wanted = {name for name in names if bytes_in[name] <= 2 * used}  # it may be in a wider dtype
+    sizes.require_memory(2 * used, f"Reading {path} into replay", "the number of steps in it")
+    return {name: read(name) if name in wanted else None for name in names}

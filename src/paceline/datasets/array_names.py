@@ -1,9 +1,7 @@
-"""Which part each array of a file plays, and which unknown arrays are too important to leave out."""
+"""Which part each array of a file plays, going by its name."""
 
 import re
 from collections.abc import Collection
-
-import numpy as np
 
 _DOCUMENTED = {
     "observations": ("observations", "observation", "obs", "states"),
@@ -22,10 +20,7 @@ _OTHER_SPELLINGS = {
     "next_observations": r"(next|new)(obs|observation|state)|(obs|observations?)next",
 }
 _EXTRAS = ("infos", "info", "metadata")
-_TELLS_OF_TIMEOUTS = re.compile(r"trunc|timed?out|timelimit")
-_TELLS_OF_THE_STEPS = re.compile(
-    r"trunc|time|termin|done|mask|legal|valid|discount|weight|first|last|reset|start|episode(?!return|reward)"
-)
+TIMEOUT_WORDS = r"trunc|timed?out|timelimit"
 EVERY_OTHER = "*"
 """In `dataset_ignore`, this leaves out each array that has none of the usual names."""
 
@@ -56,18 +51,9 @@ def is_extra(name: str) -> bool:
     return split(name)[0].lower() in _EXTRAS
 
 
-def tells_of_timeouts(name: str) -> bool:
-    return bool(_TELLS_OF_TIMEOUTS.search(_letters(name)))
-
-
-def may_matter(name: str, array: np.ndarray) -> bool:
-    """Whether an array with no role could say where episodes end, or which steps or actions count."""
-    if _TELLS_OF_THE_STEPS.search(_letters(name)) and array.ndim:
-        return True
-    if array.size < 2 or array.dtype.kind not in "iuf":
-        return array.size > 1 and array.dtype == bool
-    is_column = array.size == len(array)
-    return is_column and bool((array == array.round()).all() or len(np.unique(array)) <= 2)
+def mentions(name: str, pattern: str) -> bool:
+    """Whether the pattern occurs in the name, in whatever case and with whatever separators."""
+    return bool(re.search(pattern, _letters(name)))
 
 
 def _letters(name: str) -> str:
