@@ -1,11 +1,16 @@
 """Settings that only act once another has switched their feature on."""
 
-from collections.abc import Collection
+import contextlib
+import contextvars
+import logging
+from collections.abc import Collection, Iterator
 
 from paceline.errors import UsageError
 from paceline.settings.base import Settings
 from paceline.settings.learning import AdvantageSettings, MemorySettings, NetSettings
 from paceline.settings.running import CollectSettings
+
+log = logging.getLogger("paceline")
 
 _NEEDED_BY = {
     "prioritized": ("priority_alpha", "priority_beta"),
@@ -20,6 +25,17 @@ _NEEDED_BY = {
     ),
 }
 _OF_A_MEMORY = ("memory_size", "sequence_length", "burn_in")
+_is_shared = contextvars.ContextVar("settings_are_shared", default=False)
+
+
+@contextlib.contextmanager
+def shared_settings() -> Iterator[None]:
+    """Within this, a setting may do nothing in a run, because the other runs of a sweep may need it."""
+    token = _is_shared.set(True)
+    try:
+        yield
+    finally:
+        _is_shared.reset(token)
 
 
 def require_switched_on(settings: Settings, given: Collection[str]) -> None:
@@ -31,10 +47,13 @@ def require_switched_on(settings: Settings, given: Collection[str]) -> None:
 
     def require(names: Collection[str], switches: Collection[str], is_on: object, mend: str) -> None:
         idle = [name for name in names if name in given]
-        if idle and not is_on and not any(switch in given for switch in switches):
+        if not idle or is_on or any(switch in given for switch in switches):
+            return
+        if not _is_shared.get():
             raise UsageError(
                 f"{idle[0]} would have no effect without {mend}. Add that, or leave {idle[0]} out."
             )
+        log.warning("%s has no effect in the runs that lack %s.", idle[0], mend)
 
     for switch, names in _NEEDED_BY.items():
         require(names, [switch], values.get(switch, True), f"--{switch.replace('_', '-')}")
