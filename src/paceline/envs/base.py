@@ -290,6 +290,11 @@ class BatchedEnv:
         # Other parts of an observation may then hold NaN.
         self._checked_leaves = leaves
         self._watch("obs", "next_obs", "reward")
+        if self.transform_chain():  # one that passes an observation on as it is leaves the check to its env
+            inner = vars(self)["env"]
+            ours = dict(tree.items(self.out.obs))
+            if all(ours.get(path) is leaf for path, leaf in tree.items(inner.out.obs)):
+                inner.check_only(leaves)
 
     def episode_streams(self, verb: str, streams: list[Any] | None = None) -> list[Any]:
         # The random state from which each env began its episode: start to `"keep"` those, `"get"` them, or
