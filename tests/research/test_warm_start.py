@@ -132,6 +132,7 @@ class Warped(torch.nn.Linear):
 
 
 BOX = {"env_kwargs": {"bound": 2.0}}
+WIDER = {"env_kwargs": {"bound": 4.0}}
 FEW = {"steps": 120, "updates_per_step": 1.0, "compile": False}
 THREE_ROLLOUTS = {"steps": 192, "compile": False}
 EVERY_ALGORITHM = {
@@ -245,10 +246,10 @@ def test_what_stands_between_the_env_and_the_policy_is_inherited(capsys):
         ("dqn", {}, {"normalize_reward": False}, "critic .* its value is .* --no-init-critics"),
         ("dqn", {}, {"dueling": False}, "critic .* its value is .* --no-init-critics"),
         ("rainbow", {"atoms": 5}, {"gamma": 0.5}, r"atoms were on .* and this run's are on \[-4.0, 4.0\]"),
-        ("sac", BOX, {"env_kwargs": {"bound": 4.0}}, "would give other actions.* --action-bounds"),
+        ("sac", BOX | {"encoder": Warped}, WIDER | {"encoder_kwargs": {"gain": 2.0}}, "its action is"),
         ("sac", BOX | {"encoder": Warped}, {"encoder_kwargs": {"gain": 2.0}}, "actor .* its action is"),
     ],
-    ids=["reward scale", "dueling", "atoms", "bounds", "encoder"],
+    ids=["reward scale", "dueling", "atoms", "encoder and bounds", "encoder"],
 )
 def test_weights_that_fit_but_would_mean_something_else_are_refused(algorithm, before, after, said):
     before = before | ({"encoder_kwargs": {"gain": 1.0}} if "encoder" in before else {})
@@ -257,6 +258,48 @@ def test_weights_that_fit_but_would_mean_something_else_are_refused(algorithm, b
         start(algorithm, source, Costly, **before | after)
     if "no-init-critics" in said:
         start(algorithm, source, Costly, init_critics=False, **before | after)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "bound"),
+    [("sac", FEW, 4.0), ("td3", FEW | SEQUENCES, 0.5), ("ppo", THREE_ROLLOUTS, 0.5)],
+    ids=["sac", "recurrent td3", "ppo"],
+)
+def test_actions_are_stretched_to_other_bounds_and_the_run_says_so(algorithm, settings, bound, compared):
+    source = train(algorithm, Costly, **settings | BOX).path
+    run = start(algorithm, source, Costly, env_kwargs={"bound": bound}, compile=False, keep_checkpoints=20)
+    wanted = paceline.load_policy(source).predict(OBS) * bound / 2
+    np.testing.assert_allclose(first_policy(run).predict(OBS), wanted, atol=1e-6)
+    assert compared == {"action", "value"}
+    assert "stretched" in (run / "config.yaml").read_text()
+
+
+class Noisy(Warped):
+    def forward(self, obs):
+        return super().forward(obs) + torch.randn(len(obs), 4)
+
+
+class Indexed(torch.nn.Embedding):
+    """It takes the first entry for an id, so it raises on a negative one, which its space allows."""
+
+    def __init__(self, space):
+        super().__init__(2, 4)
+
+    def forward(self, obs):
+        return super().forward(obs[:, 0].floor().long())
+
+
+def never_negative():
+    return gymnasium.wrappers.TransformObservation(Costly(2.0), np.abs, None)
+
+
+@pytest.mark.parametrize(("encoder", "checked"), [(Noisy, {"action", "value"}), (Indexed, set())])
+def test_an_encoder_that_draws_noise_or_needs_real_observations_starts_warm(encoder, checked, compared):
+    source = train("sac", never_negative, encoder=encoder, normalize_obs=False, **FEW).path
+    run = start("sac", source, never_negative, encoder=encoder, compile=False)
+    ours = paceline.load_policy(run, checkpoint=0, encoder=encoder).state_dict()
+    torch.testing.assert_close(ours, paceline.load_policy(source, encoder=encoder).state_dict())
+    assert compared == checked
 
 
 def test_with_the_old_bounds_a_wider_env_gets_the_same_actions():

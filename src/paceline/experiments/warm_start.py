@@ -24,7 +24,7 @@ from paceline.update.update import Update
 Weights = dict[str, Tensor]
 StoredParts = Mapping[str, Mapping[str, Any]]
 
-# Parameters, and the settings that give them their first values. Told another, the new run keeps that.
+# Parameters, and the settings that give them their first values. A changed setting beats the weight.
 _STARTED_BY = {"log_std": "log_std", "log_alpha": "alpha"}
 _SAME_IN_ANY_ACTOR = ("activation", "layer_norm", "cell", "v3")
 _THROUGH_TANH = ("bounded_mean", "squashed", "softly_squashed")
@@ -34,7 +34,7 @@ _ACTOR_ALONE = "To take the actor alone, add --no-init-critics."
 
 
 def inherited_settings(kind: type[Settings], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The network settings of the run that `given` starts from, if any, and its folder from anywhere."""
+    """Return `given` with the settings that it inherits from `init_from`, and that path made absolute."""
     settings = kind.read(given)
     if (run := settings.run.start.init_from) is None:
         return dict(given)
@@ -87,14 +87,14 @@ class WarmStart:
         *most, last = dict.fromkeys(inherited + taken + critics)
         listed = f"{', '.join(most)} and {last}" if most else last
         afresh = f" The critics start afresh: {reason}." if reason else ""
-        step = int(self.checkpoint.name)
-        return f"From step {step:,} of {self.config.path.parent}, took the {listed}.{afresh}"
+        step, stretched = int(self.checkpoint.name), self._note_on_bounds()
+        return f"From step {step:,} of {self.config.path.parent}, took the {listed}.{afresh}{stretched}"
 
     def _require_same_behaviour(self, parts: Mapping[str, Stateful], policy: nn.Module, values: bool) -> None:
         """Weights that fit can still mean something else, so both runs are tried on the same observations."""
         from paceline.experiments.warm_start_check import Trial  # it reads configs, which imports this file
 
-        trial = Trial(self.job, policy, self.checkpoint)
+        trial = Trial(self.job, policy, self.checkpoint, self.stored.action_space)
         ours, theirs = _options_of(policy), self.stored.options
         changed = [name for name in ours.keys() & theirs.keys() - {"head"} if ours[name] != theirs[name]]
         hint = f" (the runs differ in {', '.join(sorted(changed))})" if changed else ""
@@ -121,20 +121,19 @@ class WarmStart:
             raise self._misfit("team", cause)
         self._require_alike("observations", stored.observation_space, self.job.observation_space)
         self._require_alike("actions", stored.action_space, self.job.action_space)
-        if not spaces.same_actions(stored.action_space, self.job.action_space):
-            raise self._misfit(
-                "actor",
-                f"its actions were {stored.action_space}, and this run's are {self.job.action_space}, so the "
-                "same weights would give other actions",
-                "Give the old bounds: with --action-bounds to keep the actions, or with the transform "
-                "RescaleAction to stretch them to the new bounds.",
-            )
+
+    def _note_on_bounds(self) -> str:
+        theirs, ours = self.stored.action_space, self.job.action_space
+        if spaces.same_actions(theirs, ours):
+            return ""
+        return f" Its actions are stretched from {theirs} to {ours}."
 
     def _take_policy(self, policy: nn.Module) -> list[str]:
         stored = self.stored
         ours, theirs = _options_of(policy), stored.options
         if ours.get("support") and theirs.get("support") and ours["support"] != theirs["support"]:
-            cause = f"its atoms were on {theirs['support'][:2]}, and this run's are on {ours['support'][:2]}"
+            before, now = ([round(end, 6) for end in one["support"][:2]] for one in (theirs, ours))
+            cause = f"its atoms were on {before}, and this run's are on {now}"
             raise self._misfit("actor", cause, "Leave out gamma, v_min and v_max, which place them.")
         for name in _SAME_IN_ANY_ACTOR:
             if (ours.get(name) or None) != (theirs.get(name) or None):
@@ -152,7 +151,7 @@ class WarmStart:
         policy.load_state_dict({name: weights[name] for name in needed + deviations}, strict=False)
         return sorted({_part_of(name) for name in needed})
 
-    def _output_layer_for(self, own: Weights, weights: Weights, theirs: Any, ours: Any) -> Weights:
+    def _output_layer_for(self, own: Weights, weights: Weights, theirs: object, ours: object) -> Weights:
         """A squashed head has the same means as a bounded one, and then its log deviations."""
         if not (theirs in _THROUGH_TANH and ours in _THROUGH_TANH):
             said = ["go through tanh" if head in _THROUGH_TANH else "are clipped" for head in (theirs, ours)]
@@ -233,7 +232,7 @@ class WarmStart:
 
 
 def _options_of(policy: nn.Module) -> dict[str, Any]:
-    """Return them as a policy's file would hold them."""
+    """Return the arguments that the policy was built with, as its file would hold them."""
     return json.loads(json.dumps(getattr(policy, "options", {})))
 
 
@@ -265,7 +264,7 @@ def _part_of(name: str) -> str:
 
 
 def _critic_weights(update: Update, policy: nn.Module) -> Weights:
-    """Those of the loss's networks that are neither the policy's nor a target's."""
+    """Return the weights of the loss's networks, without those of the policy and of target networks."""
     found: Weights = {}
     of_policy = set(map(id, policy.state_dict(keep_vars=True).values()))
     for name, network in update.loss.named_children():
@@ -278,7 +277,7 @@ def _critic_weights(update: Update, policy: nn.Module) -> Weights:
 
 
 def _take_normalizers(part: nn.Module, stored: Mapping[str, Any]) -> bool:
-    """But not what goes with an env, such as its return so far."""
+    """Load the part's normalisers, but not its state for each env. Return whether it has any."""
     starts = [f"{name}." for name, module in part.named_modules() if isinstance(module, Normalizer)]
     if starts:
         wanted = (*starts, "_extra_state")

@@ -28,12 +28,13 @@ _STEPS = 3  # so that a recurrent policy's memory counts
 class Trial:
     """Compares a new run's `policy` and critics with those of the `checkpoint` that they were loaded from.
 
-    Each comparison returns the first difference in words, or None. It also returns None if the source cannot
-    be rebuilt without code of its own, such as a user's policy class.
+    Each comparison returns the first difference in words, or None. It also returns None if the source gives
+    no answer to compare with: it needs code of its own, or its encoder rejects made-up observations.
+    Actions are compared relative to their bounds, which for the source are those of `their_actions`.
     """
 
-    def __init__(self, job: Job, policy: nn.Module, checkpoint: Path) -> None:
-        self._job, self._policy = job, policy
+    def __init__(self, job: Job, policy: nn.Module, checkpoint: Path, their_actions: Space) -> None:
+        self._job, self._policy, self._their_actions = job, policy, their_actions
         self._run, self._step = checkpoint.parents[1], int(checkpoint.name)
         self._encoder = job.settings.flat().get("encoder")
 
@@ -43,18 +44,32 @@ class Trial:
         described = self._job.settings.described().get("loss")
         return described is not None and self._job.settings.flat()["loss"] is not described.default
 
+    @property
+    def _can_compare_actions(self) -> bool:
+        """Other bounds can only be allowed for if they are finite, and are those of a single agent."""
+        both = self._their_actions, self._job.action_space
+        is_stretchable = not self._job.roster and "unbounded Box" not in map(spaces.action_kind, both)
+        return is_stretchable or spaces.same_actions(*both)
+
     def difference_in_actions(self) -> str | None:
         job = self._job
+        if not self._can_compare_actions:
+            return None
         with isolated(0):
+            steps = [
+                self._sample_by_agent() if job.roster else _sample(job.observation_space)
+                for _ in range(_STEPS)
+            ]
             try:
                 _, theirs = policy_file.read(self._run, self._step, lambda: self._encoder, None)
-            except UsageError:
+                wanted = [_seeded(theirs.predict, obs) for obs in steps]
+            except Exception:  # a user's encoder may raise anything
                 return None
             on_cpu = copy.deepcopy(self._policy).cpu().eval()
             ours = policy_file.deterministic(on_cpu, job.observation_space, job.action_space)
-            for _ in range(_STEPS):
-                obs = self._sample_by_agent() if job.roster else _sample(job.observation_space)
-                if difference := _difference("action", theirs.predict(obs), ours.predict(obs), 1e-4):
+            for obs, action in zip(steps, wanted, strict=True):
+                stretched = _stretched(action, self._their_actions, job.action_space)
+                if difference := _difference("action", stretched, _seeded(ours.predict, obs), 1e-4):
                     return difference
         return None
 
@@ -67,17 +82,18 @@ class Trial:
                 return None
             ours, obs = Critic(job, self._policy, self._reward_unit(parts)), _sample(job.env_space)
             action = None if job.discrete else _sample(job.action_space)
-            # Q-values come first, since one algorithm may have a state value that the other lacks.
-            questions: list[Callable[[Critic], np.ndarray]] = [
-                lambda critic: critic.q_values(obs, action),
-                lambda critic: critic.value(obs),
-            ]
-            for ask in questions:
-                try:
-                    values = ask(theirs), ask(ours)
-                except UsageError:
-                    continue
-                return _difference("value", *values, 1e-4 if job.settings.run.device == "cpu" else 5e-2)
+            their_action = _stretched(action, job.action_space, self._their_actions)
+        # Q-values come first, since one algorithm may have a state value that the other lacks.
+        questions: list[Callable[[Critic, Tree], np.ndarray]] = [
+            lambda critic, action: critic.q_values(obs, action),
+            lambda critic, _: critic.value(obs),
+        ]
+        for ask in questions:
+            try:
+                values = _seeded(ask, theirs, their_action), _seeded(ask, ours, action)
+            except Exception:  # one of them lacks such values, or a user's encoder has raised
+                continue
+            return _difference("value", *values, 1e-4 if job.settings.run.device == "cpu" else 5e-2)
         return None
 
     def _sample_by_agent(self) -> dict[str, Tree]:
@@ -95,6 +111,32 @@ class Trial:
         return 1.0
 
 
+def _seeded(function: Callable[..., Tree], *arguments: object) -> Tree:
+    """Call it from a fixed seed, so that an encoder that draws noise draws the same for both runs."""
+    with isolated(0):
+        return function(*arguments)
+
+
+def _stretched(actions: Tree, source: Space, target: Space) -> Tree:
+    """Return the actions that lie within the `target`'s bounds as these do within the `source`'s."""
+    if spaces.same_actions(source, target):
+        return actions
+
+    def stretch(values: np.ndarray, old: Space, new: Space) -> np.ndarray:
+        if not (isinstance(old, Box) and isinstance(new, Box)):
+            return values
+        (old_low, old_high), (new_low, new_high) = _finite_bounds(old), _finite_bounds(new)
+        fraction = (values - old_low) / np.maximum(old_high - old_low, np.finfo(np.float32).tiny)
+        return (new_low + fraction * (new_high - new_low)).clip(new.low, new.high).astype(new.dtype)
+
+    return tree.map_leaves(stretch, actions, spaces.unpack(source), spaces.unpack(target))
+
+
+def _finite_bounds(space: Box) -> tuple[np.ndarray, np.ndarray]:
+    is_bounded = spaces.bounded_entries(space)
+    return np.where(is_bounded, space.low, -1), np.where(is_bounded, space.high, 1)
+
+
 def _sample(space: Space) -> Tree:
     """Return a batch of values, drawn from NumPy's global stream. Every action is legal in them."""
 
@@ -108,9 +150,7 @@ def _sample(space: Space) -> Tree:
             sizes, starts = (part.reshape(shape[1:]) for part in choices)
             return (starts + np.random.randint(0, sizes, shape)).astype(leaf.dtype)
         assert isinstance(leaf, Box)
-        is_bounded = spaces.bounded_entries(leaf)
-        low, high = np.where(is_bounded, leaf.low, -1), np.where(is_bounded, leaf.high, 1)
-        values = np.random.uniform(low, high, shape).clip(leaf.low, leaf.high)
+        values = np.random.uniform(*_finite_bounds(leaf), shape).clip(leaf.low, leaf.high)
         return (values if leaf.dtype.kind == "f" else values.round()).astype(leaf.dtype)
 
     parts = spaces.unpack(space)
