@@ -187,9 +187,31 @@ def test_what_cannot_be_applied_is_refused_with_the_cause(settings, cause):
         as_read(**settings)
 
 
-def test_shuffled_steps_cannot_be_stacked():
+class Progress(gymnasium.Wrapper):
+    """It pays for the distance since the last observation, which a single step shows."""
+
+    def reset(self, **arguments):
+        self.last, info = self.env.reset(**arguments)
+        return self.last, info
+
+    def step(self, action):
+        obs, _, *rest = self.env.step(action)
+        reward, self.last = obs["x"][0] - self.last["x"][0], obs
+        return obs, reward, *rest
+
+
+def test_shuffled_steps_only_go_through_what_needs_no_earlier_steps():
     save(paceline.map_leaves(lambda x: x[::-1], played(paceline.make_env(Drift), ACTIONS)))
-    with pytest.raises(paceline.UsageError, match="not in the order"):
+    for settings in ({"frame_stack": 2}, {"transforms": [Tally]}):
+        with pytest.raises(paceline.UsageError, match="not in the order"):
+            as_read(**settings)
+    steps = as_read(wrappers=[Progress], transforms=[{"ScaleReward": 10}], step_limit=3)
+    assert steps["reward"].tolist() == (10 * ACTIONS[::-1, 0]).tolist()
+
+
+def test_a_fault_in_a_file_is_named_even_if_the_run_changes_its_shapes():
+    save(played(paceline.make_env(Drift), ACTIONS) | {"reward": np.full(18, np.nan)})
+    with pytest.raises(paceline.UsageError, match="rewards is nan at step 0"):
         as_read(frame_stack=2)
 
 

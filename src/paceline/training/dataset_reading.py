@@ -1,7 +1,8 @@
 """A dataset's steps in the form that a run's env gives its own: each wrapper and transform applied once."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from paceline import datasets, observation_keys, seeding, spaces, tree
 from paceline.datasets import Episode
 from paceline.datasets.stages import Applied, Stage
 from paceline.envs import ParallelEnv, statistics, wrapping
-from paceline.envs.transforms import FrameStack, Transform
+from paceline.envs.convert import Mismatch
+from paceline.envs.transforms import Transform
 from paceline.errors import UsageError
 from paceline.settings import ImageSettings, Settings
 from paceline.settings.learning import DatasetReadingSettings
@@ -52,13 +54,8 @@ class _Reader:
         return Steps(dataset, dataset.steps, dataset.episodes, dataset.lacks_terminal_observations)
 
     def transformed(self, task: Task) -> Steps:
-        if measured := statistics.pooled(task.env.in_each_process(statistics.measure)):
-            wrapper = min(measured).partition(".")[0]
-            raise UsageError(
-                f"The env is wrapped in {wrapper}, whose running statistics the dataset {self._name} "
-                "does not share. Leave that out: normalize_obs and normalize_reward do the same for both. "
-                f"{_AS_IT_IS}"
-            )
+        """Return the steps after each of the run's stages that they have not been through yet."""
+        self._require_no_running_statistics(task)
         stages, images = stages_of(self._settings), self._settings.find(ImageSettings)
         is_told_raw = self._reading.dataset_transformed is False
         applied = Applied() if is_told_raw else datasets.applied_to(self._name)
@@ -69,41 +66,48 @@ class _Reader:
             return self.as_it_is()
 
         listed = ", ".join(str(stages[place]) for place in pending) or "image_size"
-        try:
-            bare = _bare_spaces(task)
-            inner = (
-                playback.spaces_after(self._transforms(task, done, is_whole=False), bare) if done else bare
-            )
-            hidden = self._leaving_no_trace(task, stages, pending, inner)
-        except Exception as error:
-            raise self._refusal(listed, error) from error
+        with self._refusing(listed):
+            inner = _bare_spaces(task)
+            if done:
+                inner = playback.spaces_after(self._transforms(task, done, is_whole=False), inner)
+            keeping_shapes = self._keeping_shapes(task, stages, pending, inner)
         try:
             dataset, steps, inner = self._read_before_transforms(inner)
         except UsageError as error:
-            if hidden or is_told_raw:
-                raise UsageError(
-                    f"{error} The dataset is taken to hold the env's steps from before {listed}. {_AS_IT_IS}"
-                ) from None
-            return self.as_it_is()  # its shapes are checked, and they show each stage
-        if applied.is_unknown and hidden:
+            if not keeping_shapes and not is_told_raw:
+                # Each stage changes the shapes, so a dataset with the final ones has been through them all.
+                with contextlib.suppress(UsageError):
+                    return self.as_it_is()
             raise UsageError(
-                f"The dataset {self._name} does not say whether it has been through {hidden[0]}. If it was "
-                "recorded from a run that had that, add --dataset-transformed; if not, add "
+                f"{error} The dataset is taken to hold the env's steps from before {listed}. {_AS_IT_IS}"
+            ) from None
+        if applied.is_unknown and keeping_shapes:
+            raise UsageError(
+                f"The dataset {self._name} does not say whether it has been through {keeping_shapes[0]}. If "
+                "it was recorded from a run that had that, add --dataset-transformed; if not, add "
                 "--no-dataset-transformed."
             )
 
         is_only_limited = [stages[place].setting for place in pending] == ["step_limit"] and not resizes
         if is_only_limited and playback.longest_episode(steps) <= (self._settings.run.env.step_limit or 0):
             return self.as_it_is()
-        if dataset.is_shuffled and any(map(_needs_order, (stages[place] for place in pending))):
-            raise self._refusal(listed, "its rows are not in the order in which they were played")
-        try:
+        with self._refusing(listed):
+            transforms = self._transforms(task, pending)
             seed = seeding.derive(self._settings.run.seed, "dataset")
-            steps = playback.played_through(self._transforms(task, pending), steps, inner, seed)
-        except Exception as error:
-            raise self._refusal(listed, error) from error
+            if dataset.is_shuffled and playback.depends_on_earlier_steps(transforms, steps, inner, seed):
+                raise Mismatch("its rows are not in the order in which they were played")
+            steps = playback.played_through(transforms, steps, inner, seed)
         episodes = int((steps["terminated"] | steps["truncated"]).sum())
         return Steps([steps], len(steps["reward"]), episodes, dataset.lacks_terminal_observations)
+
+    def _require_no_running_statistics(self, task: Task) -> None:
+        if measured := statistics.pooled(task.env.in_each_process(statistics.measure)):
+            wrapper = min(measured).partition(".")[0]
+            raise UsageError(
+                f"The env is wrapped in {wrapper}, whose running statistics the dataset {self._name} "
+                "does not share. Leave that out: normalize_obs and normalize_reward do the same for both. "
+                f"{_AS_IT_IS}"
+            )
 
     def _places_of(self, applied: Applied, stages: list[Stage]) -> list[int]:
         """Return the places of the run's stages that the dataset has had. They must be the first ones."""
@@ -125,7 +129,7 @@ class _Reader:
         ]
         return sorted(places[: len(theirs)] + repeated)
 
-    def _leaving_no_trace(
+    def _keeping_shapes(
         self, task: Task, stages: list[Stage], pending: list[int], inner: BothSpaces
     ) -> list[Stage]:
         """Return the stages for which a dataset's shapes cannot tell whether it has been through them."""
@@ -139,7 +143,7 @@ class _Reader:
         return found
 
     def _read_before_transforms(self, inner: BothSpaces) -> tuple[datasets.Dataset, Episode, BothSpaces]:
-        """The dataset may lack keys of the observation that the run does not keep."""
+        """Return the dataset, its steps and their spaces. It may lack the keys that the run does not keep."""
         leaves = dict(tree.items(spaces.unpack(inner[0])))
         numeric = [path for path, leaf in leaves.items() if spaces.is_numeric(leaf)]
         kept = [path for path in numeric if path in spaces.outline(self._outer[0])]
@@ -162,21 +166,22 @@ class _Reader:
         return datasets.opened(self._name, *both_spaces, may_have_more, self._reading.dataset_ignore)
 
     def _transforms(self, task: Task, places: list[int], is_whole: bool = True) -> playback.Transforms:
-        """Those of the stages at these places. The `is_whole` chain also picks keys and resizes images."""
+        """Return the transforms of these stages. With `is_whole`, they also pick keys and resize images."""
         off = {"info_keys": ()} | (
             {} if is_whole else {"actor_keys": None, "critic_keys": None, "image_size": None}
         )
         return EnvPlan.of(task.source, with_only(self._settings, places).changed(**off)).transforms
 
-    def _refusal(self, listed: str, cause: object) -> UsageError:
-        return UsageError(
-            f"The dataset {self._name} cannot be passed through {listed}: {str(cause).rstrip('.')}. "
-            f"Record it with those, or leave them out. {_AS_IT_IS}"
-        )
-
-
-def _needs_order(stage: Stage) -> bool:
-    return stage.setting in ("frame_stack", "action_repeat") or stage.value.startswith(FrameStack.__name__)
+    @contextlib.contextmanager
+    def _refusing(self, stages: str) -> Iterator[None]:
+        """Report any error as a refusal, since a user's wrapper may raise anything on a dataset."""
+        try:
+            yield
+        except Exception as error:
+            raise UsageError(
+                f"The dataset {self._name} cannot be passed through {stages}: {str(error).rstrip('.')}. "
+                f"Record it with those, or leave them out. {_AS_IT_IS}"
+            ) from error
 
 
 def _bare_spaces(task: Task) -> BothSpaces:

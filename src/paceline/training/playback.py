@@ -3,6 +3,7 @@
 So each transform has one implementation, and a user's own works on a dataset as it does on a simulator.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 
 import gymnasium
@@ -54,10 +55,23 @@ def played_through(transforms: Transforms, steps: Episode, inner: BothSpaces, se
     for first, second in zip(tree.leaves(result), tree.leaves(again), strict=True):
         if not np.array_equal(first[is_played_again], second[is_played_again]):
             raise Mismatch(
-                "the same episode comes out differently a second time, as it does under running statistics, "
-                "so the dataset would not match the env"
+                "the same episode comes out differently a second time, as it does under running statistics "
+                "or unseeded noise, so the dataset would not match the env"
             )
     return result if is_step.all() else tree.map_leaves(lambda column: column[is_step], result)
+
+
+def depends_on_earlier_steps(transforms: Transforms, steps: Episode, inner: BothSpaces, seed: int) -> bool:
+    """Whether a few steps come out differently as one episode than they do as an episode each."""
+    few = tree.map_leaves(lambda column: column[:_STEPS_PLAYED_TWICE], steps)
+    rows = np.arange(len(few["reward"]))
+    few["obs"] = tree.map_leaves(lambda x, y: np.concatenate([x[:1], y[:-1]]), few["obs"], few["next_obs"])
+    few["terminated"] = np.zeros(len(rows), bool)
+    joined, apart = (
+        played_through(transforms, few | {"truncated": ends}, inner, seed) | {"truncated": rows}
+        for ends in (rows == rows[-1], ~few["terminated"])
+    )
+    return not all(map(np.array_equal, tree.leaves(joined), tree.leaves(apart)))
 
 
 class _Player(gymnasium.Env):
@@ -130,11 +144,13 @@ def _play(
         player.row, player.received = player.rows.start, []
     with isolated(seed):
         env.reset(seed=seed)
-        while (
-            is_playing := (rows := np.array([x.row for x in players])) < ends
-        ).any() and taken < most_steps:
+        while taken < most_steps:
+            rows = np.array([player.row for player in players])
+            is_playing = rows < ends
+            if not is_playing.any():
+                break
             write("obs")
-            env.step(tree.map_leaves(lambda column: column[np.minimum(rows, ends - 1)], actions))
+            env.step(tree.map_leaves(operator.itemgetter(np.minimum(rows, ends - 1)), actions))
             for name in _RESULTS:
                 write(name)
             if is_step[rows[is_playing]].any():
@@ -178,7 +194,7 @@ def _outer_actions(env: BatchedEnv, actions: Tree) -> Tree:
 
 
 def _row_of(columns: Tree, row: int) -> Tree:
-    """A wrapper may change what it is given, so this copies."""
+    """Return a copy of the row, since a wrapper may change what it is given."""
     if isinstance(columns, np.ndarray):
         return columns[row].copy()
     return tree.map_leaves(lambda column: column[row].copy(), columns)
