@@ -217,7 +217,9 @@ class Negated(gymnasium.ObservationWrapper):
 
 
 def test_a_student_starts_warm_and_its_teacher_needs_the_wrappers_that_it_had():
-    teacher = train("ppo", Costly, wrappers=[Negated], transforms=["ClipReward"], steps=128).path
+    teacher = train(
+        "ppo", Costly, wrappers=[Negated, "OrderEnforcing"], transforms=["ClipReward"], steps=128
+    ).path
     given = COMMON | {
         "teacher": str(teacher),
         "steps": 32,
@@ -227,7 +229,9 @@ def test_a_student_starts_warm_and_its_teacher_needs_the_wrappers_that_it_had():
     }
     with pytest.raises(paceline.UsageError, match=r"trained with Negated, .* --wrappers"):
         paceline.train("distill", Costly, **given)
-    student = paceline.train("distill", Costly, init_from=teacher, transforms=[], **given).path
+    student = paceline.train(
+        "distill", Costly, init_from=teacher, wrappers=[Negated], transforms=[], **given
+    ).path
     assert first_policy(student).predict(OBS).tolist() == paceline.load_policy(teacher).predict(OBS).tolist()
 
 

@@ -48,7 +48,7 @@ def _wrapped(wrappers: Sequence[Call], env: BatchedEnv) -> BatchedEnv:
     else:
         raise UsageError(
             "Gymnasium's wrappers go on single envs, but this env comes as a batch. Use transforms, "
-            "or a function that builds one env."
+            "or a function that builds one env. To drop the wrappers of --init-from, give --wrappers alone."
         )
     result.first_env_id = env.first_env_id
     _SPACES_BEFORE[result] = env.observation_space, env.action_space

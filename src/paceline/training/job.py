@@ -35,8 +35,10 @@ from paceline.update.optimizers import Weights, named_optimizer
 from paceline.update.update import Update
 from paceline.video import VideoFile
 
-# A stored policy has the statistics of NormalizeObservation itself.
-_UNSEEN_BY_A_POLICY = re.compile(r".*Reward|.*Limit|Record.*|NormalizeObservation")
+# The names of wrappers that a trained policy can do without. It has NormalizeObservation built in.
+_UNSEEN_BY_A_POLICY = re.compile(
+    r".*(Reward|Limit|Render|Monitor).*|Record.*|OrderEnforcing|NormalizeObservation"
+)
 
 
 class Job:
@@ -246,7 +248,7 @@ class Job:
 
 
 def _require_same_layers(run: str, task: Task) -> None:
-    """Spaces can be equal while a wrapper or a transform has changed what the numbers mean."""
+    """Raise if the env lacks a wrapper or a transform of `run`, which may have changed what numbers mean."""
     values, env = RunConfig.as_data(Path(run).expanduser()).values, task.settings.run.env
     ours = {call.name.rpartition(":")[2] for call in env.wrappers + env.transforms} | {
         *task.env.layer_names()
