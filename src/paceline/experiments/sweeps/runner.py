@@ -27,6 +27,7 @@ from paceline.experiments.planning import Plan, planned_task, settled
 from paceline.experiments.warm_start import WarmStart, inherited_settings
 from paceline.settings import BufferSettings, CollectSettings, Settings
 from paceline.settings.shares import share_of
+from paceline.settings.switches import shared_settings
 from paceline.store import directions
 from paceline.store.config_file import config_text
 from paceline.store.run_folder import CONFIG
@@ -151,7 +152,7 @@ class Runner:
         log.addHandler(handler)
         torch.set_num_threads(self._threads)
         try:
-            with contextlib.chdir(order.home):
+            with contextlib.chdir(order.home), shared_settings():
                 yield report
         except Exception as error:
             is_ours = isinstance(error, PacelineError)
