@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import safetensors
 import torch
 from gymnasium.spaces import Dict
 from torch import nn
@@ -178,6 +179,8 @@ def test_the_files_hold_strict_json_and_none_of_the_authors_paths():
     for content in (Path("p.onnx").read_bytes(), policy.read_bytes(), *members.values()):
         assert not [x for x in (*map(bytes, folders), b"a secret") if x in content]
 
+    with safetensors.safe_open(policy, "np") as file:
+        assert json.loads(file.metadata()["paceline"], parse_constant=pytest.fail)["format_version"] == 1
     [in_onnx] = [entry.value for entry in onnx.load("p.onnx").metadata_props if entry.key == "paceline"]
     [in_pt2] = [content for name, content in members.items() if name.endswith("paceline.json")]
     for text in (in_onnx, in_pt2):
