@@ -41,3 +41,12 @@ def test_a_switch_may_be_turned_off_by_name_or_be_on_by_default():
     assert not planned("dqn", {"priority_alpha": 0.5, "prioritized": False})["prioritized"]
     assert planned("rainbow", {"priority_alpha": 0.5})["prioritized"]
     assert planned("dreamer", {"memory_size": 8})["memory_size"] == 8
+
+
+def test_a_sweep_may_give_all_its_runs_a_setting_that_only_some_use(caplog):
+    short = {"steps": 8, "hidden": [4], "eval_episodes": 0, "compile": False, "buffer_size": 100}
+    paceline.sweep(
+        ["dqn", "rainbow"], "CartPole-v1", seeds=[0], jobs=1, out="both", priority_alpha=0.4, **short
+    )
+    assert len(list(Path("both").glob("*/seed-0/result.json"))) == 2
+    assert "priority_alpha has no effect in the runs that lack --prioritized" in caplog.text
