@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: train test lint docs interface installs bench bench-compare bench-peers learn soak simulators gpu pin gl
+.PHONY: train test test-slow lint docs interface installs bench bench-compare bench-peers learn soak simulators gpu pin gl
 
 train: .venv/ready
 	$(BIN)/paceline train ppo CartPole-v1
@@ -13,6 +13,9 @@ train: .venv/ready
 # Unless told not to, xdist runs files of few tests last, and the longest is one of those.
 test: lint docs gl
 	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not slow" $(ARGS)
+
+test-slow: .venv/ready-to-test gl
+	$(BIN)/pytest -q -n 2 -m slow $(ARGS)
 
 lint: .venv/ready-to-test
 	$(BIN)/ruff check .

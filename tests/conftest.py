@@ -2,7 +2,6 @@ import gc
 import os
 import signal
 import tempfile
-from pathlib import Path
 
 import hypothesis
 import pytest
@@ -22,11 +21,7 @@ os.environ["XDG_STATE_HOME"] = _STATE.name
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_modifyitems(items):
-    slow = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
-    for item in items:
-        if item.name in slow:
-            item.add_marker(pytest.mark.slow)
+def pytest_collection_finish():
     gc.freeze()  # or every collection would search all that has been imported
 
 

@@ -9,7 +9,14 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 LEAST = {"custom_env": 1.5, "new_algorithm": 200, "replay_alone": -13, "async_sac": -1000, "device_env": -8}
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, marks=[pytest.mark.slow] * (path.stem == "async_sac"))
+        for path in sorted(EXAMPLES.glob("*.py"))
+    ],
+    ids=lambda path: path.stem,
+)
 def test_the_example_learns(path, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", [str(path), "4000"])
     runpy.run_path(str(path), run_name="__main__")

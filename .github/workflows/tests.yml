@@ -28,6 +28,21 @@ jobs:
       - run: sudo make gl
       - run: .ci/run
 
+  slow:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - run: sudo make gl
+      - run: make test-slow
+
   installs:
     runs-on: ubuntu-latest
     timeout-minutes: 30

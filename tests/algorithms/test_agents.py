@@ -126,7 +126,17 @@ def test_20_native_steps_equal_20_eager_ones(algorithm, settings, caplog):
 
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
-    [*((name, {}) for name in ALGORITHMS), ("ppo", {"recurrent": "lstm", "sequence_length": 2})],
+    [
+        *(
+            pytest.param(
+                name,
+                {},
+                marks=[pytest.mark.slow] * (name not in ("ppo", "a2c", "dqn", "td3", "sac", "bc", "cql")),
+            )
+            for name in ALGORITHMS
+        ),
+        ("ppo", {"recurrent": "lstm", "sequence_length": 2}),
+    ],
 )
 def test_one_captured_graph_does_what_the_eager_update_does(algorithm, settings, pretend_cuda_graphs):
     captured = state_after_updates(algorithm, cuda_graph=True, **settings)
@@ -184,12 +194,26 @@ def assert_learns(algorithm, scales=FAR, **settings):
     assert result.mean_return / scales["pay"] > -6  # staying still scores -20
 
 
-@pytest.mark.parametrize("algorithm", LEARN_FROM_ANY_DATA)
+@pytest.mark.parametrize(
+    "algorithm",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x in ("reinforce", "redq"))) for x in LEARN_FROM_ANY_DATA],
+)
 def test_it_learns_far_from_unit_scale(algorithm):
     assert_learns(algorithm, TINY if algorithm in ("td3", "reinforce", "iql") else FAR)
 
 
-@pytest.mark.parametrize("algorithm", ["a2c", "reinforce", "dqn", "sac", "redq", "cql", "iql"])
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        pytest.param("a2c", marks=pytest.mark.slow),
+        "reinforce",
+        "dqn",
+        "sac",
+        pytest.param("redq", marks=pytest.mark.slow),
+        "cql",
+        "iql",
+    ],
+)
 def test_every_discrete_algorithm_obeys_the_mask_and_learns_under_it(algorithm):
     settings = (
         {"steps": 15_000}
@@ -207,7 +231,7 @@ def test_every_discrete_algorithm_obeys_the_mask_and_learns_under_it(algorithm):
         ("ppo", {"collector": "async"}),
         pytest.param("reinforce", {"collector": "async"}, marks=pytest.mark.slow),
         pytest.param("a2c", {"collector": "sync", "rollout_steps": 16}, marks=pytest.mark.slow),
-        ("sac", {"background": True}),
+        pytest.param("sac", {"background": True}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -246,7 +270,9 @@ def test_reinforce_holds_steps_back_until_their_episode_has_ended():
     assert rounds[2] == [(0, 5), (1, 4), (2, 3), (3, 2), (4, 1), (100, 3), (101, 2), (102, 1)]
 
 
-@pytest.mark.parametrize(("algorithm", "cell"), [("ppo", "gru"), ("a2c", "lstm")])
+@pytest.mark.parametrize(
+    ("algorithm", "cell"), [("ppo", "gru"), pytest.param("a2c", "lstm", marks=pytest.mark.slow)]
+)
 def test_a_recurrent_policy_remembers(algorithm, cell):
     settings = (
         {"epochs": 4, "lr": 5e-3, "rollout_steps": 32} if algorithm == "ppo" else {"lr": 1e-2, "hidden": ()}
@@ -291,6 +317,7 @@ def test_warm_up_actions_are_uniform_in_the_envs_units_and_one_mapping_serves_bo
         assert_close(15 + 5 * agent.update.loss.actions.to_raw(rollout["action"]), rollout["next_obs"])
 
 
+@pytest.mark.slow
 def test_two_td3_runs_in_fresh_processes_are_the_same_bit_for_bit():
     for out in "ab":
         flags = f"--steps 110 --warmup-steps 100 --device cpu --eval-episodes 0 --out {out}".split()

@@ -270,6 +270,7 @@ def test_which_parameters_each_of_v3s_terms_reaches():
 
 
 @pytest.mark.parametrize("algorithm", BOTH)
+@pytest.mark.slow
 def test_the_traced_update_does_what_the_eager_one_does(algorithm, pretend_cuda_graphs):
     def metrics(**settings):
         agent, batch = agent_and_batch(algorithm, **settings)
@@ -342,7 +343,9 @@ def train(algorithm, env, **settings):
     ("algorithm", "env", "more"),
     [
         ("dreamer", SteeredPicture, {"eval_every": 100}),
-        ("dreamer-v3", "dmc/cartpole-balance", {"pixels": True, "step_limit": 10}),
+        pytest.param(
+            "dreamer-v3", "dmc/cartpole-balance", {"pixels": True, "step_limit": 10}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_from_pixels_with_background_collection_and_the_profiler(algorithm, env, more):
@@ -366,6 +369,7 @@ def test_from_pixels_with_background_collection_and_the_profiler(algorithm, env,
     assert paceline.evaluate_run("a", 2) == pytest.approx(result.returns)
 
 
+@pytest.mark.slow
 def test_without_the_background_a_seed_repeats_and_a_mask_is_obeyed():
     for out in "ab":
         train("dreamer-v3", Masked, steps=100, background=False, out=out)  # an illegal action raises

@@ -142,7 +142,7 @@ def test_a_run_is_never_overwritten(capsys):
     assert sorted(path.name for path in Path("runs").iterdir()) == ["ppo-Count-1", "ppo-Count-2"]
 
 
-@pytest.mark.parametrize("workers", ["0", "2"])
+@pytest.mark.parametrize("workers", ["0", pytest.param("2", marks=pytest.mark.slow)])
 def test_an_exception_in_the_users_env_keeps_its_traceback(workers):
     done = run_python(
         "-m", "paceline", "train", "ppo", "toys:Faulty", "--env-kwargs", "fault=raise", "--workers", workers

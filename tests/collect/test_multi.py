@@ -16,8 +16,6 @@ from backends import assert_same, joined, real
 from processes import our_workers
 from toys import Count, Drift, Faulty, Slow, Talk
 
-both = pytest.mark.parametrize("kind", [paceline.MultiSyncCollector, paceline.MultiAsyncCollector])
-
 
 @pytest.fixture(autouse=True)
 def no_worker_is_left():
@@ -31,7 +29,9 @@ def shared_buffer(**options):
     return paceline.ReplayBuffer(100_000, paceline.SharedStorage(), **options)
 
 
-@both
+@pytest.mark.parametrize(
+    "kind", [paceline.MultiSyncCollector, pytest.param(paceline.MultiAsyncCollector, marks=pytest.mark.slow)]
+)
 def test_episodes_state_budget_and_reaching_the_envs(kind):
     by_env, episodes = collections.defaultdict(list), []
     with kind(functools.partial(Count, 3, "trunc"), Counter(), 2, 2, steps=2, total_steps=196) as collector:
@@ -73,6 +73,7 @@ def test_sync_rollouts_follow_from_the_seed_and_have_the_envs_of_one_big_batch()
     assert not torch.equal(one["action"][:, :2], one["action"][:, 2:])
 
 
+@pytest.mark.slow
 def test_random_actions_text_and_info_and_rollouts_belong_to_the_caller():
     with paceline.MultiSyncCollector(Talk, steps=3, info_keys=["verdict"]) as collector:
         first, second = collector.collect(), collector.collect()
@@ -81,7 +82,12 @@ def test_random_actions_text_and_info_and_rollouts_belong_to_the_caller():
 
 
 @pytest.mark.parametrize(
-    "kind", [paceline.Collector, paceline.MultiSyncCollector, paceline.MultiAsyncCollector]
+    "kind",
+    [
+        paceline.Collector,
+        pytest.param(paceline.MultiSyncCollector, marks=pytest.mark.slow),
+        pytest.param(paceline.MultiAsyncCollector, marks=pytest.mark.slow),
+    ],
 )
 def test_warm_up_is_random_and_fits_the_same_buffer(kind):
     buffer = paceline.ReplayBuffer(1000)
@@ -95,6 +101,7 @@ def test_warm_up_is_random_and_fits_the_same_buffer(kind):
     assert rows["action"][~warm].eq(5).all() and torch.equal(rows["seen"][~warm], rows["obs"][~warm])
 
 
+@pytest.mark.slow
 def test_async_serves_the_fast_worker_more_but_holds_the_lag():
     sources, learner = [functools.partial(Slow, seconds) for seconds in (0, 0.2)], torch.nn.Linear(1, 1)
 
@@ -117,13 +124,16 @@ def test_async_serves_the_fast_worker_more_but_holds_the_lag():
         assert collector.collect()["policy_version"] == version and collector.dropped == 2
 
 
-@both
 @pytest.mark.parametrize(
-    ("fault", "message"),
+    ("fault", "message", "kind"),
     [
-        ("raise", r"(?s)raised an exception.*blew up"),
-        ("exit", "exited with code 3"),
-        ("hang", "did not answer within 2 s"),
+        pytest.param(fault, message, kind, marks=[pytest.mark.slow] * (kind is not always_run))
+        for fault, message, always_run in [
+            ("raise", r"(?s)raised an exception.*blew up", paceline.MultiSyncCollector),
+            ("exit", "exited with code 3", paceline.MultiSyncCollector),
+            ("hang", "did not answer within 2 s", paceline.MultiAsyncCollector),
+        ]
+        for kind in (paceline.MultiSyncCollector, paceline.MultiAsyncCollector)
     ],
 )
 def test_a_failed_worker_raises_by_default(kind, fault, message):
@@ -139,6 +149,7 @@ def test_a_failed_worker_raises_by_default(kind, fault, message):
     assert time.monotonic() - started < 5.5 and "Worker 1 (env 1)" in str(caught.value)
 
 
+@pytest.mark.slow
 def test_the_timeout_is_for_a_step_and_not_for_a_rollout():
     with paceline.MultiSyncCollector(
         functools.partial(Slow, 0.1), workers=1, steps=25, step_timeout=1.5
@@ -164,7 +175,9 @@ def test_a_replacement_starts_fresh_episodes_with_new_seeds_and_the_set_attribut
             collector.collect()
 
 
-@pytest.mark.parametrize(("ratio", "update_seconds"), [(0.25, 0.005), (3, 0)])
+@pytest.mark.parametrize(
+    ("ratio", "update_seconds"), [(0.25, 0.005), pytest.param(3, 0, marks=pytest.mark.slow)]
+)
 def test_the_ratio_holds_whichever_side_is_faster(ratio, update_seconds):
     buffer, source = shared_buffer(), functools.partial(Slow, 0 if update_seconds else 0.002)
     with paceline.MultiAsyncCollector(source, steps=5, warmup_steps=100, total_steps=500) as collector:

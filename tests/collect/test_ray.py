@@ -84,6 +84,7 @@ def test_every_action_matches_its_rows_version_also_after_a_node_is_lost(cluster
     assert len(episodes) == len(set(episodes))  # each has its own luck, so none came twice
 
 
+@pytest.mark.slow
 def test_episodes_state_text_and_attributes_from_a_file_that_the_nodes_lack(cluster):
     Path("env.py").write_text("import toys\nclass Chat(toys.Talk):\n    pass\n")
     options = {"policy_factory": Counter, "steps": 2, "env_kwargs": {"end": "trunc"}}

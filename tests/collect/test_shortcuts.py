@@ -25,7 +25,7 @@ def collector_of(source, num_envs=3, steps=70, head="default", **options):
     [
         ("CartPole", "default", 3),
         ("CartPole", "epsilon_greedy", 300),
-        ("Pendulum", "default", 1),
+        pytest.param("Pendulum", "default", 1, marks=pytest.mark.slow),
         ("Pendulum", "squashed", 3),
     ],
 )

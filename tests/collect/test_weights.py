@@ -23,9 +23,8 @@ def actions(rollout):
     return set(rollout["action"].flatten().tolist())
 
 
-# Half of the combinations hold every pair of choices between them.
 COMBINATIONS = [
-    pytest.param(*choices, marks=[pytest.mark.slow] * (number.bit_count() % 2))
+    pytest.param(*choices, marks=[pytest.mark.slow] * (number > 0))
     for number, choices in enumerate(itertools.product(COLLECTORS, ["shared", "pipe"], ["policy", "factory"]))
 ]
 
@@ -137,6 +136,7 @@ def test_debug_logging_shows_versions_and_checksums(three_workers, caplog):
 
 
 @pytest.mark.parametrize("transport", ["shared", "pipe"])
+@pytest.mark.slow
 def test_ten_thousand_publishes_against_running_workers_tear_no_snapshot(transport):
     learner, buffer = Constant(1, size=20_000), paceline.ReplayBuffer(10**6, paceline.SharedStorage())
     with paceline.MultiAsyncCollector(Drift, learner, steps=1, transport=transport) as collector:
@@ -151,6 +151,7 @@ def test_ten_thousand_publishes_against_running_workers_tear_no_snapshot(transpo
     assert len(rows["policy_version"].unique()) > 20
 
 
+@pytest.mark.slow
 def test_a_closure_a_compiled_policy_and_a_factory_for_each_worker():
     network = Constant(1)
     with paceline.MultiSyncCollector(Drift, lambda obs: network(obs)["action"] + 10, 1, steps=1) as collector:
@@ -166,6 +167,7 @@ def test_a_closure_a_compiled_policy_and_a_factory_for_each_worker():
         assert collector.collect()["action"].flatten().tolist() == [3, 3]
 
 
+@pytest.mark.slow
 def test_the_learners_statistics_reach_every_worker_and_the_evaluator():
     def observing(value):
         env = Drift()
@@ -193,7 +195,12 @@ def test_the_learners_statistics_reach_every_worker_and_the_evaluator():
     ("options", "error", "message"),
     [
         ({"policy": Unpicklable()}, paceline.UsageError, "cannot be copied.*policy_factory"),
-        ({"policy_factory": lambda: 1 / 0}, paceline.WorkerError, "(?s)Worker 0.*ZeroDivisionError"),
+        pytest.param(
+            {"policy_factory": lambda: 1 / 0},
+            paceline.WorkerError,
+            "(?s)Worker 0.*ZeroDivisionError",
+            marks=pytest.mark.slow,
+        ),
         ({"policy_factory": Constant()}, paceline.UsageError, "must be a function that returns a policy"),
         ({"policy_factory": [Constant] * 2}, paceline.UsageError, "one for each of the 1 workers"),
         (

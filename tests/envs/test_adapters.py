@@ -67,6 +67,7 @@ def test_dm_control_from_pixels_equals_its_own_picture():
     assert not torch.equal(rollout["obs"]["pixels"][0], rollout["obs"]["pixels"][4])
 
 
+@pytest.mark.slow
 def test_fast_rendering_shows_the_same_scene_in_a_worker_too():
     options = {"pixels": True, "state": True}
     full, fast, in_worker = (
@@ -122,6 +123,7 @@ def test_atari_is_preprocessed_and_its_statistics_are_unclipped():
     assert rollout["obs"][t + 1, index, :3].max() == 0  # a new episode's stack
 
 
+@pytest.mark.slow
 def test_atari_is_the_same_in_workers_and_as_a_ready_vector_env():
     options = {"max_num_frames_per_episode": 120}
     serial = rollout_of("ALE/Pong-v5", 40, num_envs=2, env_kwargs=options)

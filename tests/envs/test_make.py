@@ -80,7 +80,14 @@ def test_every_env_of_every_seed_has_its_own_stream(source):
 
 
 @pytest.mark.parametrize(
-    "source", ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1", "native/Pendulum-v1", Nested, Talk]
+    "source",
+    [
+        Nested,
+        *(
+            pytest.param(source, marks=pytest.mark.slow)
+            for source in ("CartPole-v1", "Pendulum-v1", "FrozenLake-v1", "native/Pendulum-v1", Talk)
+        ),
+    ],
 )
 def test_parallel_rollouts_equal_serial_ones_bit_for_bit(source):
     serial = rollout_of(source, 250, num_envs=5, seed=3)

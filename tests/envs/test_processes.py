@@ -140,7 +140,9 @@ print(torch.get_num_threads(), multiprocessing.get_start_method(True))
 """
 
 
-@pytest.mark.parametrize("how", ["file", pytest.param("-c", marks=pytest.mark.slow), "stdin"])
+@pytest.mark.parametrize(
+    "how", ["file", pytest.param("-c", marks=pytest.mark.slow), pytest.param("stdin", marks=pytest.mark.slow)]
+)
 def test_an_unguarded_script_works_and_its_settings_are_left_alone(how):
     Path("script.py").write_text(UNGUARDED)
     arguments = {"file": ["script.py"], "-c": ["-c", UNGUARDED], "stdin": ["-"]}[how]
@@ -189,6 +191,7 @@ def test_nothing_outlives_the_parent(how, tmp_path):
     assert not list(temporary.iterdir())
 
 
+@pytest.mark.slow
 def test_a_renderer_in_the_parent_does_not_upset_workers():
     options = {"env_kwargs": {"pixels": True, "size": 16}, "seed": 0}
     with paceline.make_env("dmc/cartpole-balance", 2, **options) as here:

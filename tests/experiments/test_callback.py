@@ -37,12 +37,13 @@ def test_a_stopped_run_is_evaluated_and_resumes_exactly(name):
     assert outcome("a") == outcome("b")
 
 
+@pytest.mark.slow
 def test_stopping_background_collection():
     settings = COMMON | OFF_POLICY | {"steps": 100_000, "background": True, "workers": 1, "log_every": 200}
     assert paceline.train("sac", "toys:Steered", **settings, callback=lambda run: run.stop()).steps < 400
 
 
-@pytest.mark.parametrize("where", [{}, {"collector": "sync"}])
+@pytest.mark.parametrize("where", [{}, pytest.param({"collector": "sync"}, marks=pytest.mark.slow)])
 def test_a_curriculum_outlives_a_resume_and_leaves_evaluation_alone(where):
     def promote(run):
         if run.step == 128:

@@ -37,6 +37,7 @@ def test_a_run_that_fails_at_once_removes_only_its_own_dashboard(earlier, monkey
     assert sorted(str(path) for path in Path().rglob("*") if path.is_dir()) == earlier
 
 
+@pytest.mark.slow
 def test_weights_and_biases_offline(monkeypatch):
     from wandb.proto.wandb_internal_pb2 import Record
 

@@ -32,7 +32,8 @@ def test_with_no_render_the_observed_image_is_filmed():
 
 
 @pytest.mark.parametrize(
-    ("env", "shape"), [("CartPole-v1", (400, 600)), ("dmc/cartpole-swingup", (320, 320))]
+    ("env", "shape"),
+    [("CartPole-v1", (400, 600)), pytest.param("dmc/cartpole-swingup", (320, 320), marks=pytest.mark.slow)],
 )
 def test_filming_changes_no_return(env, shape, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
@@ -42,7 +43,7 @@ def test_filming_changes_no_return(env, shape, monkeypatch):
     assert frames.shape[1:3] == shape and (frames[0] != frames[-1]).any()
 
 
-@pytest.mark.parametrize("env", ["toys:Count", "native/CartPole-v1"])
+@pytest.mark.parametrize("env", ["toys:Count", pytest.param("native/CartPole-v1", marks=pytest.mark.slow)])
 def test_with_nothing_to_film_no_file_is_left(env):
     trained(env)
     with pytest.raises(paceline.UsageError, match="nothing to film"):

@@ -46,7 +46,11 @@ class Halves(gymnasium.Env):
     [
         ("ppo", {}),
         ("dqn", {"high": 255, "lit": 10}),
-        ("ppo", {"side": 32, "dtype": "int16", "high": 30_000, "dark": 5000, "lit": 5100}),
+        pytest.param(
+            "ppo",
+            {"side": 32, "dtype": "int16", "high": 30_000, "dark": 5000, "lit": 5100},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_grid_of_any_range_is_learned(algorithm, grid):

@@ -24,7 +24,11 @@ def train(algorithm, env, **settings):
     [
         ("dqn", {"steps": 3000, "eval_every": 700, "checkpoint_every": 450, "keep_checkpoints": 1}),
         ("a2c", {"steps": 3000, "eval_every": 128, "checkpoint_every": 1024, "lr": 0.03}),
-        ("dqn", {"steps": 2000, "eval_every": 300, "background": True, "workers": 1}),
+        pytest.param(
+            "dqn",
+            {"steps": 2000, "eval_every": 300, "background": True, "workers": 1},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_best_is_the_very_weights_that_earned_the_best_score(algorithm, settings):
@@ -87,7 +91,7 @@ def test_returns_are_the_envs_own_under_a_wrapper_that_rescales_rewards(wrapper,
 
 class EpisodicLifeEnv(gymnasium.Wrapper):
     def step(self, action):
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward, _, truncated, info = self.env.step(action)
         return obs, reward, True, truncated, info
 
 
@@ -135,7 +139,9 @@ def test_many_training_envs_do_not_multiply_the_evaluation(capsys):
     ("fault", "error", "settings"),
     [
         ("hang", paceline.WorkerTimeoutError, {"workers": 2}),
-        ("kill", paceline.WorkerError, {"collector": "sync", "workers": 1}),
+        pytest.param(
+            "kill", paceline.WorkerError, {"collector": "sync", "workers": 1}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_an_evaluation_env_is_guarded_as_a_training_env_is(fault, error, settings):

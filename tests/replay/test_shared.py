@@ -31,6 +31,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_it_works_with_the_users_own_multiprocessing():
     Path("script.py").write_text(SCRIPT)
     assert run_python("script.py").stdout == "['writer 0', 'writer 1']\n"

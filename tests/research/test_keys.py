@@ -52,7 +52,7 @@ def test_they_survive_resuming_evaluating_and_exporting():
     assert actions.tolist() == paceline.load_policy(whole).predict({"hint": hints}).tolist()
 
 
-@pytest.mark.parametrize("algorithm", ["cql", "iql"])
+@pytest.mark.parametrize("algorithm", [pytest.param("cql", marks=pytest.mark.slow), "iql"])
 def test_offline_critics_are_privileged_too(algorithm):
     arguments = {"env_kwargs": {"continuous": True, "keys": ["hint", "secret", "word"]}}
     teacher = train("a2c", "lab:Secret", steps=64, actor_keys="hint", critic_keys="hint", **arguments).path

@@ -147,9 +147,10 @@ def test_explained_variance_tells_a_critic_that_knows_from_one_that_cannot(algor
     ("algorithm", "settings"),
     [
         ("a2c", {"eval_env_kwargs": {"level": 2}}),
-        (
+        pytest.param(
             "dqn",
             {"eval_env": "lab:Reporting", "eval_env_kwargs": {"level": 2}, "background": True, "workers": 1},
+            marks=pytest.mark.slow,
         ),
     ],
 )

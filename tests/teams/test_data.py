@@ -113,7 +113,9 @@ BACKENDS = {
     ("env", "backend"),
     [
         pytest.param(
-            env, backend, marks=[pytest.mark.slow] * (env == "AtOnce" and backend in ("sync", "ray"))
+            env,
+            backend,
+            marks=[pytest.mark.slow] * (backend == "ray" or (env, backend) == ("AtOnce", "sync")),
         )
         for env in ("AtOnce", "InTurn")
         for backend in BACKENDS

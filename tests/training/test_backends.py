@@ -67,6 +67,7 @@ def test_a_default_run_is_native_with_no_compiler_and_says_so(monkeypatch, capsy
         assert stored(out) == expected and not caplog.text
 
 
+@pytest.mark.slow
 def test_a_compiler_that_cannot_build_is_one_warning(monkeypatch):
     monkeypatch.setenv("CXX", "/bin/false")
     flags = "--steps 2048 --epochs 1 --hidden 8 --compile-backend inductor --device cpu --quiet --out a"

@@ -77,6 +77,7 @@ def test_its_settings_are_in_the_help_under_their_groups(capsys):
     assert sorted(order, key=shown.index) == order
 
 
+@pytest.mark.slow
 def test_through_workers_it_repeats_too():
     runs = [paceline.train(PQN, "CartPole-v1", collector="sync", **COMMON | ON_POLICY).path for _ in range(2)]
     assert outcome(runs[0]) == outcome(runs[1]) and outcome(runs[0])["lines"][-1]["updates"] > 0

@@ -81,7 +81,7 @@ def test_no_built_in_algorithm_is_left_out_of_that():
     [
         ("ppo", {"workers": 2, "action_repeat": 2, "step_limit": 30, "frame_stack": 2}),
         ("sac", {}),
-        ("dreamer", {}),
+        pytest.param("dreamer", {}, marks=pytest.mark.slow),
     ],
 )
 def test_a_long_run_plays_only_the_last_episodes_again(name, more, monkeypatch, caplog):
@@ -294,6 +294,7 @@ def test_saving_replay_again_writes_only_what_is_new():
             shutil.rmtree(previous), previous.mkdir()  # so the next has to write it all
 
 
+@pytest.mark.slow
 def test_the_short_soak():
     done = subprocess.run(
         [

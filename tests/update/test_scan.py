@@ -28,7 +28,7 @@ def trained(length, kind=Unrolled, **options):
     return update, ([update(batch)["loss"] for _ in range(3)], loss.state_dict())
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_it_trains_as_the_plain_loop_does(backend):
     assert_close(trained(7, compile=True, backend=backend)[1], trained(7)[1], atol=1e-5, rtol=1e-4)
 
