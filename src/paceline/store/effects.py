@@ -102,6 +102,16 @@ def effects_of(values: Mapping[str, object], given: Mapping[str, object] | None 
     return effects
 
 
+def effects_of_policy(description: Mapping[str, object]) -> list[Effect]:
+    """Returns the effects of the options in a policy file's header, which go to the user's own classes."""
+    if isinstance(members := description.get("members"), list) and description.get("kind") == "team":
+        return [effect for member in members for effect in effects_of_policy(dict(member))]
+    if not isinstance(options := description["options"], Mapping):
+        raise TypeError("its options are not a mapping")
+    others = {name: x for name, x in options.items() if name not in ("encoder_kwargs", "read_as")}
+    return effects_of({"encoder_kwargs": options.get("encoder_kwargs"), "policy options": others})
+
+
 def subject_of(setting: str) -> str:
     """Returns the setting that this one holds the arguments of, as `env` for `env_kwargs`; or else itself."""
     return setting.removesuffix(_KWARGS)
