@@ -25,6 +25,10 @@ def wraps_objects(kind: type) -> bool:
     return getattr(kind, "_is_non_tensor", False)
 
 
+def is_branch(value: object) -> bool:
+    return _is_branch[type(value)]
+
+
 def is_mapping(value: object) -> bool:
     return _is_branch[type(value)] and not isinstance(value, tuple)
 

@@ -77,8 +77,7 @@ def three_updates(device, how, cuda_graph):
 @pytest.mark.parametrize("how", ["step", "phase", "gradients"])
 def test_checking_an_updates_graph_changes_nothing(how, device, replays, caplog):
     torch.testing.assert_close(three_updates(device, how, True), three_updates(device, how, False))
-    # The audit of a user's loss takes a single step, which is a second graph beside a phase's.
-    assert len(replays) == (2 if how == "phase" else 1) and not messages(caplog)
+    assert len(replays) == 1 and not messages(caplog)
 
 
 @pytest.mark.parametrize("how", ["step", "phase", "gradients"])

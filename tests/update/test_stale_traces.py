@@ -18,7 +18,9 @@ from math import exp
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 from torch import nn
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 import paceline
@@ -40,7 +42,7 @@ def without_torchs_logs(caplog):
     caplog.handler.removeFilter(ours)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=["native", "torch", pytest.param("captured", marks=pytest.mark.slow)])
 def backend(request):
     if request.param == "captured":
         request.getfixturevalue("pretend_cuda_graphs")
@@ -136,6 +138,22 @@ def with_module():
     return Base(imports)
 
 
+def with_module_behind_a_call():
+    module = types.ModuleType("users_config")
+    module.WEIGHT = 1.0
+    return Base(lambda self, batch: self.config().WEIGHT, config=lambda: module)
+
+
+def matches_a_class(self, batch):
+    match self.config:
+        case Slotted(weight):
+            return weight
+
+
+def updates_statistics(self, batch):
+    return F.batch_norm(batch["y"], self.mean, self.variance, training=True).mean() + self.mean[0].clone()
+
+
 def with_cached_config():
     config = functools.lru_cache(4)(lambda: types.SimpleNamespace(weight=1.0))
     config()
@@ -172,6 +190,12 @@ CHANGED_OUTSIDE = {
     "operator": (made(lambda s, b: s.scaler * 1, scaler=Scaler()), lambda x: setattr(x.scaler, "factor", 3)),
     "closure": (with_closure, lambda x: x.set_weight(3.0)),
     "import": (with_module, lambda x: setattr(sys.modules["users_config"], "WEIGHT", 3.0)),
+    "returned module": (with_module_behind_a_call, lambda x: setattr(x.config(), "WEIGHT", 3.0)),
+    "pattern": (made(matches_a_class, config=Slotted()), lambda x: setattr(x.config, "weight", 3)),
+    "attribute of a weight": (
+        made(lambda s, b: getattr(s.network[0].weight, "scale", 1.0)),
+        lambda x: setattr(x.network[0].weight, "scale", 3.0),
+    ),
     "cached object": (with_cached_config, lambda x: setattr(x.config(), "weight", 3.0)),
     "function": (Base, lambda x: setattr(x, "function", lambda self, batch: 3.0)),
     "reloaded code": (
@@ -261,6 +285,10 @@ NOT_TRACEABLE = {
         made(lambda s, b: s.n.add_(1).clone(), n=torch.zeros(())),
         "changes a tensor that is not",
     ),
+    "statistics": (
+        made(updates_statistics, mean=torch.zeros(2), variance=torch.ones(2)),
+        "changes a tensor that is not",
+    ),
     "iterator": (lambda: Base(lambda s, b: next(s.n), n=itertools.count()), "`loss.n`, whose type (count)"),
     "generator": (lambda: Base(lambda s, b: next(s.n), n=(x for x in range(99))), "type (generator)"),
     "clock": (made(lambda s, b: 1.0 * (time.time() > 0)), "uses `time.time`"),
@@ -332,6 +360,8 @@ ANNEALED = {
     "with a condition": lambda s, b: s.weight if s.weight else 0.0,
     "NumPy": lambda s, b: np.exp(-s.weight),
     "math": lambda s, b: math.cos(math.pi * s.weight) + exp(-s.weight),
+    "schedule": lambda s, b: np.interp(s.weight, [0, 1], [1, 0]) + np.clip(s.weight, 0.1, 0.5),
+    "where and pow": lambda s, b: (torch.where(b["y"] > 0, s.weight, 1 - s.weight) + 1).pow(s.weight).mean(),
     "clamp": lambda s, b: b["y"].clamp(-s.weight, 1.5).mean(),
     "alpha": lambda s, b: b["y"].add(b["y"].abs(), alpha=s.weight).mean(),
     "tensor": lambda s, b: torch.tensor(s.weight) / torch.as_tensor(2 * s.weight),
@@ -470,6 +500,79 @@ def test_parameters_that_are_also_kept_in_a_list_are_trained(backend):
         return loss
 
     assert_as_eager(backend, make)
+
+
+def with_gradient_penalty(self, batch):
+    x = batch["x"].clone().requires_grad_()
+    [slope] = torch.autograd.grad(self.network(x).sum(), x, create_graph=True)
+    return slope.square().mean()
+
+
+def rescales_a_layer(self, batch):
+    self.network[0].bias.data *= 0.5
+    return 1.0
+
+
+def with_layer(layer, read=lambda output: output):
+    """The layer is trained, but is no part of the regression."""
+
+    def make():
+        loss = Base(lambda self, batch: read(self.network[2].layer(batch["x"])).square().mean())
+        loss.network[2].layer = layer()
+        return loss
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("make", "eager_steps"),
+    [
+        (made(with_gradient_penalty), 0),
+        (made(rescales_a_layer), 0),
+        (with_layer(lambda: nn.LSTM(3, 4), lambda outputs: outputs[0]), 0),
+        (with_layer(lambda: nn.LazyLinear(4)), 1),
+    ],
+)
+def test_usual_research_code_is_traced(make, eager_steps, backend, caplog):
+    update, _ = assert_as_eager(backend, make, optimizer=torch.optim.Adam)
+    assert not caplog.text and update._step.eager_steps == eager_steps
+
+
+def test_a_buffer_that_the_loss_replaces_leaves_its_old_tensor_alone(backend):
+    def function(self, batch):
+        self.mean = 0.5 * self.mean + batch["y"].mean()
+        return self.mean - self.first
+
+    def make():
+        loss = Base(function, history=[])
+        loss.register_buffer("mean", torch.ones(()))
+        loss.register_buffer("first", loss.mean)
+        return loss
+
+    ours, theirs = assert_as_eager(backend, make, lambda x, *_: x.loss.history.append(x.loss.mean))
+    assert_close(ours.loss.history, theirs.loss.history)
+    assert ours.loss.first == 1 and ours._step.eager_steps == 0
+
+
+def test_the_gradients_of_a_users_loss_can_be_read_after_the_step(backend):
+    def change(update, step, batch):
+        update.loss.weight = float(update.loss.network[0].weight.grad.norm()) if step else 1.0
+
+    update, _ = assert_as_eager(backend, made(lambda s, b: s.weight), change, max_grad_norm=0.3)
+    assert update._step.eager_steps == 0
+
+
+def test_a_batch_is_used_as_its_own_class_would_be(backend, caplog):
+    pair = collections.namedtuple("Pair", "first second")
+    add_pair = lambda update, step, batch: batch.update(pair=pair(batch["x"], batch["y"]))  # noqa: E731
+    assert_as_eager(backend, made(lambda s, b: getattr(b["pair"], "second", b["x"]).mean()), add_pair)
+    assert not caplog.text
+
+    def add_nested(update, step, batch):
+        batch["more"] = TensorDict({"next": {"weight": batch["y"]}}, [12])
+
+    assert_as_eager(backend, made(lambda s, b: b["more"].get(("next", "weight"), b["x"]).mean()), add_nested)
+    assert "uses more of the batch's class than a dict has" in caplog.text
 
 
 def test_after_step_is_watched_too(backend):

@@ -216,8 +216,9 @@ def test_what_cannot_be_compiled_is_explained(caplog):
         paceline.Update(loss, torch.optim.Adam(Line().parameters()), compile=True)
     loss.forward = lambda batch: (loss.a if batch["x"].sum() > 0 else loss.b, {})
     update = paceline.Update(loss, torch.optim.SGD(loss.parameters(), 1.0), compile=True)
-    update({"x": torch.ones(2)})
-    assert loss.a == -1 and not update.compiled and "reads a tensor's value" in caplog.text
+    for _ in range(2):
+        update({"x": torch.ones(2)})
+    assert loss.a == -2 and not update.compiled and "reads a tensor's value" in caplog.text
     loss.forward = lambda batch: loss.a
     with pytest.raises(paceline.UsageError, match=r"must return \(scalar, metrics\)"):
         paceline.Update(loss, torch.optim.Adam(loss.parameters()))({})

@@ -30,9 +30,9 @@ _EFFECTS = frozenset(
     fork_rng load save savez savez_compressed loadtxt savetxt genfromtxt fromfile memmap
     """.split()  # noqa: SIM905
 )
-_COMPILERS = ("importlib", "_frozen_importlib", "numba", "llvmlite")
+_COMPILERS = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "numba", "llvmlite")
 
-CONSTANTS: tuple[type, ...] = (
+_CONSTANTS: tuple[type, ...] = (
     *(types.NoneType, types.EllipsisType, types.NotImplementedType, int, float, complex, str, bytes, range),
     *(enum.Enum, decimal.Decimal, fractions.Fraction, pathlib.PurePath, re.Pattern, operator.itemgetter),
     *(types.CodeType, types.GenericAlias, types.UnionType, types.MemberDescriptorType),
@@ -43,7 +43,6 @@ CONSTANTS: tuple[type, ...] = (
     *(torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
     *(torch.jit.ScriptFunction, type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)),
 )
-"""The types whose values cannot change, or that no result depends on."""
 
 HOLDERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -76,7 +75,7 @@ def has_effects(module: object, name: str) -> bool:
 
 def is_compiler(module: object) -> bool:
     """Returns whether the module imports or compiles code, which is no part of what its caller computes."""
-    return str(module).startswith(_COMPILERS)
+    return str(module).partition(".")[0] in _COMPILERS
 
 
 def is_standard(module: object) -> bool:
@@ -88,6 +87,14 @@ def is_installed(file: str) -> bool:
     return file.startswith((_STANDARD_LIBRARY, "<frozen")) or "-packages" in file
 
 
+def is_constant(kind: type) -> bool:
+    """Returns whether values of this type cannot change, or are such that no result depends on them."""
+    if kind in _CONSTANTS:
+        return True
+    # A user's own subclass can have attributes.
+    return issubclass(kind, _CONSTANTS) and (is_trusted(kind.__module__) or is_standard(kind.__module__))
+
+
 def is_written_in_c(kind: type) -> bool:
     has_own_layout = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
     return has_own_layout or not kind.__flags__ & _HEAP_TYPE or bool(kind.__flags__ & _IMMUTABLE_TYPE)
@@ -95,4 +102,4 @@ def is_written_in_c(kind: type) -> bool:
 
 def hides_state(kind: type) -> bool:
     """Returns whether instances keep state where Python cannot read it, as iterators and files do."""
-    return any(is_written_in_c(base) for base in kind.__mro__ if base not in _READABLE)
+    return any(is_written_in_c(base) for base in kind.__mro__ if base not in _READABLE | {*_CONSTANTS})

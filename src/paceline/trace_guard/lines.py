@@ -14,6 +14,7 @@ from typing import NamedTuple
 _TAKE_A_NAME = frozenset({"getattr", "hasattr", "setattr", "delattr"})
 _REACH_ANY_ATTRIBUTE = _TAKE_A_NAME | {"vars", "dir", "attrgetter", "methodcaller"}
 _ANY_ATTRIBUTE = frozenset({"__dict__", "__getattribute__", "__getstate__", "attrgetter", "methodcaller"})
+_FIELD_OF_A_FORMAT = re.compile(r"\.(\w+)(?=[^{}]*\})")  # as in "{0.name}"
 # The instructions that follow the function in a call such as `getattr(self.network, "scale", None)`.
 _WITH_A_LITERAL_NAME = re.compile(
     r"(PUSH_NULL )?(LOAD_(FAST|DEREF|GLOBAL|ATTR)\w* )+(LOAD_CONST ){1,2}(PRE)?CALL "
@@ -36,7 +37,9 @@ class Names:
     """The names that one line uses."""
 
     attributes: set[str] = dataclasses.field(default_factory=set)
-    """The names of attributes and of a closure's variables, and text that could be such a name."""
+    """The names of attributes and of a closure's variables."""
+    texts: set[str] = dataclasses.field(default_factory=set)
+    """Literal text that could be a name, such as a key of the batch."""
     globals: set[str] = dataclasses.field(default_factory=set)
     locals: set[str] = dataclasses.field(default_factory=set)
     imports: set[str] = dataclasses.field(default_factory=set)
@@ -60,18 +63,28 @@ def names_by_line(code: CodeType) -> dict[int | None, Names]:
                 following = "".join(f"{one.opname} " for one in instructions[place + 1 : place + 12])
                 is_literal = argument in _TAKE_A_NAME and _WITH_A_LITERAL_NAME.match(following)
                 names.computes_a_name |= not is_literal
-        elif operation.endswith(("_ATTR", "_METHOD", "IMPORT_FROM", "_DEREF", "LOAD_CONST")):
-            used = set(_identifiers([argument]))
-            names.attributes |= used
-            names.computes_a_name |= not used.isdisjoint(_ANY_ATTRIBUTE)
+        elif operation.endswith(("_ATTR", "_METHOD", "IMPORT_FROM", "_DEREF")):
+            names.attributes.update(_identifiers([argument]))
+        elif operation == "LOAD_CONST":
+            names.texts.update(_identifiers([argument]))
+            if isinstance(argument, str):
+                names.attributes.update(_FIELD_OF_A_FORMAT.findall(argument))
+        elif operation == "MATCH_CLASS":
+            names.computes_a_name = True
         if "FAST" in operation or operation == "LOAD_DEREF":
             names.locals.update(_identifiers([argument]))
+    for names in lines.values():
+        names.computes_a_name |= not names.attributes.isdisjoint(_ANY_ATTRIBUTE)
+    if not _TAKE_A_NAME.isdisjoint(code.co_names):
+        for names in lines.values():  # all of them, since a call may span several
+            names.attributes |= names.texts
     return lines
 
 
 def attributes_in(code: CodeType) -> list[str]:
     """Returns every name that a function may use as an attribute's. It is quicker than `names_by_line`."""
-    return [*code.co_names, *code.co_freevars, *_identifiers(code.co_consts)]
+    texts = () if _TAKE_A_NAME.isdisjoint(code.co_names) else _identifiers(code.co_consts)
+    return [*code.co_names, *code.co_freevars, *texts]
 
 
 def _identifiers(constants: Iterable[object]) -> Iterator[str]:

@@ -29,7 +29,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _TAKE_TENSORS = frozenset(
     """add radd iadd sub rsub isub subtract mul rmul imul multiply div rdiv idiv truediv rtruediv itruediv
     divide true_divide eq ne lt le gt ge clamp clip clamp_min clamp_max lerp where masked_fill fill
-    broadcast_tensors
+    pow rpow broadcast_tensors
     """.split()  # noqa: SIM905
 )
 
@@ -90,8 +90,8 @@ class VaryingNumbers:
 
     def require(self, compute: Callable[[], object]) -> Any:
         """Returns `compute()`, and makes it a condition of the trace that this gives the same again."""
-        self._conditions.append((compute, result := compute()))
-        return result
+        self._conditions.append((compute, compute()))
+        return compute()  # not the same object, since the code may change an array
 
     def as_tensor(self, compute: Callable[[], Any], dtype: torch.dtype) -> Tensor:
         """Returns a tensor that holds `compute()` at each replay."""
@@ -118,13 +118,23 @@ class Symbol:
         return self.numbers.require(lambda: type(self.compute()))
 
     def __getattr__(self, name: str) -> object:
+        if not hasattr(self.compute(), name):  # so that asking fixes no value
+            raise AttributeError(name)
         return getattr(self.numbers.require(self.compute), name)
 
     def __array_ufunc__(
         self, function: np.ufunc, method: str, *operands: object, **options: object
     ) -> object:
-        compute = _applied(functools.partial(getattr(function, method), **options), operands)
-        return self.derived(compute) if all(map(_is_scalar, operands)) else self.numbers.require(compute)
+        return self.derived(_applied(functools.partial(getattr(function, method), **options), operands))
+
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
+        return self.derived(_applied(functools.partial(function, **kwargs), args))
 
     def derived(self, compute: Callable[[], object]) -> object:
         """Returns a symbol for the result of `compute`; or the result itself, if that is no number."""
@@ -144,7 +154,7 @@ class Symbol:
         operands = [x for x in tree.leaves((args, kwargs)) if type(x) is not Symbol]
         tensors = [x for x in operands if isinstance(x, Tensor)]
         floats = [x.dtype for x in tensors if x.is_floating_point()]
-        if name not in _TAKE_TENSORS or not tensors or not (floats or "mul" in name):
+        if name not in _TAKE_TENSORS or not tensors or not (floats or "mul" in name or name == "where"):
             args, kwargs = _with_values((args, kwargs))
             return function(*args, **kwargs)
 
@@ -184,6 +194,7 @@ def _is_scalar(value: object) -> bool:
 
 
 def _applied(function: Callable[..., object], operands: Sequence[object]) -> Callable[[], object]:
+    operands = [x.copy() if type(x) in (list, np.ndarray) else x for x in operands]  # type: ignore[attr-defined]
     return lambda: function(*(x.compute() if type(x) is Symbol else x for x in operands))
 
 

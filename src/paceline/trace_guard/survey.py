@@ -15,10 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from paceline.trace_guard import libraries
+from paceline.trace_guard.obstacles import MOST_ARRAY_BYTES, MOST_ITEMS, Obstacle
 from paceline.trace_guard.snapshot import ABSENT, Entry, Snapshot, array_contents
-
-# Past these, a check would take as long as a small eager step.
-MOST_ITEMS, MOST_ARRAY_BYTES = 2_000, 2**20
 
 _CACHED_FUNCTION = type(functools.cache(len))
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
@@ -29,12 +27,12 @@ USERS_CODE = "<the user's code>"
 """A name to `follow` once any code has run but Paceline's and torch's. Only such code looks for new parts."""
 
 
-class Hidden(NamedTuple):
-    """Something within reach whose changes cannot be seen, or whose effects cannot be repeated."""
+class Reached(NamedTuple):
+    """A value, how a user would write it, and the last name in that."""
 
+    value: object
     label: str
-    kind: str
-    """It is `"effect"` for a function or a module, `"size"` for too much data, or else the type's name."""
+    name: str
 
 
 class Survey:
@@ -50,13 +48,14 @@ class Survey:
 
     def __init__(self, inputs: Iterable[Tensor] = ()) -> None:
         self.snapshot = Snapshot()
-        self.hidden: list[Hidden] = []
+        self.obstacles: list[Obstacle] = []
         self._inputs = set(map(id, inputs))
-        self._reached: dict[int, object] = {}  # the values are kept, so that their ids stay theirs
+        self.reached: dict[int, Reached] = {}  # the values are kept, so that their ids stay theirs
         self._slots: set[Hashable] = set()
         self._names: set[str] = set()
         self._waiting: dict[str, list[tuple[Callable[[], None], bool]]] = collections.defaultdict(list)
         self._modules: list[tuple[types.ModuleType, str]] = []
+        self._names_in_modules: set[str] = set()
         self._queue = collections.deque[tuple[object, str, str]]()
         self._generators: list[torch.Generator] = []
         self._generator_states: list[Tensor] = []
@@ -83,6 +82,7 @@ class Survey:
 
     def follow_in_modules(self, names: Collection[str]) -> None:
         """Surveys the global variables of these names, in the modules that have been reached."""
+        self._names_in_modules.update(names)
         for module, label in self._modules:  # which grows as submodules are reached
             for name in names:
                 self.add_item(vars(module), name, f"{label}.{name}")
@@ -114,8 +114,8 @@ class Survey:
     def _work(self) -> None:
         while self._queue:
             value, label, name = self._queue.popleft()
-            if not issubclass(type(value), libraries.CONSTANTS) and id(value) not in self._reached:
-                self._reached[id(value)] = value
+            if not libraries.is_constant(type(value)) and id(value) not in self.reached:
+                self.reached[id(value)] = Reached(value, label, name)
                 self._visit(value, label, name)
             elif type(value) is str and value.isidentifier() and value not in self._names:
                 self.follow([value])  # torch's own code passes such text to getattr
@@ -127,7 +127,7 @@ class Survey:
         elif kind in _VIEWS:
             self._queue += [(part, label, name) for part in gc.get_referents(value)]
         elif kind in weakref.ProxyTypes or kind in (operator.attrgetter, operator.methodcaller):
-            self.hidden.append(Hidden(label, kind.__name__))
+            self.obstacles.append(Obstacle.of_hidden_state(label, kind))
         elif isinstance(value, weakref.ref):
             self._queue.append((value(), f"{label}()", name))
         elif isinstance(value, Tensor):
@@ -148,7 +148,7 @@ class Survey:
         elif isinstance(value, _CACHED_FUNCTION):
             self._cached_function(value, label, name)
         elif libraries.hides_state(kind):
-            self.hidden.append(Hidden(label, kind.__name__))
+            self.obstacles.append(Obstacle.of_hidden_state(label, kind))
         else:
             self._contents(value, label, name)
             self._attributes(value, label)
@@ -198,7 +198,7 @@ class Survey:
             return
         self._items += len(value)
         if self._items > MOST_ITEMS:
-            self.hidden.append(Hidden(label, "size"))
+            self.obstacles.append(Obstacle.of_size(label))
         elif isinstance(value, dict) and not value:
             self.snapshot.add_size(label, name, value, lambda _: value.clear())
         elif isinstance(value, dict):
@@ -231,6 +231,9 @@ class Survey:
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
         if is_plain and id(tensor) not in self._inputs:
             self.snapshot.add(Entry(label, name, functools.partial(_layout_of, tensor)))
+        self._once_named(
+            USERS_CODE, functools.partial(self._size, vars(tensor), f"the attributes of {label}"), True
+        )
         for key in list(vars(tensor)):
             follow = functools.partial(self._item, vars(tensor), key, f"{label}.{key}", key)
             self._once_named(key, follow, True)
@@ -238,7 +241,8 @@ class Survey:
     def _array(self, array: np.ndarray, label: str, name: str) -> None:
         self._array_bytes += array.nbytes
         if array.dtype.hasobject or self._array_bytes > MOST_ARRAY_BYTES:
-            self.hidden.append(Hidden(label, "array of objects" if array.dtype.hasobject else "size"))
+            hides = Obstacle.of_hidden_state(label, type(array))
+            self.obstacles.append(hides if array.dtype.hasobject else Obstacle.of_size(label))
             return
         before = array.copy()
         read = functools.partial(array_contents, array)
@@ -273,7 +277,7 @@ class Survey:
     def _registries(self, module: nn.Module, label: str) -> tuple[str, ...]:
         """Watches the dicts in which a torch module keeps its parts. Returns their names."""
         for registry in (module._modules, module._parameters, module._buffers):
-            self._reached[id(registry)] = registry
+            self.reached[id(registry)] = Reached(registry, label, "")
             watch_size = functools.partial(self._size, registry, f"the attributes of {label}")
             if registry is module._modules and len(registry) > 1:
                 self._keys(registry, f"the layers of {label}", "")
@@ -293,18 +297,22 @@ class Survey:
 
     def _module(self, module: types.ModuleType, label: str) -> None:
         if module.__name__.startswith("numpy.random"):
-            self.hidden.append(Hidden(label, "effect"))
+            self.obstacles.append(Obstacle.of_effect(label, module.__name__, ""))
         elif not libraries.is_trusted(module.__name__):
             self._modules.append((module, label))
+            # The line that uses it may have been surveyed before, as in `get_config().weight`.
+            if not libraries.is_installed(getattr(module, "__file__", None) or ""):
+                for name in self._names_in_modules:
+                    self._item(vars(module), name, f"{label}.{name}", name)
 
     def _class(self, kind: type, label: str) -> None:
         if libraries.is_written_in_c(kind):
             if libraries.has_effects(kind.__module__, kind.__name__):
-                self.hidden.append(Hidden(label, "effect"))
+                self.obstacles.append(Obstacle.of_effect(label, kind.__module__, kind.__name__))
             return
         is_users, attributes = not libraries.is_trusted(kind.__module__), vars(kind)
         # An instance of a base in C has been dealt with, so such a base is not a function to be called.
-        bases = [base for base in kind.__bases__ if not libraries.is_written_in_c(base)]
+        bases = [base for base in (*kind.__bases__, type(kind)) if not libraries.is_written_in_c(base)]
         self._queue += [(base, base.__name__, base.__name__) for base in bases]
         write = functools.partial(_remove_added, kind, set(attributes))
         self.snapshot.add_size(f"the attributes of {kind.__name__}", "", attributes, write)
@@ -323,7 +331,7 @@ class Survey:
                 self._once_named(variable, functools.partial(self._cell, cell, variable), False)
         if libraries.is_trusted(module):
             if function.__qualname__ == function.__name__ and libraries.has_effects(module, code.co_name):
-                self.hidden.append(Hidden(label, "effect"))
+                self.obstacles.append(Obstacle.of_effect(label, module, code.co_name))
             return
         for part in ("__code__", "__defaults__", "__kwdefaults__"):
             if getattr(function, part):
@@ -348,7 +356,7 @@ class Survey:
         owner = function.__self__
         if function.__module__ or isinstance(owner, types.ModuleType):
             if libraries.has_effects(function.__module__, function.__name__):
-                self.hidden.append(Hidden(label, "effect"))
+                self.obstacles.append(Obstacle.of_effect(label, function.__module__, function.__name__))
         else:
             self._queue.append((owner, label, name))
 

@@ -1,6 +1,7 @@
 """Following one run of some code, to survey what each line can reach before that line runs."""
 
 import contextlib
+import gc
 import re
 import sys
 import types
@@ -12,8 +13,9 @@ import torch
 
 from paceline.trace_guard import libraries
 from paceline.trace_guard.lines import Line, Names, attributes_in, names_by_line
+from paceline.trace_guard.obstacles import Obstacle
 from paceline.trace_guard.snapshot import Entry
-from paceline.trace_guard.survey import MOST_ARRAY_BYTES, MOST_ITEMS, USERS_CODE, Hidden, Survey
+from paceline.trace_guard.survey import USERS_CODE, Survey
 
 if TYPE_CHECKING:
     from _typeshed import TraceFunction
@@ -57,18 +59,23 @@ class Watcher:
     def watching(self) -> Iterator[None]:
         for hooks in _GLOBAL_HOOKS:
             self.survey.add(hooks, "the hooks for all modules")
-        outer = sys.gettrace()
+        outer, collects = sys.gettrace(), gc.isenabled()
         # A GPU's backward pass would otherwise run in another thread, where nothing watches it.
         with torch.autograd.set_multithreading_enabled(False):
+            gc.disable()  # or finalisers and the collector's callbacks would count as part of the code
             sys.settrace(self._call_event)
             try:
                 yield
             finally:
                 sys.settrace(outer)
+                if collects:
+                    gc.enable()
 
-    def refuse(self, what: str, mend: str) -> NoReturn:
-        """Raises `Refusal`, which says that the running line does `what`."""
-        self.refusal = self.refusal or f"{self.line or 'the loss'} {what}. To get the speed back, {mend}."
+    def refuse(self, what: str, mend: str, line: Line | None = None) -> NoReturn:
+        """Raises `Refusal`, which says that `line`, by default the running one, does `what`."""
+        self.refusal = (
+            self.refusal or f"{line or self.line or 'the loss'} {what}. To get the speed back, {mend}."
+        )
         raise Refusal(self.refusal)
 
     def line_naming(self, name: str) -> Line | None:
@@ -81,7 +88,7 @@ class Watcher:
         if not changed:
             return None
         entry = min(changed, key=lambda entry: entry.slot is None)  # a slot has the more telling label
-        return entry, self._lines_changing.get(entry, self.line)
+        return entry, self._lines_changing.get(entry, None if self._lines_left else self.line)
 
     def _call_event(self, frame: FrameType, event: str, argument: object) -> "TraceFunction | None":
         code = frame.f_code
@@ -95,7 +102,7 @@ class Watcher:
             self._trusted_code[id(code)] = code
             if not str(module).startswith(_TRACING_ITSELF):
                 self.survey.follow(attributes_in(code))
-                self._refuse_hidden_state()
+                self._refuse_obstacles()
             return None
         # The rest of the standard library counts as part of whatever calls it.
         is_called_by_user = frame.f_back is not None and frame.f_back.f_trace is self._on_user_event
@@ -114,7 +121,7 @@ class Watcher:
         if event == "line" and (line := (frame.f_code, frame.f_lineno)) not in self._seen_lines:
             self._seen_lines.add(line)
             self._survey_line(frame, names_by_line(frame.f_code)[frame.f_lineno])
-            self._refuse_hidden_state()
+            self._refuse_obstacles()
         return self._on_user_event
 
     def _users_line(self, frame: FrameType | None) -> Line | None:
@@ -128,7 +135,7 @@ class Watcher:
 
     def _survey_line(self, frame: FrameType, names: Names) -> None:
         survey, variables = self.survey, frame.f_globals
-        for name in names.attributes | names.globals if self.line else ():
+        for name in names.attributes | names.globals | names.texts if self.line else ():
             self._lines_naming.setdefault(name, self.line)  # type: ignore[arg-type]
         for name in names.globals:
             survey.add_item(variables, name, name)
@@ -156,24 +163,9 @@ class Watcher:
             if isinstance(value, types.ModuleType) and value.__name__.startswith(f"{module.__name__}."):
                 self._survey_module(value, f"{label}.{name}", attributes)
             elif callable(value) and libraries.has_effects(module.__name__, name):
-                self.survey.hidden.append(Hidden(f"{label}.{name}", "effect"))
+                self.survey.obstacles.append(Obstacle.of_effect(f"{label}.{name}", "", name))
 
-    def _refuse_hidden_state(self) -> None:
-        if self.survey.hidden and not self.refusal:
+    def _refuse_obstacles(self) -> None:
+        if self.survey.obstacles and not self.refusal:
             with contextlib.nullcontext() if self._stops else contextlib.suppress(Refusal):
-                self.refuse(*_explained(self.survey.hidden[0]))
-
-
-def _explained(hidden: Hidden) -> tuple[str, str]:
-    if hidden.kind == "size":
-        limits = f"{MOST_ITEMS:,} items in lists and dicts, or {MOST_ARRAY_BYTES // 2**20} MB in arrays"
-        return f"reads `{hidden.label}`, and there are over {limits} to check", "keep that data in a tensor"
-    if hidden.kind in ("Generator", "RandomState", "Random") or re.search("random|seed", hidden.label):
-        return (
-            f"draws random numbers with `{hidden.label}`",
-            "draw them from torch's stream, without seeding it",
-        )
-    if hidden.kind == "effect":
-        return f"uses `{hidden.label}`, which a trace would not call again", "do that outside the loss"
-    what = f"reaches `{hidden.label}`, whose type ({hidden.kind}) hides its state"
-    return what, "use it outside the loss, and pass what it gives in the batch as a tensor"
+                self.refuse(*self.survey.obstacles[0])

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,12 +13,13 @@ from torch import Tensor
 
 from paceline import tree
 from paceline.jit.clock import compile_clock
-from paceline.trace_guard import Entry, Survey
+from paceline.trace_guard import Entry, Survey, Watcher
 from paceline.trace_guard.numbers import VaryingNumbers, is_number
 from paceline.update.audit import Outcome
+from paceline.update.batch_layout import entries_of, guarded_mappings, rebuilt
 from paceline.update.held import Held
 from paceline.update.protocols import Backend, Function, Graph, Prepared, Results, Traced
-from paceline.update.rehearsal import Inconclusive, Rehearsal, require_no_gradient_hooks
+from paceline.update.rehearsal import rehearse
 from paceline.update.step import Batch, Options, Step, Untraceable, rows_of
 from paceline.update.trace import Optimise, by_rule, skip
 
@@ -25,6 +27,8 @@ log = logging.getLogger("paceline")
 
 _MOST_KINDS, _MOST_OF_A_KIND = 64, 8
 _STEPS_BETWEEN_AUDITS = 1_000
+_PRICE_OF_A_REHEARSAL = 0.25  # as a share of a trace
+_AS_IT_IS = contextlib.nullcontext()
 _STEPS_BETWEEN_LOOKS = 8  # while no graph is found, since looking costs a fifth of a small eager step
 
 
@@ -58,7 +62,7 @@ class _Guarded:
     graph: Graph
     results: Results
     layout: int
-    rehearsal: Rehearsal
+    watcher: Watcher
     numbers: VaryingNumbers | None
     steps_until_audit: float
     failed_audits: int = 0
@@ -67,7 +71,7 @@ class _Guarded:
         return (
             layout == self.layout
             and (self.numbers is None or self.numbers.follow())
-            and self.rehearsal.survey.snapshot.holds()
+            and self.watcher.survey.snapshot.holds()
             and self.graph.fits(held)
         )
 
@@ -80,30 +84,41 @@ class _Kind:
     """The call's options, and those of its batch's entries that are not tensors, by their labels."""
     guarded: list[_Guarded] = dataclasses.field(default_factory=list)
     """The one that was used last comes first."""
-    inconclusive_at: int | None = None
+    refused_at: int | None = None
     """The number of eager steps that had been taken when the last rehearsal failed, if it did."""
     steps_to_skip: int = 0
     """So many steps are taken eagerly without looking for a graph."""
 
 
 class _Call(NamedTuple):
+    """The arguments of `Graphs.prepare`, with the batch's tensors and the kind of call that it is."""
+
+    purpose: Hashable
     traced: Traced
     data: Batch
     options: Options
     batch: list[Tensor]
     rows: Tensor | None
+    also_held: Sequence[Tensor]
     kind: _Kind
+
+    @property
+    def steps(self) -> int:
+        return 1 if self.rows is None else self.rows.shape[0]
 
     def examples(self) -> list[Tensor]:
         """Returns the tensors of the first step's batch."""
         return self.batch if self.rows is None else [rows_of(leaf, self.rows[0]) for leaf in self.batch]
 
-    def batch_of(self, leaves: Sequence[Tensor]) -> Batch:
+    def batch_of(self, leaves: Sequence[Tensor], watcher: Watcher | None = None) -> Batch:
+        """Returns the batch with these tensors. With a `watcher`, it refuses to be changed."""
         given, arguments = iter(leaves), self.kind.arguments
-        items = tree.items(self.data)
-        return tree.unflatten(
-            self.data,
-            [next(given) if isinstance(x, Tensor) else arguments[_label(path)] for path, x in items],
+        entries = (
+            next(given) if isinstance(x, Tensor) else arguments[_label(at)] for at, x in tree.items(self.data)
+        )
+        # Given rows, an eager step gets new dicts too.
+        return rebuilt(
+            self.data, entries, guarded_mappings(watcher) if watcher and self.rows is None else None
         )
 
     def run(self, results: Results, held: Sequence[Tensor], batch: Batch, optimise: Optimise) -> list[Tensor]:
@@ -144,7 +159,7 @@ class Graphs:
         is watched as the loss is.
         """
         batch, arguments, key = [], dict(options), [purpose]
-        for path, leaf in tree.items(data):
+        for path, leaf in entries_of(data, key):
             if isinstance(leaf, Tensor):
                 batch.append(leaf.contiguous())
                 shape = leaf.shape if rows is None else rows.shape[1:] + leaf.shape[1:]
@@ -156,22 +171,29 @@ class Graphs:
         kind = self._kinds.get(whole_key := tuple(key)) or self._new_kind(whole_key)
         kind.arguments.update(arguments)
 
-        steps = 1 if rows is None else len(rows)
+        call = _Call(purpose, traced, data, options, batch, rows, also_held, kind)
         if kind.steps_to_skip > 0:
-            kind.steps_to_skip -= steps
-            self._allowance.earn(steps, self._backend, is_replayed=False)
+            kind.steps_to_skip -= call.steps
+            self._allowance.earn(call.steps, self._backend, is_replayed=False)
             raise TakeEagerly
-        found, held = self._find(kind, also_held)
+        while True:
+            with self._held.with_copies_of_assigned() if self._held.assigned else _AS_IT_IS:
+                if prepared := self._prepared(call):
+                    return prepared
+
+    def _prepared(self, call: _Call) -> Prepared | None:
+        """Returns None if the step turns out to replace more buffers, since those need copies first."""
+        found, held = self._find(call)
         if found is None:
-            found, held = self._on_miss(
-                purpose, _Call(traced, data, options, batch, rows, kind), also_held, steps
-            )
+            found, held = self._on_miss(call)
+        if found is None:
+            return None
         if found.steps_until_audit <= 0:
-            self._audit(found, _Call(traced, data, options, batch, rows, kind), held)
-        found.steps_until_audit -= steps
-        kind.inconclusive_at = None
-        self._allowance.earn(steps, self._backend, is_replayed=True)
-        return Prepared(found.graph, found.results, held, batch)
+            self._audit(found, call, held)
+        found.steps_until_audit -= call.steps
+        call.kind.refused_at = None
+        self._allowance.earn(call.steps, self._backend, is_replayed=True)
+        return Prepared(found.graph, found.results, held, call.batch)
 
     def _new_kind(self, key: Hashable) -> _Kind:
         if len(self._kinds) == _MOST_KINDS:
@@ -179,9 +201,9 @@ class Graphs:
             del kinds[next((old for old in kinds if not kinds[old].guarded), next(iter(kinds)))]
         return self._kinds.setdefault(key, _Kind())
 
-    def _find(self, kind: _Kind, also_held: Sequence[Tensor]) -> tuple[_Guarded | None, list[Tensor]]:
-        layout = self._held.refresh()
-        held = [*self._held.tensors, *also_held]
+    def _find(self, call: _Call) -> tuple[_Guarded | None, list[Tensor]]:
+        layout, kind = self._held.refresh(), call.kind
+        held = [*self._held.tensors, *call.also_held]
         for place, one in enumerate(kind.guarded):
             if one.is_right_for(layout, held):
                 if place:
@@ -189,81 +211,84 @@ class Graphs:
                 return one, held
         return None, held
 
-    def _on_miss(
-        self, purpose: Hashable, call: _Call, also_held: Sequence[Tensor], steps: int
-    ) -> tuple[_Guarded, list[Tensor]]:
+    def _on_miss(self, call: _Call) -> tuple[_Guarded | None, list[Tensor]]:
         allowance, kind = self._allowance, call.kind
         price = 2 if kind.guarded else 1  # state that has changed is likely to change again
         if allowance.traces_left < price:
             self._warn_of_changes(kind)
-            allowance.earn(steps, self._backend, is_replayed=False)
-            kind.steps_to_skip = _STEPS_BETWEEN_LOOKS - steps
+            allowance.earn(call.steps, self._backend, is_replayed=False)
+            kind.steps_to_skip = _STEPS_BETWEEN_LOOKS - call.steps
             raise TakeEagerly
         self._held.list_tensors()  # a layer may have been replaced
-        found, held = self._find(kind, also_held)
-        if found is None:
+        found, held = self._find(call)
+        if found:
+            return found, held
+
+        for entry in kind.guarded[0].watcher.survey.snapshot.changed() if kind.guarded else ():
+            if entry.slot is not None and is_number(entry.value) and is_number(entry.read()):
+                self._varying.add(entry.slot)
+        with compile_clock.running():
+            assigned = len(self._held.assigned)
+            watcher = self._rehearsed(call, held)
+            if len(self._held.assigned) > assigned:
+                return None, held
             allowance.traces_left -= price
-            for entry in kind.guarded[0].rehearsal.survey.snapshot.changed() if kind.guarded else ():
-                if entry.slot is not None and is_number(entry.value) and is_number(entry.read()):
-                    self._varying.add(entry.slot)
-            with compile_clock.running():
-                found = self._traced(call, self._rehearsed(purpose, call, held), held)
-            kind.guarded[:] = [found, *kind.guarded[: _MOST_OF_A_KIND - 1]]
+            found = self._traced(call, watcher, held)
+        kind.guarded[:] = [found, *kind.guarded[: _MOST_OF_A_KIND - 1]]
         return found, held
 
-    def _rehearsed(self, purpose: Hashable, call: _Call, held: list[Tensor]) -> Rehearsal:
-        step, kind = self._step, call.kind
-        require_no_gradient_hooks(self._held.weights)
-        survey = Survey(self._held.weights)
+    def _rehearsed(self, call: _Call, held: list[Tensor]) -> Watcher:
+        step, kind, survey = self._step, call.kind, Survey(self._held.weights)
         survey.add(step.loss, "loss")
         survey.add(step.after_step, "after_step")
-        survey.add(purpose, "self")
+        survey.add(call.purpose, "self")
         for label in kind.arguments:
             survey.add_item(kind.arguments, label, label)
-
-        def run(batch: Batch) -> None:
-            call.run(Results(), held, batch, skip)
-
+        watcher = Watcher(survey, stops=True)
+        batch = call.batch_of(call.examples(), watcher)
         try:
-            return Rehearsal.of(run, call.batch_of(call.examples()), survey, held, shared=call.rows is None)
-        except Inconclusive:
-            if kind.inconclusive_at not in (None, step.eager_steps):
+            rehearse(lambda: call.run(Results(), held, batch, skip), watcher, held)
+        except Untraceable:
+            # One step may fill a cache, print or raise. So only a second refusal running is final.
+            if kind.refused_at not in (None, step.eager_steps):
                 raise
-            kind.inconclusive_at = step.eager_steps
+            kind.refused_at = step.eager_steps
+            self._allowance.traces_left -= _PRICE_OF_A_REHEARSAL * bool(kind.guarded)
             raise TakeEagerly from None
+        return watcher
 
-    def _traced(self, call: _Call, rehearsal: Rehearsal, held: list[Tensor]) -> _Guarded:
-        survey, results, graph, numbers = rehearsal.survey, Results(), None, None
+    def _traced(self, call: _Call, watcher: Watcher, held: list[Tensor]) -> _Guarded:
+        survey, graph, numbers = watcher.survey, None, None
+        results = Results(leaves_gradients=watcher.line is not None)
         build = functools.partial(self._backend.build, call.function(results), held, call.examples())
         if varying := [x for x in survey.snapshot.entries if x.slot in self._varying and is_number(x.value)]:
             numbers = VaryingNumbers(varying, survey.snapshot, self._step.device)
-            # Some code takes nothing but a true number. It gets a trace for each value.
-            with contextlib.suppress(Exception), survey.restoring(), numbers.standing_in():
-                graph = build()
+            try:
+                with survey.restoring(), numbers.standing_in():
+                    graph = build()
+            except Exception:  # some code takes nothing but a true number
+                log.debug("The trace holds only for these values of %s.", varying, exc_info=True)
         if graph and numbers:
             survey.snapshot.drop(varying)
             if graph.traces_lazily:
                 numbers.fix()
         else:
             numbers = None
-            try:
-                with survey.restoring():
-                    graph = build()
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                raise BackendError(str(error)) from error
-        first_audit = 0 if rehearsal.ran_users_code or numbers else float("inf")
-        return _Guarded(graph, results, self._held.refresh(), rehearsal, numbers, first_audit)
+            with _blaming_the_backend(), survey.restoring():
+                graph = build()
+        first_audit = 0 if watcher.line or numbers else math.inf
+        return _Guarded(graph, results, self._held.refresh(), watcher, numbers, first_audit)
 
     def _audit(self, guarded: _Guarded, call: _Call, held: list[Tensor]) -> None:
         """Raises unless the graph does what the step's Python does now. Neither changes the run."""
-        survey, batch = guarded.rehearsal.survey, call.examples()
+        survey, batch = guarded.watcher.survey, call.examples()
+        function = call.function(Results(leaves_gradients=guarded.results.leaves_gradients))
         try:
-            eager = Outcome.of(lambda: call.function(Results())(held, batch, by_rule), held, survey)
-            replayed = Outcome.of(lambda: guarded.graph.step_uncaptured(held, batch), held, survey)
+            eager = Outcome.of(lambda: function(held, batch, by_rule), held, survey)
         except Exception:
             raise TakeEagerly from None  # which raises it again, with nothing of Paceline's in the way
+        with _blaming_the_backend():
+            replayed = Outcome.of(lambda: guarded.graph.step_uncaptured(held, batch), held, survey)
 
         if eager.agrees_with(replayed, tolerance=0.1 if self._step.autocast else 0.01):
             guarded.steps_until_audit, guarded.failed_audits = _STEPS_BETWEEN_AUDITS, 0
@@ -273,7 +298,7 @@ class Graphs:
         if guarded.failed_audits == 1:
             raise TakeEagerly
         raise Untraceable(
-            f"the code that ends at {guarded.rehearsal.watcher.line} gives other results than its trace, so "
+            f"the code that ends at {guarded.watcher.line} gives other results than its trace, so "
             "it reads something that Paceline cannot watch. To get the speed back, keep that in a buffer."
         )
 
@@ -281,18 +306,18 @@ class Graphs:
         if self._allowance.has_warned:
             return
         self._allowance.has_warned = True
-        cause, mend = "the batch's shape or the update's arguments keep changing", "keep them the same"
+        cause, mend = "the batch's shape, `tau` or `max_grad_norm` keeps changing", "change it less often"
         if kind.guarded:
             latest = kind.guarded[0]
             varying = latest.numbers.entries if latest.numbers else []
             changed: list[Entry] = [
-                *latest.rehearsal.survey.snapshot.changed(),
+                *latest.watcher.survey.snapshot.changed(),
                 *filter(Entry.has_changed, varying),
             ]
             cause = "the loss's parameters or the optimiser's options keep changing"
             if changed:
                 entry = min(changed, key=lambda entry: entry.slot is None)
-                line = latest.rehearsal.watcher.line_naming(entry.name)
+                line = latest.watcher.line_naming(entry.name)
                 cause = f"{line or 'the loss'} reads {entry}, which keeps changing"
                 mend = "make that a tensor: a buffer that is filled in place, or an entry of the batch"
         log.warning(
@@ -300,6 +325,17 @@ class Graphs:
             "To get the speed back, %s.",
             *(cause, mend),
         )
+
+
+@contextlib.contextmanager
+def _blaming_the_backend() -> Iterator[None]:
+    """The step has just run without the backend, so an error within this is the backend's."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise BackendError(str(error)) from error
 
 
 def _label(path: tree.Path) -> str:

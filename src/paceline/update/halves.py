@@ -15,7 +15,7 @@ from paceline.update import averaging
 from paceline.update.protocols import Graph, Results
 from paceline.update.step import Batch, Metrics, Options, Step
 from paceline.update.trace import Optimise, Trace
-from paceline.update.traced import TracedStep
+from paceline.update.traced import TracedStep, as_metrics
 
 _MOST_METRICS = 1024
 
@@ -95,13 +95,14 @@ class TracedHalves:
         gradients, metrics = self._unpacked(first, tensors, tensors[-1])
         by_place = dict(zip(first.trained, gradients, strict=True))
         metrics |= Trace(self._step, self._held, tensors).finish(by_place, metrics, tau, optimise)
+        metrics |= as_metrics(by_place) if first.leaves_gradients else {}
         results.metrics, results.trained = list(metrics), first.trained
         return list(metrics.values())
 
     def _finish_by_graph(self, graph: Graph, results: Results, tensors: list[Tensor]) -> Metrics:
         values = graph(tensors, [], None)
         self._traced.note_step(results)
-        return dict(zip(results.metrics, values, strict=True))
+        return self._traced.without_gradients(dict(zip(results.metrics, values, strict=True)))
 
     def _finish_eagerly(self, first: Results, tau: float) -> Metrics:
         gradients, metrics = self._unpacked(first, self._held.weights, self._vector.clone())

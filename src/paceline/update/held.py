@@ -3,6 +3,8 @@
 Each call checks that they are still in their places, so none that the user replaces can go stale.
 """
 
+import contextlib
+import dataclasses
 import itertools
 import operator
 from collections.abc import Iterator
@@ -34,6 +36,15 @@ class Trained(NamedTuple):
     numbers: Tensor
 
 
+@dataclasses.dataclass
+class _Assigned:
+    """A buffer that the step replaces. Others may hold its old tensor, so a graph writes to a copy."""
+
+    registry: dict[str, Tensor | None]
+    name: str
+    copy: Tensor
+
+
 class _Group:
     """One of an optimiser's `param_groups`."""
 
@@ -58,7 +69,7 @@ class _Group:
             self._numbers = tuple(map(float, numbers))
 
     def state_slots(self, counts_on_device: bool) -> list[Slot]:
-        """Where each parameter's state is."""
+        """Returns where each parameter's state is kept."""
         group, slots = self.group, []
         names = self.rule.state(group)
         for parameter in group["params"] if names else ():
@@ -82,6 +93,8 @@ class Held:
         self._groups: list[_Group] = []
         self._options = list(map(options_of, step.optimizers))
         self._eager_steps = step.eager_steps
+        self.assigned: dict[tuple[int, str], _Assigned] = {}
+        """The buffers that the step gives a new value with `=`, by their slots."""
         self._device_type = step.device.type
         self._has_same_layouts = compat.layout_check([])
         self._settings: tuple[object, ...] = ()
@@ -120,7 +133,7 @@ class Held:
         return self._number
 
     def trained(self, rest: Iterator[Tensor]) -> list[Trained]:
-        """`rest` stands for what follows the `weights` in `tensors`."""
+        """Returns the parameters to train. `rest` stands for what follows the `weights` in `tensors`."""
         found, in_loss = [], set(map(id, self.weights))
         for own in self._groups:
             numbers, number = next(rest), self._step.optimizers.index(own.optimizer)
@@ -130,8 +143,34 @@ class Held:
                     found.append(Trained(parameter, number, own.rule, own.group, state, numbers))
         return found
 
+    def note_assigned(self, registry: dict[str, Tensor | None], name: str) -> None:
+        self.assigned.setdefault((id(registry), name), _Assigned(registry, name, torch.empty(0)))
+
+    @contextlib.contextmanager
+    def with_copies_of_assigned(self) -> Iterator[None]:
+        """Within this, the loss holds the graphs' own copies of the buffers that the step replaces."""
+        with contextlib.ExitStack() as stack:
+            for one in self.assigned.values():
+                if (buffer := one.registry.get(one.name)) is not None:
+                    if (buffer.shape, buffer.dtype, buffer.device) != (
+                        one.copy.shape,
+                        one.copy.dtype,
+                        one.copy.device,
+                    ):
+                        one.copy = torch.empty_like(buffer)
+                    stack.callback(one.registry.__setitem__, one.name, buffer)
+                    one.registry[one.name] = one.copy.copy_(buffer.detach())
+            yield
+
+    def hand_out_assigned(self) -> None:
+        """After a replay, gives the loss new tensors for those buffers, as an eager step would."""
+        for one in self.assigned.values():
+            if one.registry.get(one.name) is not None:
+                one.registry[one.name] = one.copy.clone()
+
     def note_step(self, places: list[int]) -> None:
-        """The `weights` at these places have been trained, so their state is now the optimisers'."""
+        """Notes that a replay has trained the `weights` at these places, whose state now exists."""
+        self.hand_out_assigned()
         if self._eager_steps != self._step.eager_steps:
             self._eager_steps = self._step.eager_steps
             self._step.forget_gradients()  # which would be taken for this step's

@@ -57,7 +57,7 @@ class CapturedPhases:
         for _, results in kinds:
             self._traced.note_step(results)
         names = dict.fromkeys(name for _, results in kinds for name in results.metrics)
-        return dict(zip(names, values, strict=True))
+        return self._traced.without_gradients(dict(zip(names, values, strict=True)))
 
 
 def _phase(steps: list[tuple[Any, Results]], kept: int, *inputs: Tensor) -> list[Tensor]:

@@ -49,10 +49,12 @@ class Results:
     averaged: list[str] = dataclasses.field(default_factory=list)
     """The metrics that are single numbers."""
     size: int = 0
+    leaves_gradients: bool = False
+    """Whether the parameters get their `grad`, which a user's code may read. It takes a copy at each step."""
 
     @property
     def layout(self) -> Hashable:
-        return tuple(self.trained), tuple(self.changed), tuple(self.averaged)
+        return tuple(self.trained), tuple(self.changed), tuple(self.averaged), self.leaves_gradients
 
 
 Traced = Callable[[Results, Batch, Options, Sequence[Tensor], Optimise], list[Tensor]]

@@ -17,6 +17,7 @@ from paceline.distributed import ALONE
 from paceline.errors import UsageError
 from paceline.nn.stand_ins import Slot, distinct_slots
 from paceline.update import averaging, loss_scale
+from paceline.update.batch_layout import rebuilt
 
 Batch = Mapping[str, Any]
 Options = Mapping[str, Any]
@@ -34,17 +35,6 @@ TRAINS_NOTHING = (
 
 class Untraceable(Exception):
     """A step can only be taken eagerly. The message names the line that is the cause, and the mend."""
-
-
-class LeavingGradient(Untraceable):
-    """A step gives a gradient to a tensor that none of its optimisers has. Code reaches it by `name`."""
-
-    def __init__(self, label: str, name: str) -> None:
-        super().__init__(
-            f"gives a gradient to {label}, which none of the update's optimisers has. To get the speed back, "
-            "pass its optimiser to the update too, or call `requires_grad_(False)` on it."
-        )
-        self.name = name
 
 
 class Target(NamedTuple):
@@ -87,7 +77,7 @@ class Step:
         self.scale = loss_scale.initial_state(self.device) if self.autocast is torch.float16 else None
 
     def parameters(self) -> list[list[Tensor]]:
-        """Each optimiser's."""
+        """Returns the parameters of each optimiser."""
         return [
             [p for group in optimizer.param_groups for p in group["params"]] for optimizer in self.optimizers
         ]
@@ -98,7 +88,7 @@ class Step:
                 parameter.grad = None
 
     def take(self, batch: Batch, tau: float, options: Options) -> Metrics:
-        """Eagerly."""
+        """Takes one step eagerly."""
         self.forget_gradients()
         buffers = averaging.Buffers(self.loss) if self.ranks.are_several else None
         with torch.enable_grad():
@@ -114,7 +104,7 @@ class Step:
         return metrics
 
     def forward(self, batch: Batch, options: Options, scale: Tensor | None) -> tuple[Tensor, Metrics]:
-        """The scalar to differentiate, and detached metrics that include `loss`."""
+        """Returns the scalar to differentiate, and detached metrics that include `loss`."""
         casting = self.autocast and torch.autocast(self.device.type, self.autocast, cache_enabled=False)
         with casting or contextlib.nullcontext():
             result = self.loss(batch, **options)
@@ -133,7 +123,7 @@ class Step:
     def finish(
         self, gradients: list[list[Tensor]], apply: Apply, tau: float, scale: Tensor | None
     ) -> Metrics:
-        """All that follows the backward pass. It changes `gradients`, each optimiser's, in place."""
+        """Does all that follows the backward pass. It changes each optimiser's `gradients` in place."""
         finite = None if scale is None else loss_scale.unscale([x for own in gradients for x in own], scale)
         norms = []
         for number, own in enumerate(gradients):
@@ -152,7 +142,7 @@ class Step:
         return metrics[self.rate_metric] if self.rate_metric else None
 
     def finish_eagerly(self, tau: float, metrics: Metrics) -> Metrics:
-        """From each parameter's `grad`, with the optimisers' own `step`."""
+        """Finishes a step from each parameter's `grad`, with the optimisers' own `step`."""
         factor = self.rate_factor(metrics)
 
         def apply(number: int, finite: Tensor | None) -> None:
@@ -173,9 +163,10 @@ class Step:
 
 
 def batches_of(data: Batch, rows: Tensor) -> Iterator[Batch]:
-    """One for each line of `rows`. What is not a tensor is passed on whole."""
+    """Yields a batch for each line of `rows`. What is not a tensor is passed on whole."""
+    entries = tree.leaves(data)
     for line in rows:
-        yield tree.map_leaves(lambda x: rows_of(x, line) if isinstance(x, Tensor) else x, data)  # noqa: B023
+        yield rebuilt(data, iter([rows_of(x, line) if isinstance(x, Tensor) else x for x in entries]))
 
 
 def rows_of(tensor: Tensor, line: Tensor) -> Tensor:

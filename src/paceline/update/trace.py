@@ -1,17 +1,16 @@
 """The two halves of a step, as they are traced: on tensors that stand for the held ones."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node, get_gradient_edge
 
-from paceline import tree
 from paceline.errors import UsageError
 from paceline.nn.stand_ins import slots_of, standing_in
 from paceline.update.averaging import Buffers
+from paceline.update.guards import gradients_of
 from paceline.update.held import Held, Trained
-from paceline.update.step import TRAINS_NOTHING, Batch, LeavingGradient, Metrics, Options, Step, Untraceable
+from paceline.update.step import TRAINS_NOTHING, Batch, Metrics, Options, Step, Untraceable
 
 Optimise = Callable[[Trained, Tensor, Tensor], None]
 """Applies the rule, given the weight and its gradient."""
@@ -21,7 +20,7 @@ Gradients = dict[int, Tensor]
 
 class Trace:
     def __init__(self, step: Step, held: Held, tensors: Sequence[Tensor]) -> None:
-        self._step, rest = step, iter(tensors)
+        self._step, self._held, rest = step, held, iter(tensors)
         self._weights = {id(weight): next(rest) for weight in held.weights}
         self._places = {key: place for place, key in enumerate(self._weights)}
         self._slots = [(registry, name, id(registry[name])) for registry, name in slots_of(step.loss)]
@@ -41,13 +40,12 @@ class Trace:
         with torch.enable_grad(), standing_in(step.loss, lambda tensor: live[id(tensor)]):
             buffers = Buffers(step.loss) if step.ranks.are_several else None
             value, metrics = step.forward(batch, options, self._scale)
-            self._require_gradients_stay(value, [live[key] for key in keys], batch)
             assigned = self._assigned(live)
             if buffers:
                 changed = set(map(id, buffers.changed()))
                 places = {self._places[key] for registry, name, key in slots if id(registry[name]) in changed}
                 self.changed = sorted(places)
-            found = torch.autograd.grad(value, [live[key] for key in keys], allow_unused=True) if keys else ()
+            found = gradients_of(value, [live[key] for key in keys]) if keys else ()
         with torch.no_grad():
             metrics = {name: value.clone() for name, value in metrics.items()}  # as they were before the step
             gradients = {
@@ -100,32 +98,9 @@ class Trace:
                     f"the loss replaces its `{name}` with a parameter, or with a value of another shape or "
                     "dtype. To get the speed back, change that tensor in place."
                 )
+            self._held.note_assigned(registry, name)
             assigned.append((self._weights[key], new.detach().clone()))
         return assigned
-
-    def _require_gradients_stay(self, value: Tensor, trained: list[Tensor], batch: Batch) -> None:
-        """An eager step would leave a `grad` on any other tensor that needs one, for the caller to use."""
-        ours = set(map(id, trained))
-        named = [(f"`loss.{name}`", name, x) for name, x in self._step.loss.named_parameters()]
-        named += [(f"the batch's `{tree.name(path)}`", tree.name(path), x) for path, x in tree.items(batch)]
-        others = {x.grad_fn: x for _, _, x in named if isinstance(x, Tensor) and x.grad_fn}
-        for leaf in _leaves_of(value, others):
-            if id(leaf) not in ours:
-                label, name = next(((x, y) for x, y, z in named if z is leaf), ("a tensor outside it", ""))
-                raise LeavingGradient(label, next(filter(str.isidentifier, name.split(".")), ""))
-
-
-def _leaves_of(value: Tensor, ends: Mapping[Node, Tensor]) -> Iterator[Tensor]:
-    """Yields the tensors that `value.backward()` would give a gradient. It does not look past `ends`."""
-    waiting, seen = [get_gradient_edge(value).node], set[Node]()
-    while waiting:
-        node = waiting.pop()
-        if (leaf := ends.get(node, getattr(node, "variable", None))) is not None:
-            yield leaf
-            continue
-        earlier = {one for one, _ in node.next_functions if one is not None} - seen
-        seen |= earlier
-        waiting += earlier
 
 
 def skip(item: Trained, weight: Tensor, gradient: Tensor) -> None:

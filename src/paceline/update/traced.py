@@ -15,7 +15,9 @@ from paceline.update.graphs import Allowance, Graphs
 from paceline.update.held import Held
 from paceline.update.protocols import Backend, Prepared, Results
 from paceline.update.step import Batch, Metrics, Options, Step
-from paceline.update.trace import Optimise, Trace
+from paceline.update.trace import Gradients, Optimise, Trace
+
+_GRADIENT = "\0gradient of the weight at "
 
 Inference = Callable[[Batch], Sequence[Tensor]]
 
@@ -42,6 +44,14 @@ class TracedStep:
     def note_step(self, results: Results) -> None:
         self.held.note_step(results.trained)
 
+    def without_gradients(self, metrics: Metrics) -> Metrics:
+        """Moves any gradients among a graph's metrics to their parameters' `grad`."""
+        if names := [name for name in metrics if name.startswith(_GRADIENT)]:
+            self._step.forget_gradients()
+            for name in names:
+                self.held.weights[int(name.removeprefix(_GRADIENT))].grad = metrics.pop(name)
+        return metrics
+
     def infer(self, infer: Inference, data: Batch) -> Sequence[Tensor]:
         """Returns `infer(data)`, from a graph of its own. Only the native backend can build that."""
 
@@ -55,6 +65,7 @@ class TracedStep:
     def finish_eagerly(
         self, results: Results, gradients: Sequence[Tensor], metrics: Metrics, tau: float
     ) -> Metrics:
+        self.held.hand_out_assigned()
         self._step.forget_gradients()
         for place, gradient in zip(results.trained, gradients, strict=True):
             self.held.weights[place].grad = gradient
@@ -66,7 +77,7 @@ class TracedStep:
         metrics = dict(zip(results.metrics, values, strict=False))
         if self.is_whole:
             self.note_step(results)
-            return metrics
+            return self.without_gradients(metrics) if results.leaves_gradients else metrics
         return self.finish_eagerly(results, values[len(metrics) :], metrics, tau)
 
     def _traced(
@@ -82,5 +93,11 @@ class TracedStep:
         metrics, gradients = trace.differentiate(batch, options)
         if self.is_whole:
             metrics |= trace.finish(gradients, metrics, tau, optimise)
+            metrics |= as_metrics(gradients) if results.leaves_gradients else {}
         results.metrics, results.trained = list(metrics), list(gradients)
         return [*metrics.values(), *(() if self.is_whole else gradients.values())]
+
+
+def as_metrics(gradients: Gradients) -> Metrics:
+    """Names the gradients, so that a graph can return them among its metrics."""
+    return {f"{_GRADIENT}{place}": gradient for place, gradient in gradients.items()}

@@ -99,6 +99,7 @@ class Update:
             raise UsageError(f"The native backend runs on the CPU, but the parameters are on {device}.")
         self._mode = mode
         self._allowance = Allowance()
+        self._stepper: TracedStep | TracedHalves | None = None
         self.capturing = Capturing("The update", cuda_graph)  # a run's updates share one
         if compile and backend == INDUCTOR and (name := missing_compiler()):
             log.warning(
@@ -225,6 +226,10 @@ class Update:
         self._backend = backend = self.backends[0]
         self._captures = self.capturing.is_on
         self._traced = self._phases = None
+        self._unready = _unready_part_of(self.loss) if backend or self._captures else None
+        if self._unready:
+            self._stepper = None
+            return
         if backend == NATIVE:
             self._traced = TracedStep(self._step, NativeBackend(), self._allowance, False)
         elif backend or self._captures:
@@ -254,9 +259,11 @@ class Update:
         while True:
             has_given_up = self._captures and not self._backend and not self.capturing.is_on
             has_new_rules = self._traced and not self._traced.held.has_same_rules
-            if self._backend != self.backends[0] or has_given_up or has_new_rules:
+            if self._backend != self.backends[0] or has_given_up or has_new_rules or self._unready:
                 self._follow_backends()
             try:
+                if self._unready and self._step.eager_steps:  # one is enough to size the lazy layers that run
+                    raise Untraceable(self._unready)
                 return use_graph()
             except TakeEagerly:
                 return None
@@ -275,6 +282,16 @@ class Update:
         log.warning(
             "Updates are %s, since the %s backend failed: %s", self.backends[0] or "eager", failed, cause
         )
+
+
+def _unready_part_of(loss: object) -> str | None:
+    """Says which part of the loss has tensors that a graph cannot hold, if any, and the mend."""
+    for name, part in loss.named_modules(prefix="loss") if isinstance(loss, nn.Module) else ():
+        if isinstance(part, torch.jit.ScriptModule):
+            return f"`{name}` is TorchScript. To get the speed back, use the plain module."
+        if any(map(nn.parameter.is_lazy, part.parameters(recurse=False))):
+            return f"`{name}` is a lazy layer that has not run. To get the speed back, give it its sizes."
+    return None
 
 
 def _checked_tau(tau: float) -> float:

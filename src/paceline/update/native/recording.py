@@ -172,8 +172,6 @@ def _takes(function: Callable[..., Any] | None, args: Any, kwargs: Any) -> bool:
 def _torch_call(func: Any, inputs: Any, outputs: list[View]) -> TorchCall:
     operands = [x for x in tree_leaves(inputs) if isinstance(x, View)]
     new = [place for place, output in enumerate(outputs) if output not in operands]
-    if torch.is_grad_enabled() and "rnn" in func.__name__:  # only then does it keep what its gradient needs
-        func = torch.enable_grad()(func)
 
     def bind(*tensors: Tensor) -> Callable[[], None]:
         given = iter(tensors)
