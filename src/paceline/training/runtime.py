@@ -8,12 +8,10 @@ from pathlib import Path
 import torch
 
 from paceline import cuda_graphs, seeding
+from paceline.collect import streams
 from paceline.envs.exits import refusing_exit
 from paceline.envs.parallel import seed_global_streams
 from paceline.errors import TrainingError, UsageError
-
-# Evaluations and checkpoints keep only the CPU's and CUDA's random state, and mps also lacks float64.
-_UNSUPPORTED_DEVICES = ("mps", "xpu", "xla", "hpu", "mtia")
 
 # By the first of these files that the error came through.
 _WHAT_TAKES_MEMORY = {
@@ -29,8 +27,8 @@ _WHAT_TAKES_MEMORY = {
 def pick_device(name: str) -> str:
     if name.lower() == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
-    if name.lower().partition(":")[0] in _UNSUPPORTED_DEVICES:
-        raise UsageError(f"Paceline trains on cpu or cuda, and not on {name}. Use --device cpu, or auto.")
+    if name.lower().partition(":")[0] == "mps":
+        raise UsageError(f"Training needs float64, which {name} does not have. Use --device cpu, or auto.")
     try:
         device = torch.device(name.lower())
         torch.zeros(1, device=device).cpu()
@@ -44,14 +42,13 @@ def pick_device(name: str) -> str:
 @contextlib.contextmanager
 def isolated(seed: int) -> Iterator[None]:
     """Seed the global streams. Afterwards they, and torch's thread count, are as the caller had them."""
-    streams, threads = seeding.global_streams(), torch.get_num_threads()
-    with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+    threads = torch.get_num_threads()
+    with streams.restoring():
         torch.manual_seed(seeding.derive(seed, "torch"))
         seed_global_streams(seeding.derive(seed, "globals"))
         try:
             yield
         finally:
-            seeding.set_global_streams(streams)
             torch.set_num_threads(threads)
 
 
