@@ -69,6 +69,29 @@ def test_rates_and_the_time_left_leave_compiling_out(simulated_clock, capsys):
     assert lines[-1]["time"] == 130
 
 
+def test_a_compilation_that_spans_a_logged_line_is_left_out_on_both_sides_of_it(simulated_clock):
+    class Overlapped(Timed):
+        """Compiles between two rollouts, as a thread that collects in the background may."""
+
+        def step(self, action):
+            if self.t == 100:
+                Timed.now += 5
+                compile_clock.stop()
+            result = super().step(action)
+            if self.t == 100:
+                compile_clock.start()
+                Timed.now += 60
+            return result
+
+    paceline.train(
+        "a2c", Overlapped, steps=300, num_envs=1, rollout_steps=100, log_every=100, out="run", **SMALL
+    )
+
+    lines = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
+    assert [line["steps_per_second"] for line in lines] == [100] * 3
+    assert [line.get("compile_seconds", 0) for line in lines] == [60, 5, 0]
+
+
 def test_a_slow_first_round_does_not_lower_later_rates(simulated_clock, capsys):
     def wait_for_workers(run):
         Timed.now += 9 * (run.step == 100)

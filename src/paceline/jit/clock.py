@@ -12,10 +12,15 @@ class CompileClock:
     """A stopwatch that runs while anything is compiled, or compiled code is loaded from a cache."""
 
     def __init__(self) -> None:
-        self.seconds = 0.0
-        self._depth, self._started = 0, 0.0
+        self._depth, self._started, self._finished_seconds = 0, 0.0, 0.0
         self._lock = threading.Lock()
         self._listeners: list[Callable[[str], None]] = []
+
+    @property
+    def seconds(self) -> float:
+        """The total so far, which includes what another thread is still compiling."""
+        with self._lock:
+            return self._finished_seconds + (time.monotonic() - self._started if self._depth else 0)
 
     def start(self) -> None:
         with self._lock:
@@ -27,7 +32,7 @@ class CompileClock:
         with self._lock:
             self._depth -= 1
             if not self._depth:
-                self.seconds += time.monotonic() - self._started
+                self._finished_seconds += time.monotonic() - self._started
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
