@@ -8,6 +8,7 @@ import contextvars
 import dataclasses
 import gc
 import logging
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +29,8 @@ _REHEARSALS = 3
 _TOLERANCE = 0.01
 # Kernels that add atomically do not repeat exactly, so it may also miss by this many times their spread.
 _SPREADS = 10
+# Tensors are compared in float64, this many elements at a time, so that a rollout of images still fits.
+_CHUNK = 2**22
 
 _graphs_to_free = contextvars.ContextVar["weakref.WeakSet[Graph] | None"]("graphs_to_free", default=None)
 
@@ -110,6 +113,8 @@ def capture(
         generators: those that it draws from, besides the device's own.
         must_repeat: raise unless the uncaptured calls agree, for a function that may have other state too.
     """
+    # An expanded tensor cannot be written to, so it holds no state of its own.
+    state = [tensor for tensor in state if not _is_expanded(tensor)]
     start = _Snapshot(state, device, generators)
     try:
         expected, tolerances = _rehearse(function, start, must_repeat)
@@ -254,10 +259,18 @@ def _distances(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> Tensor:
     """Returns each pair's Euclidean distance, ignoring rounding. A NaN on one side makes it infinite."""
     distances = []
     for tensor, other in zip(tensors, others, strict=True):
-        ours, theirs = tensor.double(), other.double()
-        is_same = torch.isclose(ours, theirs, rtol=1e-6, atol=0, equal_nan=True)
-        distances.append(torch.where(is_same, 0, ours - theirs).norm().item())
+        chunks = zip(tensor.flatten().split(_CHUNK), other.flatten().split(_CHUNK), strict=True)
+        distances.append(math.hypot(*(_distance(ours.double(), theirs.double()) for ours, theirs in chunks)))
     return torch.tensor(distances, dtype=torch.float64).nan_to_num(nan=torch.inf, posinf=torch.inf)
+
+
+def _distance(ours: Tensor, theirs: Tensor) -> float:
+    is_same = torch.isclose(ours, theirs, rtol=1e-6, atol=0, equal_nan=True)
+    return float(torch.where(is_same, 0, ours - theirs).norm())
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _fill_with_nan(outputs: Sequence[Tensor], unless_shared_with: Sequence[Tensor]) -> None:

@@ -106,8 +106,7 @@ class RolloutGraph:
             return columns
 
         found = _reachable_from([*self._env.layers(), self._env, policy])
-        # An expanded tensor cannot be written to, so it holds no state of its own.
-        tensors = [x for x in found if isinstance(x, Tensor) and not _is_expanded(x)]
+        tensors = [x for x in found if isinstance(x, Tensor)]
         generators = [x for x in found if isinstance(x, torch.Generator)]
         self._graph, columns = cuda_graphs.capture(
             rollout, tensors + tree.leaves(kept), self._env.device, generators, must_repeat=True
@@ -162,7 +161,3 @@ def _members(owner: object) -> Iterable[object]:
         return owner.values() if isinstance(owner, dict) else owner
     slots = [name for kind in type(owner).__mro__ for name in vars(kind).get("__slots__", ())]
     return [*(getattr(owner, name, None) for name in slots), *getattr(owner, "__dict__", {}).values()]
-
-
-def _is_expanded(tensor: Tensor) -> bool:
-    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
