@@ -62,7 +62,7 @@ def sequence_of(observations, rows):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "dreamer")) for name in RUNS]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "mask and memory")) for name in RUNS]
 )
 def test_both_formats_act_as_the_policy_does(name, monkeypatch):
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
