@@ -13,6 +13,7 @@ from paceline.collect import streams
 from paceline.errors import ContractError, EnvDataError, TrainingError, UsageError
 from paceline.jit.clock import compile_clock
 from paceline.nn import Normalizer
+from paceline.plain_values import json_text
 from paceline.store import checkpoints, policy_file, result_file
 from paceline.store.metrics_file import METRICS
 from paceline.store.run_folder import RunConfig, RunFolder
@@ -245,7 +246,7 @@ class Trainer:
             "counts": (self.step, self.updates, self._samples, self._score),
             "agent": {"metrics": {name: x for name, x in numbers(self._metrics).items() if x is not None}},
             "log": self._log.state(),
-            "settings": json.dumps({**self._config, "env": self._folder.env_name}, default=str),
+            "settings": json_text({**self._config, "env": self._folder.env_name}),
             "notes": self._notes,
             "own_rewards": self._reports_own_rewards,
             "env_attributes": self.live.env_attributes,
