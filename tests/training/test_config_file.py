@@ -17,7 +17,7 @@ MAZE = """
 import gymnasium
 class Maze(gymnasium.Env):
     observation_space = action_space = gymnasium.spaces.Discrete(2)
-    def __init__(self, grid, goal): self.pay = sum(map(sum, grid)) * (goal == (9, 9))
+    def __init__(self, grid, goal, prizes): self.pay = sum(map(sum, grid)) * prizes[goal]
     def reset(self, seed=None, options=None): return 0, {}
     def step(self, action): return 0, self.pay, True, False, {}
 """
@@ -25,11 +25,15 @@ class Maze(gymnasium.Env):
 
 def test_a_run_with_a_large_map_and_a_tuple_is_evaluated_and_resumed_as_it_was_trained():
     Path("maze.py").write_text(MAZE)
-    kwargs = {"grid": [[1] * 100] * 100, "goal": (9, 9)}
+    kwargs = {"grid": [[1] * 100] * 100, "goal": (9, 9), "prizes": {(9, 9): 1}}
     run = paceline.train("a2c", "maze.py:Maze", env_kwargs=kwargs, **TINY)
     assert run.returns == paceline.evaluate_run(run.path, 1) == [10_000]
     assert paceline.resume(run.path, steps=80, quiet=True).returns == [10_000]
-    assert yaml.safe_load((run.path / "config.yaml").read_text())["env_kwargs"]["goal"] == [9, 9]
+    assert [group.iqm for group in paceline.compare(run.path).groups] == [10_000]
+
+
+def test_other_yaml_readers_take_a_tuple_for_a_list():
+    assert yaml.safe_load(config_text({"env_kwargs": {"goal": (9, 9)}})) == {"env_kwargs": {"goal": [9, 9]}}
 
 
 @pytest.mark.parametrize("quickly", [False, True])

@@ -9,6 +9,7 @@ from typing import Any
 from paceline import reading
 from paceline.envs import references
 from paceline.errors import UsageError
+from paceline.plain_values import json_text
 from paceline.settings import BufferSettings, Settings
 
 log = logging.getLogger("paceline")
@@ -23,7 +24,7 @@ def allowed_changes(
     before: Mapping[str, Any], after: Mapping[str, Any], may_change: Collection[str]
 ) -> Changes:
     """It raises if any other has changed."""
-    before, after = (json.loads(json.dumps(dict(values), default=str)) for values in (before, after))
+    before, after = (json.loads(json_text(dict(values))) for values in (before, after))
     changes = {name: (before[name], new) for name, new in after.items() if before.get(name, new) != new}
     for name, (old, new) in changes.items():
         if name not in may_change and name not in ("algorithm", "env"):
