@@ -134,6 +134,34 @@ def frozen(env: BatchedEnv, statistics: Statistics | None) -> Iterator[None]:
     env.in_each_process(thaw)  # not after an error, when a worker may be gone
 
 
+@contextlib.contextmanager
+def behind_normalizer(policy: object) -> Iterator[None]:
+    """Within this, a policy with a built-in normaliser skips it, because the env has done that already."""
+    members = getattr(policy, "__dict__", {})
+    before = members.get("is_behind_normalizer", False)
+    members["is_behind_normalizer"] = True
+    try:
+        yield
+    finally:
+        members["is_behind_normalizer"] = before
+
+
+@contextlib.contextmanager
+def as_trained(env: BatchedEnv, policy: object) -> Iterator[None]:
+    """If `env` has the wrappers that a loaded policy was trained behind, they use its statistics, frozen."""
+    trained = of_observations(getattr(policy, "env_statistics", {}))
+    if trained and trained.keys() <= pooled(env.in_each_process(measure)).keys():
+        with frozen(env, trained), behind_normalizer(policy):
+            yield
+    else:
+        yield
+
+
+def wrapper_of(name: str) -> str:
+    """Returns the class's name in a key of `Statistics`."""
+    return name.partition(".")[0]
+
+
 def of_observations(statistics: Mapping[str, Moments]) -> Statistics:
     return {name: moments for name, moments in statistics.items() if moments.of_observations}
 

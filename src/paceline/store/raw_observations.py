@@ -13,26 +13,44 @@ log = logging.getLogger("paceline")
 
 
 def build_in(policy: nn.Module, trained: Statistics) -> dict[str, object]:
-    """Changes `policy` in place, and says so. Returns, as JSON, the statistics that the caller must apply."""
+    """Changes `policy` in place, and says so. Returns, as JSON, the statistics that the caller must apply.
+
+    A second call only replaces the statistics.
+    """
     vars(policy)["env_statistics"] = trained
     needed = statistics.of_observations(trained)
     if not needed:
         return {}
-    (name, moments), *others = needed.items()
-    wrapper = name.partition(".")[0]
-    if others or not moments.formula:
-        log.warning(
-            "This policy does not take raw observations. It was trained behind %s, whose effect cannot be "
-            "built into it. Put the same wrappers on the env, and freeze theirs at the mean and var that "
-            "policy.env_statistics holds, or an exported file's metadata.",
-            wrapper,
-        )
+    wrapper, normalizer = statistics.wrapper_of(min(needed)), normalizer_for(trained)
+    is_first = not vars(policy).get("_is_built_in")
+    vars(policy)["_is_built_in"] = True
+    if normalizer is None:
+        if is_first:
+            log.warning(
+                "This policy does not take raw observations. It was trained behind %s, whose effect cannot "
+                "be built into it. Put the same wrappers on the env, and freeze theirs at the mean and var "
+                "that policy.env_statistics holds, or an exported file's metadata.",
+                wrapper,
+            )
         return {name: {"mean": x.mean.tolist(), "var": x.var.tolist()} for name, x in needed.items()}
-    log.warning("%s is built into this policy, so give it observations from an env without that.", wrapper)
+    if is_first:
+        log.warning(
+            "%s is built into this policy, so give it observations from an env without that.", wrapper
+        )
+        policy.register_forward_pre_hook(_normalize_input, with_kwargs=True)
     device = next((weight.device for weight in policy.parameters()), None)
-    policy.add_module("env_normalizer", _EnvNormalizer(moments).to(device))
-    policy.register_forward_pre_hook(_normalize_input, with_kwargs=True)
+    policy.add_module("env_normalizer", normalizer.to(device))
     return {}
+
+
+def normalizer_for(trained: Statistics) -> nn.Module | None:
+    """Returns a module that does to observations what the env's wrappers did, or None if that is unknown."""
+    match list(statistics.of_observations(trained).values()):
+        case []:
+            return nn.Identity()
+        case [moments] if moments.formula:
+            return _EnvNormalizer(moments)
+    return None
 
 
 class _EnvNormalizer(nn.Module):
@@ -52,6 +70,8 @@ class _EnvNormalizer(nn.Module):
 
 
 def _normalize_input(policy: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+    if vars(policy).get("is_behind_normalizer"):
+        return args, kwargs
     normalizer = policy.get_submodule("env_normalizer")
     if args:
         return (normalizer(args[0]), *args[1:]), kwargs

@@ -12,8 +12,9 @@ from paceline.envs.outcomes import number_of
 from paceline.envs.state import batch, kinds
 from paceline.errors import UsageError
 from paceline.nn import DeterministicPolicy
-from paceline.store import consent, state_file
+from paceline.store import consent, raw_observations, state_file
 from paceline.store.effects import Effect
+from paceline.training.env_statistics import EnvStatistics
 from paceline.training.learners.followers import Followers
 from paceline.training.protocols import AnyCollector
 
@@ -28,17 +29,27 @@ class LiveRun:
     metrics: dict[str, Any]
     """The line. It has `episode_return` only if an episode has ended since the last, and `eval_return`
     only after an evaluation."""
-    policy: DeterministicPolicy
-    """It shares the weights that are being trained, and takes observations as the training envs give them."""
 
     def __init__(
-        self, path: Path, policy: DeterministicPolicy, collector: AnyCollector | None, followers: Followers
+        self,
+        path: Path,
+        policy: DeterministicPolicy,
+        collector: AnyCollector | None,
+        followers: Followers,
+        statistics: EnvStatistics | None = None,
     ) -> None:
-        self.path, self.policy, self.metrics = path, policy, {}
+        self.path, self.metrics = path, {}
+        self._policy, self._statistics = policy, statistics or EnvStatistics()
         self._collector, self._followers = collector, followers
         self.env_attributes: dict[str, Any] = {}
         self.logged: dict[str, float | None] = {}
         self.stopping = False
+
+    @property
+    def policy(self) -> DeterministicPolicy:
+        """It shares the weights that are being trained, and takes observations as `load_policy`'s does."""
+        raw_observations.build_in(self._policy, self._statistics.current())
+        return self._policy
 
     @property
     def step(self) -> int:

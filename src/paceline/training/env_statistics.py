@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 
 from paceline.envs import BatchedEnv, own_rewards, statistics
-from paceline.envs.statistics import Statistics
+from paceline.envs.statistics import Statistics, wrapper_of
 from paceline.envs.transforms import MapObservation
 from paceline.errors import UsageError, WorkerError
 from paceline.training.protocols import AnyCollector
@@ -50,7 +50,7 @@ class EnvStatistics:
             self.adopt(stored)
         elif missing := statistics.of_observations(stored).keys() - own.keys():
             raise UsageError(
-                f"The run to start from saw observations through {_wrapper_of(min(missing))}, which this "
+                f"The run to start from saw observations through {wrapper_of(min(missing))}, which this "
                 "run's training envs lack. Add that wrapper, or leave out --init-from."
             )
         if collector and stored:
@@ -75,7 +75,7 @@ def warn_of_unknown(env: BatchedEnv, trained: Statistics) -> None:
         log.warning(
             "The env is wrapped in %s, but the policy was stored without statistics for it. They start "
             "afresh, so the policy may see other numbers than it was trained on.",
-            _wrapper_of(name),
+            wrapper_of(name),
         )
 
 
@@ -94,12 +94,8 @@ def _with_missing_normalizer(env: BatchedEnv, trained: Statistics, own: Statisti
             continue
         if not moments.formula:
             raise UsageError(
-                f"The policy saw observations through {_wrapper_of(name)}, which this env lacks. "
+                f"The policy saw observations through {wrapper_of(name)}, which this env lacks. "
                 "Give it the wrappers that the training env had."
             )
         env = MapObservation(moments.normalize)(env)
     return env
-
-
-def _wrapper_of(name: str) -> str:
-    return name.partition(".")[0]

@@ -220,7 +220,11 @@ class Task:
             rival = random_team(roster).to(device_of(policy))
             policy = Match(policy, [rival], always_rivals=True)
         seed = seeding.derive(self.settings.run.seed, "evaluation") if seed is None else seed
-        with isolated(seed), evaluating(env or self.env, self.statistics.current()) as playing:
+        with (
+            isolated(seed),
+            evaluating(env or self.env, self.statistics.current()) as playing,
+            statistics.behind_normalizer(policy),
+        ):
             return played_episodes(playing, policy, episodes, seed, watch=watch)
 
     def env_for_last_evaluation(self, is_changed: bool) -> BatchedEnv:

@@ -15,8 +15,8 @@ import gymnasium
 # Words, and punctuation that means nothing to a file system, a shell or an importer.
 _WORDS = re.compile(r"(?!-)(?:[\w +,=#%!?-]|(?<=\w)[.:](?= |$))*+")
 _NAMES_A_PLACE = re.compile(
-    r"(?i)(path|(?<!pro)file|filename|dir|directory|folder|(?<![a-z])(url|host|address|cmd|script|module|source))"
-    r"s?(?![a-z])"
+    r"(?i)(path|(?<!pro)file|filename|fname|dir|directory|folder"
+    r"|(?<![a-z])(url|host|address|cmd|script|module|source))s?(?![a-z])"
 )
 _NAMES_A_RESOURCE = re.compile(r"(?i)(^|_)(fd|fileno|pid|port|handle)$")
 _POINTERS = range(2**46, 2**48)  # where 64-bit systems put the heap and shared libraries
