@@ -12,7 +12,7 @@ import numpy as np
 
 from paceline.collect.collector import Collector
 from paceline.collect.episodes import Episodes
-from paceline.envs import BatchedEnv
+from paceline.envs import BatchedEnv, statistics
 from paceline.errors import require_count
 
 log = logging.getLogger("paceline")
@@ -55,7 +55,7 @@ def played_episodes(
     require_count("max_steps", max_steps)
     if seed is not None and isinstance(env, BatchedEnv):
         env.seed(seed)
-    with Collector(env, policy, seed=seed) as collector:
+    with Collector(env, policy, seed=seed) as collector, statistics.as_trained(collector.env, policy):
         return _played(collector, episodes, max_steps, watch)
 
 

@@ -62,7 +62,7 @@ class Trainer:
         self._watch, self._followers = Watch(loop), Followers(job.ranks)
         self._saver = Saver(folder.path, job, learner, loop, self._followers, callbacks)
         policy = policy_file.deterministic(learner.policy, job.observation_space, job.action_space)
-        self.live = LiveRun(folder.path, policy, loop.collector, self._followers)
+        self.live = LiveRun(folder.path, policy, loop.collector, self._followers, job.env_statistics)
 
         self._resumed = resumed = self._saver.read() if folder.exists else {}
         self.step, self.updates, self._samples, self._score = resumed.get("counts", (0, 0, 0, None))
