@@ -49,17 +49,16 @@ class GivenEnv:
         }
 
     def settings_taken_from(self, config: RunConfig) -> list[str]:
+        """Returns the names of the run's settings that building this env would follow."""
         if self.env is not None:  # the run's code is then refused, unless it is given again
-            return [
-                "env",
-                *(name for name in _LISTS if name in self.replaced() or not _is_code(config, name)),
-            ]
+            lists = [name for name in _LISTS if name in self.replaced() or not _is_code(config, name)]
+            return ["env", *lists]
         if not self.held_out:
             return ["env", *_LISTS]
         other = settings_to_play(config.values).run.report.eval_env or config.env
         # One file has many spellings, so only the name within it can tell two envs apart.
-        has_other_env = other.rpartition(":")[2] != config.env.rpartition(":")[2]
-        return ["eval_env", *["env"] * (not has_other_env), *_LISTS]
+        is_same_env = other.rpartition(":")[2] == config.env.rpartition(":")[2]
+        return ["eval_env", "env", *_LISTS] if is_same_env else ["eval_env", *_LISTS]
 
 
 @dataclasses.dataclass(frozen=True)

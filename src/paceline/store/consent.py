@@ -1,7 +1,11 @@
 """Asks before following someone else's folder, and keeps the record of what this user has chosen.
 
 The record is a folder of the user's own, with one small file for each choice, named by its hash. Runs only
-ever add files to it, so any number of them can write at once.
+ever add files to it, so any number of them can write at once. There are three kinds of entry:
+
+- chosen: the user has trained with this code. It holds after they edit the code, or change a number.
+- agreed: the user has accepted someone else's code. It holds for just those arguments and that version.
+- received: this file came in a run's folder, so training with it never makes it chosen.
 """
 
 import hashlib
@@ -40,7 +44,7 @@ def require(source: Path, effects: Iterable[Effect], trust: bool) -> None:
 
 
 def unknown(effects: Iterable[Effect]) -> list[Effect]:
-    """Returns those that the user has neither chosen nor agreed to."""
+    """Returns the effects that the user has neither chosen nor agreed to."""
     return [x for x in effects if not (_has(_chosen(x, x.is_installed)) or _has(_agreed(x)))]
 
 
@@ -59,30 +63,29 @@ def remember(effects: Iterable[Effect]) -> None:
 
 
 def _arguments_of(effect: Effect) -> Effect:
-    """Returns what is left in doubt when the user gives the code again, as after moving it."""
+    """Returns the arguments alone, which are still in doubt if the user names the code again."""
     return Effect(effect.setting, "", effect.arguments)
 
 
 def _chosen(effect: Effect, by_name: bool) -> Path:
-    """The entry for the user's own choice. It still holds after they edit the code, or change a number."""
     text = [leaf for leaf in effect.leaves() if not is_number(leaf)]
     return _entry("chosen", _identity(effect, by_name), text)
 
 
 def _agreed(effect: Effect) -> Path:
-    """The entry for someone else's choice, which holds for just these arguments and this version."""
     identity = _identity(effect, effect.is_installed)
     return _entry("agreed", identity, effect.leaves(), _digest_of_received_code(effect))
 
 
 def _identity(effect: Effect, by_name: bool) -> list[str]:
+    """Returns the code's role, its name and, unless `by_name`, the file that the name leads to."""
     role = subject_of(effect.setting).removeprefix("eval_")
     name = effect.code.removeprefix(effect.where) if effect.where.endswith(".py") else effect.code
     return [role, name, "" if by_name else effect.origin]
 
 
 def _digest_of_received_code(effect: Effect) -> str:
-    """For code in a run's or a sweep's folder, a digest of it and of the files that it can import there."""
+    """Returns a digest of the code and the files beside it, or "" unless they are in a run or a sweep."""
     if not (effect.origin and is_in_run_or_sweep(folder := Path(effect.origin).parent)):
         return ""
     digest = hashlib.sha256()
@@ -104,7 +107,7 @@ def _has(entry: Path) -> bool:
 
 
 def _add(entry: Path, effect: Effect) -> None:
-    """Only the file's name counts. Its text is for a user who wants to take a choice back."""
+    """Writes an entry. Only its name counts, and its text is for a user who wants to take a choice back."""
     if _has(entry):
         return
     try:
@@ -114,7 +117,8 @@ def _add(entry: Path, effect: Effect) -> None:
         if not any(other.parent == entry.parent for other in _unwritten):
             log.warning(
                 "Your choice of code cannot be recorded in %s (%s), so later commands will need --trust.",
-                *(entry.parent, error.strerror),
+                entry.parent,
+                error.strerror,
             )
         _unwritten.add(entry)
 

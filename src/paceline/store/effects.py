@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from paceline.envs.state.kinds import may_hold_text
 from paceline.files import is_run_or_sweep
 
 # These name keys, metrics or devices, or files that are read as data.
@@ -22,6 +23,7 @@ _ONLY_DATA = frozenset(
 )
 _CONNECTIONS = ("ray_address", "wandb")
 _WRAPPERS_THAT_ACT = ("RecordVideo", "HumanRendering")
+_LISTS_OF_CALLS = ("wrappers", "transforms", "callbacks")
 _KWARGS = "_kwargs"
 
 _NONE = ("none", "null", "auto", "~", "")
@@ -29,7 +31,6 @@ _NUMBER = r"[-+]?(\d[\d_]*\.?\d*|\.\d+|\.inf|\.nan)([eE][-+]?\d+)?"
 _NUMBERS = re.compile(rf"{_NUMBER}(\.\.{_NUMBER})?|(?i:true|false)")
 _WORDS = re.compile(r"[\w ,+-]*")
 _DOTTED_NAME = re.compile(r"[^\W_][\w -]*(\.[^\W_][\w -]*)*|\([\d, -]*\)")
-_NAMES_A_PLACE = re.compile(r"(path|(?<!pro)file|filename|fname|dir|directory|folder|url|address|module)s?$")
 
 Leaf = tuple[tuple[str, ...], object]
 """A value within nested lists and dicts, after the keys that lead to it."""
@@ -44,12 +45,12 @@ class Effect:
     arguments: object = None
 
     def __str__(self) -> str:
-        arguments = repr(self.arguments)
         if not self.code:
-            return f"{self.setting}: {arguments}"
-        is_elsewhere = self.origin and not self.code.startswith(self.origin)
-        text = f"{self.setting}: {self.code}" + f" (in {self.origin})" * bool(is_elsewhere)
-        return text + f", called with {arguments}" * bool(self.arguments)
+            return f"{self.setting}: {self.arguments!r}"
+        text = f"{self.setting}: {self.code}"
+        if self.origin and not self.code.startswith(self.origin):
+            text += f" (in {self.origin})"
+        return f"{text}, called with {self.arguments!r}" if self.arguments else text
 
     @property
     def where(self) -> str:
@@ -68,37 +69,30 @@ class Effect:
         return not (self.where.endswith(".py") or _is_local(_place_of(self.where)))
 
     def leaves(self) -> list[Leaf]:
-        """Returns the arguments, with the full path of any file that they name in a run's folder."""
+        """Returns the arguments one by one, in the form that the record keeps them."""
         return [(keys, _located(x)) for keys, x in leaves_of(self.arguments)]
 
 
 class _Call(NamedTuple):
     """A name in a config with its arguments, and whether the user has given others in their place."""
 
-    code: str
+    name: str
     arguments: object
-    is_code_given: bool
+    is_name_given: bool
     are_arguments_given: bool
 
 
 def effects_of(values: Mapping[str, object], given: Mapping[str, object] | None = None) -> list[Effect]:
-    """Returns those of a config's `values`, leaving out what the user has `given` in their place."""
+    """Returns the effects of a config's `values`, leaving out what the user has `given` in their place."""
     given = given or {}
     values = {name: x for name, x in values.items() if name not in _ONLY_DATA and not _is_none(x)}
     effects = [
-        _connection(name, values[name]) for name in _CONNECTIONS if name in values.keys() - given.keys()
+        _connection(name, values[name]) for name in _CONNECTIONS if name in values and name not in given
     ]
-    for name in dict.fromkeys(subject_of(name) for name in values if name not in _CONNECTIONS):
-        for call in _calls_in(name, values, given):
-            if _is_code(name, call.code) and not call.is_code_given:
-                effects.append(Effect(name, call.code, call.arguments))
-                continue
-            arguments = Effect(name + _KWARGS * (name + _KWARGS in values), "", call.arguments)
-            if not (call.are_arguments_given or _is_plain(arguments.leaves())):
-                effects.append(arguments)
-            is_built_in_env = name in ("env", "eval_env")
-            if not (call.is_code_given or is_built_in_env or _is_plain([((name,), call.code)])):
-                effects.append(Effect(name, "", call.code))
+    for setting in dict.fromkeys(subject_of(name) for name in values if name not in _CONNECTIONS):
+        holder = setting + _KWARGS if setting + _KWARGS in values else setting
+        for call in _calls_in(setting, values, given):
+            effects += _effects_of_call(call, setting, holder)
     return effects
 
 
@@ -118,6 +112,7 @@ def subject_of(setting: str) -> str:
 
 
 def leaves_of(value: object, keys: tuple[str, ...] = ()) -> Iterator[Leaf]:
+    """Yields each value within nested containers, in an order that does not depend on that of the keys."""
     if isinstance(value, Mapping):
         for key in sorted(value, key=str):
             yield from leaves_of(value[key], (*keys, str(key)))
@@ -131,13 +126,14 @@ def leaves_of(value: object, keys: tuple[str, ...] = ()) -> Iterator[Leaf]:
 
 
 def is_number(leaf: Leaf) -> bool:
-    """Whether it is a number, a range of numbers, a truth value or None, under ordinary names."""
+    """Whether a leaf is a number, a range, a truth value or None. Its keys count too, since they are text."""
     keys, value = leaf
     has_text = isinstance(value, bytes) or (isinstance(value, str) and not _NUMBERS.fullmatch(value))
     return not has_text and all(_DOTTED_NAME.fullmatch(key) or _NUMBERS.fullmatch(key) for key in keys)
 
 
 def is_in_run_or_sweep(path: Path) -> bool:
+    """Whether the path is a run's or a sweep's folder, or lies in one."""
     return any(map(is_run_or_sweep, (path, *path.parents)))
 
 
@@ -149,45 +145,62 @@ def _connection(name: str, address: object) -> Effect:
     return Effect(name, "", address)
 
 
-def _calls_in(name: str, values: Mapping[str, object], given: Mapping[str, object]) -> Iterator[_Call]:
+def _effects_of_call(call: _Call, setting: str, holder: str) -> Iterator[Effect]:
+    """Yields what is in doubt about one entry of `setting`. The setting `holder` has its arguments."""
+    if not call.is_name_given:
+        if _is_code(setting, call.name):
+            yield Effect(setting, call.name, call.arguments)
+            return
+        if setting == "transforms":  # those that are built in take only numbers and observation keys
+            return
+        is_env_id = setting in ("env", "eval_env")  # which is only looked up, whatever it looks like
+        if not (is_env_id or _is_plain(((setting,), call.name))):
+            yield Effect(setting, "", call.name)
+    arguments = Effect(holder, "", call.arguments)
+    if not (call.are_arguments_given or all(map(_is_plain, arguments.leaves()))):
+        yield arguments
+
+
+def _calls_in(setting: str, values: Mapping[str, object], given: Mapping[str, object]) -> Iterator[_Call]:
     """Yields each entry of a setting. Its arguments are its own, or those of the setting `NAME_kwargs`."""
-    value, is_given = values.get(name, ""), name in given
-    kwargs, are_kwargs_given = values.get(name + _KWARGS), name + _KWARGS in given
-    if name == "eval_env" and not is_given and value in ("", values.get("env")):
+    value, is_given = values.get(setting, ""), setting in given
+    kwargs, are_kwargs_given = values.get(setting + _KWARGS), setting + _KWARGS in given
+    if setting == "eval_env" and not is_given and value in ("", values.get("env")):
         if not (value or kwargs):
             return
-        shared = values.get("env_kwargs")  # evaluation builds the training env, with some changes
-        kwargs = (
-            shared | kwargs if isinstance(shared, dict) and isinstance(kwargs, dict) else kwargs or shared
-        )
+        # Evaluation builds the training env again, with some of its arguments changed.
+        kwargs = _merged(values.get("env_kwargs"), kwargs)
         value, is_given = values.get("env", ""), "env" in given and not value
-    lists_calls = isinstance(value, list | tuple) or name in ("wrappers", "transforms", "callbacks")
-    for entry in (value or [""]) if isinstance(value, list | tuple) else [value]:
-        if lists_calls and isinstance(entry, Mapping) and len(entry) == 1:
-            [(code, arguments)] = entry.items()
-            # A wrapper that is given again by its name alone keeps these arguments.
-            if not is_given or str(code).rpartition(":")[2] in repr(given[name]):
-                yield _Call(str(code), arguments, is_given and code not in _WRAPPERS_THAT_ACT, False)
-        elif isinstance(entry, str):
+
+    is_list = isinstance(value, list | tuple)
+    entries = (value or [""]) if isinstance(value, list | tuple) else [value]
+    for entry in entries:
+        if isinstance(entry, str):
             yield _Call(entry, kwargs, is_given, are_kwargs_given)
-        else:
+        elif isinstance(entry, Mapping) and len(entry) == 1 and (is_list or setting in _LISTS_OF_CALLS):
+            [(name, arguments)] = entry.items()
+            # A wrapper that is given again by its name alone keeps these arguments.
+            if not is_given or str(name).rpartition(":")[2] in repr(given[setting]):
+                yield _Call(str(name), arguments, is_given and name not in _WRAPPERS_THAT_ACT, False)
+        else:  # a value that names nothing may still hold a path
             yield _Call("", kwargs, is_given, are_kwargs_given)
-            yield _Call("", entry, is_given, is_given)
+            yield _Call("", entry, True, is_given)
+
+
+def _merged(kwargs: object, changes: object) -> object:
+    return kwargs | changes if isinstance(kwargs, dict) and isinstance(changes, dict) else changes or kwargs
 
 
 def _is_code(setting: str, name: str) -> bool:
     return ":" in name or name.endswith(".py") or (setting == "wrappers" and name in _WRAPPERS_THAT_ACT)
 
 
-def _is_plain(leaves: list[Leaf]) -> bool:
-    """Whether none of them could name a file, a module or a host."""
-    for keys, value in leaves:
-        is_word = isinstance(value, str) and _WORDS.fullmatch(value)
-        if is_word and not (value and any(_NAMES_A_PLACE.search(key.lower()) for key in keys)):
-            value = None
-        if not is_number((keys, value)):
-            return False
-    return True
+def _is_plain(leaf: Leaf) -> bool:
+    """Whether a leaf is a number, or words under a key that suggests no file, module, host or command."""
+    keys, value = leaf
+    is_words = isinstance(value, str) and _WORDS.fullmatch(value)
+    is_harmless = is_words and (not value or all(map(may_hold_text, keys)))
+    return is_number((keys, None) if is_harmless else leaf)
 
 
 def _is_none(value: object) -> bool:
@@ -204,18 +217,21 @@ def _place_of(module: str) -> str:
         return ""
     if not (spec := spec or importlib.machinery.PathFinder.find_spec(package, [str(Path.cwd())])):
         return ""
-    places = list(spec.submodule_search_locations or [spec.origin if spec.has_location else ""])
-    return next(filter(_is_local, places), places[0]) or ""
+    file = spec.origin if spec.origin and spec.has_location else ""
+    places = list(spec.submodule_search_locations or [file])
+    return next(filter(_is_local, places), places[0])
 
 
-def _is_local(place: str | None) -> bool:
+def _is_local(place: str) -> bool:
     """Whether a top-level module or package lies in the working directory, or in a run's folder."""
-    folder = Path(place or "").parent.resolve()
+    folder = Path(place).parent.resolve()
     return bool(place) and (folder == Path.cwd() or is_in_run_or_sweep(folder))
 
 
 def _located(value: object) -> object:
-    if not (isinstance(value, str) and value and os.path.exists(value)):  # noqa: PTH110 (it never raises)
-        return value
-    path = Path(value).resolve()
-    return str(path) if is_in_run_or_sweep(path) else value
+    """Returns the full path of a file that is found from within a run's folder, and any other value as it is.
+
+    There, a relative path that the user once chose would lead to a file of the folder's author.
+    """
+    is_found = isinstance(value, str) and not os.path.isabs(value) and os.path.exists(value)  # noqa: PTH110, PTH117
+    return os.path.realpath(str(value)) if is_found and is_in_run_or_sweep(Path.cwd()) else value

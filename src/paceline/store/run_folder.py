@@ -25,6 +25,8 @@ from paceline.store.metrics_file import METRICS
 CONFIG, SWEEP, TRIALS, _LOCK = "config.yaml", "sweep.yaml", "trials", ".lock"
 INCOMING = ".incoming"
 """Where a run's files arrive from another machine."""
+PRUNED = "pruned"
+"""The empty file that marks a trial which a search has stopped."""
 DASHBOARDS = ("tensorboard", "wandb")
 """Each names a setting, an extra, and a folder in the run."""
 _FOLDERS = (CHECKPOINTS, *DASHBOARDS)
@@ -120,7 +122,7 @@ class RunConfig:
 
     @classmethod
     def file_as_data(cls, path: Path, quickly: bool = False) -> Self:
-        """Does the same for a file that may be the user's own."""
+        """Reads a config file without asking. It may be a run's, or one that the user wrote."""
         values = read_config(path, quickly)
         needs_consent = is_written_by_a_run(path, values)
         if "format_version" in values:  # a run wrote it, and a setting that it lacks means what was done then
@@ -258,11 +260,11 @@ def _take_lock(lock: IO[str], folder: Path) -> None:
 
 
 def refuse_links(run: Path) -> None:
-    """Single files are replaced, never written into. No link may lead out of a folder that a run fills."""
+    """Refuses a link wherever a run would write through it. Its other files are replaced, which is safe."""
     filled = [run / name for name in (CHECKPOINTS, "profile", "tensorboard", INCOMING)]
     logs = run / "wandb"  # Weights & Biases keeps links of its own in there
     inside = (path for folder in filled for path in folder.rglob("*"))
-    for path in itertools.chain([run / _LOCK, logs, logs / "run-id", *filled], inside):
+    for path in itertools.chain([run / _LOCK, run / PRUNED, logs, logs / "run-id", *filled], inside):
         _refuse_link(path)
     for path in (run / "profile").rglob("*"):
         _unshare(path)

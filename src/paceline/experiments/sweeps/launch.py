@@ -123,7 +123,8 @@ def resume_sweep(folder: Path, quiet: bool, changes: Mapping[str, Any], trust: b
         with _working_in(home):
             effects = effects_of_sweep(stored) + effects_of_unfinished_runs(folder)
             effects += effects_of({"ray_address": how.get("ray_address")}, changes)
-        effects += [_effect_of_home(home)] * (home != Path.cwd())
+        if home != Path.cwd():
+            effects.append(_effect_of_home(home))
     with _working_in(home):
         consent.require(folder / SWEEP, effects, trust)
         request = dataclasses.replace(Request.of_folder(folder), home=home)
@@ -185,7 +186,7 @@ def carried_out(
 
 
 def _look_over(request: Request, points: list[Point], out: Path | None, at_once: int, trust: bool) -> None:
-    """What needs no env to be built, and so is found at once. `at_once` runs would go on this machine.
+    """Makes the quick checks, which build no env. `at_once` runs would go on this machine at a time.
 
     The workers cannot ask for consent, so all that they will follow gets it here.
     """
@@ -223,7 +224,9 @@ def _effect_of_home(home: Path) -> Effect:
 def _remember(folder: Path, home: Path, ray_address: str | None) -> None:
     stored = read_config(folder / SWEEP)
     effects = effects_of_sweep(stored) + effects_of({"ray_address": ray_address})
-    consent.remember(effects + [_effect_of_home(home)] * depends_on_directory(stored))
+    if depends_on_directory(stored):
+        effects.append(_effect_of_home(home))
+    consent.remember(effects)
 
 
 @contextlib.contextmanager
