@@ -1,6 +1,8 @@
 """Someone else's folder does nothing on this machine unless the user agrees, and one's own never asks."""
 
 import contextlib
+import dataclasses
+import functools
 import io
 import os
 import shutil
@@ -15,6 +17,7 @@ import torch
 import yaml
 
 import paceline
+from paceline.algorithms.catalogue import ALGORITHMS
 from paceline.cli import main
 from paceline.envs import references
 from paceline.store import consent
@@ -34,7 +37,7 @@ algorithm = ALGORITHMS["ppo"]
 def make(size=1, log=None):
     return gymnasium.make("CartPole-v1")
 
-def encoder(space):
+def encoder(space, weights=None):
     return torch.nn.Linear(4, 3)
 """
 
@@ -275,6 +278,76 @@ def test_ones_own_encoder_is_handed_no_path_of_someone_elses(marker):
         assert load("got", encoder=encoder, trust=True)
 
 
+def test_ones_own_policy_class_is_handed_no_path_of_someone_elses(marker):
+    handed = []
+
+    class Policy(paceline.nn.StochasticPolicy):
+        def __init__(self, *spaces, weights, **options):
+            super().__init__(*spaces, **options)
+            self.options["weights"] = weights
+            handed.append(weights)
+
+    def learner(settings, job):
+        job.policy = functools.partial(job.policy, kind=Policy, weights="got/weights.pt")
+        return ALGORITHMS["ppo"].build_learner(settings, job)
+
+    paceline.train(dataclasses.replace(ALGORITHMS["ppo"], learner=learner), "CartPole-v1", out="got", **SMALL)
+    assert paceline.load_policy("got", policy=Policy)
+    for load in (paceline.load_policy, paceline.evaluate_run):
+        forget_all(marker), handed.clear()
+        with pytest.raises(paceline.UsageError, match=r"got/weights\.pt"):
+            load("got", policy=Policy)
+        assert handed == []
+        assert load("got", policy=Policy, trust=True) and handed == ["got/weights.pt"]
+
+
+def test_trust_covers_a_teacher_and_a_sweep_asks_about_its_runs_teachers(marker):
+    write_code("code_.py", marker)
+    own = {"encoder": "code_.py:encoder", **SMALL}
+    paceline.train("ppo", "CartPole-v1", out="got", encoder_kwargs={"weights": "got/weights.pt"}, **own)
+    run = paceline.train("distill", "CartPole-v1", out="sweep/distill/seed-0", teacher="got", **own).path
+    forget_all(marker)
+    RunConfig.of_run(run, trust=True)
+    with pytest.raises(paceline.UsageError, match=r"got/weights\.pt"):
+        paceline.resume(run, 96)
+    (run / "result.json").unlink()
+    with pytest.raises(paceline.UsageError, match=r"got/weights\.pt"):
+        paceline.sweep("ppo", "CartPole-v1", seeds=[0], out="sweep", **SMALL)
+    assert paceline.resume(run, 96, trust=True, quiet=True).steps == 96
+
+
+def test_a_source_or_a_teacher_that_a_received_config_names_is_not_followed(got, marker):
+    shutil.copytree("got", "source")
+    edit("source/config.yaml", env="got/code_.py:make", encoder="got/code_.py:encoder")
+    values = yaml.safe_load(got.read_text()) | {"init_from": "source"}
+    del values["encoder"]  # so that it is inherited
+    got.write_text(yaml.safe_dump(values))
+    with pytest.raises(paceline.UsageError, match=r"source/config\.yaml names .*\n  encoder: got/code_"):
+        paceline.train(config=got)
+    Path("student.yaml").write_text(
+        "format_version: 1\nalgorithm: distill\nenv: CartPole-v1\nteacher: source"
+    )
+    assert paceline.train(config="student.yaml", **SMALL).steps == 64
+    assert not marker.exists()
+
+
+@pytest.mark.parametrize("key", ["host", "cmd", "file_name", "path_to_maps", "script"])
+def test_ones_own_env_is_handed_no_word_that_names_a_place(key, got, marker):
+    edit(got, env_kwargs={key: "theirs"})
+    with pytest.raises(paceline.UsageError, match=f"env_kwargs: .*{key}"):
+        paceline.evaluate_run("got", env="got/code_.py:make")
+
+
+def test_a_run_may_be_named_after_an_argument(marker):
+    write_code("code_.py", marker)
+    paceline.train("ppo", "code_.py:make", env_kwargs={"log": "hard"}, out="hard", **SMALL)
+    Path("hard").rename("moved")
+    assert paceline.evaluate_run("moved", 1)
+    paceline.train("ppo", "FrozenLake-v1", env_kwargs={"map_name": "4x4"}, out="4x4", **SMALL)
+    forget_all(marker)
+    assert paceline.evaluate_run("4x4", 1)
+
+
 def test_a_name_that_was_chosen_is_no_consent_to_another_file(marker, tmp_path):
     write_code("chosen_env.py", tmp_path / "mine")
     Path("level.txt").touch()
@@ -303,6 +376,7 @@ def test_a_name_that_was_chosen_is_no_consent_to_another_file(marker, tmp_path):
         {"env": "FrozenLake-v1", "env_kwargs": {"map_name": "8x8", "desc": ["SF", "HG"], "slip": False}},
         {"env": "mjlab/Go1", "env_kwargs": {"sim.timestep": 0.01}, "eval_env": "dmc/cheetah-run"},
         {"wrappers": [{"TimeLimit": {"max_episode_steps": 5}}], "transforms": [{"Select": ["a"]}]},
+        {"transforms": [{"Select": ["agent/qpos", "camera.rgb"]}, {"Rename": {"source": "goal"}}]},
         {"lr": "3e-4", "hidden": [64, 64], "device": "cuda:1", "best_by": "min:info/cost", "wandb": "null"},
         {"dataset": "/data/a.npz", "teacher": "../teacher", "init_from": "/runs/a", "ray_address": None},
     ],
@@ -413,7 +487,11 @@ def test_workers_import_nothing_from_a_runs_folder(got, marker, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    [".lock", "ppo-CartPole-v1", *(f"ppo-CartPole-v1/seed-0{x}" for x in ("", ".log", "/.incoming"))],
+    [
+        ".lock",
+        "ppo-CartPole-v1",
+        *(f"ppo-CartPole-v1/seed-0{x}" for x in ("", ".log", "/.incoming", "/pruned")),
+    ],
 )
 def test_a_sweep_never_writes_through_a_link(name, got_sweep):
     link, target = Path("got", name), Path("precious").absolute()

@@ -1,5 +1,6 @@
 """Merging a config file, or a stored run's config, with the settings that were given."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,9 @@ from paceline.experiments.planning import Plan, planned_task
 from paceline.experiments.warm_start import inherited_settings
 from paceline.settings import Settings
 from paceline.settings.shares import rounded_up
+from paceline.store import checkpoints, consent
+from paceline.store.effects import Effect
+from paceline.store.policy_file import StoredPolicy
 from paceline.store.run_folder import RunConfig
 from paceline.training.changes import allowed_changes
 from paceline.training.runtime import pick_device
@@ -96,12 +100,26 @@ def _with_changes(values: dict[str, Any], given: dict[str, Any]) -> dict[str, An
 
 
 def require_consent_to_start(kind: type[Settings], given: Mapping[str, object], trust: bool) -> None:
-    """Asks about the settings that a new run would take from its `init_from` or its `teacher`."""
+    """Asks about what a new run would take from its `init_from` and its `teacher`."""
     settings = kind.read(given)
     if run := settings.run.start.init_from:
         RunConfig.as_data(Path(run).expanduser()).require_consent(given, trust, only=settings.inherited())
-    if given.get("encoder") and isinstance(run := settings.flat().get("teacher"), str):
-        RunConfig.as_data(Path(run).expanduser()).require_consent({"encoder": None}, trust, only=["encoder"])
+    require_consent_to_teacher(settings, trust)
+
+
+def require_consent_to_teacher(settings: Settings, trust: bool) -> None:
+    """Asks now, since the learner that loads the teacher cannot know of `trust`, and may have no terminal."""
+    teacher = settings.flat().get("teacher")
+    consent.require(Path(str(teacher)), effects_of_teacher(teacher), trust)
+
+
+def effects_of_teacher(teacher: object) -> list[Effect]:
+    """Returns what a teacher's policy would hand to the student's encoder. Its config is not followed."""
+    effects = []
+    for checkpoint in checkpoints.saved(Path(teacher).expanduser()) if isinstance(teacher, str) else ():
+        with contextlib.suppress(UsageError):  # loading skips a damaged checkpoint, or refuses it
+            effects += StoredPolicy.read(checkpoint / checkpoints.POLICY).effects()
+    return effects
 
 
 def settings_to_resume(kind: type[Settings], config: RunConfig, changes: dict[str, Any]) -> Settings:

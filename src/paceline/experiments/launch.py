@@ -20,6 +20,7 @@ from paceline.experiments.configs import (
     env_of,
     over_file,
     require_consent_to_start,
+    require_consent_to_teacher,
     require_same_built_in,
     settings_to_resume,
 )
@@ -189,6 +190,7 @@ def resume(
     env_name = config.env if env is None else references.name_of(env)
     with found.blamed():
         chosen = settings_to_resume(found.algorithm.settings, config, changes)
+        require_consent_to_teacher(chosen, trust)
         with contextlib.closing(RunFolder(path, found.name, env_name, exists=True)) as folder:
             is_new = not any(map(checkpoints.was_whole, checkpoints.saved(path)))
             building = stored_task(source, share_of(chosen))

@@ -33,7 +33,7 @@ from paceline.nn.policy import EncoderFactory
 from paceline.nn.predictor import Predictor
 from paceline.store import checkpoints, consent, raw_observations
 from paceline.store.checkpoints import FORMAT_VERSION, require_known_format
-from paceline.store.effects import effects_of
+from paceline.store.effects import Effect, effects_of_policy
 
 _KINDS: dict[str, Any] = {
     "stochastic": StochasticPolicy,
@@ -82,6 +82,11 @@ class StoredPolicy:
         with _explaining(_DAMAGED.format(self.path)):
             return safetensors.torch.load_file(self.path)
 
+    def effects(self) -> list[Effect]:
+        """Returns the options that need consent before they are passed to the user's own code."""
+        with _explaining(_DAMAGED.format(self.path)):
+            return effects_of_policy(self.description)
+
 
 def to_bytes(
     policy: nn.Module, observation_space: Space, action_space: Space, **other_spaces: Space
@@ -127,9 +132,11 @@ def _described(
 def _saved(policy: nn.Module, description: dict[str, Any]) -> bytes:
     weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in policy.state_dict().items()}
     try:
-        return safetensors.torch.save(weights, {"paceline": json.dumps(description)})
+        header = json.dumps(description)
     except TypeError as error:
         raise ContractError(f"The policy's options must be plain values: {error}.") from None
+    consent.remember(effects_of_policy(description))  # so that one's own policy never asks
+    return safetensors.torch.save(weights, {"paceline": header})
 
 
 def load_policy(
@@ -148,7 +155,7 @@ def load_policy(
     `checkpoint` is `"latest"`, `"best"` or a step. This neither builds the env nor runs any code from the
     folder. So a run that was given an `encoder` needs it again here, and one whose policy is a class of your
     own needs that as `policy`. It is called with both spaces, and with any `options` that the policy had.
-    If someone else's run would hand your encoder a path, that needs `trust`, or your answer at a terminal.
+    If someone else's run would hand your code a path, that needs `trust`, or your answer at a terminal.
     """
     greedy = read(Path(run).expanduser(), checkpoint, lambda: encoder, policy, trust)[1]
     raw_observations.build_in(greedy, env_statistics_of(greedy))
@@ -181,10 +188,8 @@ def read(
     encoder = find_encoder() if own_encoder else None
     if own_encoder and encoder is None:
         raise UsageError(f"{run} was trained with an encoder of your own. Pass it again, as encoder=.")
-    if encoder:
-        with _explaining(_DAMAGED.format(path)):
-            handed = [{"encoder_kwargs": member["options"].get("encoder_kwargs")} for member in members]
-        consent.require(path, [effect for values in handed for effect in effects_of(values)], trust)
+    if encoder or factory:
+        consent.require(path, stored.effects(), trust)
 
     given = "policy" if factory else "encoder" if encoder else None
     cause = f"does not fit this {given}" if given else "is not a Paceline policy"

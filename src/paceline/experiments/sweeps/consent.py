@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from paceline.errors import UsageError
+from paceline.experiments.configs import effects_of_teacher
 from paceline.experiments.sweeps.values import choices_of
 from paceline.store import consent, result_file
 from paceline.store.config_file import read_config
@@ -18,13 +19,13 @@ _LISTS = {"algorithm": "algorithm", "algorithms": "algorithm", "env": "env", "en
 
 
 def require_consent_to_file(path: Path, trust: bool = False) -> None:
-    """For a file that is given as a sweep's `config`. One that the user wrote needs none."""
+    """Asks about a file that is given as a sweep's `config`, unless it is one that the user wrote."""
     if is_written_by_a_run(path, values := read_config(path)):
         consent.require(path, effects_of_sweep(values), trust)
 
 
 def effects_of_sweep(values: Mapping[str, object]) -> list[Effect]:
-    """Returns those of all the runs that a sweep's file describes."""
+    """Returns the effects of all the runs that a sweep's file describes."""
     effects = [effect for run in _unlike_runs(values) for effect in effects_of(run)]
     return list({str(effect): effect for effect in effects}.values())
 
@@ -37,18 +38,38 @@ def depends_on_directory(values: Mapping[str, object]) -> bool:
 
 
 def effects_of_unfinished_runs(sweep: Path) -> list[Effect]:
-    """Each is resumed from its own `config.yaml`, which may say something else than the sweep's file."""
+    """Returns the effects of the runs to be resumed, whose own configs may differ from the sweep's file."""
     patterns = (f"*/seed-*/{CONFIG}", f"{TRIALS}/*/{CONFIG}", f"best/*/seed-*/{CONFIG}")
     effects = []
     for run in (file.parent for pattern in patterns for file in sweep.glob(pattern)):
+        if result_file.read(run):
+            continue
         with contextlib.suppress(UsageError):  # a damaged config fails its own run, and not the others
-            effects += [] if result_file.read(run) else RunConfig.as_data(run).effects()
+            config = RunConfig.as_data(run)
+            effects += config.effects() + effects_of_teacher(config.values.get("teacher"))
     return effects
 
 
 def _unlike_runs(values: Mapping[str, object]) -> Iterator[dict[str, object]]:
-    """Yields enough of a sweep's runs to show each name together with each of its text arguments."""
+    """Yields enough of a sweep's runs to show each name together with each of its text arguments.
+
+    The whole grid could be huge, so only the settings of one family, such as `env` and `env_kwargs.level`,
+    are combined with each other. The others keep their first values.
+    """
     fixed = {name: x for name, x in values.items() if name not in (*_HOW_IT_WAS_STARTED, *_LISTS, "vary")}
+    families: dict[str, dict[str, list[object]]] = {}
+    for name, choices in _axes_of(values).items():
+        subject = subject_of(name.partition(".")[0]).removeprefix("eval_")
+        families.setdefault(subject, {})[name] = list({_text_in(x): x for x in choices}.values())
+    first = {name: choices[0] for family in families.values() for name, choices in family.items() if choices}
+    yield _with_values(fixed, first)
+    for family in families.values():
+        for chosen in itertools.product(*family.values()):
+            yield _with_values(fixed, first | dict(zip(family, chosen, strict=True)))
+
+
+def _axes_of(values: Mapping[str, object]) -> dict[str, list[object]]:
+    """Returns the values of each setting that a sweep's file lists or varies."""
     axes: dict[str, list[object]] = {}
     for name in _LISTS.keys() & values.keys():
         listed = values[name]
@@ -58,16 +79,7 @@ def _unlike_runs(values: Mapping[str, object]) -> Iterator[dict[str, object]]:
         outer, dot, key = str(spelled).strip().lstrip("-").partition(".")
         name = outer.lower().replace("-", "_") + dot + key
         axes.setdefault(name, []).extend(choices_of(name, given, as_plain_values=name not in _LISTS))
-
-    families: dict[str, dict[str, list[object]]] = {}
-    for name, choices in axes.items():
-        subject = subject_of(name.partition(".")[0]).removeprefix("eval_")
-        families.setdefault(subject, {})[name] = list({_text_in(x): x for x in choices}.values())
-    first = {name: choices[0] for family in families.values() for name, choices in family.items() if choices}
-    yield _with_values(fixed, first)
-    for family in families.values():
-        for chosen in itertools.product(*family.values()):
-            yield _with_values(fixed, first | dict(zip(family, chosen, strict=True)))
+    return axes
 
 
 def _with_values(fixed: Mapping[str, object], varied: Mapping[str, object]) -> dict[str, object]:
