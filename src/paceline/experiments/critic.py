@@ -18,7 +18,7 @@ from paceline.nn import RewardNormalizer
 from paceline.nn.predictor import as_batch
 from paceline.settings import RunSettings, Settings
 from paceline.settings.running import RaySettings
-from paceline.store import checkpoints, policy_file, state_file
+from paceline.store import checkpoints, policy_file, raw_observations, state_file
 from paceline.store.run_folder import RunConfig
 from paceline.training.algorithm import Algorithm
 from paceline.training.job import Job
@@ -39,6 +39,8 @@ class Critic:
     def __init__(self, job: Job, policy: nn.Module, reward_unit: float) -> None:
         self._job, self._unit, self._device = job, reward_unit, job.settings.run.device
         self._policy: Any = policy
+        normalizer = raw_observations.normalizer_for(job.env_statistics.current()) or nn.Identity()
+        self._normalize = normalizer.to(self._device)
 
     @torch.no_grad()
     def value(self, obs: Tree, state: Tensor | None = None) -> np.ndarray:
@@ -47,6 +49,7 @@ class Critic:
         `state` is what a recurrent policy is given with `obs`; by default, that of an episode's start.
         """
         batch, rows = as_batch(obs, self._job.env_space, "obs", self._device)
+        batch = self._normalize(batch)
         if values := self._method("state_values"):
             return self._in_units(values(batch, self._or_initial(state, rows)), rows)
         if values := self._method("q_values"):
@@ -61,6 +64,7 @@ class Critic:
         if not (values := self._method("q_values")):
             raise UsageError("This run's algorithm learns no Q-values. Ask for value(obs).")
         batch, rows = as_batch(obs, self._job.env_space, "obs", self._device)
+        batch = self._normalize(batch)
         if action is not None:
             action, action_rows = as_batch(action, self._job.action_space, "action", self._device)
             if action_rows != rows:
@@ -114,17 +118,18 @@ def load_critic(
     stored = policy_file.StoredPolicy.read(folder / checkpoints.POLICY)
     if "roster" in stored.description:
         raise UsageError(f"{run} is a run of several agents, and load_critic is for runs of one.")
-    if needed := statistics.of_observations(stored.env_statistics):
+    if raw_observations.normalizer_for(stored.env_statistics) is None:
         log.warning(
             "This critic takes observations as %s gave them. load_policy(run).env_statistics has the mean "
             "and the variance.",
-            min(needed).partition(".")[0],
+            statistics.wrapper_of(min(statistics.of_observations(stored.env_statistics))),
         )
     weights = stored.weights()
     parts = state_file.read(folder / checkpoints.STATE)["agent"]["parts"]
 
     settings = _settings_to_rebuild(stored_settings(found.algorithm.settings, config), encoder, path)
     job = Job(settings, stored.env_space, stored.action_space)
+    job.env_statistics.adopt(stored.env_statistics)
     with isolated(0), found.blamed():
         learner = found.algorithm.build_learner(settings, job)
     try:
