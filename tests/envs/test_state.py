@@ -207,3 +207,87 @@ def test_an_array_in_a_file_is_never_written():
     (before, old), (after, new) = built(Mapped, file="a"), built(Mapped, file="b")
     old.table[:] = 1
     assert batch.restore(after, stored(before)).lost == ["Mapped.table"] and not new.table.any()
+
+
+class Keys(enum.Flag):
+    RED = 1
+    BLUE = 2
+
+
+class Orc:
+    health = 3
+
+
+def spawn():
+    return Orc()
+
+
+class Dungeon(Plain):
+    def __init__(self):
+        self.board, self.prices = [list(".#"), list("@$")], {"BTC/USD": 0}
+        self.mode, self.dir, self.keys, self.is_new = "easy", "up", Keys(0), True
+        self.goals, self.visits, self.monsters = Box(0, 1, (1,)), {}, []
+
+    def progress(self):
+        self.board[0][0], self.board[1][0] = self.board[1][0], self.board[0][0]
+        self.prices["BTC/USD"] += 5
+        self.mode, self.dir, self.keys = "train", "down", Keys.RED | Keys.BLUE
+        self.goals.high = self.goals.high + 1
+        self.visits[str(np.array([0.5, -1]))] = 1
+        self.monsters.append(spawn())
+        del self.is_new
+
+        self.state, self.bodies, self.tensor = (
+            np.zeros(4),
+            np.zeros(2, [("x", "f"), ("id", "i")]),
+            torch.zeros(4),
+        )
+        self.velocity, self.xs, self.last = self.state[2:], self.bodies["x"], self.tensor[3:]
+        self.np_random.spawn(2)
+
+
+@pytest.fixture
+def dungeons():
+    """Returns one that has made progress, and one that was restored from it."""
+    Path("train").mkdir()
+    (before, old), (after, new) = built(Dungeon), built(Dungeon)
+    old.progress()
+    outcome = batch.restore(after, stored(before))
+    assert outcome.is_whole and not batch.complaints(outcome, "the envs'")
+    return old, new
+
+
+def test_an_envs_own_text_comes_back_even_if_it_looks_like_a_path(dungeons):
+    _, new = dungeons
+    assert (new.board, new.prices) == ([list("@#"), list(".$")], {"BTC/USD": 5})
+    assert (new.mode, new.dir, new.visits) == ("train", "down", {"[ 0.5 -1. ]": 1})
+
+
+def test_flags_bounds_deletions_and_a_helpers_objects_come_back(dungeons):
+    _, new = dungeons
+    assert (new.keys, new.goals.high.tolist(), new.monsters[0].health) == (Keys(3), [2], 3)
+    assert not hasattr(new, "is_new")
+
+
+def test_views_of_arrays_that_the_run_has_made_are_still_views(dungeons):
+    _, new = dungeons
+    new.velocity += 1
+    new.xs += 2
+    new.last += 3
+    assert (new.state.tolist(), new.bodies.tolist()) == ([0, 0, 1, 1], [(2, 0), (2, 0)])
+    assert new.tensor.tolist() == [0, 0, 0, 3]
+
+
+def test_a_generator_goes_on_to_spawn_the_same_children(dungeons):
+    old, new = dungeons
+    assert new.np_random.spawn(1)[0].random() == old.np_random.spawn(1)[0].random()
+
+
+@pytest.mark.parametrize(("name", "value"), [("dir", "train"), ("mode", "."), ("mode", "BTC/USD")])
+def test_an_envs_own_text_cannot_be_moved_to_where_it_would_name_a_file(name, value):
+    Path("train").mkdir()
+    envs, _ = built(Dungeon)
+    saved = stored(envs)
+    single = saved[0]["singles"][0]
+    single["digests"]["Dungeon"][name], single["changed"] = 1, {"Dungeon": {name: (None, value)}}
+    assert batch.restore(envs, saved).lost == [f"Dungeon.{name}"]

@@ -9,11 +9,13 @@ import dataclasses
 import functools
 import marshal
 import re
+import sys
 import types
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
+import gymnasium
 import numpy as np
 
 from paceline.envs.state import kinds
@@ -37,6 +39,8 @@ class Saved(TypedDict):
     """Of each part of each built object that is still in use, by the object's path."""
     changed: dict[str, dict[str, tuple]]
     """For a part: its digest when it was built, and then its encoded value unless that could not be saved."""
+    deleted: dict[str, list[str]]
+    """The attributes that each object was built with, but no longer has."""
     made: list[tuple]
     hidden: list[str]
     """The attributes whose state cannot be seen, and that the user should hear of."""
@@ -128,10 +132,14 @@ class Tracker:
 
     def save(self, cache: Cache) -> Saved:
         encoder, room = Encoder(self._paths, self._packages, for_digest=False), MOST_BYTES
-        saved = Saved(digests={}, changed={}, made=encoder.made, hidden=[], is_whole=not self._only_numbers)
+        saved = Saved(
+            digests={}, changed={}, deleted={}, made=encoder.made, hidden=[], is_whole=not self._only_numbers
+        )
         for path, parts in self._in_use(cache).items():
             owner, first = self._built[path], self._first[path]
             saved["digests"][path] = {name: part.digest for name, part in parts.items()}
+            if not kind_of(owner) and (deleted := first.keys() - parts.keys()):
+                saved["deleted"][path] = sorted(deleted)
             for name, value in self._parts_of(owner).items():
                 digest, seen = parts[name]
                 if seen and seen.hidden:
@@ -190,13 +198,14 @@ class Tracker:
                 elif not (self._put_back(path, name, digest, change, live[path], decoder) or is_same):
                     outcome.is_whole = False
                     outcome.lost += self._names(path, name)
-            self._remove_others(path, digests, live[path], has_new_arguments)
+            if _CONTENT not in digests and not has_new_arguments:
+                self._remove_others(path, saved, live[path])
         cache.clear()
         return outcome
 
     def restore_numbers(self, saved: Saved, cache: Cache) -> Outcome:
         """Restores only single numbers, which fit a batch of any size."""
-        numbers = Saved(digests={}, changed={}, made=[], hidden=saved["hidden"], is_whole=False)
+        numbers = Saved(digests={}, changed={}, deleted={}, made=[], hidden=saved["hidden"], is_whole=False)
         lost = []
         for path, changes in saved["changed"].items():
             for name, change in changes.items():
@@ -222,7 +231,7 @@ class Tracker:
         owner = self._built[path]
         if not self._may_replace(path, name, live):
             return False
-        decoder.allows_text = kinds.may_hold_text(f"{path.partition('.')[2]}.{name}")
+        decoder.allows_text = lambda inner, text: self._allows_text(path, name + inner, text)
         try:
             if name == _CONTENT:
                 decoder.fill(owner, change[1])
@@ -233,7 +242,8 @@ class Tracker:
                 value = self._first_values[path][name]
             else:
                 return False
-            if _is_internal(owner) and _layout(value) != _layout(self._first_values[path].get(name)):
+            is_sized = _is_internal(owner) or isinstance(owner, gymnasium.Space)
+            if is_sized and _layout(value) != _layout(self._first_values[path].get(name)):
                 return False  # compiled kernels trust their arrays' sizes
             if isinstance(owner, dict):
                 owner[name] = value
@@ -259,23 +269,41 @@ class Tracker:
         held = set(seen.built if seen else ()) - set(self._roots)
         inside = [*self._all({inner: self._first.get(inner, {}) for inner in held})]
         inside += [self._look(self._built[inner], True, {}) for inner in held & self._tables]
-        holds_paths = any(part.seen and part.seen.has_text and not part.seen.is_savable for part in inside)
+        texts = {text for part in inside if part.seen for text in part.seen.texts}
+        holds_paths = not all(kinds.may_restore_text("", text, self._own_words) for text in texts)
         return is_free and self._is_savable(path, name, seen) and not holds_paths
 
-    def _remove_others(
-        self, path: str, saved: Mapping[str, int], live: Mapping[str, Part], has_new_arguments: bool
-    ) -> None:
-        """Removes what a replay has added. What the constructor has gained since the save stays."""
-        owner = self._built[path]
-        for name in live.keys() - saved.keys() - self._first[path].keys() - {_CONTENT}:
-            if _CONTENT not in saved and not has_new_arguments and self._may_replace(path, name, live):
-                kinds.delete_attribute(owner, name)
+    def _remove_others(self, path: str, saved: Saved, live: Mapping[str, Part]) -> None:
+        """Removes what the run had deleted or a replay has added. What the constructor has gained stays."""
+        added = live.keys() - saved["digests"][path].keys() - self._first[path].keys()
+        for name in added | (live.keys() & saved["deleted"].get(path, ())):
+            if name != _CONTENT and self._may_replace(path, name, live):
+                kinds.delete_attribute(self._built[path], name)
 
     def _is_savable(self, path: str, name: str, seen: Encoder | None) -> bool:
         if seen is None:
             return True
-        may_hold_text = not seen.has_text or kinds.may_hold_text(f"{path.partition('.')[2]}.{name}")
-        return seen.is_savable and may_hold_text and "" not in seen.built and not kinds.names_a_resource(name)
+        is_data = seen.is_savable and "" not in seen.built and not kinds.names_a_resource(name)
+        return is_data and all(self._allows_text(path, name, text) for text in seen.texts)
+
+    def _allows_text(self, path: str, name: str, text: str) -> bool:
+        """A container may always get back text that it was built with, such as a board's "." and "#"."""
+        if name == _CONTENT and text in self._first_texts.get(path.partition("[")[0], ()):
+            return True
+        return kinds.may_restore_text(f"{path.partition('.')[2]}.{name}", text, self._own_words)
+
+    @functools.cached_property
+    def _own_words(self) -> set[str]:
+        return set().union(*(kinds.words_in(function.__code__) for function in self.functions()))
+
+    @functools.cached_property
+    def _first_texts(self) -> dict[str, set[str]]:
+        """Holds the text that each container was built with, together with the containers inside it."""
+        found = collections.defaultdict(set)
+        for path, parts in self._first.items():
+            if _CONTENT in parts and (seen := parts[_CONTENT].seen):
+                found[path.partition("[")[0]] |= seen.texts
+        return found
 
     def _has_changes(self, saved: Saved, path: str) -> bool:
         changes = saved["changed"].get(path, {})
@@ -385,7 +413,7 @@ class Tracker:
 
     @functools.cached_property
     def classes(self) -> dict[str, type]:
-        """Those that a restore may make instances of: the env's code names them, or it holds one."""
+        """Holds those that a restore may make instances of: the env's files name them, or it holds one."""
         found: dict[str, type] = {"SimpleNamespace": types.SimpleNamespace}
         held = [kind for part in self._all(self._in_use({})) if part.seen for kind in part.seen.classes]
         pending = [*held, *(type(one) for one in self._built.values() if not kind_of(one))]
@@ -396,6 +424,8 @@ class Tracker:
             visited.add(kind)
             found.setdefault(kind.__qualname__, kind)
             named = [x for function in kinds.functions_of(kind) for x in kinds.used_by(function).values()]
+            if not kinds.is_library(kind.__module__):  # a helper or a table there may pick the class
+                named += getattr(sys.modules.get(kind.__module__), "__dict__", {}).values()
             pending += [x for x in (*named, *vars(kind).values(), *kind.__bases__) if isinstance(x, type)]
         return found
 

@@ -65,11 +65,16 @@ def restore_afresh(envs: Envs, shares: Sequence[Share]) -> Outcome:
 def complaints(outcome: Outcome, whose: str) -> list[str]:
     """Returns a sentence for each way in which the state is not what it was."""
     found = []
-    if names := [*outcome.lost, *outcome.hidden]:
+    if outcome.lost:
         found.append(
-            f"Some of {whose} state could not be restored, and starts afresh: {_listed(names)}. A checkpoint "
-            "keeps attributes that hold numbers, words, arrays, containers, random generators and simple "
-            "objects, but no globals, paths, functions or handles."
+            f"Some of {whose} state could not be restored, and starts afresh: {_listed(outcome.lost)}. "
+            "A checkpoint keeps attributes that hold numbers, words, arrays, containers, random generators "
+            "and simple objects, but no globals, paths, functions or handles."
+        )
+    if hidden := [name for name in outcome.hidden if name not in outcome.lost]:
+        found.append(
+            f"Some of {whose} attributes hold objects that a checkpoint cannot look into: {_listed(hidden)}. "
+            "That does no harm if they are constants. Otherwise, they start afresh."
         )
     if outcome.rebuilt:
         found.append(

@@ -14,6 +14,7 @@ import gymnasium
 
 # Words, and punctuation that means nothing to a file system, a shell or an importer.
 _WORDS = re.compile(r"(?!-)(?:[\w +,=#%!?-]|(?<=\w)[.:](?= |$))*+")
+_NUMBERS = re.compile(r"[(\[][-+\d\s.,e()\[\]]*|\d{4}-\d\d-\d\d[T ][\d:.+]+")  # str(array), or a time
 _NAMES_A_PLACE = re.compile(
     r"(?i)(path|(?<!pro)file|filename|fname|dir|directory|folder"
     r"|(?<![a-z])(url|host|address|cmd|script|module|source))s?(?![a-z])"
@@ -36,11 +37,15 @@ _OF_A_BATCH = {
     *("state_tracker", "checked_step", "reset"),
     *("built_with", "outcome_writer", "_outliers", "_watched", "_untouched_valid", "_logged", "first_env_id"),
 }
-_OF_A_SPACE = ("_np_random", "spaces", "feature_space")
+_OF_A_SPACE = ("_np_random", "spaces", "feature_space", "low", "high", "n")
 
 Result = TypeVar("Result")
 
 FUNCTIONS = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial)
+
+
+def _is_words(text: str) -> bool:
+    return bool(_WORDS.fullmatch(text) or _NUMBERS.fullmatch(text))
 
 
 def _per_class(function: Callable[[type], Result]) -> Callable[[type], Result]:
@@ -49,8 +54,27 @@ def _per_class(function: Callable[[type], Result]) -> Callable[[type], Result]:
 
 
 def is_harmless(text: str) -> bool:
-    """Whether it is mere words. A checkpoint must not hand an env a path, a command or an address."""
-    return bool(_WORDS.fullmatch(text)) and not os.path.lexists(text)
+    """Returns whether it is mere words. A checkpoint must not hand an env a path, a command or an address."""
+    return _is_words(text) and not os.path.lexists(text)
+
+
+def may_restore_text(attribute: str, text: str, own_words: Collection[str]) -> bool:
+    """Returns whether a checkpoint may put `text` in `attribute`.
+
+    A word that the env's code spells out is still data if a file happens to have that name, as "train" may,
+    or if the attribute is named like a place, as `dir` is for a direction. It is refused if both are so.
+    """
+    if text in own_words and _is_words(text):
+        return may_hold_text(attribute) or not os.path.lexists(text)
+    return may_hold_text(attribute) and is_harmless(text)
+
+
+def words_in(code: object) -> set[str]:
+    """Returns the text among a code object's constants."""
+    if isinstance(code, str):
+        return {code}
+    inside = code.co_consts if isinstance(code, types.CodeType) else code
+    return set().union(*map(words_in, inside)) if isinstance(inside, tuple | frozenset) else set()
 
 
 def may_hold_text(attribute: str) -> bool:

@@ -20,14 +20,19 @@ import sys
 import types
 import zlib
 from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, cast
 
 import gymnasium
 import numpy as np
 
 from paceline.envs.state import kinds
 
+if TYPE_CHECKING:  # a worker whose envs do without torch never imports it
+    import torch
+
 _MOST_VALUES = 2_000_000  # in one attribute
 _SMALL_BYTES = 1024  # larger arrays stay arrays, which a checkpoint holds as they are
+_MOST_BASE_BYTES = 2**16
 
 _CONTAINERS = {
     kind.__name__: kind for kind in (list, set, dict, collections.OrderedDict, collections.Counter)
@@ -85,7 +90,9 @@ class Encoder:
         self.hidden: list[type] = []
         """The classes of the objects whose state cannot be seen."""
         self.classes: set[type] = set()
-        self.is_savable, self.has_text, self.bytes = True, False, 0
+        self.texts: set[str] = set()
+        """Whether these may be restored depends on the attribute, so `is_savable` leaves them aside."""
+        self.is_savable, self.bytes = True, 0
 
     def encode(self, value: object) -> object:
         kind = type(value)
@@ -96,8 +103,7 @@ class Encoder:
                 return self._other(value, hex(value))
             return value
         if isinstance(value, str) and kind in (str, np.str_):
-            self.has_text = True
-            self.is_savable &= kinds.is_harmless(value)
+            self.texts.add(value)
             return str(value)
         if (path := self._paths.get(id(value))) is not None:
             self.built.append(path)
@@ -129,18 +135,19 @@ class Encoder:
             case np.ndarray() if value.dtype.kind in "OU":
                 return value.dtype.str, value.shape, self._all(value.ravel().tolist())
             case np.ndarray():
-                self.is_savable &= not (value.dtype.hasobject or re.search("'.[SU]", str(value.dtype.descr)))
+                self.is_savable &= _is_numeric(value.dtype)
                 return np.lib.format.dtype_to_descr(value.dtype), value.shape, self._raw(value)
             case np.random.Generator():
-                return _listed(value.bit_generator.state)
+                return _listed(value.bit_generator.state | {"seeds": _seeds_of(value)})
             case np.random.RandomState():
                 return _listed(value.get_state(legacy=False))
             case random.Random():
                 return value.getstate()
-        return self._content_in_torch(value)
+        return self._content_in_torch(cast("torch.Tensor | torch.Generator", value))
 
-    def _content_in_torch(self, value) -> object:  # type: ignore[no-untyped-def]
-        torch = sys.modules["torch"]
+    def _content_in_torch(self, value: "torch.Tensor | torch.Generator") -> object:
+        import torch
+
         tensor = value.get_state() if isinstance(value, torch.Generator) else value.detach()
         raw = tensor.cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.int8).numpy()
         return str(tensor.dtype), tuple(tensor.shape), self._raw(raw), str(value.device)
@@ -161,26 +168,47 @@ class Encoder:
         elif isinstance(value, np.ndarray) and (view := self._view(value)):
             return view
         elif kind == "tensor":
-            self.is_savable &= not getattr(value, "requires_grad", False)
+            tensor = cast("torch.Tensor", value)
+            self.is_savable &= not tensor.requires_grad
+            if view := self._tensor_view(tensor):
+                return view
         return kind, detail, self.content(value)
 
     def _view(self, array: np.ndarray) -> tuple | None:
-        """A view of a built array stays one. A copy would come loose from memory that C writes to."""
-        owner: object = array.base
-        while isinstance(owner, np.ndarray) and id(owner) not in self._paths and owner.base is not None:
-            owner = owner.base
-        if not isinstance(owner, np.ndarray):
-            self.is_savable &= owner is None or type(owner).__name__ in ("bytes", "_MemInfo", "Tensor")
-        elif id(owner) in self._paths and owner.flags.c_contiguous and array.dtype == owner.dtype:
-            offset = array.ctypes.data - owner.ctypes.data
-            return "view", self.encode(owner), (offset, array.shape, array.strides)
-        return None
+        """Encodes a view as a part of its base, so that writing to one still changes the other."""
+        base: object = array.base
+        while isinstance(base, np.ndarray) and id(base) not in self._paths and base.base is not None:
+            base = base.base
+        if not isinstance(base, np.ndarray):  # a copy would come loose from memory that C writes to
+            self.is_savable &= base is None or type(base).__name__ in ("bytes", "_MemInfo", "Tensor")
+            return None
+        if not (self._follows(base, base.nbytes) and base.flags.c_contiguous and _is_numeric(base.dtype)):
+            return None
+        dtype, offset = np.lib.format.dtype_to_descr(array.dtype), array.ctypes.data - base.ctypes.data
+        return "view", self.encode(base), (dtype, array.shape, offset, array.strides)
+
+    def _tensor_view(self, tensor: "torch.Tensor") -> tuple | None:
+        base = tensor._base  # noqa: SLF001
+        if base is None or not self._follows(base, base.nbytes):
+            return None
+        if base.requires_grad or base.dtype != tensor.dtype or not base.is_contiguous():
+            return None
+        offset = tensor.storage_offset() - base.storage_offset()
+        return "tensor view", self.encode(base), (tuple(tensor.shape), tensor.stride(), offset)
+
+    def _follows(self, base: object, size: int) -> bool:
+        """Returns whether a view is tied to this base. A large one that only the view holds is left out."""
+        if id(base) in self._paths:
+            return True
+        return not self._for_digest and (id(base) in self._indices or size <= _MOST_BASE_BYTES)
 
     def _immutable(self, value: object) -> object:
         kind = type(value)
         match value:
             case enum.Enum() if value.name in type(value).__members__:
                 return "enum", kind.__qualname__, value.name
+            case enum.Flag():
+                return "flags", kind.__qualname__, value.value
             case tuple() if kind is tuple or hasattr(kind, "_fields"):
                 return "tuple", None if kind is tuple else kind.__qualname__, self._all(value)
             case frozenset():
@@ -242,10 +270,12 @@ class Decoder:
     ) -> None:
         self._made, self._built, self._class_named = made, built, class_named
         self._objects: dict[int, object] = {}
-        self.allows_text = True
+        self._attribute = ""
+        self.allows_text: Callable[[str, str], bool] = lambda attribute, text: False
+        """Is asked about each text, together with the attributes of new objects that lead to it."""
 
     def decode(self, encoded: object) -> object:
-        if isinstance(encoded, str) and not (self.allows_text and kinds.is_harmless(encoded)):
+        if isinstance(encoded, str) and not self.allows_text(self._attribute, encoded):
             raise ValueError("The text could name a file or a command.")
         if type(encoded) is int and kinds.looks_like_a_pointer(encoded):
             raise ValueError("The number could be an address.")
@@ -267,6 +297,8 @@ class Decoder:
                 )
             case "enum", name, member:
                 return vars(self._class_named(name))["_member_map_"][member]
+            case "flags", name, int(bits) if issubclass(flags := self._class_named(name), enum.Flag):
+                return flags(bits)
             case "frozenset", items:
                 return frozenset(map(self.decode, items))
             case "scalar", dtype, raw if np.dtype(dtype).kind in "biufcmM":
@@ -296,7 +328,8 @@ class Decoder:
                     raise ValueError("The array cannot take these values.")
                 target[...] = array
             case np.random.Generator():
-                target.bit_generator.state = _checked_state(content)
+                seeds = content["seeds"] and np.random.SeedSequence(**content["seeds"])
+                target.bit_generator.__setstate__((_checked_state(content), seeds))  # type: ignore[attr-defined]
             case np.random.RandomState():
                 target.set_state(_checked_state(content))
             case random.Random():
@@ -311,18 +344,17 @@ class Decoder:
             maker = self._class_named(detail)
             made = maker() if maker is types.SimpleNamespace else object.__new__(maker)
         elif kind == "view":
-            offset, shape, strides = content
-            owner = self.decode(detail)
-            if not isinstance(owner, np.ndarray) or owner.dtype.hasobject:
-                raise ValueError("The view is not of an array of numbers.")
-            made = np.ndarray(shape, owner.dtype, owner, offset, strides)
+            made = _view_of(self.decode(detail), *content)
+        elif kind == "tensor view":
+            base, (shape, strides, offset) = cast("torch.Tensor", self.decode(detail)), content
+            made = sys.modules["torch"].as_strided(base, shape, strides, base.storage_offset() + offset)
         else:
             made = self._array(content) if kind == "array" else _empty(kind, detail, content)
         self._objects[index] = made
         try:
             if kind == "object":
                 self._set_attributes(made, content)
-            elif kind not in ("view", "array"):
+            elif kind not in ("view", "tensor view", "array"):
                 self.fill(made, content)
         except self.ERRORS:
             del self._objects[index]
@@ -330,22 +362,36 @@ class Decoder:
         return made
 
     def _set_attributes(self, made: object, attributes: list[tuple[str, object]]) -> None:
-        allowed = self.allows_text
-        for name, encoded in attributes:
-            if not kinds.may_set(made, name):
-                raise ValueError("The name is not one of data.")
-            self.allows_text = allowed and kinds.may_hold_text(name)
-            kinds.set_attribute(made, name, self.decode(encoded))
-        self.allows_text = allowed
+        outer = self._attribute
+        try:
+            for name, encoded in attributes:
+                if not kinds.may_set(made, name):
+                    raise ValueError("The name is not one of data.")
+                self._attribute = f"{outer}.{name}"
+                kinds.set_attribute(made, name, self.decode(encoded))
+        finally:
+            self._attribute = outer
 
     def _array(self, content: tuple) -> np.ndarray:
         description, shape, raw = content
         dtype = np.lib.format.descr_to_dtype(description)
         if dtype.kind in "OU":
             return np.fromiter(map(self.decode, raw), object).astype(dtype).reshape(shape)
-        if dtype.hasobject or re.search("'.[SU]", str(dtype.descr)):
+        if not _is_numeric(dtype):
             raise ValueError("The array could hold text.")
         return np.frombuffer(raw, dtype).reshape(shape).copy()
+
+
+def _is_numeric(dtype: np.dtype) -> bool:
+    """Returns whether no field of it holds objects or text."""
+    return not (dtype.hasobject or re.search("'.[SU]", str(dtype.descr)))
+
+
+def _view_of(base: object, description: str, shape: tuple, offset: int, strides: tuple) -> np.ndarray:
+    dtype = np.lib.format.descr_to_dtype(description)
+    if not (isinstance(base, np.ndarray) and _is_numeric(base.dtype) and _is_numeric(dtype)):
+        raise ValueError("The view is not of an array of numbers.")
+    return np.ndarray(shape, dtype, base, offset, strides)
 
 
 def _empty(kind: str, detail, content) -> object:  # type: ignore[no-untyped-def]
@@ -362,7 +408,7 @@ def _empty(kind: str, detail, content) -> object:  # type: ignore[no-untyped-def
     return random.Random(0) if kind == "Random" else _CONTAINERS[kind]()
 
 
-def _tensor(content: tuple):  # type: ignore[no-untyped-def]
+def _tensor(content: tuple) -> "torch.Tensor":
     torch, (name, shape, raw, _) = sys.modules["torch"], content
     dtypes = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
     return torch.tensor(np.frombuffer(raw, np.int8).copy()).view(dtypes[name]).reshape(shape)
@@ -376,6 +422,18 @@ def _fill_in_torch(target, content: tuple) -> None:  # type: ignore[no-untyped-d
         target.detach().copy_(tensor)
     else:
         raise ValueError("The tensor cannot take these values.")
+
+
+def _seeds_of(generator: np.random.Generator) -> dict | None:
+    """Returns what decides the generators that `spawn` makes next."""
+    seeds = generator.bit_generator.seed_seq
+    if not isinstance(seeds, np.random.SeedSequence):
+        return None
+    return {
+        "entropy": list(map(int, np.array(seeds.entropy, object).flat)),
+        "spawn_key": list(map(int, seeds.spawn_key)),
+        "n_children_spawned": seeds.n_children_spawned,
+    }
 
 
 def _listed(state: object) -> object:
