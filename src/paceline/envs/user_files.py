@@ -1,6 +1,7 @@
 """Finds the user's own files behind `file.py:name` or `module:name`, without running any of them."""
 
 import ast
+import collections
 import dataclasses
 import functools
 import importlib.machinery
@@ -9,24 +10,31 @@ import re
 import sys
 import sysconfig
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 _NOT_THE_USERS = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1])
 _MODULE = re.compile(r"(\w+(?:\.\w+)*):[\w.]+|(\w+(?:\.\w+)+)")
 _DATA_FILE = re.compile(r"[^\n\0]{1,200}\.[A-Za-z]\w{0,11}")
 _WRITES = re.compile(r"\.(write\w*|save\w*|dump|to_csv|touch)\(|FileHandler\(|open\(.*'[awx]b?\+?'")
+_READS = re.compile(r"(\w*_)?(open|load\w*|(im)?read\w*|genfromtxt|fromfile|from_xml_path)")
+_WRITING_MODE = re.compile(r"[bt]?([awx][bt]?\+?|r[bt]?\+)[bt]?")
+_BUILDS_A_PATH = ("Path", "join", "joinpath", "with_name", "str", "abspath", "expanduser", "resolve")
+_IS_MAIN = "__name__ == '__main__'"
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """What a Python file says. Its `code` has no comments or docstrings, and one layout."""
+    """What a Python file says. Its `code` has one layout, and no comments, docstrings or main block."""
 
     code: str
     imports: tuple[str, ...] = ()
     """The modules that it may import. Those of relative imports begin with dots."""
     file_names: tuple[str, ...] = ()
     """The strings in it that could name a file that it reads."""
+    writes_files: bool = False
+    inputs: frozenset[str] = frozenset()
+    """If it writes files, these are the strings and variables that it only uses to read one."""
 
 
 def behind(reference: str) -> tuple[dict[Path, Source], list[Path]]:
@@ -47,9 +55,11 @@ def is_readable_file(path: Path) -> bool:
     return os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113
 
 
-def writes_files(reference: str) -> bool:
-    """Returns whether the user's code behind the reference has a call that writes a file."""
-    return any(_WRITES.search(source.code) for source in behind(reference)[0].values())
+def arguments_not_written(reference: str, kwargs: Mapping[str, object]) -> list[object]:
+    """Returns the arguments, without those that the user's code may take as the path of a file to write."""
+    sources = behind(reference)[0].values()
+    writers = [source for source in sources if source.writes_files]
+    return [x for name, x in kwargs.items() if not writers or any(name in own.inputs for own in writers)]
 
 
 def sources_behind(where: str) -> dict[Path, Source]:
@@ -109,6 +119,7 @@ def _parsed(content: bytes) -> Source:
 
 def _source_of(tree: ast.Module) -> Source:
     imports, strings = list[str](), list[str]()
+    tree.body = [statement for statement in tree.body if not _runs_only_as_a_script(statement)]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             imports += [alias.name for alias in node.names]
@@ -123,9 +134,54 @@ def _source_of(tree: ast.Module) -> Source:
             node.body = [statement for statement in node.body if not _is_docstring(statement)]
     code = ast.unparse(tree)
     imports += [match[1] or match[2] for text in strings if (match := _MODULE.fullmatch(text))]
-    # In a module that writes files, a name may be that of its log, which differs from run to run.
-    file_names = () if _WRITES.search(code) else tuple(filter(_DATA_FILE.fullmatch, strings))
-    return Source(code, tuple(dict.fromkeys(imports)), file_names)
+    source = Source(code, tuple(dict.fromkeys(imports)), tuple(filter(_DATA_FILE.fullmatch, strings)))
+    if not _WRITES.search(code):
+        return source
+    # Any other name may be that of its log, which differs from run to run.
+    inputs = _only_read(tree)
+    file_names = tuple(name for name in source.file_names if name in inputs)
+    return dataclasses.replace(source, file_names=file_names, writes_files=True, inputs=inputs)
+
+
+def _only_read(tree: ast.Module) -> frozenset[str]:
+    """Returns the strings, variables and attributes whose every use ends in a call that reads a file."""
+    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+    uses = collections.defaultdict[str, list[ast.AST]](list)
+    for node in parents:
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            uses[node.value].append(node)
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+            uses[_last_name(node)].append(node)
+
+    def is_read(node: ast.AST, followed: frozenset[str]) -> bool:
+        parent = parents[node]
+        if isinstance(parent, ast.Assign | ast.AnnAssign):
+            targets = parent.targets if isinstance(parent, ast.Assign) else [parent.target]
+            names = set(map(_last_name, targets))
+            later = [use for name in names - followed for use in uses.get(name, ())]
+            is_used = names <= uses.keys() - {""}
+            return is_used and all(is_read(use, followed | names) for use in later)
+        if isinstance(parent, ast.Call) and _last_name(parent.func) not in _BUILDS_A_PATH:
+            return _only_reads(parent)
+        is_part = isinstance(parent, ast.Call | ast.Attribute | ast.BinOp | ast.keyword)
+        return is_part and is_read(parent, followed)
+
+    return frozenset(name for name, own in uses.items() if all(is_read(use, frozenset()) for use in own))
+
+
+def _only_reads(call: ast.Call) -> bool:
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+    modes = [str(argument.value) for argument in arguments if isinstance(argument, ast.Constant)]
+    return bool(_READS.fullmatch(_last_name(call.func))) and not any(map(_WRITING_MODE.fullmatch, modes))
+
+
+def _last_name(node: ast.AST) -> str:
+    """Returns `load` for both `load` and `np.load`, and "" for what has no name."""
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def _runs_only_as_a_script(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and not statement.orelse and ast.unparse(statement.test) == _IS_MAIN
 
 
 def _is_docstring(statement: ast.stmt) -> bool:

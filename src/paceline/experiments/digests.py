@@ -43,9 +43,10 @@ def digests_of(found: Found, env: object, settings: Settings, is_new: bool = Tru
     }
     parts = {name: list(_code_parts(value, (), is_name=True)) for name, value in code.items()}
 
-    # An env that writes files may well be given the path of its own log.
-    env_writes = isinstance(env, str | Path) and user_files.writes_files(references.name_of(env))
-    for name in values.keys() - code.keys() - ({"env_kwargs", "eval_env_kwargs"} if env_writes else set()):
+    if isinstance(env, str | Path):  # an env that writes files may well be given the path of its own log
+        for name in ("env_kwargs", "eval_env_kwargs"):
+            values[name] = user_files.arguments_not_written(references.name_of(env), values.get(name) or {})
+    for name in values.keys() - code.keys():
         parts[name] = [_digest_of_file(file) for file in _files_named(values[name], name in _DATA_FOLDERS)]
     return {name: _digest("\0".join(own)) for name, own in sorted(parts.items()) if own}
 
