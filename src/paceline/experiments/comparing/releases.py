@@ -1,47 +1,124 @@
-"""Makes the configs of different releases comparable, since a stored sweep may be finished by a later one."""
+"""Makes the configs of like runs equal, even if different releases wrote them or some runs were resumed."""
 
-import contextlib
 import dataclasses
+import re
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
 
 import safetensors
 
+from paceline.datasets import array_file, array_names
+from paceline.errors import UsageError, import_extra
 from paceline.spaces import ACTION_MASK
-from paceline.store import checkpoints
+from paceline.store import checkpoints, digest_file
 from paceline.store.implied_settings import implied_by_policy
 from paceline.store.run_folder import RunConfig
 
-_OFF: tuple[object, ...] = ("null", [], {})
+_OFF: tuple[object, ...] = (None, "null", [], {})
+_BEFORE_THE_NETWORKS = ("wrappers", "transforms", "action_bounds", "step_limit", "image_size")
+_WHOLE_NUMBER = re.compile(r"-?\d+\.0")
 
 
 def with_settings_in_effect(configs: list[RunConfig]) -> list[RunConfig]:
     """Gives each run the settings that it lacks as it would have had them, and drops those without effect."""
+    configs = [dataclasses.replace(config, values=dict(config.values)) for config in configs]
+    _add_missing_settings(configs)
+    _spell_alike(configs)
+    for config in configs:
+        _note_release_of_warm_start(config)
+    for name, has_effect in _HAS_EFFECT.items():
+        if _differs(name, configs):
+            for config in configs:
+                if name in config.values and not has_effect(config):
+                    del config.values[name]
+    if _differs("action_masks", configs):
+        # On an env that gives no masks, obeying them and ignoring them come to the same.
+        for config in configs:
+            if header := _policy_header(config):
+                config.values["action_masks"] = f'"{ACTION_MASK}"' in header
+    return configs
+
+
+def _differs(name: str, configs: list[RunConfig]) -> bool:
+    return len({str(config.values.get(name)) for config in configs}) > 1
+
+
+def _add_missing_settings(configs: list[RunConfig]) -> None:
     off = {name: value for config in configs for name, value in config.values.items() if value in _OFF}
     names_of = {config.algorithm: set[str]() for config in configs}
     for config in configs:
         names_of[config.algorithm] |= config.values.keys()
-    found = []
     for config in configs:
-        values = dict(config.values)
-        if values.keys() != names_of[config.algorithm]:
-            values |= implied_by_policy(config.path.parent, config.values)
-            values |= {name: off[name] for name in off.keys() & names_of[config.algorithm] - values.keys()}
-        if values.get("encoder") in (None, "null"):
-            values.pop("encoder_train_mode", None)
-        for name, kwargs in values.items():
-            if name.endswith("_kwargs") and isinstance(kwargs, dict):
-                values[name] = dict(sorted(kwargs.items(), key=str))  # their order means nothing
-        found.append(dataclasses.replace(config, values=values))
-    if len({str(config.values.get("action_masks")) for config in found}) > 1:
-        for config in found:
-            _note_whether_masked(config)
-    return found
+        if missing := names_of[config.algorithm] - config.values.keys():
+            implied = implied_by_policy(config.path.parent, config.values)
+            config.values.update({name: off[name] for name in missing & off.keys()} | implied)
 
 
-def _note_whether_masked(config: RunConfig) -> None:
-    """On an env that gives no masks, obeying them and ignoring them come to the same. The policy tells."""
-    for checkpoint in checkpoints.saved(config.path.parent)[-1:]:
-        with (
-            contextlib.suppress(safetensors.SafetensorError, OSError),
-            safetensors.safe_open(checkpoint / checkpoints.POLICY, "np") as file,
-        ):
-            config.values["action_masks"] = f'"{ACTION_MASK}"' in str(file.metadata())
+def _spell_alike(configs: list[RunConfig]) -> None:
+    """The order of keyword arguments means nothing, and a resume may write a default of 64 as 64.0."""
+    texts = {(name, x) for config in configs for name, x in config.values.items() if isinstance(x, str)}
+    for config in configs:
+        for name, value in config.values.items():
+            if name.endswith("_kwargs") and isinstance(value, dict):
+                config.values[name] = dict(sorted(value.items(), key=str))
+            elif isinstance(value, str) and _WHOLE_NUMBER.fullmatch(value) and (name, value[:-2]) in texts:
+                config.values[name] = value[:-2]
+
+
+def _note_release_of_warm_start(config: RunConfig) -> None:
+    """With replay, 0.2.0 did not keep the source's scales. No setting says so, but it wrote no digest."""
+    if _is_on(config, "init_from") and "updates_per_step" in config.values:
+        is_later = any("init_from" in version.digests for version in digest_file.read(config.path.parent))
+        config.values["warm_start_release"] = "later" if is_later else "0.2.0"
+
+
+def _policy_header(config: RunConfig) -> str:
+    """Returns the JSON that describes the run's latest policy, or "" if it has none that can be read."""
+    try:
+        latest = checkpoints.saved(config.path.parent)[-1]
+        with safetensors.safe_open(latest / checkpoints.POLICY, "np") as file:
+            return file.metadata()["paceline"]
+    except (safetensors.SafetensorError, OSError, LookupError, TypeError):
+        return ""
+
+
+def _is_on(config: RunConfig, name: str) -> bool:
+    return config.values.get(name) not in (*_OFF, "false", False)
+
+
+def _transforms_its_dataset(config: RunConfig) -> bool:
+    """Returns whether there is anything between the env and the networks for a dataset to go through."""
+    has_repeats = any(config.values.get(name, "1") != "1" for name in ("frame_stack", "action_repeat"))
+    has_stages = has_repeats or any(_is_on(config, name) for name in _BEFORE_THE_NETWORKS)
+    return has_stages and _is_on(config, "dataset")
+
+
+def _leaves_out_an_array(config: RunConfig) -> bool:
+    """Version 0.2.0 left out all arrays of unusual names. That matters if one of them is now read."""
+    ignored = config.values["dataset_ignore"]
+    if ignored != [array_names.EVERY_OTHER]:
+        return bool(ignored)
+    try:
+        path = array_file.locate(str(config.values.get("dataset")))
+        names = _arrays_in(path) if path else []
+    except (UsageError, OSError, ValueError, EOFError, zipfile.BadZipFile):
+        return True  # nothing shows that the runs are alike
+    return any(array_names.role_of(name) and array_names.is_ignored(name, ignored) for name in names)
+
+
+def _arrays_in(path: Path) -> list[str]:
+    if path.suffix.lower() == ".npz":
+        with zipfile.ZipFile(path) as archive:
+            return [name.removesuffix(".npy") for name in archive.namelist()]
+    with import_extra("h5py", "offline").File(path, "r") as file:
+        return list(file)
+
+
+_HAS_EFFECT: dict[str, Callable[[RunConfig], bool]] = {
+    "encoder_train_mode": lambda config: _is_on(config, "encoder"),
+    "mixer_reads_ids": lambda config: _is_on(config, "agent_ids") and config.values.get("mixer") == "qmix",
+    "standard_simulator": lambda config: _is_on(config, "standard_simulator"),
+    "dataset_transformed": _transforms_its_dataset,
+    "dataset_ignore": _leaves_out_an_array,
+}
