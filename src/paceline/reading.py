@@ -181,6 +181,8 @@ def _named(space: Space, read_as: ReadAs) -> dict[Path, str]:
     boxes = {
         key_of(path): path for path, leaf in leaves.items() if _plain_kind(path, leaf) in (VECTOR, IMAGE)
     }
+    if (mask := spaces.added_mask(space)) and mask.is_wrapped:  # the names that they have in the env itself
+        boxes |= {key_of(path[1:]): path for path in boxes.values()}
     for key, kind in read_as.items():
         if BYTES_AS_IMAGES.get(key) == kind or (key == CHANNELS and channels):
             continue

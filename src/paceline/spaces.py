@@ -14,9 +14,27 @@ from paceline.errors import UsageError
 from paceline.tree import Tree
 
 ACTION_MASK = "action_mask"
+OBSERVATION = "observation"
+"""The key of an env's own observation, if that is no Dict and a run adds to it."""
 _MOST_ENTRIES = 2**26
 _MOST_COLOURS = 4
 _AS_GOOD_AS_UNBOUNDED = 1e30  # envs write float32's maximum for "no bound"
+
+
+class AddedMask(Box):
+    """The space of an `action_mask` that a run has added to a single agent's observations.
+
+    It rules actions out, but encoders do not read it, so they take the env's own observation.
+    `is_wrapped` says that this was no Dict, and is now under the key `observation`.
+    """
+
+    def __init__(self, options: int, is_wrapped: bool) -> None:
+        super().__init__(0, 1, (options,), np.int8)
+        self.is_wrapped = is_wrapped
+
+    def removed_from(self, obs: Tree) -> Tree:
+        """Returns the env's own observation, or its own unpacked space."""
+        return obs[OBSERVATION] if self.is_wrapped else {k: x for k, x in obs.items() if k != ACTION_MASK}
 
 
 def unpack(space: Space) -> Tree:
@@ -53,6 +71,22 @@ def alike(one: Space, other: Space) -> bool:
 
 def has_action_mask(space: Space) -> bool:
     return isinstance(space, Dict) and ACTION_MASK in space.spaces
+
+
+def added_mask(space: Space) -> AddedMask | None:
+    mask = space.spaces.get(ACTION_MASK) if isinstance(space, Dict) else None
+    return mask if isinstance(mask, AddedMask) else None
+
+
+def without_added_mask(space: Space) -> Space:
+    """Returns the space of the observations as they were before a run added a mask, if it did."""
+    mask = added_mask(space)
+    return pack(mask.removed_from(unpack(space))) if mask else space
+
+
+def as_dict(obs: Tree) -> dict[str, Tree]:
+    """Returns an observation, or an unpacked space, as a dict that a run can add keys to."""
+    return dict(obs) if tree.is_mapping(obs) else {OBSERVATION: obs}
 
 
 def has_text(space: Space) -> bool:
@@ -238,7 +272,9 @@ def require_same(ours: tuple[Space, Space], theirs: tuple[Space, Space]) -> None
     needed, found = outline(ours[0]), outline(theirs[0])
     has_all = all(path in found and found[path] == needed[path] for path in needed)
     if not has_all or has_action_mask(ours[0]) != has_action_mask(theirs[0]):
-        raise UsageError(f"The policy's observation_space is {ours[0]}, but the env's is {theirs[0]}.")
+        is_unmasked = added_mask(theirs[0]) and not has_action_mask(ours[0])
+        mend = " The policy was trained without masks, so add --no-action-masks." if is_unmasked else ""
+        raise UsageError(f"The policy's observation_space is {ours[0]}, but the env's is {theirs[0]}.{mend}")
     if not same_actions(ours[1], theirs[1]):
         raise UsageError(f"The policy's action_space is {ours[1]}, but the env's is {theirs[1]}.")
     _require_mask_in_order(*theirs, ours[1])
@@ -303,7 +339,8 @@ def to_json(space: Space) -> dict[str, Any]:
         # One number stands for a bound that is the same everywhere, as an image's is.
         low, high = (b.flat[0] if b.size and (b == b.flat[0]).all() else b for b in (space.low, space.high))
         bounds = {"low": _json_bound(low), "high": _json_bound(high)}
-        return {"type": "Box", "shape": list(space.shape), "dtype": dtype, **bounds}
+        added = {"added_mask": {"is_wrapped": space.is_wrapped}} if isinstance(space, AddedMask) else {}
+        return {"type": "Box", "shape": list(space.shape), "dtype": dtype, **bounds, **added}
     if isinstance(space, Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
     if isinstance(space, MultiDiscrete):
@@ -333,6 +370,8 @@ def from_json(data: dict[str, Any]) -> Space:
             return Dict([(key, from_json(part)) for key, part in data["spaces"]])
         case "Tuple":
             return Tuple([from_json(part) for part in data["spaces"]])
+        case "Box" if "added_mask" in data:
+            return AddedMask(math.prod(data["shape"]), bool(data["added_mask"]["is_wrapped"]))
         case "Box":
             bounds = (np.array(data[key], object) for key in ("low", "high"))
             low, high = (np.full(data["shape"], bound, data["dtype"]) for bound in bounds)

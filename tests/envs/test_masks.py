@@ -167,7 +167,7 @@ def test_taxi_is_deployed_with_its_info():
         obs, info = env.reset(seed=seed)
         assert info["action_mask"][policy.predict(obs, info)]
     assert policy.predict(np.int64([0, 1]), {"action_mask": np.eye(6)[[4, 2]]}).tolist() == [4, 2]
-    with pytest.raises(paceline.UsageError, match=r"call predict\(obs, info\)"):
+    with pytest.raises(paceline.UsageError, match=r"Call predict\(obs, info\)"):
         policy.predict(obs)
 
 

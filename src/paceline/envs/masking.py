@@ -5,12 +5,12 @@ import functools
 from collections.abc import Callable
 
 from gymnasium import Space
-from gymnasium.spaces import Dict
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from paceline import spaces, tree
 from paceline.envs import arrays, masks
 from paceline.envs.base import BatchedEnv
+from paceline.envs.parallel import ParallelEnv
 from paceline.envs.teams.roster import roster_of
 from paceline.envs.transforms import MapObservation, Transform
 from paceline.errors import UsageError
@@ -24,12 +24,12 @@ def with_masks(wanted: bool | None, env: BatchedEnv) -> BatchedEnv:
     if roster_of(env.observation_space):
         return env
     simulators = env.innermost_env
-    if simulators.mask_reader:  # a ready env may have been in an earlier run
+    if earlier := simulators.mask_reader:  # a ready env may have been in an earlier run, or in a collector
         simulators.mask_reader = None
     if wanted is False or not masks.lacks_mask(env.observation_space, env.action_space):
         return env
     if path := masks.observed_mask(env.observation_space, env.action_space):
-        space = spaces.pack(_with(spaces.unpack(env.observation_space), masks.mask_space(env.action_space)))
+        space = masks.with_added_mask(env.observation_space, env.action_space)
         return MapObservation(functools.partial(_with_entry, path), space)(env)
 
     ask = _asker(simulators)
@@ -42,35 +42,53 @@ def with_masks(wanted: bool | None, env: BatchedEnv) -> BatchedEnv:
             f"The env's action masks cannot be read, since {cause}. Put them in a Dict observation, as "
             "action_mask, or give --no-action-masks."
         )
-    return _WithMask(ask)(env)
+    return _WithMask(ask, earlier if isinstance(earlier, masks.MaskWriter) else None)(env)
+
+
+def with_masks_for(policy: object, env: BatchedEnv) -> BatchedEnv:
+    """Adds the env's masks to its observations, if the run that trained `policy` did."""
+    space = getattr(policy, "observation_space", None)
+    is_missing = (
+        space is not None and spaces.added_mask(space) and not spaces.has_action_mask(env.observation_space)
+    )
+    if is_missing and isinstance(env.innermost_env, ParallelEnv):
+        raise UsageError(
+            "The policy needs the env's action masks, which do not leave make_env's workers. Build the env "
+            "without workers, or use MultiSyncCollector or evaluate_run."
+        )
+    return with_masks(True, env) if is_missing else env
 
 
 class _WithMask(Transform):
-    """It shares the env's arrays, and the simulators write the masks as they step."""
+    """It shares the env's arrays, and the simulators write the masks as they step.
 
-    def __init__(self, ask: Ask | None) -> None:
-        self._ask = ask
+    It goes on with any `writer` that they have, so that whatever reads that one's arrays stays up to date.
+    """
+
+    def __init__(self, ask: Ask | None, writer: masks.MaskWriter | None) -> None:
+        self._ask, self._writer = ask, writer
 
     def _spaces(self) -> tuple[Space, Space]:
-        space, action_space = self.env.observation_space, self.env.action_space
-        parts = spaces.unpack(space) if isinstance(space, Dict) else {masks.OBSERVATION: space}
-        return spaces.pack(_with(parts, masks.mask_space(action_space))), action_space
+        env = self.env
+        return masks.with_added_mask(env.observation_space, env.action_space), env.action_space
 
     def _attach(self) -> None:
-        out, space = self.out, masks.mask_space(self.action_space)
-        current, following = (arrays.place(spaces.zeros(space, self.num_envs), self.device) for _ in range(2))
-        self.out = dataclasses.replace(
-            out, obs=_with(out.obs, current), next_obs=_with(out.next_obs, following)
+        out, writer = self.out, self._writer or self._new_writer()
+        obs, next_obs = (
+            masks.with_mask(out.obs, writer.current),
+            masks.with_mask(out.next_obs, writer.following),
         )
-        self.innermost_env.mask_reader = masks.MaskWriter(self.action_space, current, following, self._ask)
+        self.out = dataclasses.replace(out, obs=obs, next_obs=next_obs)
+        self.innermost_env.mask_reader = writer
 
-
-def _with(obs: Tree, mask: Tree) -> Tree:
-    return {**(obs if tree.is_mapping(obs) else {masks.OBSERVATION: obs}), spaces.ACTION_MASK: mask}
+    def _new_writer(self) -> masks.MaskWriter:
+        space = masks.mask_space(self.action_space)
+        current, following = (arrays.place(spaces.zeros(space, self.num_envs), self.device) for _ in range(2))
+        return masks.MaskWriter(self.action_space, current, following, self._ask)
 
 
 def _with_entry(path: Path, obs: Tree) -> Tree:
-    return _with(obs, tree.get(obs, path) != 0)
+    return masks.with_mask(obs, tree.get(obs, path) != 0)
 
 
 def _asker(simulators: BatchedEnv) -> Ask | None:

@@ -18,8 +18,6 @@ from paceline.envs.convert import Mismatch, fit
 from paceline.errors import EnvDataError, UsageError
 from paceline.tree import Path, Tree
 
-OBSERVATION = "observation"
-"""The key of an env's own observation, if that is no Dict and a run adds to it."""
 METHOD = "action_masks"
 
 _INFO_KEYS = frozenset({spaces.ACTION_MASK, METHOD})
@@ -57,6 +55,15 @@ def lacks_mask(observation_space: Space, action_space: Space) -> bool:
 
 def mask_space(action_space: Space) -> Box:
     return Box(0, 1, (option_count(action_space),), np.int8)
+
+
+def with_mask(obs: Tree, mask: Tree) -> Tree:
+    return spaces.as_dict(obs) | {spaces.ACTION_MASK: mask}
+
+
+def with_added_mask(observation_space: Space, action_space: Space) -> Space:
+    mask = spaces.AddedMask(option_count(action_space), not isinstance(observation_space, Dict))
+    return spaces.pack(with_mask(spaces.unpack(observation_space), mask))
 
 
 def mask_in(info: object) -> Tree | None:
@@ -129,7 +136,8 @@ class MaskReader:
         if not _INFO_KEYS.isdisjoint(info) and mask_in(info) is not None:
             raise MaskFound
 
-    after_step = after_reset
+    def after_step(self, index: int, info: Info) -> None:
+        self.after_reset(index, info)
 
     def after_batch(self, info: Info | list[Info], rows: Rows, is_step: bool) -> None:
         """Reads a vector env's `info`."""
@@ -150,41 +158,42 @@ class MaskWriter(MaskReader):
     def __init__(
         self, action_space: Space, current: Array, following: Array, ask: Callable[[int | None], Tree] | None
     ) -> None:
-        self._flat, self._current, self._following = MaskLayout(action_space).flat, current, following
+        self._flat, self.current, self.following = MaskLayout(action_space).flat, current, following
         self._ask = ask
 
     def after_reset(self, index: int, info: Info) -> None:
-        self._current[index] = self._flat(self._ask(index) if self._ask else mask_in(info))
+        self.current[index] = self._flat(self._ask(index) if self._ask else mask_in(info))
 
-    def after_step(self, index: int, info: Info) -> None:  # type: ignore[override]
+    def after_step(self, index: int, info: Info) -> None:
         self.after_reset(index, info)
-        self._following[index] = self._current[index]
+        self.following[index] = self.current[index]
 
     def after_batch(self, info: Info | list[Info], rows: Rows, is_step: bool) -> None:
         asked = self._ask(None) if self._ask else None
-        final = info.get("final_info") if isinstance(info, Mapping) else None
+        entries = info if isinstance(info, Mapping) else {}
+        final = entries.get("final_info")
         try:
-            for row, env in enumerate(range(len(self._current))) if rows is None else rows:
-                self._current[env] = self._flat(mask_of_row(info, row) if asked is None else asked[env])
+            for row, env in enumerate(range(len(self.current))) if rows is None else rows:
+                self.current[env] = self._flat(mask_of_row(info, row) if asked is None else asked[env])
                 if is_step:
-                    has_reset = final is not None and info["_final_info"][row]  # type: ignore[call-overload]
-                    last = self._flat(mask_of_row(final, row)) if has_reset else self._current[env]
-                    self._following[env] = last
+                    self.following[env] = self.current[env]
+                    if final is not None and entries["_final_info"][row]:
+                        self.following[env] = self._flat(mask_of_row(final, row))
         except Mismatch as mismatch:
             raise EnvDataError(f"The vector env's {mismatch}.") from None
 
     def after_tensors(self, info: Info, ended: Array | None = None) -> None:
-        self._current[...] = self._tensor(self._ask(None) if self._ask else mask_in(info))
+        self.current[...] = self._tensor(self._ask(None) if self._ask else mask_in(info))
         if ended is not None:
-            self._following[...] = self._current
-            put(self._following, self._tensor(mask_in(info.get("final_info"))), ended)
+            self.following[...] = self.current
+            put(self.following, self._tensor(mask_in(info.get("final_info"))), ended)
 
     def _tensor(self, mask: Array | None) -> Array:
         if mask is None:
-            return self._current.new_ones(self._current.shape)
-        if not hasattr(mask, "to") or mask.shape != self._current.shape:
-            raise EnvDataError(f"The simulator's mask must be a tensor of {list(self._current.shape)}.")
-        return (mask != 0).to(self._current)
+            return self.current.new_ones(self.current.shape)
+        if not hasattr(mask, "to") or mask.shape != self.current.shape:
+            raise EnvDataError(f"The simulator's mask must be a tensor of {list(self.current.shape)}.")
+        return (mask != 0).to(self.current)
 
 
 def mask_of_row(info: Info | list[Info], row: int) -> Tree | None:

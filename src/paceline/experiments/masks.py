@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from paceline.envs.masks import MaskFound, lacks_mask
-from paceline.errors import UsageError
 from paceline.experiments.learners.meeting import Torchrun
 from paceline.store.run_folder import RunFolder
 from paceline.training.runtime import isolated
@@ -21,9 +20,6 @@ log = logging.getLogger("paceline")
 T = TypeVar("T")
 
 _MOST_STEPS_TO_DISCARD = 100_000
-_NOTE = (
-    "The env gives action masks, so observations are a Dict with action_mask; --no-action-masks ignores them."
-)
 
 
 def obeying_masks(run: Callable[[dict[str, bool]], T]) -> T:
@@ -33,12 +29,11 @@ def obeying_masks(run: Callable[[dict[str, bool]], T]) -> T:
     except MaskFound as found:
         if found.has_cost_a_run or Torchrun.job():  # torchrun's other processes could not start again
             raise
-    log.warning("The env's info has action masks, so the run starts again with --action-masks.")
-    try:
-        return run({"action_masks": True})
-    except UsageError as error:
-        error.args = (f"{error} {_NOTE}",)
-        raise
+    log.warning(
+        "The env's info has action masks, so the run starts again and obeys them. Its policy will need them "
+        "too, as in predict(obs, info). To ignore them, give --no-action-masks."
+    )
+    return run({"action_masks": True})
 
 
 def look_before_reading_data(task: Task) -> None:

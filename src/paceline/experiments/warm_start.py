@@ -14,7 +14,7 @@ from paceline import spaces
 from paceline.envs.calls import Call
 from paceline.errors import UsageError
 from paceline.nn import Normalizer
-from paceline.settings import Settings
+from paceline.settings import NetSettings, Settings
 from paceline.store import checkpoints, policy_file, state_file
 from paceline.store.run_folder import RunConfig
 from paceline.training.job import Job
@@ -43,9 +43,17 @@ def inherited_settings(kind: type[Settings], given: Mapping[str, Any]) -> dict[s
     names = (settings.inherited() & config.values.keys()) - given.keys()
     if not kind.READS_CRITIC_KEYS:
         names -= {"critic_keys", "critic_hidden"}
+    if settings.find(NetSettings) and _predates_masks(config):
+        names -= {"action_masks"}  # these networks do not read a mask, so its weights fit with one too
     config.require_consent(given, only=names)
     inherited = {name: config.values[name] for name in names}
     return inherited | dict(given) | {"init_from": str(path)}
+
+
+def _predates_masks(config: RunConfig) -> bool:
+    """Whether a single agent's run ignored its env's masks only because its release did not read them."""
+    has_several_agents = bool(config.values.get("agent_order"))
+    return not has_several_agents and "action_masks" not in RunConfig.file_as_data(config.path).values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +102,7 @@ class WarmStart:
         """Weights that fit can still mean something else, so both runs are tried on the same observations."""
         from paceline.experiments.warm_start_check import Trial  # it reads configs, which imports this file
 
-        trial = Trial(self.job, policy, self.checkpoint, self.stored.action_space)
+        trial = Trial(self.job, policy, self.checkpoint, self.stored)
         ours, theirs = _options_of(policy), self.stored.options
         changed = [name for name in ours.keys() & theirs.keys() - {"head"} if ours[name] != theirs[name]]
         hint = f" (the runs differ in {', '.join(sorted(changed))})" if changed else ""
@@ -241,9 +249,13 @@ def _is_q_network(options: Mapping[str, object]) -> bool:
 
 
 def _are_alike(one: Space, other: Space) -> bool:
-    """Whether they have the same keys in the same order, shapes and choices. A Box's bounds may differ."""
+    """Whether they have the same keys in the same order, shapes and choices.
+
+    A Box's bounds may differ, and so may a mask that a run has added, since no weights depend on either.
+    """
 
     def described(space: Space) -> list[object]:
+        space = spaces.without_added_mask(space)
         starts = [starts.tolist() for _, starts in spaces.choice_parts(space).values()]
         return [*spaces.outline(space).items(), *starts]
 

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box
 from torch import nn
 
 from paceline import spaces, text, tree
+from paceline.envs import masks
 from paceline.errors import UsageError
 from paceline.experiments.critic import Critic, load_critic
 from paceline.nn import RewardNormalizer
@@ -30,11 +31,14 @@ class Trial:
 
     Each comparison returns the first difference in words, or None. It also returns None if the source gives
     no answer to compare with: it needs code of its own, or its encoder rejects made-up observations.
-    Actions are compared relative to their bounds, which for the source are those of `their_actions`.
+    Actions are compared relative to their bounds, and every action counts as legal.
     """
 
-    def __init__(self, job: Job, policy: nn.Module, checkpoint: Path, their_actions: Space) -> None:
-        self._job, self._policy, self._their_actions = job, policy, their_actions
+    def __init__(
+        self, job: Job, policy: nn.Module, checkpoint: Path, stored: policy_file.StoredPolicy
+    ) -> None:
+        self._job, self._policy, self._their_actions = job, policy, stored.action_space
+        self._their_mask = spaces.added_mask(stored.observation_space)
         self._run, self._step = checkpoint.parents[1], int(checkpoint.name)
         self._encoder = job.settings.flat().get("encoder")
 
@@ -62,7 +66,7 @@ class Trial:
             ]
             try:
                 _, theirs = policy_file.read(self._run, self._step, lambda: self._encoder, None)
-                wanted = [_seeded(theirs.predict, obs) for obs in steps]
+                wanted = [_seeded(theirs.predict, self._for_source(obs)) for obs in steps]
             except Exception:  # a user's encoder may raise anything
                 return None
             on_cpu = copy.deepcopy(self._policy).cpu().eval()
@@ -82,19 +86,28 @@ class Trial:
                 return None
             ours, obs = Critic(job, self._policy, self._reward_unit(parts)), _sample(job.env_space)
             action = None if job.discrete else _sample(job.action_space)
+            their_obs = self._for_source(obs)
             their_action = _stretched(action, job.action_space, self._their_actions)
         # Q-values come first, since one algorithm may have a state value that the other lacks.
-        questions: list[Callable[[Critic, Tree], np.ndarray]] = [
-            lambda critic, action: critic.q_values(obs, action),
-            lambda critic, _: critic.value(obs),
+        questions: list[Callable[[Critic, Tree, Tree], np.ndarray]] = [
+            lambda critic, obs, action: critic.q_values(obs, action),
+            lambda critic, obs, _: critic.value(obs),
         ]
         for ask in questions:
             try:
-                values = _seeded(ask, theirs, their_action), _seeded(ask, ours, action)
+                values = _seeded(ask, theirs, their_obs, their_action), _seeded(ask, ours, obs, action)
             except Exception:  # one of them lacks such values, or a user's encoder has raised
                 continue
             return _difference("value", *values, 1e-4 if job.settings.run.device == "cpu" else 5e-2)
         return None
+
+    def _for_source(self, obs: Tree) -> Tree:
+        """Return `obs` in the source's form, since only one of the two runs may have added a mask."""
+        if ours := spaces.added_mask(self._job.env_space):
+            obs = ours.removed_from(obs)
+        if theirs := self._their_mask:
+            obs = masks.with_mask(obs, np.ones((_ROWS, *theirs.shape), theirs.dtype))
+        return obs
 
     def _sample_by_agent(self) -> dict[str, Tree]:
         assert self._job.roster

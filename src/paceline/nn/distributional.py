@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from paceline.nn.atoms import Atoms
 from paceline.nn.networks import MLP, activation_named, widened
-from paceline.nn.policy import StochasticPolicy, obeying_mask
+from paceline.nn.policy import StochasticPolicy
 from paceline.tree import Tree
 
 
@@ -51,7 +51,7 @@ class DistributionalPolicy(StochasticPolicy):
     def forward(self, obs: Tree) -> dict[str, Tensor]:
         network: Any = self.actor[0]
         distribution = self.head(network.mean(network.outputs(self.encoder(obs))))
-        return self._sample(obeying_mask(distribution, obs) if self.masked else distribution)
+        return self._sample(self._within_mask(distribution, obs))
 
     def _new_network(self, inputs: int, outputs: int) -> nn.Module:
         layers = {name: self.options[name] for name in ("hidden", "activation", "layer_norm")}

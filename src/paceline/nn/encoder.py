@@ -16,6 +16,7 @@ from paceline.distributed import ALONE
 from paceline.errors import UsageError
 from paceline.nn.networks import CNN
 from paceline.nn.normalizer import Normalizer
+from paceline.nn.predictor import missing_mask
 from paceline.nn.train_mode import TrainedLayers, TrainMode, is_frozen
 from paceline.tree import Path, Tree
 
@@ -47,7 +48,7 @@ class ObservationEncoder(nn.Module):
 
     `network` builds, from the space and any `network_kwargs`, a module that does this instead. It is given
     observations as they are nested, with one leading axis, with their Boxes normalised and their text as
-    lists of `str`, and returns `[B, size]`.
+    lists of `str`, and returns `[B, size]`. A mask that a run has added to the observations is left out.
     It is put in eval mode, so that acting and learning see the same function. `update` moves its running
     statistics, such as BatchNorm's, except in layers that are frozen or were built in eval mode.
     """
@@ -55,6 +56,7 @@ class ObservationEncoder(nn.Module):
     anchor: Tensor
     texts: Sequence[Path] = ()  # for one that 0.1.0 pickled
     trained_layers: TrainedLayers | None = None
+    _space_with_mask: Space | None = None  # if a run has added one
     ranks = ALONE  # among several learners, it averages the statistics of `network`
 
     def __init__(
@@ -74,7 +76,10 @@ class ObservationEncoder(nn.Module):
         if spaces.has_text(space):
             space = spaces.pack(tree.map_leaves(text.original, spaces.unpack(space)))
         self.leaves: dict[Path, Any] = dict(tree.items(spaces.unpack(space)))
-        kinds = reading.kinds(space, read_as)
+        kinds, own_space = reading.kinds(space, read_as), spaces.without_added_mask(space)
+        if spaces.added_mask(space):
+            del self.leaves[spaces.ACTION_MASK,], kinds[spaces.ACTION_MASK,]
+            self._space_with_mask = space
         self.boxes, self.bits, self.discrete, self.texts = (
             [path for path in kinds if kinds[path] == kind]
             for kind in (reading.VECTOR, reading.BITS, reading.ONE_HOT, reading.TEXT)
@@ -98,8 +103,8 @@ class ObservationEncoder(nn.Module):
         """The number of features."""
         # Follows the module to its device and dtype, which it may have no parameter to tell by.
         self.register_buffer("anchor", torch.zeros(0), persistent=False)
-        self.nesting = tree.map_leaves(lambda _: None, spaces.unpack(space))
-        self.network = network and _built(network, space, network_kwargs or {})
+        self.nesting = tree.map_leaves(lambda _: None, spaces.unpack(own_space))
+        self.network = network and _built(network, own_space, network_kwargs or {})
         if self.network is not None:
             self.trained_layers = TrainedLayers(self.network)
             self.network.eval()
@@ -168,6 +173,8 @@ class ObservationEncoder(nn.Module):
 
     def _leaf(self, obs: Tree, path: Path) -> Tensor:
         """One part of `obs`, as a tensor on this module's device."""
+        if self._space_with_mask is not None and not tree.is_mapping(obs):
+            raise missing_mask(self._space_with_mask)
         value, shape = _part(obs, path), self.leaves[path].shape
         if not isinstance(value, Tensor):
             value = torch.from_numpy(np.array(value))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,11 +16,12 @@ from paceline.nn.distributions import Categorical
 from paceline.nn.encoder import ObservationEncoder
 from paceline.nn.heads import HeadKind, as_features, head_for
 from paceline.nn.networks import MLP
-from paceline.nn.predictor import Predictor
+from paceline.nn.predictor import Predictor, missing_mask
 from paceline.nn.recurrent import Recurrent
 from paceline.tree import Tree
 
 EncoderFactory = Callable[[Space], nn.Module]
+T = TypeVar("T")
 
 
 class StochasticPolicy(nn.Module):
@@ -104,7 +105,11 @@ class StochasticPolicy(nn.Module):
         return MLP(inputs, outputs, hidden, activation, 0.01, layer_norm)
 
     def _from_features(self, features: Tensor, obs: Tree) -> Any:
-        distribution = self.actor(features)
+        return self._within_mask(self.actor(features), obs)
+
+    def _within_mask(self, distribution: T, obs: Tree) -> T:
+        if self.masked and spaces.ACTION_MASK not in obs:
+            raise missing_mask(self.observation_space)
         return obeying_mask(distribution, obs) if self.masked else distribution
 
     def _sample(self, distribution: Any) -> dict[str, Tensor]:

@@ -57,17 +57,14 @@ class Predictor:
 
 def with_mask(obs: Tree, info: masks.Info | None, observation_space: Space, action_space: Space) -> Tree:
     """Returns the env's observation with its mask under `action_mask`, where a run had put it."""
-    obs = obs if tree.is_mapping(obs) else {masks.OBSERVATION: obs}
+    obs = spaces.as_dict(obs)
     if spaces.ACTION_MASK in obs or not masks.option_count(action_space):
         return obs
     if masks.mask_in(info) is None and (path := masks.observed_mask(observation_space, action_space)):
         with contextlib.suppress(LookupError, TypeError):
             info = {spaces.ACTION_MASK: tree.get(obs, path)}
     if info is None:
-        raise UsageError(
-            "There is no obs.action_mask, which the policy needs. If the env's info has it, call "
-            "predict(obs, info); or else predict(obs, {'action_mask': env.action_masks()})."
-        )
+        raise missing_mask(observation_space)
     flat, leading = masks.MaskLayout(action_space).flat, leading_axes(obs, observation_space)
     try:
         if leading:
@@ -77,6 +74,18 @@ def with_mask(obs: Tree, info: masks.Info | None, observation_space: Space, acti
     except (Mismatch, IndexError) as mismatch:
         raise UsageError(f"The mask does not fit: {mismatch}.") from None
     return {**obs, spaces.ACTION_MASK: mask}
+
+
+def missing_mask(observation_space: Space) -> UsageError:
+    """Returns the error for an observation that comes without the mask that a policy was trained with."""
+    if (added := spaces.added_mask(observation_space)) is None:
+        return UsageError("There is no obs.action_mask, which the policy needs.")
+    own = "'observation': obs" if added.is_wrapped else "**obs"
+    return UsageError(
+        "The policy was trained with the env's action masks, so it has not learned to avoid illegal actions "
+        f"without them. Call predict(obs, info), or give {{{own}, 'action_mask': mask}} as the observation. "
+        "For a policy that needs no masks, train with --no-action-masks."
+    )
 
 
 def leading_axes(obs: Tree, space: Space) -> tuple[int, ...]:
@@ -99,6 +108,8 @@ def action_in(output: Any, action_space: Space) -> Tree:
 def as_batch(value: Tree, space: Space, name: str, device: Any = None) -> tuple[Tree, int | None]:
     """The parts that `space` has, checked, as tensors with a leading axis; and the rows, if it had one."""
     parts, arrays = spaces.unpack(space), {}
+    if spaces.added_mask(space) and spaces.ACTION_MASK not in (value := spaces.as_dict(value)):
+        del parts[spaces.ACTION_MASK]  # values do not depend on it, and a policy that needs it says so
     for path, leaf in tree.items(parts):
         key = tree.name((name, *path))
         try:

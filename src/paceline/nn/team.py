@@ -126,7 +126,7 @@ class TeamPolicy(nn.Module):
 
     def _completed(self, group: Group, agent: str, obs: Tree, info: Any) -> Tree:
         """With the keys that the run added to the env's own."""
-        obs = dict(obs) if tree.is_mapping(obs) else {masks.OBSERVATION: obs}
+        obs = spaces.as_dict(obs)
         if AGENT_ID in group.added:
             obs[AGENT_ID] = np.full(
                 leading_axes(obs, group.observation_space), self.roster.agents.index(agent)

@@ -5,15 +5,16 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+from gymnasium import Space
 
 from paceline import datasets, observation_keys, seeding, spaces, tree
 from paceline.datasets import Episode
 from paceline.datasets.stages import Applied, Stage
-from paceline.envs import ParallelEnv, statistics, wrapping
+from paceline.envs import ParallelEnv, masks, statistics, wrapping
 from paceline.envs.convert import Mismatch
 from paceline.envs.transforms import Transform
 from paceline.errors import UsageError
-from paceline.settings import ImageSettings, Settings
+from paceline.settings import CollectSettings, ImageSettings, Settings
 from paceline.settings.learning import DatasetReadingSettings
 from paceline.training import playback
 from paceline.training.dataset_stages import stages_of, with_only
@@ -38,6 +39,39 @@ class Steps:
 
 def read_dataset(name: str, settings: Settings, outer: BothSpaces, task: Task | None) -> Steps:
     """Read the dataset for a run whose networks see the `outer` spaces, or raise with the cause."""
+    try:
+        return _read(name, settings, outer, task)
+    except UsageError as error:
+        if not spaces.added_mask(outer[0]):
+            raise
+        with_masks = error
+    own = spaces.without_added_mask(outer[0]), outer[1]
+    try:
+        steps = _read(name, settings.changed(action_masks=False), own, task)
+        parts = list(steps.parts)
+    except UsageError as error:
+        raise UsageError(f"{error} Nor can it be read with the env's action masks. {with_masks}") from None
+    path = masks.observed_mask(*own)
+    if path is None and settings.find(CollectSettings):
+        raise UsageError(
+            f"The env gives action masks, but the dataset {name} has none, so its targets would count on "
+            "actions that the run never tries. Record it with its masks, or add --no-action-masks."
+        )
+    return dataclasses.replace(steps, parts=[_with_masks(part, path, outer[1]) for part in parts])
+
+
+def _with_masks(steps: Episode, path: tree.Path | None, action_space: Space) -> Episode:
+    """Return the steps with the masks that are at `path` in their observations, or else with all legal."""
+
+    def masked(obs: tree.Tree) -> tree.Tree:
+        shape = len(steps["reward"]), masks.option_count(action_space)
+        legal = np.ones(shape, bool) if path is None else tree.get(obs, path) != 0
+        return masks.with_mask(obs, legal.astype(np.int8))
+
+    return steps | {key: masked(steps[key]) for key in ("obs", "next_obs")}
+
+
+def _read(name: str, settings: Settings, outer: BothSpaces, task: Task | None) -> Steps:
     reader = _Reader(name, settings, outer)
     if task is None or settings.require(DatasetReadingSettings).dataset_transformed:
         return reader.as_it_is()
@@ -51,6 +85,8 @@ class _Reader:
 
     def as_it_is(self) -> Steps:
         dataset = self._opened(self._outer, any(self._settings.observation_keys))
+        if spaces.added_mask(self._outer[0]):
+            next(iter(dataset), None)  # which raises now if it has no masks
         return Steps(dataset, dataset.steps, dataset.episodes, dataset.lacks_terminal_observations)
 
     def transformed(self, task: Task) -> Steps:
@@ -67,6 +103,8 @@ class _Reader:
 
         listed = ", ".join(str(stages[place]) for place in pending) or "image_size"
         with self._refusing(listed):
+            if spaces.added_mask(self._outer[0]):
+                raise Mismatch("its masks would be lost")
             inner = _bare_spaces(task)
             if done:
                 inner = playback.spaces_after(self._transforms(task, done, is_whole=False), inner)

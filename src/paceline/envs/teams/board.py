@@ -96,7 +96,7 @@ class Board:
             own.pop(AGENT_ID)[:] = roster.agents.index(agent)
         if spaces.ACTION_MASK in group.added:
             write_mask = _mask_writer(group, own.pop(spaces.ACTION_MASK), own)
-        own = own[masks.OBSERVATION] if group.is_wrapped else own
+        own = own[spaces.OBSERVATION] if group.is_wrapped else own
         is_watched = watches_for_masks and masks.lacks_mask(group.observation_space, group.action_space)
         return Seat(
             agent, group.start + place, group, place, own, writer(own, ("obs",)), write_mask, is_watched

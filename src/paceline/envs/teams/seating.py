@@ -86,7 +86,7 @@ class Seating:
             added[AGENT_ID] = Discrete(len(cast.agents))
         is_wrapped = bool(added) and not isinstance(space, Dict)
         if added:
-            space = spaces.pack(({masks.OBSERVATION: space} if is_wrapped else spaces.unpack(space)) | added)
+            space = spaces.pack(spaces.as_dict(spaces.unpack(space)) | added)
         if self.key_order:
             space, action_space = spaces.in_order(space, action_space, self.key_order, name)
         return Group(name, agents, start, space, action_space, tuple(added), is_wrapped)

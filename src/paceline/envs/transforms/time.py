@@ -58,7 +58,11 @@ class ActionRepeat(Transform):
                 "Use its own frame skip, or give make_env the single envs instead of a vector env."
             )
         if self.times > 1 and spaces.uses_action_mask(self.observation_space, self.action_space):
-            raise UsageError("ActionRepeat cannot go with an action_mask: a held action may become illegal.")
+            mend = " To ignore the env's masks, add --no-action-masks."
+            raise UsageError(
+                "ActionRepeat cannot go with an action_mask: a held action may become illegal."
+                + (mend if spaces.added_mask(self.observation_space) else "")
+            )
         self.out.score = 1 * self.out.reward
 
     def _step(self, action: Tree, mask: Array | None) -> None:
