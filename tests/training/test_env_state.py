@@ -190,3 +190,56 @@ def test_hindsight_pays_what_the_training_env_pays_now(settings, paid, monkeypat
     options |= SHORT | {"num_envs": 1, "updates_per_step": 0.2, "normalize_reward": False}
     paceline.train("dqn", stateful.Prize, steps=500, callback=raise_prize, **options | settings)
     assert set(batches[-1]) == {paid}
+
+
+class Counting(stateful.Curriculum):
+    """An episode pays four times its number."""
+
+    def step(self, action):
+        return super().step(0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"eval_every": 20}, pytest.param({"eval_every": 20, "workers": 1}, marks=pytest.mark.slow)],
+)
+def test_every_evaluation_of_a_curriculum_starts_at_its_first_level(settings):
+    settings = SHORT | {"num_envs": 1, "eval_episodes": 2} | settings
+    result = paceline.train("a2c", Counting, steps=60, out="a", **settings)
+    scores = [line["eval_return"] for line in outcome("a")["lines"] if "eval_return" in line]
+    assert result.returns == [4, 8] and scores == [6] * (3 if "eval_every" in settings else 0)
+
+
+def test_an_env_that_forgets_is_built_once_for_all_evaluations():
+    built = []
+
+    class Forgetful(Counting):
+        def __init__(self):
+            super().__init__()
+            built.append(self)
+
+        def reset(self, **options):
+            self.episodes = 0
+            return super().reset(**options)
+
+    counts = []
+    settings = SHORT | {"num_envs": 1, "eval_episodes": 2, "eval_every": 20}
+    paceline.train("a2c", Forgetful, steps=60, callback=lambda _: counts.append(len(built)), **settings)
+    assert [*counts, len(built)] == [2] * 4
+
+
+def test_no_second_copy_overwrites_the_log_of_the_only_env():
+    class Logging(Counting):
+        def __init__(self):
+            super().__init__()
+            self.log = Path("log").open("w")  # noqa: SIM115
+
+        def step(self, action):
+            self.log.write(".")
+            return super().step(action)
+
+        def close(self):
+            self.log.close()
+
+    paceline.train("a2c", Logging, steps=60, **SHORT | {"num_envs": 1, "eval_episodes": 1})
+    assert Path("log").read_text() == "." * 64

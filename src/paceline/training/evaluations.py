@@ -98,7 +98,7 @@ class _InTurn:
         task = self._task
         episodes = task.settings.run.report.eval_episodes
         self._has_failed = True
-        played = task.evaluate(self._policy, episodes, task.evaluation_env, watch=watch)
+        played = task.evaluate(self._policy, episodes, task.unused_evaluation_env(), watch=watch)
         self._has_failed = False
         return played
 
@@ -138,7 +138,7 @@ class _Evaluator:
     def evaluate(self, weights: dict[str, Tensor], statistics: Statistics) -> Episodes:
         self._task.statistics.adopt(statistics)
         self._policy.load_state_dict(weights)
-        return self._task.evaluate(self._policy, self._episodes)
+        return self._task.evaluate(self._policy, self._episodes, self._task.unused_evaluation_env())
 
     def close(self) -> None:
         self._task.close()

@@ -24,6 +24,7 @@ from paceline.collect.evaluation import Watch, played_episodes
 from paceline.collect.placement import device_of
 from paceline.envs import BatchedEnv, make_env, ordering, own_rewards, references, sources, statistics
 from paceline.envs.goals import Goals, require_goals
+from paceline.envs.state import memory
 from paceline.envs.state.mirror import Mirror
 from paceline.envs.statistics import Statistics
 from paceline.envs.teams.roster import largest_agents_space, roster_of
@@ -54,6 +55,8 @@ class Task:
         self.source = source = self._plan.source
         self.statistics = EnvStatistics()
         self._mirror: Mirror | None = None
+        self._evaluation_stack = self._stack.enter_context(contextlib.ExitStack())
+        self._unused_digest: list[dict[str, int]] | None = None
         self._collects = settings.find(CollectSettings) is not None
         report = settings.run.report
         self.is_evaluated_elsewhere = report.eval_env is not None or bool(report.eval_env_kwargs)
@@ -166,16 +169,40 @@ class Task:
     @functools.cached_property
     def evaluation_env(self) -> BatchedEnv | None:
         """Simulators that training does not use, or None if no more can be had. Workers guard both alike."""
-        run, plan = self.settings.run, self._evaluation_plan
+        run = self.settings.run
         if not (self._collects or self.is_evaluated_elsewhere or run.num_envs > run.report.eval_episodes):
             return self.env
         if self.has_one_simulator and run.report.eval_env is None:
             return None if self._collects or self.is_evaluated_elsewhere else self.env
+        return self._new_evaluation_env()
+
+    def unused_evaluation_env(self) -> BatchedEnv | None:
+        """Returns `evaluation_env`, which is first built anew if it remembers its earlier episodes."""
+        env, seed = self.evaluation_env, self.settings.run.seed
+        if env is None or not self._may_need_rebuilding(env):
+            return env
+        with isolated(seed):
+            self._unused_digest = self._unused_digest or memory.digest_after_reset(env, seed)
+        with isolated(seed):
+            remembers = memory.digest_after_reset(env, seed) != self._unused_digest
+        return self._renewed_evaluation_env() if remembers else env
+
+    def _may_need_rebuilding(self, env: BatchedEnv) -> bool:
+        is_given = self.has_one_simulator or sources.is_ready(self._evaluation_plan.source)
+        return not is_given and env.device is None and memory.may_need_rebuilding(env)
+
+    def _renewed_evaluation_env(self) -> BatchedEnv | None:
+        self.drop_evaluation_env()
+        self.evaluation_env = self._new_evaluation_env()
+        return self.evaluation_env
+
+    def _new_evaluation_env(self) -> BatchedEnv | None:
+        run, plan = self.settings.run, self._evaluation_plan
         count = max(1, min(run.report.eval_episodes, run.num_envs))
         count = len(plan.source) if isinstance(plan.source, list | tuple) else count
         workers = min(run.workers, 1 if self._remote else count) if self.env.device is None else 0
         count = count if sources.takes_any_count(plan.source, self.env) else run.num_envs
-        return self._another_env(plan, count, workers)
+        return self._another_env(plan, count, workers, self._evaluation_stack)
 
     def spare_env(self) -> BatchedEnv | None:
         """One more like training's, in this process, if that can be had."""
@@ -183,7 +210,7 @@ class Task:
         is_fixed = not (self._is_in_workers or sources.takes_any_count(source, self.env))
         if self.has_one_simulator or self.env.device is not None or is_fixed:
             return None
-        return self._another_env(dataclasses.replace(self._plan, source=source), None, 0)
+        return self._another_env(dataclasses.replace(self._plan, source=source), None, 0, self._stack)
 
     def goals(self) -> Goals:
         """Those of a simulator in this process: training's own, or else a spare that is kept like it."""
@@ -200,8 +227,8 @@ class Task:
         return Goals.of(spare).after(self._mirror.refresh)
 
     def drop_evaluation_env(self) -> None:
-        if (env := vars(self).pop("evaluation_env", None)) not in (None, self.env):
-            env.close()
+        vars(self).pop("evaluation_env", None)
+        self._evaluation_stack.close()
 
     def evaluate(
         self,
@@ -228,12 +255,15 @@ class Task:
             return played_episodes(playing, policy, episodes, seed, watch=watch)
 
     def env_for_last_evaluation(self, is_changed: bool) -> BatchedEnv:
-        """Training's own, if they serve as well. `is_changed`: a callback has set something in them."""
+        """Returns training's envs, if they serve as well. With `is_changed`, a callback has changed them."""
         run = self.settings.run
         is_unfit = is_changed or self._remote or self._plan.has_training_aids or self.is_evaluated_elsewhere
         is_unfit = is_unfit or self._has_only_some_envs
         is_unfit = is_unfit or (run.num_envs > run.report.eval_episodes and self.env.device is None)
-        return (self.evaluation_env if is_unfit or "evaluation_env" in vars(self) else None) or self.env
+        if "evaluation_env" in vars(self):
+            return self.unused_evaluation_env() or self.env
+        is_unfit = is_unfit or self._may_need_rebuilding(self.env)
+        return (self.evaluation_env if is_unfit else None) or self.env
 
     def close(self) -> None:
         self._stack.close()
@@ -293,18 +323,23 @@ class Task:
         options["policy_device"] = "cuda" if ray.ray_gpus else "cpu"
         return options
 
-    def _another_env(self, plan: EnvPlan, count: int | None, workers: int) -> BatchedEnv | None:
+    def _another_env(
+        self, plan: EnvPlan, count: int | None, workers: int, stack: contextlib.ExitStack
+    ) -> BatchedEnv | None:
         """None if that would be training's own simulator."""
         with isolated(self.settings.run.seed):
-            env = self._build(plan, count, workers)
+            env = self._build(plan, count, workers, stack)
         is_shared = not {*map(id, env.layers())}.isdisjoint(map(id, self.env.layers()))
         return None if is_shared and self._collects and not self._remote else env
 
-    def _build(self, plan: EnvPlan, count: int | None, workers: int) -> BatchedEnv:
+    def _build(
+        self, plan: EnvPlan, count: int | None, workers: int, stack: contextlib.ExitStack | None = None
+    ) -> BatchedEnv:
         run = self.settings.run
         timeout = None if run.workers and not workers else run.env.step_timeout
         env = make_env(plan.source, count, workers, step_timeout=timeout, **plan.options)
-        return env if sources.is_ready(plan.source) else self._stack.enter_context(env)  # else the caller's
+        is_the_callers = sources.is_ready(plan.source)
+        return env if is_the_callers else (stack or self._stack).enter_context(env)
 
 
 def _share(source: Any, settings: Settings, rank: int) -> Any:

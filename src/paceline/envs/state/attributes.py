@@ -28,9 +28,13 @@ _BUFFERS = re.compile(r"[^.]+\.(out\.|_action$)")  # the arrays that every `Batc
 _CONTENT = ""  # the name of the one part of an array, a generator or a container
 
 # What these hold is either brought back by replaying the episode, or has no bearing on the env's steps.
-_EXPECTED_PACKAGES = {
-    *("mujoco", "dm_control", "dm_env", "Box2D", "ale_py", "envpool", "pybullet_utils", "pygame", "glfw"),
-    *("gym", "_thread", "threading", "weakref", "_io", "tempfile", "multiprocessing"),
+_EXPECTED_PACKAGES = kinds.SIMULATOR_PACKAGES | {
+    "_thread",
+    "threading",
+    "weakref",
+    "_io",
+    "tempfile",
+    "multiprocessing",
 }
 
 
@@ -126,6 +130,16 @@ class Tracker:
     def look_at(self, value: object, cache: Cache) -> Part:
         """Looks at a value that need not belong to the roots."""
         return self._look(value, kind_of(value) is not None, cache)
+
+    def first_digests(self) -> dict[str, int]:
+        """Returns the digest that each of the user's attributes had when this was made."""
+        parts = ((path, name, part) for path, parts in self._first.items() for name, part in parts.items())
+        return {label: part.digest for path, name, part in parts for label in self._names(path, name)}
+
+    def hidden_packages(self) -> set[str]:
+        """Returns the packages of the objects whose state could not be seen when this was made."""
+        hidden = (kind for part in self._all(self._first) if part.seen for kind in part.seen.hidden)
+        return set(map(kinds.package_of, hidden))
 
     def has_root_of(self, path: str) -> bool:
         return _root_of(path) in self._built or f"class {_root_of(path)}" in self._built

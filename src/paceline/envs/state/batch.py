@@ -20,7 +20,6 @@ from paceline.envs.teams.zoo import Zoo
 
 _MOST_NAMED = 6
 _MOST_FUNCTIONS = 500
-_PLAIN_PACKAGES = {"paceline", "gymnasium", "pettingzoo", "minigrid", "mpe2", "numpy", "scipy", "torch"}
 
 
 class Share(TypedDict):
@@ -146,7 +145,7 @@ class _BatchTracker:
 
     def __init__(self, env: BatchedEnv) -> None:
         self._ids, inner, cache = (env.first_env_id, env.num_envs), env.innermost_env, Cache()
-        singles = _single_envs(inner)
+        singles = single_envs(inner)
         self._singles = [Tracker(layers, cache) for layers in singles]
         roots = [*env.transform_chain(), *([] if isinstance(inner, ParallelEnv) else [inner])]
         roots += [] if singles or isinstance(inner, ParallelEnv) else inner.layers()
@@ -231,7 +230,7 @@ def _cost(env: BatchedEnv) -> int:
     return tracker.cost if (tracker := _tracker_of(env)) else 0
 
 
-def _single_envs(env: BatchedEnv) -> list[list[object]]:
+def single_envs(env: BatchedEnv) -> list[list[object]]:
     """Returns each env's layers, if the batch steps its envs one by one."""
     if isinstance(env, SerialEnv):
         return [layers_of(single) for single in env.envs]
@@ -247,7 +246,7 @@ def _package_behind(value: object) -> str:
 
 def _keeps_no_state(package: str) -> bool:
     is_pythons = package in sys.stdlib_module_names and "ctypes" not in package
-    return is_pythons or package in _PLAIN_PACKAGES or not kinds.is_library(package)
+    return is_pythons or package in kinds.PLAIN_PACKAGES or not kinds.is_library(package)
 
 
 def _code_of(callback: object) -> object:

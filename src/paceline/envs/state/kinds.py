@@ -39,6 +39,14 @@ _OF_A_BATCH = {
 }
 _OF_A_SPACE = ("_np_random", "spaces", "feature_space", "low", "high", "n")
 
+PLAIN_PACKAGES = {"paceline", "gymnasium", "pettingzoo", "minigrid", "mpe2", "numpy", "scipy", "torch"}
+"""These keep no state that an env's attributes do not lead to."""
+SIMULATOR_PACKAGES = {
+    *("mujoco", "dm_control", "dm_env", "Box2D", "ale_py", "envpool"),
+    *("pybullet_utils", "pygame", "glfw", "gym"),
+}
+"""An env holds handles of these, whose state comes back when its episode is replayed."""
+
 Result = TypeVar("Result")
 
 FUNCTIONS = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial)
