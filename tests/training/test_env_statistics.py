@@ -118,3 +118,21 @@ def test_where_they_cannot_be_built_in_the_user_is_told_what_is_needed(caplog):
     assert policy.predict(seen).sum() == pytest.approx(result.mean_return, abs=1e-4)
     with pytest.raises(paceline.UsageError, match="which this env lacks"):
         paceline.evaluate_run("a", 1, env=Far)
+
+
+@pytest.mark.parametrize("env", [clipped, squared])
+def test_a_loaded_policy_is_not_normalized_twice_in_the_env_that_it_was_trained_in(env):
+    result = paceline.train("a2c", env, out="a", **SHORT)
+    assert paceline.evaluate(env, paceline.load_policy("a"), 2) == pytest.approx(result.returns * 2, abs=1e-4)
+
+
+def test_a_callbacks_policy_and_the_critic_take_raw_observations_too():
+    paid = []
+    callback = lambda run: paid.append(run.policy.predict(RAW[:3]).sum())  # noqa: E731
+    result = paceline.train("a2c", clipped, out="a", callback=callback, **SHORT)
+    assert paid[-1] == pytest.approx(result.mean_return, abs=1e-4)
+    assert paceline.evaluate_run("a", 1, env=clipped) == pytest.approx(result.returns, abs=1e-4)
+
+    # The wrappers clip at one standard deviation, which is about 2.2, from the mean of 103.
+    far_below, below, inside = paceline.load_critic("a").value(np.float32([[50], [100], [102]]))
+    assert far_below == pytest.approx(below) and inside != pytest.approx(below)
