@@ -23,7 +23,7 @@ from paceline.collect.rollout_graph import RolloutGraph
 from paceline.collect.team_actor import require_same_seats, team_actor
 from paceline.collect.tracing import named
 from paceline.collect.weights import Publisher, check_fit, layout_of
-from paceline.envs import BatchedEnv, arrays, make_env, sources
+from paceline.envs import BatchedEnv, arrays, make_env, masking, sources
 from paceline.envs.arrays import Array
 from paceline.envs.state import batch
 from paceline.envs.state.attributes import Outcome
@@ -87,6 +87,7 @@ class Collector(BaseCollector):
         self._owns_env = not sources.is_ready(env)
         if not isinstance(env, BatchedEnv):
             env = make_env(env, seed=seed, env_kwargs=sources.option(env, "device", env_device))
+        env = masking.with_masks_for(policy, env)
         self.env: BatchedEnv = env
         """The env that it steps."""
         self._random = np.random.default_rng(seeding.derive(env.seeds if seed is None else seed, "actions"))

@@ -21,7 +21,7 @@ from paceline.collect.episodes import Episodes
 from paceline.collect.placement import Placement
 from paceline.collect.tracing import Trace, named
 from paceline.collect.weights import Snapshot, layout_of, weights_checksum
-from paceline.envs import BatchedEnv
+from paceline.envs import BatchedEnv, masking
 from paceline.envs.parallel import reach, seed_global_streams
 from paceline.envs.state import batch
 from paceline.envs.state.attributes import Outcome
@@ -103,6 +103,7 @@ class CollectorWorker:
         env.seed(recipe.seeds)
         self._seed_globals(recipe.policy_seed)
         policy = None if recipe.build_policy is None else policies.build(recipe.build_policy)
+        self._env = env = masking.with_masks_for(policy, env)
         self._module = policies.module_in(policy)
         self._layout = layout_of(self._module)
         self._seed_globals(seeding.derive(recipe.seeds, "worker"))
