@@ -36,10 +36,10 @@ class LiveRun:
         policy: DeterministicPolicy,
         collector: AnyCollector | None,
         followers: Followers,
-        statistics: EnvStatistics | None = None,
+        statistics: EnvStatistics,
     ) -> None:
         self.path, self.metrics = path, {}
-        self._policy, self._statistics = policy, statistics or EnvStatistics()
+        self._policy, self._statistics = policy, statistics
         self._collector, self._followers = collector, followers
         self.env_attributes: dict[str, Any] = {}
         self.logged: dict[str, float | None] = {}
