@@ -23,6 +23,21 @@ class ContractError(UsageError):
     """An algorithm's own code lacks something. Whoever knows the algorithm's file adds its name."""
 
 
+class MaskFound(UsageError):
+    """An env has given its first action mask, and its observations were laid out without one."""
+
+    has_cost_a_run = False
+    """Whether so much has been trained that the run should not start again by itself."""
+
+    def __init__(self, message: str | None = None) -> None:
+        super().__init__(
+            message
+            or "The env's info has an action mask, but the policy was built before any had appeared, so it "
+            "cannot obey it. Have reset() give a mask too, and train with --action-masks; or ignore the "
+            "masks, with --no-action-masks."
+        )
+
+
 class EnvDataError(PacelineError, ValueError):
     """An env returned something that its spaces rule out, or that is not finite."""
 

@@ -8,12 +8,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from paceline.errors import PacelineError, UsageError, WorkerError, WorkerTimeoutError
+from paceline.errors import MaskFound, PacelineError, UsageError, WorkerError, WorkerTimeoutError
 
 _ROLL_CALL_SECONDS, _POLL_SECONDS = 3.0, 0.01
 _SECONDS_BETWEEN_SIGNS = 0.5
 _STANDARD_ERROR = 2
-_ERRORS = {"UsageError": UsageError, "WorkerTimeoutError": WorkerTimeoutError}
+_ERRORS = {kind.__name__: kind for kind in (MaskFound, UsageError, WorkerTimeoutError)}
 
 
 class Attendance:
@@ -79,7 +79,8 @@ class Attendance:
         if self.is_explained:
             return
         if isinstance(error, PacelineError):
-            kind = UsageError if isinstance(error, UsageError) else WorkerError
+            # The first learner starts the run again at a MaskFound, whichever learner has met it.
+            kind = next((x for x in (MaskFound, UsageError) if isinstance(error, x)), WorkerError)
             self._shared(kind(f"Learner {self.rank} reports: {error}"))
         elif isinstance(error, Exception):
             text = "".join(traceback.format_exception(error)).rstrip()

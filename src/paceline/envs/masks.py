@@ -15,7 +15,7 @@ from gymnasium.spaces import Box, Dict, MultiBinary
 from paceline import spaces, tree
 from paceline.envs.arrays import Array, put
 from paceline.envs.convert import Mismatch, fit
-from paceline.errors import EnvDataError, UsageError
+from paceline.errors import EnvDataError, MaskFound
 from paceline.tree import Path, Tree
 
 METHOD = "action_masks"
@@ -26,21 +26,6 @@ _NAMES_OF_MASKS = re.compile(r"action_?masks?|(legal|valid|avail|available)_?(ac
 Info = Mapping[str, Any]
 Rows = Iterable[tuple[int, int]] | None
 """Pairs of a row of a batched `info` and the env that it is about. None is each env in its own row."""
-
-
-class MaskFound(UsageError):
-    """An env has given its first action mask, and its observations were laid out without one."""
-
-    has_cost_a_run = False
-    """Whether so much has been trained that the run should not start again by itself."""
-
-    def __init__(self, message: str | None = None) -> None:
-        super().__init__(
-            message
-            or "The env's info has an action mask, but the policy was built before any had appeared, so it "
-            "cannot obey it. Have reset() give a mask too, and train with --action-masks; or ignore the "
-            "masks, with --no-action-masks."
-        )
 
 
 def option_count(action_space: Space) -> int:

@@ -8,7 +8,8 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from paceline.envs.masks import MaskFound, lacks_mask
+from paceline.envs.masks import lacks_mask
+from paceline.errors import MaskFound
 from paceline.experiments.learners.meeting import Torchrun
 from paceline.store.run_folder import RunFolder
 from paceline.training.runtime import isolated

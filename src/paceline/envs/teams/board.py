@@ -11,6 +11,7 @@ from paceline.envs import masks
 from paceline.envs.convert import Mismatch, Writer, writer
 from paceline.envs.serial import checked_results
 from paceline.envs.teams.roster import AGENT_ID, Group, Roster
+from paceline.errors import MaskFound
 from paceline.tree import Tree
 
 MOVE_BITS = 31
@@ -85,7 +86,7 @@ class Board:
         )
         if info:
             if seat.is_watched and masks.mask_in(info) is not None:
-                raise masks.MaskFound
+                raise MaskFound
             self.infos.append((game, seat.column, info))
         return bool(terminated or truncated)
 
