@@ -90,3 +90,27 @@ def test_data_and_teachers_without_masks_are_used_where_that_is_right():
     for algorithm, settings in (("dqn", {"dataset": data}), ("distill", {"teacher": str(old.path)})):
         with pytest.raises(paceline.UsageError, match="add --no-action-masks"):
             paceline.train(algorithm, Shop, **settings, **QUICK)
+
+
+@pytest.mark.parametrize("env", [Shop, Listed])
+def test_a_trained_policy_gets_the_masks_of_an_env_that_it_is_evaluated_in(env):
+    policy = paceline.load_policy(paceline.train("ppo", env, **PPO))
+    assert paceline.evaluate(env, policy, 3) == [4, 4, 4]
+    with paceline.Collector(batch := paceline.make_env(env, 2), policy, 6) as collector:
+        assert (collector.collect()["reward"] == 1).all()
+        assert paceline.evaluate(batch, policy, 2) == [4, 4]
+        collector.reset()
+        assert (collector.collect()["reward"] == 1).all()
+
+
+class Unmasked(Shop):
+    def shown(self, obs, mask):
+        return obs, {}
+
+
+@pytest.mark.slow
+def test_a_mask_that_only_another_learner_meets_starts_the_run_again():
+    run = paceline.train("ppo", [Unmasked, Shop], learners=2, **PPO)
+    assert run.returns[1] == 4
+    with paceline.MultiSyncCollector(Shop, run.policy, 1, 2, 6) as collector:
+        assert (collector.collect()["reward"] == 1).all()
