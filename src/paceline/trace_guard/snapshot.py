@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Collection, Hashable, Sized
 
 import numpy as np
+from torch.utils.hooks import RemovableHandle
 
 ABSENT = object()
 """Stands for the value of a key, an attribute or a variable that does not exist."""
@@ -51,6 +52,7 @@ class Snapshot:
         self._sized: list[Sized] = []
         self._sizes: list[object] = []
         self._without_hooks: list[dict[str, object]] = []
+        self._hooks_made = -1
         self._last_changed: Entry | None = None
 
     def add(self, entry: Entry) -> None:
@@ -86,7 +88,7 @@ class Snapshot:
         slots, summaries = self._slots, self._summaries
         is_same = (
             list(map(len, self._sized)) == self._sizes
-            and not any(itertools.chain.from_iterable(map(_HOOKS, self._without_hooks)))
+            and self._has_no_new_hooks()
             and list(map(operator.call, summaries.readers)) == summaries.values
         )
         if is_same and all(map(operator.is_, map(operator.call, slots.readers), slots.values)):
@@ -105,6 +107,13 @@ class Snapshot:
         for entry in reversed(self.changed()):
             if entry.write:
                 entry.write(entry.value)
+
+    def _has_no_new_hooks(self) -> bool:
+        if self._hooks_made != RemovableHandle.next_id:  # torch counts the hooks that are made anywhere
+            if any(itertools.chain.from_iterable(map(_HOOKS, self._without_hooks))):
+                return False
+            self._hooks_made = RemovableHandle.next_id
+        return True
 
 
 class _Column:

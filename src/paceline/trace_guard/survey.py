@@ -315,13 +315,19 @@ class Survey:
         bases = [base for base in (*kind.__bases__, type(kind)) if not libraries.is_written_in_c(base)]
         self._queue += [(base, base.__name__, base.__name__) for base in bases]
         write = functools.partial(_remove_added, kind, set(attributes))
-        self.snapshot.add_size(f"the attributes of {kind.__name__}", "", attributes, write)
+        label = f"the attributes of {kind.__name__}"
+        watch_size = functools.partial(self.snapshot.add_size, label, "", attributes, write)
+        self._once_named(USERS_CODE, watch_size, True)
         for name, value in list(attributes.items()):
             read = functools.partial(attributes.get, name, ABSENT)
             follow = functools.partial(self._attribute, kind, name, f"{kind.__name__}.{name}", read)
-            if not name.startswith(("__", "_abc_")):
+            is_function = isinstance(value, types.FunctionType)
+            if is_function and name != "forward" and libraries.is_trusted(value.__module__):
+                # Libraries' methods are many, and the built-in algorithms would pay for watching them.
+                self._once_named(USERS_CODE, functools.partial(self._once_named, name, follow, False), False)
+            elif not name.startswith(("__", "_abc_")):
                 self._once_named(name, follow, is_users)
-            elif is_users and isinstance(value, types.FunctionType):
+            elif is_function:
                 follow()  # operators call these without naming them
 
     def _function(self, function: types.FunctionType, label: str, name: str) -> None:

@@ -1,23 +1,66 @@
 """Taking a batch apart into its entries, and making one like it of other entries."""
 
+import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterator
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
+
+from torch import Tensor
 
 from paceline import tree
 from paceline.trace_guard import Watcher
 from paceline.tree import Tree
+from paceline.update import compat
+
+_MOST_LAYOUTS = 1024
+_NUMBERS = itertools.count()
 
 
-def entries_of(batch: Tree, layout: list[Hashable], path: tree.Path = ()) -> list[tuple[tree.Path, object]]:
-    """Returns each entry with the keys that lead to it, and adds the containers' types to `layout`."""
-    layout += path, type(batch)
-    found = []
-    for key, part in enumerate(batch) if isinstance(batch, tuple) else batch.items():
-        if tree.is_branch(part):
-            found += entries_of(part, layout, (*path, key))
-        else:
-            found.append(((*path, key), part))
-    return found
+class Layout(NamedTuple):
+    """A batch, taken apart."""
+
+    key: int
+    """It is the same for batches with the same classes, keys, dtypes, devices and shapes."""
+    tensors: list[Tensor]
+    """They are contiguous."""
+    others: dict[str, object]
+    """The entries that are not tensors, by their labels."""
+
+
+class Layouts:
+    """Takes batches apart. It is quickest for a flat dict of tensors that is laid out as the last one was."""
+
+    def __init__(self) -> None:
+        self._keys: dict[tuple[Hashable, ...], int] = {}
+        self._last: tuple[Hashable, Callable[..., bool], int] | None = None
+
+    def of(self, batch: Tree, rows: int | None) -> Layout:
+        """With `rows`, it is the layout of a batch of so many rows from this one."""
+        names = (rows, *batch) if type(batch) is dict else None
+        if self._last and self._last[0] == names and self._last[1](*batch.values()):
+            return Layout(self._last[2], list(batch.values()), {})
+
+        description: list[Hashable] = []
+        tensors, others = [], {}
+        for path, entry in _entries_of(batch, description):
+            if isinstance(entry, Tensor):
+                tensors.append(entry.contiguous())
+                shape = entry.shape if rows is None else (rows, *entry.shape[1:])
+                description += path, shape, entry.dtype, entry.device, entry.requires_grad
+            else:
+                others[label_of(path)] = entry
+        if len(self._keys) == _MOST_LAYOUTS:
+            self._keys.clear()
+        key = self._keys.setdefault(tuple(description), next(_NUMBERS))
+        is_flat = type(batch) is dict and len(tensors) == len(batch)
+        if is_flat and all(map(operator.is_, tensors, batch.values())):
+            self._last = names, compat.layout_check(tensors), key
+        return Layout(key, tensors, others)
+
+
+def label_of(path: tree.Path) -> str:
+    """Returns an entry of a batch as a user would write it."""
+    return "batch" + "".join(f"[{key!r}]" for key in path)
 
 
 def rebuilt(
@@ -62,3 +105,15 @@ def guarded_mappings(watcher: Watcher) -> Callable[[Tree, dict], Tree]:
             return self[key] if key in self else default  # noqa: SIM401
 
     return lambda original, parts: (ReadOnly if type(original) is dict else ForAnotherClass)(parts)
+
+
+def _entries_of(batch: Tree, classes: list[Hashable], path: tree.Path = ()) -> list[tuple[tree.Path, object]]:
+    """Returns each entry with the keys that lead to it, and adds the containers' classes to `classes`."""
+    classes.append((path, type(batch)))
+    found = []
+    for key, part in enumerate(batch) if isinstance(batch, tuple) else batch.items():
+        if type(part) is not Tensor and tree.is_branch(part):
+            found += _entries_of(part, classes, (*path, key))
+        else:
+            found.append(((*path, key), part))
+    return found

@@ -16,7 +16,7 @@ from paceline.jit.clock import compile_clock
 from paceline.trace_guard import Entry, Survey, Watcher
 from paceline.trace_guard.numbers import VaryingNumbers, is_number
 from paceline.update.audit import Outcome
-from paceline.update.batch_layout import entries_of, guarded_mappings, rebuilt
+from paceline.update.batch_layout import Layouts, guarded_mappings, label_of, rebuilt
 from paceline.update.held import Held
 from paceline.update.protocols import Backend, Function, Graph, Prepared, Results, Traced
 from paceline.update.rehearsal import rehearse
@@ -114,7 +114,8 @@ class _Call(NamedTuple):
         """Returns the batch with these tensors. With a `watcher`, it refuses to be changed."""
         given, arguments = iter(leaves), self.kind.arguments
         entries = (
-            next(given) if isinstance(x, Tensor) else arguments[_label(at)] for at, x in tree.items(self.data)
+            next(given) if isinstance(x, Tensor) else arguments[label_of(at)]
+            for at, x in tree.items(self.data)
         )
         # Given rows, an eager step gets new dicts too.
         return rebuilt(
@@ -134,6 +135,7 @@ class Graphs:
 
     def __init__(self, step: Step, held: Held, backend: Backend, allowance: Allowance) -> None:
         self._step, self._held, self._backend, self._allowance = step, held, backend, allowance
+        self._layouts = Layouts()
         self._kinds: dict[Hashable, _Kind] = {}
         self._varying: set[Hashable] = set()
         """The slots whose numbers have been seen to change."""
@@ -158,17 +160,11 @@ class Graphs:
         `purpose` tells functions apart, and has all else that they depend on. If it is a method, its object
         is watched as the loss is.
         """
-        batch, arguments, key = [], dict(options), [purpose]
-        for path, leaf in entries_of(data, key):
-            if isinstance(leaf, Tensor):
-                batch.append(leaf.contiguous())
-                shape = leaf.shape if rows is None else rows.shape[1:] + leaf.shape[1:]
-                key += path, shape, leaf.dtype, leaf.device, leaf.requires_grad
-            else:
-                arguments[_label(path)] = leaf
-        if arguments:
-            key += [(name, x if type(x) is bool else None) for name, x in arguments.items()]
-        kind = self._kinds.get(whole_key := tuple(key)) or self._new_kind(whole_key)
+        layout, batch, others = self._layouts.of(data, None if rows is None else rows.shape[1])
+        key: Hashable = (purpose, layout)
+        if arguments := {**others, **options}:  # each flag's value gets graphs of its own
+            key = (key, *[(name, x if type(x) is bool else None) for name, x in arguments.items()])
+        kind = self._kinds.get(key) or self._new_kind(key)
         kind.arguments.update(arguments)
 
         call = _Call(purpose, traced, data, options, batch, rows, also_held, kind)
@@ -336,7 +332,3 @@ def _blaming_the_backend() -> Iterator[None]:
         raise
     except Exception as error:
         raise BackendError(str(error)) from error
-
-
-def _label(path: tree.Path) -> str:
-    return "batch" + "".join(f"[{key!r}]" for key in path)

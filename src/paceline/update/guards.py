@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from paceline.collect import streams
 from paceline.trace_guard import Watcher
 from paceline.update.compat import Operation, TorchDispatchMode
 
@@ -145,10 +146,10 @@ def gradients_of(value: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor | 
 
 @contextlib.contextmanager
 def undone(held: Sequence[Tensor]) -> Iterator[None]:
-    """Afterwards, `held` and torch's random streams are as they were."""
+    """Afterwards, `held` and the global random streams are as they were."""
     saved = [(tensor.data, tensor.data.clone()) for tensor in map(_without_repeats, held)]
     try:
-        with torch.random.fork_rng({tensor.device for tensor in held if tensor.is_cuda}):
+        with streams.restoring():
             yield
     finally:
         for tensor, copy in saved:

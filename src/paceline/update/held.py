@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from paceline.errors import UsageError
 from paceline.nn.stand_ins import Slot, slots_of
@@ -121,15 +122,18 @@ class Held:
             self.list_tensors()
         for group in self._groups:
             group.refresh_numbers()
+        # The last of these changes whenever a hook is made, on a gradient or on anything else.
         settings = (
             torch.get_default_dtype(),
             torch.is_autocast_enabled(self._device_type),
-            any(itertools.chain.from_iterable(map(_GRADIENT_HOOKS, self.weights))),
+            RemovableHandle.next_id,
         )
         if settings != self._settings or not self._has_same_layouts(*self.weights):
             self._settings, self._has_same_layouts = settings, compat.layout_check(self.weights)
             layouts = (*map(_TRAITS, self.weights), *map(Tensor.stride, self.weights))
-            self._number = self._known.setdefault((settings, self._structure, layouts), len(self._known))
+            has_hooks = any(itertools.chain.from_iterable(map(_GRADIENT_HOOKS, self.weights)))
+            key = (settings[:2], has_hooks, self._structure, layouts)
+            self._number = self._known.setdefault(key, len(self._known))
         return self._number
 
     def trained(self, rest: Iterator[Tensor]) -> list[Trained]:

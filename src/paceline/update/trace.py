@@ -36,6 +36,8 @@ class Trace:
         for key in keys:
             if not live[key].requires_grad:
                 live[key] = weights[key].detach().requires_grad_()
+        for weight in self._held.weights:
+            vars(live[id(weight)]).update(vars(weight))  # a user's own attributes
         slots = self._slots
         with torch.enable_grad(), standing_in(step.loss, lambda tensor: live[id(tensor)]):
             buffers = Buffers(step.loss) if step.ranks.are_several else None
