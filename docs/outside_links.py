@@ -15,7 +15,7 @@ LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
 
 
 def on_files(files, config):
-    pages = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS.rglob("*.md")]
+    pages = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *DOCS.rglob("*.md")]
     linked = {(page.parent / link).resolve() for page in pages for link in LINK.findall(page.read_text())}
     for path in sorted(linked | {ROOT / "README.md"}):
         if path.is_file() and not path.is_relative_to(DOCS):
@@ -30,7 +30,9 @@ def _place_of(path):
     if path.is_relative_to(DOCS):
         return path.relative_to(DOCS).as_posix()
     name = path.relative_to(ROOT).as_posix()
-    return {"README.md": "index.md", "CONTRIBUTING.md": name}.get(name, f"source/{name.lstrip('.')}.md")
+    return {"README.md": "index.md", "CONTRIBUTING.md": name, "CHANGELOG.md": name}.get(
+        name, f"source/{name.lstrip('.')}.md"
+    )
 
 
 def _page_of(path):

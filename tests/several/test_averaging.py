@@ -134,6 +134,22 @@ def test_an_eager_loss_may_use_other_parameters_in_each_learner():
     assert as_two_learners(weights) == [-1, -3, 0]
 
 
+@pytest.mark.parametrize("eager_rank", [0, 1])
+def test_one_learner_may_step_eagerly_while_the_other_replays(eager_rank):
+    def weights(ranks):
+        loss = nn.Module()
+        loss.heads = heads = nn.ParameterList(torch.zeros(()) for _ in range(3))
+        loss.forward = lambda batch: ((heads[0] + 2 * heads[2]) * batch["x"], {"x": batch["x"]})
+        options = {} if ranks.rank == eager_rank else {"backend": "native"}
+        update = paceline.Update(loss, torch.optim.SGD(loss.parameters(), 1.0), **options)
+        update.average_over(ranks)
+        metrics = update({"x": torch.tensor(2.0 + 4 * ranks.rank)})
+        assert update._step.eager_steps == (ranks.rank == eager_rank)
+        return [x.item() for x in (*heads, metrics["x"])]
+
+    assert as_two_learners(weights) == [-4, 0, -8, 4]
+
+
 class Regression(nn.Module):
     def __init__(self):
         super().__init__()

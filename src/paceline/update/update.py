@@ -146,9 +146,9 @@ class Update:
         tau, rows = self.tau if tau is None else _checked_tau(tau), _checked_rows(data, rows)
         if run := self._unless_eager(lambda: self._prepared_steps(data, rows, tau, options)):
             return run()
-        one_by_one = self._traced and not self._takes_rows
+        has_missed = self._takes_rows  # so each step by itself would find no graph either
         for batch in batches_of(data, rows):
-            metrics = self(batch, tau=tau, **options) if one_by_one else self._step.take(batch, tau, options)
+            metrics = self._step.take(batch, tau, options) if has_missed else self(batch, tau=tau, **options)
         return metrics
 
     @one_thread_at_a_time
