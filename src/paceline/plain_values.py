@@ -166,7 +166,12 @@ def mapping_of(
 def require_one_kind_of_comma(node: yaml.Node) -> None:
     """In `[0,5, 0,9]`, only the comma with a space after it is meant to separate values."""
     pairs = list(itertools.pairwise(node.value)) if isinstance(node, yaml.SequenceNode) else []
-    joined = [pair for pair in pairs if _are_digits_around_a_comma(*pair)]
+    joined = [
+        (first, second)
+        for first, second in pairs
+        if _are_digits_around_a_comma(first, second)
+        if first.value.lstrip("+-").isdigit() and "." not in second.value  # 0.1,0.01 is plainly two numbers
+    ]
     if joined and any(second.start_mark.index - first.end_mark.index > 1 for first, second in pairs):
         raise _SplitNumberError(*joined[0])
 

@@ -11,6 +11,7 @@ import paceline
 from paceline.experiments.digests import digests_of
 from paceline.experiments.lookup import Found
 from paceline.store import digest_file
+from paceline.store.config_file import read_config
 
 NEW_READING = {"dataset_transformed": None, "dataset_ignore": []}
 WRITER = """
@@ -124,3 +125,21 @@ def test_a_module_that_writes_files_has_a_digest_of_those_that_it_only_reads(lin
 
     assert digests("1", "") == digests("1", "an episode")
     assert (digests("1", "") != digests("2", "")) == counts
+
+
+def test_a_list_counts_unless_the_code_only_appends_to_it():
+    log, prizes, found = [], [1], Found.of("ppo")
+
+    def digests():
+        return digests_of(found, lambda: log.append(prizes[0]), found.algorithm.settings.read({}))
+
+    first = digests()
+    log.append("an episode of the last run")
+    assert digests() == first
+    prizes[0] = 5
+    assert digests() != first
+
+
+def test_uneven_spaces_between_plain_numbers_are_no_mistake():
+    Path("sweep.yaml").write_text("vary: {lr: [0.1,0.01, 1e-3,1e-4], gamma: [0,0.5, 1]}")
+    assert read_config("sweep.yaml")["vary"] == {"lr": [0.1, 0.01, 1e-3, 1e-4], "gamma": [0, 0.5, 1]}

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import dis
 import functools
 import hashlib
 import inspect
+import itertools
 import os
 import sys
 import types
@@ -106,11 +108,7 @@ def _code_parts(value: object, parents: tuple[int, ...], is_name: bool = False) 
 def _members(value: object) -> Sequence[object]:
     """Returns what defines an object that has no importable name, such as a lambda or a script's class."""
     if isinstance(value, types.FunctionType):
-        used = [value.__globals__[name] for name in _names_in(value.__code__) if name in value.__globals__]
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # the variable has no value yet
-                used.append(cell.cell_contents)
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, *used]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *_values_read_by(value)]
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_names, value.co_consts]
     if isinstance(value, type):
@@ -143,9 +141,28 @@ def _members(value: object) -> Sequence[object]:
     return [type(value), getattr(value, "built_with", None)]  # its other attributes change as it is used
 
 
-def _names_in(code: types.CodeType) -> list[str]:
+def _values_read_by(function: types.FunctionType) -> list[object]:
+    """Returns its globals and its closure's values, but no list that it only appends to, as to a log."""
+    variables = dict(function.__globals__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            variables[name] = cell.cell_contents
+    return [
+        variables[name]
+        for name, is_appended_to in _variables_in(function.__code__)
+        if name in variables and not (is_appended_to and type(variables[name]) is list)
+    ]
+
+
+def _variables_in(code: types.CodeType) -> list[tuple[str, bool]]:
+    """Returns each outer variable that the code uses, and whether it does so to append to it."""
+    found = [
+        (one.argval, following.argval in ("append", "extend"))
+        for one, following in itertools.pairwise(dis.get_instructions(code))
+        if one.opname.endswith(("_GLOBAL", "_GLOBALS", "_NAME", "DEREF"))
+    ]
     inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return [*code.co_names, *(name for own in inner for name in _names_in(own))]
+    return list(dict.fromkeys([*found, *(use for own in inner for use in _variables_in(own))]))
 
 
 def _files_named(value: object, may_be_folder: bool) -> list[Path]:
