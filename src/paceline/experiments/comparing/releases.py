@@ -8,7 +8,6 @@ from pathlib import Path
 
 import safetensors
 
-from paceline.datasets import array_file, array_names
 from paceline.errors import UsageError, import_extra
 from paceline.spaces import ACTION_MASK
 from paceline.store import checkpoints, digest_file
@@ -41,7 +40,9 @@ def with_settings_in_effect(configs: list[RunConfig]) -> list[RunConfig]:
 
 
 def _differs(name: str, configs: list[RunConfig]) -> bool:
-    return len({str(config.values.get(name)) for config in configs}) > 1
+    """Returns whether two runs of one algorithm differ in this setting."""
+    pairs = {(config.algorithm, str(config.values.get(name))) for config in configs}
+    return len(pairs) > len({algorithm for algorithm, _ in pairs})
 
 
 def _add_missing_settings(configs: list[RunConfig]) -> None:
@@ -97,8 +98,10 @@ def _transforms_its_dataset(config: RunConfig) -> bool:
 def _leaves_out_an_array(config: RunConfig) -> bool:
     """Version 0.2.0 left out all arrays of unusual names. That matters if one of them is now read."""
     ignored = config.values["dataset_ignore"]
-    if ignored != [array_names.EVERY_OTHER]:
+    if ignored != ["*"]:
         return bool(ignored)
+    from paceline.datasets import array_file, array_names  # this imports torch, which takes seconds
+
     try:
         path = array_file.locate(str(config.values.get("dataset")))
         names = _arrays_in(path) if path else []
