@@ -8,7 +8,6 @@ import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from paceline.errors import UsageError, nearest
 from paceline.experiments.comparing.releases import with_settings_in_effect
@@ -104,8 +103,8 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
     return {name: name for name in distinct}
 
 
-def shown(value: Any) -> str:
-    """A setting's value, as a flag would take it."""
+def shown(value: object) -> str:
+    """Returns a setting's value as a flag would take it."""
     if isinstance(value, list | tuple) and value and all(type(part) is int for part in value):
         return "x".join(map(str, value))
     return value if isinstance(value, str) else json_text(value)
@@ -227,6 +226,6 @@ def _runs_within(path: Path) -> list[Path]:
     return sorted(found, key=_in_natural_order)
 
 
-def _in_natural_order(path: Path) -> list[Any]:
+def _in_natural_order(path: Path) -> list[int | str]:
     """So that seed-2 comes before seed-10."""
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", str(path)))]

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Iterator
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from paceline.experiments.comparing.grouping import Run
 from paceline.store import result_file
@@ -68,5 +68,5 @@ def _by_metrics(run: Run, metric: str | None) -> Iterator[Scored]:
             )
 
 
-def _is_number(value: Any) -> TypeGuard[float]:
+def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)

@@ -95,7 +95,7 @@ class Machine:
         self._waiting.append((method, order))
 
     def wait(self, seconds: float) -> list[tuple[Order, Report]]:
-        """Those that ended within that time."""
+        """Returns the orders that ended within that time, with their reports."""
         self._start_what_fits()
         try:
             answer = self._group.receive(patience=seconds)

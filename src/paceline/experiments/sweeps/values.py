@@ -66,7 +66,7 @@ def require_whole_numbers(name: str, text: str) -> None:
     is_two_kinds = re.fullmatch(r"[-+\d.,eE ]*", text) and re.search(r"\d,\d", text) and ", " in text
     if is_two_kinds or re.search(r"\d,0\d", text):
         raise UsageError(
-            f"{name}={text} is ambiguous. Commas separate values, so write 0.001 and 1024 without."
+            f"{name}={text} is ambiguous. Commas separate values, so write 0.001 and 1024 without them."
         )
 
 
