@@ -78,3 +78,4 @@ nav:
   - Design:
       - architecture.md
       - CONTRIBUTING.md
+      - CHANGELOG.md

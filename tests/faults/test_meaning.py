@@ -258,8 +258,17 @@ def test_an_update_that_is_wired_wrongly(caplog):
     with pytest.raises(paceline.UsageError, match="from 0 to 1, not 5"):
         paceline.Update(loss, adam, targets=loss.targets, tau=5)
     assert not caplog.text
-    paceline.Update(loss, adam)
-    assert "Pass targets=loss.targets" in caplog.text
+
+
+@pytest.mark.parametrize(("given", "expected"), [({}, 1.0), ({"targets": ()}, 0.0)])
+def test_an_update_moves_the_targets_of_its_loss_by_default(given, expected):
+    loss = paceline.DQNLoss(nn.Linear(3, 2), Discrete(2))
+    [(online, target)] = loss.targets
+    for network, value in ((online, 4.0), (target, 0.0)):
+        for weight in network.parameters():
+            nn.init.constant_(weight, value)
+    paceline.Update(loss, torch.optim.Adam(online.parameters()), **given).move_targets(0.25)
+    assert all((weight == expected).all() for weight in target.parameters())
 
 
 class Worded(Steered):

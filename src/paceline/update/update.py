@@ -52,7 +52,8 @@ class Update:
             graph; with any other, the graph ends at the gradients.
         max_grad_norm: the norm that each optimiser's gradient is clipped to.
         targets: `(module, target)` pairs inside `loss`. After the step, each target's parameters move a
-            fraction `tau` of the way to the module's, and its buffers all of it.
+            fraction `tau` of the way to the module's, and its buffers all of it. By default they are the
+            loss's own `targets`, if it has such a list, as a `QLoss` does.
         compile: trace all of the above into one graph for `backend`, once for each shape of batch. A step
             that a trace would get wrong is taken eagerly, and one message names the line.
         backend: any of `torch.compile`'s; or `"native"`, which implies `compile`. That is the fastest for
@@ -73,7 +74,7 @@ class Update:
         optimizer: Optimizer | Sequence[Optimizer],
         *,
         max_grad_norm: float | None = None,
-        targets: Sequence[tuple[nn.Module, nn.Module]] = (),
+        targets: Sequence[tuple[nn.Module, nn.Module]] | None = None,
         tau: float = 0.005,
         compile: bool = False,
         backend: str = "inductor",
@@ -89,9 +90,10 @@ class Update:
             raise UsageError(f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast!r}.")
         self.loss, self.tau = loss, _checked_tau(tau)
         self.optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
-        moved = [one for module, target in targets for one in targets_of(module, target)]
+        pairs = _targets_declared_by(loss) if targets is None else targets
+        moved = [one for module, target in pairs for one in targets_of(module, target)]
         self._step = Step(loss, self.optimizers, moved, max_grad_norm, autocast, scale_rates_by, after_step)
-        _check_wiring(self._step, bool(targets))
+        _check_wiring(self._step)
         device = self._step.device
         if cuda_graph and not cuda_graphs.is_cuda(device):
             raise UsageError(f"cuda_graph needs a CUDA device, but the parameters are on {device}.")
@@ -309,12 +311,17 @@ def _has_shapes_of(optimizer_state: Mapping[str, Any], parameters: list[Tensor])
     )
 
 
-def _check_wiring(step: Step, has_targets: bool) -> None:
+def _check_wiring(step: Step) -> None:
     own = set(step.loss.parameters()) if isinstance(step.loss, nn.Module) else set()
     if own and all(own.isdisjoint(parameters) for parameters in step.parameters()):
         raise UsageError(TRAINS_NOTHING)
-    if not has_targets and isinstance(pairs := getattr(step.loss, "targets", None), list) and pairs:
-        log.warning("The loss has target networks that this Update will not move. Pass targets=loss.targets.")
+
+
+def _targets_declared_by(loss: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
+    """Returns the loss's `targets`, unless that name stands for something else, such as regression targets."""
+    declared = getattr(loss, "targets", None)
+    pairs = [pair for pair in declared if isinstance(pair, tuple)] if isinstance(declared, list) else []
+    return [pair for pair in pairs if len(pair) == 2 and all(isinstance(x, nn.Module) for x in pair)]
 
 
 def _checked_rows(data: Batch, rows: Tensor) -> Tensor:
