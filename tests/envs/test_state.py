@@ -16,7 +16,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import paceline
-from paceline.envs.state import attributes, batch
+from paceline.envs.state import attributes, batch, values
 from paceline.store import state_file
 
 
@@ -80,7 +80,7 @@ def test_every_kind_of_plain_value_comes_back_and_what_was_shared_still_is():
     old.progress()
     outcome = batch.restore(after, stored(before))
 
-    assert outcome.is_whole and not batch.complaints(outcome, "the envs'")
+    assert outcome.is_whole and not outcome.complaints("the envs'")
     assert (new.level, new.mode, new.stage, new.seen) == (80, "very hard", Stage.HARD, {1, "a"})
     assert new.config == {"rate": 0.5, "source": "maps/a.txt"} and type(new.config["rate"]) is np.float32
     assert (new.recent, new.recent.maxlen, new.visits[1, 2], new.visits[0]) == (old.recent, 3, 1, 0)
@@ -125,7 +125,7 @@ def test_new_arguments_beat_the_saved_value_and_the_rest_is_kept():
     (before, old), (after, new) = built(), built(level=7)
     old.progress()
     outcome = batch.restore(after, stored(before))
-    assert (new.level, new.mode) == (7, "very hard") and not batch.complaints(outcome, "the envs'")
+    assert (new.level, new.mode) == (7, "very hard") and not outcome.complaints("the envs'")
 
 
 def test_an_edited_constant_takes_effect_and_is_named():
@@ -253,7 +253,7 @@ def dungeons():
     (before, old), (after, new) = built(Dungeon), built(Dungeon)
     old.progress()
     outcome = batch.restore(after, stored(before))
-    assert outcome.is_whole and not batch.complaints(outcome, "the envs'")
+    assert outcome.is_whole and not outcome.complaints("the envs'")
     return old, new
 
 
@@ -291,3 +291,14 @@ def test_an_envs_own_text_cannot_be_moved_to_where_it_would_name_a_file(name, va
     single = saved[0]["singles"][0]
     single["digests"]["Dungeon"][name], single["changed"] = 1, {"Dungeon": {name: (None, value)}}
     assert batch.restore(envs, saved).lost == [f"Dungeon.{name}"]
+
+
+def test_a_long_log_is_named_rather_than_slowly_saved_and_long_tables_of_numbers_are_kept(monkeypatch):
+    monkeypatch.setattr(values, "MOST_VALUES", 500)
+    (before, old), (after, new) = built(), built()
+    old.history = [{"step": i} for i in range(1000)]
+    old.counts = {(i, -i): i for i in range(1000)}
+    old.first, old.second = ["a"] * 400, ["b"] * 400  # the limit is for each attribute
+
+    assert batch.restore(after, stored(before)).lost == ["Plain.history"]
+    assert (new.counts, new.first, new.second) == (old.counts, old.first, old.second)

@@ -26,7 +26,7 @@ from paceline.collect.weights import Publisher, check_fit, layout_of
 from paceline.envs import BatchedEnv, arrays, make_env, masking, sources
 from paceline.envs.arrays import Array
 from paceline.envs.state import batch
-from paceline.envs.state.attributes import Outcome
+from paceline.envs.state.outcome import Outcome
 from paceline.envs.teams.acting import random_actor
 from paceline.errors import EnvDataError, UsageError, require_count
 from paceline.nn.cpu_actor import CpuActor, cpu_actor

@@ -15,8 +15,8 @@ import numpy as np
 from paceline import seeding, tree
 from paceline.envs import BatchedEnv, statistics
 from paceline.envs.state import batch
-from paceline.envs.state.attributes import Outcome
 from paceline.envs.state.batch import Share
+from paceline.envs.state.outcome import Outcome
 from paceline.errors import WorkerError
 from paceline.tree import Tree
 

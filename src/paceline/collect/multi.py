@@ -25,8 +25,8 @@ from paceline.collect.worker import Recipe
 from paceline.envs.base import InfoKeys
 from paceline.envs.make import Transforms
 from paceline.envs.state import batch
-from paceline.envs.state.attributes import Outcome
 from paceline.envs.state.batch import Share
+from paceline.envs.state.outcome import Outcome
 from paceline.errors import UsageError, require_count
 from paceline.replay import ReplayBuffer, SharedStorage
 from paceline.threads import one_thread_at_a_time

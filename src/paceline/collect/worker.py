@@ -24,8 +24,8 @@ from paceline.collect.weights import Snapshot, layout_of, weights_checksum
 from paceline.envs import BatchedEnv, masking
 from paceline.envs.parallel import reach, seed_global_streams
 from paceline.envs.state import batch
-from paceline.envs.state.attributes import Outcome
 from paceline.envs.state.batch import Share
+from paceline.envs.state.outcome import Outcome
 from paceline.replay import ReplayBuffer
 from paceline.tree import Tree
 from paceline.workers import SharedMemory

@@ -197,13 +197,10 @@ class _Inline:
         if not (mean and spread and count and isinstance(members[mean], np.ndarray | np.floating | float)):
             return None
         samples, var = float(members[count]), np.array(members[spread], float)
-        var = (
-            var**2
-            if spread.endswith("std")
-            else var / max(samples, 1)
-            if spread.lower().endswith("m2")
-            else var
-        )
+        if spread.endswith("std"):
+            var = var**2
+        elif spread.lower().endswith("m2"):  # Welford's sum of squared deviations
+            var = var / max(samples, 1)
         return cls(layer, (mean, spread, count), np.array(members[mean]), var, samples)
 
     def install(self) -> None:

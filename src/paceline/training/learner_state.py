@@ -12,8 +12,8 @@ from torch import nn
 from paceline.collect import Collector, streams
 from paceline.distributed import ALONE, Ranks
 from paceline.envs.state import batch
-from paceline.envs.state.attributes import Outcome
 from paceline.envs.state.batch import Share
+from paceline.envs.state.outcome import Outcome
 from paceline.errors import UsageError
 from paceline.replay.device import DeviceReplay
 from paceline.replay.increments import Increments, SeveralIncrements

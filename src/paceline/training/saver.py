@@ -8,7 +8,7 @@ from typing import Any
 from paceline import spaces
 from paceline.envs import statistics
 from paceline.envs.state import batch
-from paceline.envs.state.attributes import Outcome
+from paceline.envs.state.outcome import Outcome
 from paceline.errors import UsageError
 from paceline.store import checkpoints, policy_file, state_file
 from paceline.store.checkpoints import POLICY, REPLAY, STATE
@@ -143,7 +143,7 @@ class Saver:
 
 
 def _warn_of_losses(outcome: Outcome, whose: str) -> None:
-    for complaint in batch.complaints(outcome, whose):
+    for complaint in outcome.complaints(whose):
         log.warning("%s", complaint)
 
 

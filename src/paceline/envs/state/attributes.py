@@ -1,11 +1,10 @@
-"""Saving what some objects' attributes have become since they were built, and putting that back.
+"""Saves what some objects' attributes have become since they were built, and puts that back.
 
 Only what has changed is saved. So large constants cost no room, and a constant that the user edits before
 resuming takes effect. An object that the constructor made is changed in place, so it stays shared.
 """
 
 import collections
-import dataclasses
 import functools
 import marshal
 import re
@@ -19,7 +18,9 @@ import gymnasium
 import numpy as np
 
 from paceline.envs.state import kinds
-from paceline.envs.state.values import Decoder, Encoder, is_generator, kind_of
+from paceline.envs.state.decoding import Decoder
+from paceline.envs.state.outcome import Outcome
+from paceline.envs.state.values import Encoder, TooLarge, is_generator, kind_of
 
 MOST_BYTES = 2**28  # of changed values, for one `Tracker`
 _MOST_BUILT, _LONG = 20_000, 1000  # objects that keep their identity; entries of a container that do
@@ -40,7 +41,7 @@ _EXPECTED_PACKAGES = kinds.SIMULATOR_PACKAGES | {
 
 class Saved(TypedDict):
     digests: dict[str, dict[str, int]]
-    """Of each part of each built object that is still in use, by the object's path."""
+    """The checksum of each part of each built object that is still in use, by the object's path."""
     changed: dict[str, dict[str, tuple]]
     """For a part: its digest when it was built, and then its encoded value unless that could not be saved."""
     deleted: dict[str, list[str]]
@@ -52,41 +53,15 @@ class Saved(TypedDict):
     """Whether nothing at all is hidden."""
 
 
-@dataclasses.dataclass
-class Outcome:
-    """What a restore has found. The lists hold the names of attributes."""
-
-    why_afresh: str | None = None
-    """Why the episodes in progress cannot go on, if they cannot."""
-    differed: bool = False
-    """Whether any attribute of the envs' own had another value before the restore."""
-    is_whole: bool = True
-    lost: list[str] = dataclasses.field(default_factory=list)
-    hidden: list[str] = dataclasses.field(default_factory=list)
-    rebuilt: list[str] = dataclasses.field(default_factory=list)
-    """The run never changed these, but the constructor now gives them other values."""
-
-    @classmethod
-    def join(cls, outcomes: Iterable["Outcome"]) -> "Outcome":
-        joined = cls()
-        for one in outcomes:
-            joined.why_afresh = joined.why_afresh or one.why_afresh
-            joined.differed |= one.differed
-            joined.is_whole &= one.is_whole
-            for name in ("lost", "hidden", "rebuilt"):
-                setattr(joined, name, list(dict.fromkeys(getattr(joined, name) + getattr(one, name))))
-        return joined
-
-
 class Part(NamedTuple):
-    """One look at an attribute, or at a container's content."""
+    """The checksum of an attribute or of a container's content, and the encoder that went through it."""
 
     digest: int
     seen: Encoder | None  # None for a plain number
 
 
 Cache = dict[int, Part]
-"""Looks at large objects, which several envs may share. It is good for as long as no env steps."""
+"""Holds the `Part`s of large objects, which several envs may share. It is valid until an env steps."""
 
 
 class Tracker:
@@ -119,7 +94,7 @@ class Tracker:
         self._first: dict[str, dict[str, Part]] = {}
         self._first = {path: self._look_at(path, cache) for path in self._built}
         self.cost = sum(5 + (x.seen.bytes // 1000 if x.seen else 0) for x in self._all(self._first))
-        """About the microseconds that a look at everything takes, without reading a clock."""
+        """An estimate of the microseconds that `save` takes. It is not timed, so that runs are repeatable."""
 
     def functions(self) -> Iterator[types.FunctionType]:
         """Yields the user's own functions that the objects hold, or have as methods."""
@@ -175,7 +150,7 @@ class Tracker:
         return saved
 
     def restore(self, saved: Saved, cache: Cache, has_new_arguments: bool = False) -> Outcome:
-        """With `has_new_arguments`, what the constructor now sets otherwise keeps its new value."""
+        """Puts `saved` back. With `has_new_arguments`, what the constructor has changed stays."""
         outcome = Outcome(is_whole=saved["is_whole"] and not has_new_arguments, hidden=list(saved["hidden"]))
         live = {path: self._look_at(path, cache) for path in saved["digests"] if path in self._built}
         decoder = Decoder(saved["made"], self._built, lambda name: self.classes[name])
@@ -313,7 +288,7 @@ class Tracker:
     @functools.cached_property
     def _first_texts(self) -> dict[str, set[str]]:
         """Holds the text that each container was built with, together with the containers inside it."""
-        found = collections.defaultdict(set)
+        found: dict[str, set[str]] = collections.defaultdict(set)
         for path, parts in self._first.items():
             if _CONTENT in parts and (seen := parts[_CONTENT].seen):
                 found[path.partition("[")[0]] |= seen.texts
@@ -413,7 +388,7 @@ class Tracker:
         seen = Encoder(self._paths, self._packages, for_digest=True)
         try:
             encoded = seen.content(value) if is_content else seen.encode(value)
-        except RecursionError:
+        except (RecursionError, TooLarge):
             encoded, seen.is_savable, seen.made, seen.hidden = None, False, [], [type(value)]
         part = Part(zlib.crc32(ascii((encoded, seen.made)).encode()), seen)
         seen.forget()

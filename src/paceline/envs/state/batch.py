@@ -14,11 +14,11 @@ from paceline.envs.base import BatchedEnv, layers_of
 from paceline.envs.parallel import ParallelEnv
 from paceline.envs.serial import SerialEnv
 from paceline.envs.state import kinds
-from paceline.envs.state.attributes import Cache, Outcome, Saved, Tracker
+from paceline.envs.state.attributes import Cache, Saved, Tracker
+from paceline.envs.state.outcome import Outcome
 from paceline.envs.teams.env import TeamEnv
 from paceline.envs.teams.zoo import Zoo
 
-_MOST_NAMED = 6
 _MOST_FUNCTIONS = 500
 
 
@@ -47,7 +47,7 @@ def track(envs: Envs) -> None:
 
 
 def save(envs: Envs, only_first: bool = False) -> list[Share]:
-    """Returns nothing for envs that are not tracked."""
+    """Returns each process's state, or nothing for envs that are not tracked."""
     return [share for share in envs.in_each_process(_save, only_first) if share]
 
 
@@ -57,30 +57,8 @@ def restore(envs: Envs, shares: Sequence[Share]) -> Outcome:
 
 
 def restore_afresh(envs: Envs, shares: Sequence[Share]) -> Outcome:
-    """As `restore`, for envs that are about to start new episodes from their seeds."""
+    """Does what `restore` does, for envs that are about to start new episodes from their seeds."""
     return Outcome.join(envs.in_each_process(_restore_afresh, shares)) if shares else Outcome()
-
-
-def complaints(outcome: Outcome, whose: str) -> list[str]:
-    """Returns a sentence for each way in which the state is not what it was."""
-    found = []
-    if outcome.lost:
-        found.append(
-            f"Some of {whose} state could not be restored, and starts afresh: {_listed(outcome.lost)}. "
-            "A checkpoint keeps attributes that hold numbers, words, arrays, containers, random generators "
-            "and simple objects, but no globals, paths, functions or handles."
-        )
-    if hidden := [name for name in outcome.hidden if name not in outcome.lost]:
-        found.append(
-            f"Some of {whose} attributes hold objects that a checkpoint cannot look into: {_listed(hidden)}. "
-            "That does no harm if they are constants. Otherwise, they start afresh."
-        )
-    if outcome.rebuilt:
-        found.append(
-            f"Some of {whose} attributes are now built with other values than before, and keep the new ones: "
-            f"{_listed(outcome.rebuilt)}. If a value is random, draw it in reset() instead."
-        )
-    return found
 
 
 class Globals:
@@ -118,7 +96,7 @@ class Globals:
 
 
 class CallbackState:
-    """The attributes of the callbacks that are objects. It is made before their first call."""
+    """Saves and restores the attributes of callbacks that are objects. Make it before their first call."""
 
     def __init__(self, callbacks: Sequence[object]) -> None:
         code = [_code_of(callback) for callback in callbacks]
@@ -254,10 +232,3 @@ def _code_of(callback: object) -> object:
     if isinstance(callback, functools.partial):
         return callback.func
     return vars(callback)["code"] if type(callback).__module__ == "paceline.envs.calls" else callback
-
-
-def _listed(names: Sequence[str]) -> str:
-    unique = list(dict.fromkeys(names))
-    return ", ".join(unique[:_MOST_NAMED]) + f" and {len(unique) - _MOST_NAMED} more" * (
-        len(unique) > _MOST_NAMED
-    )

@@ -25,16 +25,8 @@ _POINTERS = range(2**46, 2**48)  # where 64-bit systems put the heap and shared 
 # Attributes that describe an env, or that belong to the process that runs it.
 _OF_GYMNASIUM = {"spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata"}
 _OF_A_BATCH = {
-    *(
-        "seeds",
-        "awaits_seeded_reset",
-        "resets_and_steps",
-        "calls_and_sets",
-        "closed",
-        "thawing",
-        "built_from",
-    ),
-    *("state_tracker", "checked_step", "reset"),
+    *("seeds", "awaits_seeded_reset", "resets_and_steps", "calls_and_sets", "closed", "thawing"),
+    *("built_from", "state_tracker", "checked_step", "reset"),
     *("built_with", "outcome_writer", "_outliers", "_watched", "_untouched_valid", "_logged", "first_env_id"),
 }
 _OF_A_SPACE = ("_np_random", "spaces", "feature_space", "low", "high", "n")

@@ -1,4 +1,4 @@
-"""Python values as plain data, and back. Decoding imports nothing, and runs none of the env's code.
+"""Encodes Python values as plain data, which `decoding` turns back into them.
 
 An encoded value is a number, text, None, or a tuple that starts with a tag. Mutable objects keep their
 identity: `("built", path)` is one that the env had when it was built, and `("made", index)` is an entry
@@ -30,34 +30,32 @@ from paceline.envs.state import kinds
 if TYPE_CHECKING:  # a worker whose envs do without torch never imports it
     import torch
 
-_MOST_VALUES = 2_000_000  # in one attribute
+MOST_VALUES = 200_000  # in one attribute, of those that take some microseconds each to encode
 _SMALL_BYTES = 1024  # larger arrays stay arrays, which a checkpoint holds as they are
 _MOST_BASE_BYTES = 2**16
 
-_CONTAINERS = {
-    kind.__name__: kind for kind in (list, set, dict, collections.OrderedDict, collections.Counter)
-}
-_FACTORIES = {kind.__name__: kind for kind in (int, float, bool, list, dict, set)}
-_FROM_TEXT: dict[type, Callable[[str], object]] = {
+CONTAINERS = {kind.__name__: kind for kind in (list, set, dict, collections.OrderedDict, collections.Counter)}
+FACTORIES = {kind.__name__: kind for kind in (int, float, bool, list, dict, set)}
+FROM_TEXT: dict[type, Callable[[str], object]] = {
     complex: complex,
     decimal.Decimal: decimal.Decimal,
     fractions.Fraction: fractions.Fraction,
     datetime.date: datetime.date.fromisoformat,
     datetime.datetime: datetime.datetime.fromisoformat,
 }
-_BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 _NUMBERS = {type(None), bool, float}
 _STATELESS = (
     *kinds.FUNCTIONS,
     *(type, types.ModuleType, pathlib.PurePath, logging.Logger, re.Pattern, np.dtype, np.ufunc),
     *(bytes, slice, type(...), gymnasium.envs.registration.EnvSpec),
 )
+_STATELESS_IN_TORCH_OR_NUMBA = ("device", "dtype", "Size", "CPUDispatcher")
 
 
 def kind_of(value: object) -> str | None:
     """Returns the name of a kind of container, array or generator that can be filled in place."""
     kind = type(value)
-    if _CONTAINERS.get(kind.__name__) is kind or kind in (collections.deque, collections.defaultdict):
+    if CONTAINERS.get(kind.__name__) is kind or kind in (collections.deque, collections.defaultdict):
         return kind.__name__
     if kind is np.ndarray:
         return "array"
@@ -73,6 +71,10 @@ def kind_of(value: object) -> str | None:
 
 def is_generator(value: object) -> bool:
     return kind_of(value) in ("Generator", "RandomState", "Random", "torch.Generator")
+
+
+class TooLarge(Exception):
+    """A value has so many parts, as a log of every step does, that saving it would slow the run."""
 
 
 class Encoder:
@@ -135,10 +137,10 @@ class Encoder:
             case np.ndarray() if value.dtype.kind in "OU":
                 return value.dtype.str, value.shape, self._all(value.ravel().tolist())
             case np.ndarray():
-                self.is_savable &= _is_numeric(value.dtype)
+                self.is_savable &= is_numeric(value.dtype)
                 return np.lib.format.dtype_to_descr(value.dtype), value.shape, self._raw(value)
             case np.random.Generator():
-                return _listed(value.bit_generator.state | {"seeds": _seeds_of(value)})
+                return _listed({**value.bit_generator.state, "seeds": _seeds_of(value)})
             case np.random.RandomState():
                 return _listed(value.get_state(legacy=False))
             case random.Random():
@@ -164,7 +166,7 @@ class Encoder:
             detail = value.maxlen
         elif isinstance(value, collections.defaultdict):
             detail = getattr(value.default_factory, "__name__", None)
-            self.is_savable &= _FACTORIES.get(str(detail)) is value.default_factory
+            self.is_savable &= FACTORIES.get(str(detail)) is value.default_factory
         elif isinstance(value, np.ndarray) and (view := self._view(value)):
             return view
         elif kind == "tensor":
@@ -182,7 +184,7 @@ class Encoder:
         if not isinstance(base, np.ndarray):  # a copy would come loose from memory that C writes to
             self.is_savable &= base is None or type(base).__name__ in ("bytes", "_MemInfo", "Tensor")
             return None
-        if not (self._follows(base, base.nbytes) and base.flags.c_contiguous and _is_numeric(base.dtype)):
+        if not (self._follows(base, base.nbytes) and base.flags.c_contiguous and is_numeric(base.dtype)):
             return None
         dtype, offset = np.lib.format.dtype_to_descr(array.dtype), array.ctypes.data - base.ctypes.data
         return "view", self.encode(base), (dtype, array.shape, offset, array.strides)
@@ -221,18 +223,12 @@ class Encoder:
                 return "timedelta", value.days, value.seconds, value.microseconds
             case itertools.count() if re.fullmatch(r"count\([-\d, ]+\)", repr(value)):
                 return "count", *map(int, re.findall(r"-?\d+", repr(value)))
-        if kind in _FROM_TEXT:
+        if kind in FROM_TEXT:
             return "parsed", kind.__name__, str(value)
         if isinstance(value, (*kinds.FUNCTIONS, type, types.ModuleType)):
             named = getattr(value, "func", value)
             return self._other(value, str(getattr(named, "__qualname__", getattr(named, "__name__", ""))))
-        is_constant = isinstance(value, _STATELESS) or kind.__name__ in (
-            "device",
-            "dtype",
-            "Size",
-            "CPUDispatcher",
-        )
-        if not is_constant:
+        if not (isinstance(value, _STATELESS) or kind.__name__ in _STATELESS_IN_TORCH_OR_NUMBA):
             self.hidden.append(kind)
         return self._other(value, str(value) if isinstance(value, bytes | pathlib.PurePath) else "")
 
@@ -241,13 +237,14 @@ class Encoder:
         return "other", type(value).__name__, description
 
     def _all(self, values: Collection[object]) -> list:
-        self._count += len(values)
         self.bytes += 8 * len(values)
-        if len(values) > 64 and set(map(type, values)) <= {*_NUMBERS, int}:
-            return [zlib.crc32(marshal.dumps(list(values), 2))] if self._for_digest else list(values)
-        if self._count > _MOST_VALUES:
-            self.hidden.append(type(values))
-            return [self._other(values, str(len(values)))]
+        if len(values) > 64 and (depth := _depth_of_numbers(values)):
+            if self._for_digest:
+                return [zlib.crc32(marshal.dumps(list(values), 2))]
+            return list(values) if depth == 1 else [("tuple", None, row) for row in values]
+        self._count += len(values)
+        if self._for_digest and self._count > MOST_VALUES:
+            raise TooLarge
         return list(map(self.encode, values))
 
     def _raw(self, array: np.ndarray) -> object:
@@ -260,168 +257,17 @@ class Encoder:
         return raw.tobytes() if raw.nbytes <= _SMALL_BYTES else raw.copy()
 
 
-class Decoder:
-    """Decodes what may come from anyone. Whatever does not fit raises one of `ERRORS`."""
-
-    ERRORS = (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RuntimeError, MemoryError)
-
-    def __init__(
-        self, made: list[tuple], built: Mapping[str, object], class_named: Callable[[str], type]
-    ) -> None:
-        self._made, self._built, self._class_named = made, built, class_named
-        self._objects: dict[int, object] = {}
-        self._attribute = ""
-        self.allows_text: Callable[[str, str], bool] = lambda attribute, text: False
-        """Is asked about each text, together with the attributes of new objects that lead to it."""
-
-    def decode(self, encoded: object) -> object:
-        if isinstance(encoded, str) and not self.allows_text(self._attribute, encoded):
-            raise ValueError("The text could name a file or a command.")
-        if type(encoded) is int and kinds.looks_like_a_pointer(encoded):
-            raise ValueError("The number could be an address.")
-        if encoded is None or isinstance(encoded, int | float | str):
-            return encoded
-        if not isinstance(encoded, tuple):
-            raise ValueError("The value has no tag.")
-        return self._tagged(encoded)
-
-    def _tagged(self, encoded: tuple) -> object:
-        match encoded:
-            case "built", path:
-                return self._built[path]
-            case "made", index:
-                return self._objects[index] if index in self._objects else self._make(index)
-            case "tuple", name, items:
-                return tuple.__new__(
-                    tuple if name is None else self._class_named(name), map(self.decode, items)
-                )
-            case "enum", name, member:
-                return vars(self._class_named(name))["_member_map_"][member]
-            case "flags", name, int(bits) if issubclass(flags := self._class_named(name), enum.Flag):
-                return flags(bits)
-            case "frozenset", items:
-                return frozenset(map(self.decode, items))
-            case "scalar", dtype, raw if np.dtype(dtype).kind in "biufcmM":
-                return np.frombuffer(raw, dtype)[0]
-            case "range" | "timedelta" | "count" as tag, *numbers:
-                makers = {"range": range, "timedelta": datetime.timedelta, "count": itertools.count}
-                return makers[tag](*map(int, numbers))
-            case "parsed", name, text:
-                return {kind.__name__: parse for kind, parse in _FROM_TEXT.items()}[name](text)
-        raise ValueError("The value is of no known kind.")
-
-    def fill(self, target: object, content) -> None:  # type: ignore[no-untyped-def]
-        """Gives `target`, which has a `kind_of`, the content that `Encoder.content` gave."""
-        match target:
-            case dict():
-                pairs = list(zip(*(map(self.decode, part) for part in content), strict=True))
-                target.clear()
-                for key, value in pairs:
-                    target[key] = value
-            case list() | collections.deque() | set():
-                items = list(map(self.decode, content))
-                target.clear()
-                target.update(items) if isinstance(target, set) else target.extend(items)
-            case np.ndarray():
-                array = self._array(content)
-                if (array.shape, array.dtype) != (target.shape, target.dtype) or _is_in_a_file(target):
-                    raise ValueError("The array cannot take these values.")
-                target[...] = array
-            case np.random.Generator():
-                seeds = content["seeds"] and np.random.SeedSequence(**content["seeds"])
-                target.bit_generator.__setstate__((_checked_state(content), seeds))  # type: ignore[attr-defined]
-            case np.random.RandomState():
-                target.set_state(_checked_state(content))
-            case random.Random():
-                target.setstate(content)
-            case _:
-                _fill_in_torch(target, content)
-
-    def _make(self, index: int) -> object:
-        kind, detail, content = self._made[index]
-        made: object
-        if kind == "object":
-            maker = self._class_named(detail)
-            made = maker() if maker is types.SimpleNamespace else object.__new__(maker)
-        elif kind == "view":
-            made = _view_of(self.decode(detail), *content)
-        elif kind == "tensor view":
-            base, (shape, strides, offset) = cast("torch.Tensor", self.decode(detail)), content
-            made = sys.modules["torch"].as_strided(base, shape, strides, base.storage_offset() + offset)
-        else:
-            made = self._array(content) if kind == "array" else _empty(kind, detail, content)
-        self._objects[index] = made
-        try:
-            if kind == "object":
-                self._set_attributes(made, content)
-            elif kind not in ("view", "tensor view", "array"):
-                self.fill(made, content)
-        except self.ERRORS:
-            del self._objects[index]
-            raise
-        return made
-
-    def _set_attributes(self, made: object, attributes: list[tuple[str, object]]) -> None:
-        outer = self._attribute
-        try:
-            for name, encoded in attributes:
-                if not kinds.may_set(made, name):
-                    raise ValueError("The name is not one of data.")
-                self._attribute = f"{outer}.{name}"
-                kinds.set_attribute(made, name, self.decode(encoded))
-        finally:
-            self._attribute = outer
-
-    def _array(self, content: tuple) -> np.ndarray:
-        description, shape, raw = content
-        dtype = np.lib.format.descr_to_dtype(description)
-        if dtype.kind in "OU":
-            return np.fromiter(map(self.decode, raw), object).astype(dtype).reshape(shape)
-        if not _is_numeric(dtype):
-            raise ValueError("The array could hold text.")
-        return np.frombuffer(raw, dtype).reshape(shape).copy()
+def _depth_of_numbers(values: Collection) -> int | None:
+    """Returns 1 if all are plain numbers, and 2 if all are tuples of those."""
+    types_found = set(map(type, values))
+    if types_found == {tuple}:
+        return 2 if set(map(type, itertools.chain.from_iterable(values))) <= {*_NUMBERS, int} else None
+    return 1 if types_found <= {*_NUMBERS, int} else None
 
 
-def _is_numeric(dtype: np.dtype) -> bool:
+def is_numeric(dtype: np.dtype) -> bool:
     """Returns whether no field of it holds objects or text."""
     return not (dtype.hasobject or re.search("'.[SU]", str(dtype.descr)))
-
-
-def _view_of(base: object, description: str, shape: tuple, offset: int, strides: tuple) -> np.ndarray:
-    dtype = np.lib.format.descr_to_dtype(description)
-    if not (isinstance(base, np.ndarray) and _is_numeric(base.dtype) and _is_numeric(dtype)):
-        raise ValueError("The view is not of an array of numbers.")
-    return np.ndarray(shape, dtype, base, offset, strides)
-
-
-def _empty(kind: str, detail, content) -> object:  # type: ignore[no-untyped-def]
-    if kind == "deque":
-        return collections.deque(maxlen=detail)
-    if kind == "defaultdict":
-        return collections.defaultdict(None if detail is None else _FACTORIES[detail])
-    if kind in ("Generator", "RandomState"):
-        return getattr(np.random, kind)(getattr(np.random, _checked_state(content)["bit_generator"])(0))
-    if kind == "torch.Generator":
-        return sys.modules["torch"].Generator(content[3])
-    if kind == "tensor":
-        return _tensor(content).to(content[3])
-    return random.Random(0) if kind == "Random" else _CONTAINERS[kind]()
-
-
-def _tensor(content: tuple) -> "torch.Tensor":
-    torch, (name, shape, raw, _) = sys.modules["torch"], content
-    dtypes = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-    return torch.tensor(np.frombuffer(raw, np.int8).copy()).view(dtypes[name]).reshape(shape)
-
-
-def _fill_in_torch(target, content: tuple) -> None:  # type: ignore[no-untyped-def]
-    tensor = _tensor(content)
-    if kind_of(target) == "torch.Generator":
-        target.set_state(tensor)
-    elif (tensor.shape, tensor.dtype) == (target.shape, target.dtype):
-        target.detach().copy_(tensor)
-    else:
-        raise ValueError("The tensor cannot take these values.")
 
 
 def _seeds_of(generator: np.random.Generator) -> dict | None:
@@ -441,17 +287,3 @@ def _listed(state: object) -> object:
     if isinstance(state, dict):
         return {key: _listed(part) for key, part in state.items()}
     return state.tolist() if isinstance(state, np.ndarray) else state
-
-
-def _checked_state(state: dict) -> dict:
-    """NumPy would read outside its buffer from a position that is out of range."""
-    is_inside = 0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4
-    if not (is_inside and state["bit_generator"] in _BIT_GENERATORS):
-        raise ValueError("The state is not that of one of NumPy's generators.")
-    return state
-
-
-def _is_in_a_file(array: object) -> bool:
-    while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
-        array = array.base
-    return isinstance(array, np.memmap)

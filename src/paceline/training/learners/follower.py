@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from paceline.collect import Episodes, streams
-from paceline.envs.state.attributes import Outcome
 from paceline.envs.state.batch import Share
+from paceline.envs.state.outcome import Outcome
 from paceline.store import state_file
 from paceline.training.job import Job
 from paceline.training.learner_state import LearnerState, checksums
