@@ -128,20 +128,33 @@ def test_what_cannot_work_is_refused_before_training(env, settings, message, tmp
     assert not (tmp_path / "a").exists()
 
 
-def test_rewards_that_compute_reward_does_not_give_are_reported_once(caplog):
-    class Doubled(gymnasium.RewardWrapper):
-        def reward(self, reward):
-            return 2 * reward
+class Doubled(gymnasium.RewardWrapper):
+    def reward(self, reward):
+        return 2 * reward
 
-    sampled_batches("dqn", lambda: Doubled(Walk()), hindsight=True, steps=200, warmup_steps=100)
+
+def test_a_wrapper_that_keeps_state_sees_only_real_rewards_and_is_reported_once(caplog):
+    class Counting(Doubled):
+        calls = steps = 0
+
+        def step(self, action):
+            assert self.calls == self.steps
+            self.steps += 1
+            return super().step(action)
+
+        def reward(self, reward):
+            self.calls += 1
+            return super().reward(reward)
+
+    sampled_batches("dqn", lambda: Counting(Walk()), hindsight=True, steps=200, warmup_steps=100)
     assert caplog.text.count("A step paid -2, but compute_reward gives -1") == 1
 
 
-def test_relabelled_rewards_go_through_gymnasiums_reward_wrappers(caplog):
-    def doubled():
-        return gymnasium.wrappers.TransformReward(Walk(), lambda reward: 2 * reward)
-
-    sampled_batches("dqn", doubled, hindsight=True, steps=200, warmup_steps=100)
+@pytest.mark.parametrize(
+    "doubled", [Doubled, lambda env: gymnasium.wrappers.TransformReward(env, lambda r: 2 * r)]
+)
+def test_relabelled_rewards_go_through_reward_wrappers(doubled, caplog):
+    sampled_batches("dqn", lambda: doubled(Walk()), hindsight=True, steps=200, warmup_steps=100)
     assert "A step paid" not in caplog.text
 
 

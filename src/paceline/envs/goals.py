@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import RewardWrapper, Space
 from gymnasium.spaces import Dict
-from gymnasium.wrappers import TransformReward
 
 from paceline import spaces
-from paceline.envs.base import BatchedEnv
+from paceline.envs.base import BatchedEnv, layers_of
+from paceline.envs.state.attributes import Tracker
 from paceline.envs.transforms import MapReward
 from paceline.errors import UsageError
 
@@ -68,7 +68,8 @@ def _as_paid(env: BatchedEnv, reward: Judge) -> Judge:
     """Passes computed rewards through the wrappers and transforms that map the env's real ones."""
     outside = itertools.takewhile(lambda layer: not hasattr(layer, "compute_reward"), env.layers())
     maps = [transform.function for transform in env.transform_chain() if isinstance(transform, MapReward)]
-    maps += [np.vectorize(x.reward, [np.float32]) for x in outside if isinstance(x, TransformReward)]
+    wrappers = [layer for layer in outside if isinstance(layer, RewardWrapper) and _is_pure(layer)]
+    maps += [np.vectorize(wrapper.reward, [np.float32]) for wrapper in wrappers]
 
     def paid(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         rewards = reward(achieved, desired)
@@ -77,6 +78,20 @@ def _as_paid(env: BatchedEnv, reward: Judge) -> Judge:
         return rewards
 
     return paid if maps else reward
+
+
+def _is_pure(wrapper: RewardWrapper) -> bool:
+    """Returns whether `reward` changes nothing, so that calls for relabelled steps leave real ones alone."""
+    tracker = Tracker(layers_of(wrapper), {})
+    before = tracker.save({})
+    try:
+        wrapper.reward(-1.0)
+        works = True
+    except Exception:  # it needs more than a reward, such as an episode in progress
+        works = False
+    is_unchanged = tracker.save({})["digests"] == before["digests"]
+    tracker.restore(before, {})
+    return works and is_unchanged
 
 
 def _examples(space: Any) -> tuple[np.ndarray, np.ndarray]:
