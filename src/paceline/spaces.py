@@ -18,7 +18,7 @@ OBSERVATION = "observation"
 """The key of an env's own observation, if that is no Dict and a run adds to it."""
 _MOST_ENTRIES = 2**26
 _MOST_COLOURS = 4
-_AS_GOOD_AS_UNBOUNDED = 1e30  # envs write float32's maximum for "no bound"
+AS_GOOD_AS_UNBOUNDED = 1e30  # envs write float32's maximum for "no bound"
 
 
 class AddedMask(Box):
@@ -193,13 +193,13 @@ def choices(space: Space) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def bounded_entries(space: Box) -> np.ndarray:
-    return np.maximum(np.abs(space.low), np.abs(space.high)).astype(np.float64) < _AS_GOOD_AS_UNBOUNDED
+    return np.maximum(np.abs(space.low), np.abs(space.high)).astype(np.float64) < AS_GOOD_AS_UNBOUNDED
 
 
 def has_one_sided_bounds(space: Space) -> bool:
     """Returns whether any number in `space` has a lowest value but no highest, or the other way round."""
     boxes = [leaf for leaf in tree.leaves(unpack(space)) if isinstance(leaf, Box) and leaf.dtype.kind == "f"]
-    ends = [np.abs(np.stack([box.low, box.high], dtype=np.float64)) < _AS_GOOD_AS_UNBOUNDED for box in boxes]
+    ends = [np.abs(np.stack([box.low, box.high], dtype=np.float64)) < AS_GOOD_AS_UNBOUNDED for box in boxes]
     return any((has_low != has_high).any() for has_low, has_high in ends)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 
+import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
 
@@ -17,6 +18,8 @@ from paceline.training.algorithm import Algorithm
 from paceline.training.task import Task
 
 log = logging.getLogger("paceline")
+
+_EXAMPLE_RANGE = 1000
 
 
 def require_fit(found: Found, settings: Settings, env: BatchedEnv) -> None:
@@ -55,12 +58,20 @@ def _require_scale_of_actions(settings: Settings, env: BatchedEnv) -> None:
     roster = roster_of(env.observation_space)
     for space in [group.action_space for group in roster.groups] if roster else [env.action_space]:
         if settings.find(ActorCriticSettings) and spaces.has_one_sided_bounds(space):
-            can_be_bounded = isinstance(space, Box) and not roster
-            mend = "as in --action-bounds 0 1000" if can_be_bounded else "in the env or with a wrapper"
+            mend = "in the env or with a wrapper"
+            if isinstance(space, Box) and not roster:
+                mend = "as in --action-bounds {:g} {:g}".format(*_example_bounds(space))
             raise UsageError(
                 f"The env's actions, {space}, have a bound on one side only, so nothing says how large a "
                 f"good one is, and the policy would only try those near that bound. Give them both, {mend}."
             )
+
+
+def _example_bounds(space: Box) -> tuple[float, float]:
+    """Returns bounds that keep all of the env's own, since `action_bounds` narrows every entry."""
+    ends = np.concatenate([space.low, space.high], axis=None, dtype=float)
+    finite = ends[np.abs(ends) < spaces.AS_GOOD_AS_UNBOUNDED]
+    return max(ends.min(), finite.min() - _EXAMPLE_RANGE), min(ends.max(), finite.max() + _EXAMPLE_RANGE)
 
 
 def _agents_misfit(algorithm: Algorithm, roster: Roster | None) -> str | None:
