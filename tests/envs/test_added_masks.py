@@ -114,3 +114,11 @@ def test_a_mask_that_only_another_learner_meets_starts_the_run_again():
     assert run.returns[1] == 4
     with paceline.MultiSyncCollector(Shop, run.policy, 1, 2, 6) as collector:
         assert (collector.collect()["reward"] == 1).all()
+
+
+@pytest.mark.slow
+def test_a_world_model_reads_the_mask_and_so_its_critic_asks_for_it():
+    run = paceline.train("dreamer-v3", Shop, quiet=True, compile=False, steps=16, num_envs=2, eval_episodes=1)
+    assert run.returns == [4]
+    with pytest.raises(paceline.UsageError, match="'action_mask': mask"):
+        paceline.load_critic(run).value(OBS)

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 
-from paceline.errors import UsageError
+from paceline.errors import MaskFound, UsageError
 
 log = logging.getLogger("paceline")
 
@@ -95,7 +95,8 @@ class Background:
                             return
                         self._changed.wait_for(lambda: self._nudged or not self._running)
         except BaseException as error:
-            log.error("Background collection has stopped: %s", error)
+            if not isinstance(error, MaskFound):  # at which a run starts again, or says why it cannot
+                log.error("Background collection has stopped: %s", error)
             self._on_error(error)
             self._error = error
             with self._changed:

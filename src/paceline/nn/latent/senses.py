@@ -14,6 +14,7 @@ from paceline.errors import UsageError, require_shape
 from paceline.nn.encoder import ObservationEncoder
 from paceline.nn.latent.layers import Dense, RMSNorm, initialized, symlog
 from paceline.nn.networks import ranges_for, widened
+from paceline.nn.predictor import missing_mask
 from paceline.tree import Tree
 
 Convolutions = Literal["strided", "v1", "v3"]
@@ -42,7 +43,7 @@ class Encoder(nn.Module):
         super().__init__()
         reading.require_numbers(space)
         leaves = dict(tree.items(spaces.unpack(space)))
-        self.channels = reading.channels_of(read_as)
+        self._space, self.channels = space, reading.channels_of(read_as)
         self.images = {path: leaves[path].shape for path in reading.pictures(space, read_as)}
         self.grids = [path for path, kind in reading.kinds(space, read_as).items() if kind == reading.GRID]
         self.ranges = nn.ModuleList(ranges_for(leaves[path], self.channels) for path in self.grids)
@@ -76,6 +77,8 @@ class Encoder(nn.Module):
     def prepare(self, obs: Tree, device: torch.device) -> dict[str, Tensor]:
         """What is encoded, and is to be reconstructed: `vector`, and `image` from -0.5 to 0.5."""
         prepared = {}
+        if spaces.added_mask(self._space) and spaces.ACTION_MASK not in spaces.as_dict(obs):
+            raise missing_mask(self._space)  # the world model reads it, so as to predict it
         if self.others:
             vector = self.flatten(tuple(tree.get(obs, path) for path in self.others))
             prepared["vector"] = symlog(vector) if self.v3 else vector
