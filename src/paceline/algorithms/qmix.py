@@ -102,9 +102,9 @@ class _QNetwork(nn.Sequential):
 
     def forward(self, obs: Any) -> Tensor:
         encoder, mlp = self
-        if not (type(encoder) is ObservationEncoder and type(mlp) is MLP):
+        first, *rest = mlp if type(mlp) is MLP else [mlp]
+        if not (type(encoder) is ObservationEncoder and type(first) is nn.Linear):
             return super().forward(obs)
-        first, *rest = mlp
         values = encoder.through_linear(obs, first)
         for layer in rest:
             values = layer(values)
