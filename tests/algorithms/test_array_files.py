@@ -13,6 +13,7 @@ import paceline
 from benchmarks.learning.envs import write_swings
 from learners import sampled_batches
 from paceline import datasets
+from paceline.datasets import array_names
 from toys import Count
 
 SPACES = Box(0, 1e6, (1,)), Discrete(2)
@@ -216,3 +217,15 @@ def test_a_clone_solves_the_task_and_can_be_fine_tuned(algorithm):
     clone = paceline.train("bc", env, dataset="swings.npz", steps=500, hidden=[32], **common)
     tuned = paceline.train(algorithm, env, init_from=str(clone.path), steps=8, lr=0.0, **common)
     assert clone.mean_return > 80 and tuned.mean_return > 80
+
+
+def test_dones_alone_are_refused_where_they_look_like_a_time_limit():
+    def ending_at(*rows):
+        return arrays(terminals=None, timeouts=None, dones=np.isin(np.arange(8), rows))
+
+    assert read(ending_at(1, 3, 7))["terminated"] == [0, 1, 0, 1, 0, 0, 0, 1]
+    assert read(ending_at(*range(8)))["terminated"] == [1] * 8
+    with pytest.raises(paceline.UsageError, match=r"2 of its episodes end after 3 steps.*Add timeouts"):
+        read(ending_at(2, 5))
+    [stored_runs] = datasets.opened("data.npz", *SPACES, ignored=[array_names.EVERY_OTHER])
+    assert stored_runs["terminated"].tolist() == [0, 0, 1, 0, 0, 1, 0, 0]

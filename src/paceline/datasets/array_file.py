@@ -174,6 +174,8 @@ class ArrayFile:
                 )
             return terminals, timeouts | (dones & ~terminals)
         if dones.any() and not self._named("timeouts"):
+            if self._refuses_conflicts:
+                _require_no_time_limit(dones)
             log.warning(
                 "%s has dones but no timeouts, so every episode is taken to have terminated. If some were "
                 "cut off by a time limit, add timeouts.",
@@ -199,6 +201,17 @@ class ArrayFile:
             self._path,
         )
         return breaks
+
+
+def _require_no_time_limit(dones: np.ndarray) -> None:
+    """Several episodes of the same, greatest length were probably cut off, rather than terminated."""
+    lengths = np.diff(np.flatnonzero(dones), prepend=-1)
+    longest = lengths.max()
+    if longest > 1 and (count := (lengths == longest).sum()) > 1:
+        raise Mismatch(
+            f"it has dones but no timeouts, and {count:,} of its episodes end after {longest:,} steps, as at "
+            "a time limit. Add timeouts; or, if they did terminate, save dones as terminals"
+        )
 
 
 def _with_following_rows(steps: Episode) -> Episode:
