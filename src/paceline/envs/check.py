@@ -18,14 +18,13 @@ from paceline.envs.calls import Call
 from paceline.envs.exits import refusing_exit
 from paceline.envs.make import make_env
 from paceline.envs.masking import with_masks
-from paceline.envs.masks import MaskFound
 from paceline.envs.teams import checking
 from paceline.envs.teams.acting import random_actor
 from paceline.envs.teams.env import TeamEnv, seated
 from paceline.envs.teams.roster import Group, roster_of
 from paceline.envs.teams.seating import Seating
 from paceline.envs.transforms.for_networks import keeping
-from paceline.errors import EnvDataError, UsageError, require_count
+from paceline.errors import EnvDataError, MaskFound, UsageError, require_count
 from paceline.observation_keys import Keys
 from paceline.tree import Tree
 
