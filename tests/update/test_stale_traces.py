@@ -321,6 +321,13 @@ def test_what_a_loss_does_in_python_it_does_once_for_each_update(backend, capsys
     assert capsys.readouterr().out == "called\n" * STEPS
 
 
+def test_batches_of_ever_new_sizes_do_not_hide_the_cause(caplog):
+    resize = lambda update, step, batch: batch.update({key: x[step:] for key, x in batch.items()})  # noqa: E731
+    assert_as_eager(BACKENDS["native"], made(counts_in_a_global), resize)
+    [message] = caplog.messages
+    assert "changes `CALLS`" in message
+
+
 def test_a_logger_is_no_obstacle_until_it_logs(backend, caplog):
     logger = logging.getLogger("users")
 

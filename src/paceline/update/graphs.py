@@ -84,8 +84,6 @@ class _Kind:
     """The call's options, and those of its batch's entries that are not tensors, by their labels."""
     guarded: list[_Guarded] = dataclasses.field(default_factory=list)
     """The one that was used last comes first."""
-    refused_at: int | None = None
-    """The number of eager steps that had been taken when the last rehearsal failed, if it did."""
     steps_to_skip: int = 0
     """So many steps are taken eagerly without looking for a graph."""
 
@@ -139,6 +137,8 @@ class Graphs:
         self._kinds: dict[Hashable, _Kind] = {}
         self._varying: set[Hashable] = set()
         """The slots whose numbers have been seen to change."""
+        self._refused_at: dict[Hashable, int] = {}
+        """For each purpose whose last rehearsal failed, the eager steps that had been taken by then."""
 
     def __iter__(self) -> Iterator[Graph]:
         return (one.graph for kind in self._kinds.values() for one in kind.guarded)
@@ -161,10 +161,9 @@ class Graphs:
         is watched as the loss is.
         """
         layout, batch, others = self._layouts.of(data, None if rows is None else rows.shape[1])
-        key: Hashable = (purpose, layout)
         if arguments := {**others, **options}:  # each flag's value gets graphs of its own
-            key = (key, *[(name, x if type(x) is bool else None) for name, x in arguments.items()])
-        kind = self._kinds.get(key) or self._new_kind(key)
+            purpose = (purpose, *[(name, x if type(x) is bool else None) for name, x in arguments.items()])
+        kind = self._kinds.get(key := (purpose, layout)) or self._new_kind(key)
         kind.arguments.update(arguments)
 
         call = _Call(purpose, traced, data, options, batch, rows, also_held, kind)
@@ -187,7 +186,8 @@ class Graphs:
         if found.steps_until_audit <= 0:
             self._audit(found, call, held)
         found.steps_until_audit -= call.steps
-        call.kind.refused_at = None
+        if self._refused_at:
+            self._refused_at.pop(call.purpose, None)
         self._allowance.earn(call.steps, self._backend, is_replayed=True)
         return Prepared(found.graph, found.results, held, call.batch)
 
@@ -246,9 +246,8 @@ class Graphs:
             rehearse(lambda: call.run(Results(), held, batch, skip), watcher, held)
         except Untraceable:
             # One step may fill a cache, print or raise. So only a second refusal running is final.
-            if kind.refused_at not in (None, step.eager_steps):
+            if self._refused_at.setdefault(call.purpose, step.eager_steps) != step.eager_steps:
                 raise
-            kind.refused_at = step.eager_steps
             self._allowance.traces_left -= _PRICE_OF_A_REHEARSAL * bool(kind.guarded)
             raise TakeEagerly from None
         return watcher
