@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import logging
+import math
 import pickle
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -45,9 +47,9 @@ class Fleet:
         max_restarts: int,
     ) -> None:
         count = len(recipes)
-        self._recipes = [dataclasses.replace(recipe, is_replaceable=max_restarts > 0) for recipe in recipes]
+        self._recipes = [dataclasses.replace(recipe, reports_envs=max_restarts > 0) for recipe in recipes]
         self.env_states: list[list[Share]] = [[] for _ in recipes]
-        """The last that each worker has sent. It sends any only for its replacement, or for a mirror."""
+        """The last that each worker has sent, for its replacement, a mirror or a checkpoint."""
         self._shared_weights, self._timeout, self._max_restarts = shared_weights, step_timeout, max_restarts
         self.restarts = 0
         self.pending: dict[int, tuple[Request, int]] = {}
@@ -137,11 +139,15 @@ class Fleet:
             if worker in self.pending:  # a replacement is ready for the request that was lost
                 self.ask(worker, *self.pending[worker][0][:3])
 
-    def settle(self) -> list[Arrival]:
-        """Wait until no worker is busy or still starting."""
-        arrivals = []
-        while self.pending or self._starting:
-            arrivals.append(self.receive(None if self.pending else 0.05))
+    @property
+    def is_settled(self) -> bool:
+        return not (self.pending or self._starting)
+
+    def settle(self, seconds: float | None = None) -> list[Arrival]:
+        """Waits until no worker is busy or still starting, or for at most so many `seconds`."""
+        arrivals, deadline = [], time.monotonic() + (math.inf if seconds is None else seconds)
+        while not self.is_settled and time.monotonic() < deadline:
+            arrivals.append(self.receive(None if self.pending and seconds is None else 0.05))
         return [arrival for arrival in arrivals if arrival]
 
     def attach(self, buffer: ReplayBuffer) -> None:
@@ -159,6 +165,11 @@ class Fleet:
     def keep_journals(self) -> None:
         self._recipes = [dataclasses.replace(recipe, journal=True) for recipe in self._recipes]
         self._group.call_all("keep_journal")
+
+    def keep_env_states(self) -> None:
+        """Has every worker send its envs' state now and then, as one that may be replaced does."""
+        self._recipes = [dataclasses.replace(recipe, reports_envs=True) for recipe in self._recipes]
+        self._group.call_all("report_envs")
 
     def mirror_first_env(self, interval: int) -> None:
         """Has worker 0 send its envs' state every `interval` steps."""

@@ -36,6 +36,8 @@ log = logging.getLogger("paceline")
 _KEPT_REPORTS = 10_000  # of episodes that ended in the background and that nobody has asked for
 _TURN_SECONDS = 0.005
 
+_SECONDS_TO_WAIT_FOR_STATES = 1.0
+
 
 class _MultiCollector(BaseCollector):
     _in_step = False
@@ -245,6 +247,7 @@ class _MultiCollector(BaseCollector):
             self._fleet.keep_journals()
         else:
             batch.track(self)
+            self._fleet.keep_env_states()
 
     def mirror_first_env(self, interval: int) -> Callable[[], list[Share]]:
         # Returns a function that gives the first env's state, as of at most `interval` steps ago.
@@ -255,7 +258,16 @@ class _MultiCollector(BaseCollector):
         # As a `Collector`'s. Workers that are out of step cannot go on with their episodes.
         if self._in_step and self._buffer is None:
             return {"steps": self.steps_collected, "workers": self._fleet.call_each("state")}
-        return {"steps": self.steps_collected, "workers": None, "envs": batch.save(self)}
+        return {"steps": self.steps_collected, "workers": None, "envs": self._env_states()}
+
+    def _env_states(self) -> list[Share]:
+        """A stalled worker must not hold up a checkpoint. Then that has the states that were last sent."""
+        if self._buffer is None:
+            with self._closing_on_failure():
+                self._ready += self._fleet.settle(_SECONDS_TO_WAIT_FOR_STATES)
+            if not self._fleet.is_settled:
+                return [share for shares in self._fleet.env_states for share in shares]
+        return batch.save(self)
 
     def go_on_from(self, state: dict[str, Any]) -> Outcome:
         self.steps_collected = state["steps"]

@@ -32,7 +32,7 @@ from paceline.workers import SharedMemory
 
 # A policy's first call may compile it, which step_timeout is not meant to cover.
 _SECONDS_TO_COMPILE = 300.0
-_SHARE_OF_TIME = 0.01  # that saving the envs' state for a replacement may take
+_SHARE_OF_TIME = 0.01  # that saving the envs' state for its reports may take
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Recipe:
     warmup_hold: int
     pulse: tuple[SharedMemory, int, int] | None  # where to show signs of life: memory, its length, our place
     journal: bool = False
-    is_replaceable: bool = False  # then its reports bring its envs' state now and then
+    reports_envs: bool = False  # then its reports bring its envs' state now and then
     mirror_interval: int | None = None  # the steps after which they bring that in any case
 
 
@@ -116,12 +116,12 @@ class CollectorWorker:
         )
         if recipe.journal:
             self.keep_journal()
-        elif recipe.is_replaceable:
+        elif recipe.reports_envs:
             batch.track(env)
         for name, value in dict(attributes).items():
             env.set_attr(name, value)
         batch.restore_afresh(env, envs)
-        self._is_replaceable = recipe.is_replaceable and env.device is None
+        self._reports_envs = recipe.reports_envs and env.device is None
         self._mirror_interval, self._envs_due, self._envs_period = recipe.mirror_interval, 0.0, -1
         self._snapshot: Snapshot | None = None
         self._buffer = buffer
@@ -171,6 +171,9 @@ class CollectorWorker:
     def env_state(self) -> list[Share]:
         return batch.save(self._env)
 
+    def report_envs(self) -> None:
+        self._reports_envs = self._env.device is None
+
     def report_envs_every(self, steps: int) -> None:
         self._mirror_interval = steps
 
@@ -219,7 +222,7 @@ class CollectorWorker:
 
     def _envs_if_due(self) -> list[Share]:
         period = self._env.resets_and_steps // self._mirror_interval if self._mirror_interval else -1
-        if period == self._envs_period and not (self._is_replaceable and time.monotonic() >= self._envs_due):
+        if period == self._envs_period and not (self._reports_envs and time.monotonic() >= self._envs_due):
             return []
         before, shares = time.thread_time(), self.env_state()
         self._envs_due = time.monotonic() + (time.thread_time() - before) / _SHARE_OF_TIME

@@ -109,7 +109,7 @@ def guarded_mappings(watcher: Watcher) -> Callable[[Tree, dict], Tree]:
 
 def _entries_of(batch: Tree, classes: list[Hashable], path: tree.Path = ()) -> list[tuple[tree.Path, object]]:
     """Returns each entry with the keys that lead to it, and adds the containers' classes to `classes`."""
-    classes.append((path, type(batch)))
+    classes.append((path, id(type(batch))))
     found = []
     for key, part in enumerate(batch) if isinstance(batch, tuple) else batch.items():
         if type(part) is not Tensor and tree.is_branch(part):

@@ -318,7 +318,7 @@ def _check_wiring(step: Step) -> None:
 
 
 def _targets_declared_by(loss: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
-    """Returns the loss's `targets`, unless that name stands for something else, such as regression targets."""
+    """Returns the loss's `targets`, unless that name stands for something else, such as labels."""
     declared = getattr(loss, "targets", None)
     pairs = [pair for pair in declared if isinstance(pair, tuple)] if isinstance(declared, list) else []
     return [pair for pair in pairs if len(pair) == 2 and all(isinstance(x, nn.Module) for x in pair)]
