@@ -52,6 +52,7 @@ def plot(
     if band not in ("range", "interval"):
         raise UsageError(f"band must be range or interval, not {band!r}.")
     require_count("points", points, 2)
+    import_extra("matplotlib", "plot")  # before the runs are read, which can take a while
     figure = figure_of(labelled_runs(runs, ignore), metric and directions.split(metric)[0], x, points, band)
     if out is not None:
         path = Path(out).expanduser()
