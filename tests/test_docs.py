@@ -28,7 +28,12 @@ def shortened(words, steps, place):
 
 
 @pytest.mark.parametrize(
-    "page", [x for x in PAGES if BLOCK.search(x.read_text("utf-8"))], ids=lambda x: x.stem
+    "page",
+    [
+        pytest.param(x, marks=[pytest.mark.slow] * (x.stem in ("dreamer", "dreamer-v3", "impala")), id=x.stem)
+        for x in PAGES
+        if BLOCK.search(x.read_text("utf-8"))
+    ],
 )
 def test_the_commands_and_code_run_in_order(page):
     shutil.copytree(ROOT / "examples", "examples")

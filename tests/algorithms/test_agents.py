@@ -196,7 +196,10 @@ def assert_learns(algorithm, scales=FAR, **settings):
 
 @pytest.mark.parametrize(
     "algorithm",
-    [pytest.param(x, marks=[pytest.mark.slow] * (x in ("reinforce", "redq"))) for x in LEARN_FROM_ANY_DATA],
+    [
+        pytest.param(x, marks=[pytest.mark.slow] * (x in ("reinforce", "redq", "flash-sac", "cql")))
+        for x in LEARN_FROM_ANY_DATA
+    ],
 )
 def test_it_learns_far_from_unit_scale(algorithm):
     assert_learns(algorithm, TINY if algorithm in ("td3", "reinforce", "iql") else FAR)
@@ -228,7 +231,7 @@ def test_every_discrete_algorithm_obeys_the_mask_and_learns_under_it(algorithm):
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
-        ("ppo", {"collector": "async"}),
+        pytest.param("ppo", {"collector": "async"}, marks=pytest.mark.slow),
         pytest.param("reinforce", {"collector": "async"}, marks=pytest.mark.slow),
         pytest.param("a2c", {"collector": "sync", "rollout_steps": 16}, marks=pytest.mark.slow),
         pytest.param("sac", {"background": True}, marks=pytest.mark.slow),

@@ -210,7 +210,7 @@ def test_demonstrations_fill_their_share_of_every_batch(settings):
     assert set(torch.cat([batch["obs"][-shown:, 0] for batch in batches]).tolist()) == set(CLEAN["obs"])
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "sac"])
+@pytest.mark.parametrize("algorithm", [pytest.param("ppo", marks=pytest.mark.slow), "sac"])
 def test_a_clone_solves_the_task_and_can_be_fine_tuned(algorithm):
     env, common = "MountainCarContinuous-v0", {"quiet": True, "eval_episodes": 2}
     write_swings(env, "swings.npz", 3)

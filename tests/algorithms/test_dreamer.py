@@ -342,7 +342,7 @@ def train(algorithm, env, **settings):
 @pytest.mark.parametrize(
     ("algorithm", "env", "more"),
     [
-        ("dreamer", SteeredPicture, {"eval_every": 100}),
+        pytest.param("dreamer", SteeredPicture, {"eval_every": 100}, marks=pytest.mark.slow),
         pytest.param(
             "dreamer-v3", "dmc/cartpole-balance", {"pixels": True, "step_limit": 10}, marks=pytest.mark.slow
         ),

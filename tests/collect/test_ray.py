@@ -143,10 +143,12 @@ def test_an_actor_that_finds_no_room_is_reported_while_another_keeps_answering(c
                 assert group.receive() == (0, [])
 
 
+@pytest.mark.slow
 def test_impala_never_waits_for_its_slowest_env(cluster):
     check_impala_goes_on_without_a_stalled_env(collector="ray")
 
 
+@pytest.mark.slow
 def test_a_learner_on_another_node_is_named_when_that_is_lost_and_the_run_resumes(cluster):
     import ray
 

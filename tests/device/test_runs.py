@@ -73,7 +73,16 @@ def test_a_line_has_all_that_happened_since_the_last(device):
     assert (config["device"], config["device_replay"]) == (device, True)
 
 
-@pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS if name not in ("mappo", "qmix")])
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        pytest.param(
+            name, marks=[pytest.mark.slow] * (name not in ("ppo", "dqn", "sac", "iql", "dreamer-v3"))
+        )
+        for name in ALGORITHMS
+        if name not in ("mappo", "qmix")
+    ],
+)
 def test_every_algorithm_trains_resumes_and_exports(algorithm, device):
     given = {"quiet": True, "eval_episodes": 0, "compile": False, "checkpoint_every": 10**6}
     given["env_kwargs"] = {"device": device, "discrete": algorithm in ("dqn", "rainbow")}
@@ -171,7 +180,7 @@ class Reading(paceline.PPOLoss):
 
 
 def test_an_update_that_cannot_be_captured_is_one_warning(device, graphs, monkeypatch, caplog):
-    train("ppo", device, loss=Reading, compile=None, steps=32)
+    train("ppo", device, loss=Reading, compile=None, steps=64)  # only a second refusal is final
 
     def fail(*_):
         raise RuntimeError("CUDA error: operation failed")

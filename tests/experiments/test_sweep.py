@@ -117,6 +117,7 @@ def test_a_sweep_that_is_killed_at_random_moments_ends_as_an_unbroken_one(kills)
         assert whole(run) == whole(unbroken.path)
 
 
+@pytest.mark.slow
 def test_a_search_prunes_and_ends_with_the_best_on_fresh_seeds():
     settings = SMALL | {"steps": 2048, "epochs": 2, "batch_size": 32, "gamma": 0.5, "eval_episodes": 5}
     vary = {"lr": "1e-6..3e-2", "activation": ["tanh", "relu"]}

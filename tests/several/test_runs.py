@@ -25,7 +25,7 @@ from processes import our_workers
 from runs import COMMON, OFF_POLICY, ON_POLICY, outcome, prepared
 from toys import Count, Reach
 
-QUICK = ["ppo", "adaptive", "reinforce", "dqn", "flash-sac", "pqn", "dreamer-v3", "padding"]
+QUICK = ["ppo", "dqn", "padding"]
 SLOW = [
     "recurrent",
     "global streams",
@@ -37,6 +37,7 @@ SLOW = [
     "hindsight",
     "recurrent replay",
 ]
+SLOW += ["adaptive", "reinforce", "flash-sac", "pqn", "dreamer-v3"]
 SLOW += ["distill", "iql", "dreamer", "a replay for each", "self-play", "mappo", "qmix", "sync", "impala"]
 
 
@@ -174,6 +175,7 @@ def test_weights_that_are_trained_outside_the_runs_updates_are_found_out():
         paceline.train(dataclasses.replace(ALGORITHMS["a2c"], learner=careless), Reach, learners=2, **COMMON)
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_all_at_one_checkpoint_and_a_learner_that_hangs_or_dies_is_named():
     with Crew("run", *ENDLESS) as crew:
         crew.wait_for_checkpoint()

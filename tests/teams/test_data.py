@@ -115,7 +115,8 @@ BACKENDS = {
         pytest.param(
             env,
             backend,
-            marks=[pytest.mark.slow] * (backend == "ray" or (env, backend) == ("AtOnce", "sync")),
+            marks=[pytest.mark.slow]
+            * (backend == "ray" or (env, backend) in [("AtOnce", "sync"), ("InTurn", "async")]),
         )
         for env in ("AtOnce", "InTurn")
         for backend in BACKENDS

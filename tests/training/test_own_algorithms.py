@@ -62,7 +62,7 @@ def test_a_copy_of_the_sac_file_is_sac_until_a_term_is_changed(capsys, monkeypat
     main(["export", str(run), "--out", "p.pt2"])
     main(["record", str(run), "--steps", "10", "--out", "./data", "--sample"])
     labels = paceline.plot([run]).axes[0].get_legend_handles_labels()[1]
-    assert labels == ["my_sac.py:sac"]
+    assert labels == ["my_sac.py:sac (steps=160 up to step 160)"]
     with pytest.raises(paceline.UsageError, match=r"say where it is now, as in: --algorithm my_sac\.py:sac"):
         paceline.resume(run, 220)
     main(["resume", str(run), "--steps", "220", "--algorithm", "moved.py:sac", "--quiet"])

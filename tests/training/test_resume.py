@@ -55,7 +55,13 @@ def train_until(fraction, name, out, **more):
         train(name, out, **more)
 
 
-@pytest.mark.parametrize("name", RUNS)
+# The stored runs of these are resumed in test_stored_2.py.
+LIKE_OTHERS = ("dreamer", "ddpg", "redq", "flash-sac", "cql", "td3-bc", "reinforce", "a2c")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in LIKE_OTHERS)) for x in RUNS]
+)
 def test_every_learner_resumes_as_if_unbroken_and_exports_its_policy(name, caplog):
     unbroken = train(name, "a")
     train_until(0.55, name, "b")

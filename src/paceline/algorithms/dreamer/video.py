@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.collect import streams
 from paceline.training import Batch, Job
 
 from .world import WorldModel
@@ -32,7 +31,7 @@ class Dreams:
 def frames(world: WorldModel, batch: Batch) -> Tensor:
     """`[T, 3, sequences, height, width, colour]` bytes. Row three sees five frames, then only actions."""
     whole = batch["first"][1:].any(0).argsort(stable=True)[:_SEQUENCES]  # those within one episode first
-    with streams.restoring():  # so that filming changes no run
+    with torch.random.fork_rng([whole.device] if whole.is_cuda else []):  # so that filming changes no run
         states, _, targets = world.observe(batch)
     states, real = states[:, whole], targets["image"][:, whole]
     imagined = list(states[:_SEEN])
