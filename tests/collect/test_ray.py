@@ -43,9 +43,8 @@ def cluster(request):
             nodes.shutdown()
 
 
-@pytest.mark.parametrize(
-    ("sync", "given"), [(True, "policy"), pytest.param(False, "factory", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("sync", "given"), [(True, "policy"), (False, "factory")])
+@pytest.mark.slow
 def test_every_action_matches_its_rows_version_also_after_a_node_is_lost(cluster, sync, given, monkeypatch):
     import ray
 
@@ -123,6 +122,7 @@ def test_an_env_that_hangs_is_replaced_and_one_that_raises_is_reported(cluster):
         paceline.RayCollector(functools.partial(Faulty, "construct"), workers=1)
 
 
+@pytest.mark.slow
 def test_a_hang_that_holds_the_gil_times_out(cluster):
     env = functools.partial(Faulty, "hang with the GIL")
     collector = paceline.RayCollector(env, workers=1, steps=8, step_timeout=0.5)
@@ -173,6 +173,7 @@ def test_a_learner_on_another_node_is_named_when_that_is_lost_and_the_run_resume
     assert paceline.resume("run", quiet=True).steps == 300
 
 
+@pytest.mark.slow
 def test_a_sweeps_runs_come_back_whole_and_are_those_of_train(cluster):
     Path("mine.py").write_text("import toys\nclass Mine(toys.Masked): pass")
     settings = {"steps": 256, "num_envs": 2, "rollout_steps": 32, "eval_episodes": 1, "quiet": True}

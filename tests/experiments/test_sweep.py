@@ -66,6 +66,7 @@ def test_each_run_is_what_train_makes_and_more_can_be_added(capsys):
         Request.of({"seeds": [2, 4]}, {}, Path("s/sweep.yaml")).keep_in(Path("s"))
 
 
+@pytest.mark.slow
 def test_runs_that_fail_are_reported_while_the_rest_finish_and_then_go_on(capsys):
     Path("envs.py").write_text(ENVS)
     config = SMALL | {"algorithm": ["a2c"], "env": "envs.py:Moody", "seeds": [0], "checkpoint_every": 64}
@@ -86,7 +87,8 @@ def test_runs_that_fail_are_reported_while_the_rest_finish_and_then_go_on(capsys
     assert "1 of the runs had finished before" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [2, 12])
+@pytest.mark.slow
 def test_a_sweep_that_is_killed_at_random_moments_ends_as_an_unbroken_one(kills):
     line = f"ppo,dqn CartPole-v1 --steps 3000 --hidden 8 --warmup-steps 2500 --seeds 1..{kills} --quiet"
     flags = line.split()

@@ -99,6 +99,7 @@ def test_counts_are_totals_callbacks_reach_every_env_and_the_number_of_learners_
     assert more.steps == 600 and lines_of(more.path)[-1]["updates"] == 200
 
 
+@pytest.mark.slow
 def test_one_learners_run_goes_on_with_two_and_its_totals_are_rounded_up(caplog):
     algorithm, env, settings = prepared("reinforce")
     run = paceline.train(algorithm, env, **settings | {"num_envs": 3}).path
@@ -207,6 +208,7 @@ def test_a_first_learner_that_hangs_is_named_and_ends():
     assert crew.checkpoints == [400]
 
 
+@pytest.mark.slow
 def test_under_torchrun_on_two_nodes_a_killed_learner_is_named_and_the_run_resumes_as_if_unbroken():
     with Crew("run", *ENDLESS, commands=on_two_nodes) as crew:
         crew.wait_for_checkpoint()

@@ -56,7 +56,7 @@ def train_until(fraction, name, out, **more):
 
 
 # The stored runs of these are resumed in test_stored_2.py.
-LIKE_OTHERS = ("dreamer", "ddpg", "redq", "flash-sac", "cql", "td3-bc", "reinforce", "a2c")
+LIKE_OTHERS = ("dreamer", "dreamer-v3", "ddpg", "redq", "flash-sac", "cql", "td3-bc", "reinforce", "a2c")
 
 
 @pytest.mark.parametrize(
