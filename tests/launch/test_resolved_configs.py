@@ -8,7 +8,6 @@ from pathlib import Path
 
 import gymnasium
 import pytest
-import torch
 
 import paceline
 from paceline.algorithms.catalogue import ALGORITHMS
@@ -65,8 +64,7 @@ def outcome(algorithm, env, learners, given):
 def test_new_runs_resolve_as_recorded(request, monkeypatch):
     for extra in ("ale_py", "dm_control", "mujoco", "pettingzoo"):
         pytest.importorskip(extra)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
-    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    monkeypatch.setattr("paceline.runtime.machine.cores_for_a_run", lambda: 8)
     monkeypatch.setenv("CXX", "true")
     Path("data/data").mkdir(parents=True)  # the dataset is looked for, but not read
     Path("data/data/metadata.json").touch()

@@ -30,6 +30,7 @@ class Machine:
     device: str = "cpu"
     """This is the device that was asked for, or for `auto` the best that there is."""
     threads: int = 1
+    """This counts the cores that the run may keep busy, which `budget.py` divides."""
     missing_compiler: str | None = None
     """This names the C++ compiler that Inductor would call, if it is not installed."""
     is_under_torchrun: bool = False
@@ -37,7 +38,8 @@ class Machine:
     @classmethod
     def find(cls, device: str) -> Self:
         """Describes this machine. It raises if `device` cannot be trained on."""
-        return cls(pick_device(device), torch.get_num_threads(), missing_compiler(), bool(Torchrun.current()))
+        cores = machine.cores_for_a_run()
+        return cls(pick_device(device), cores, missing_compiler(), bool(Torchrun.current()))
 
     def free_memory(self, device: torch.device) -> float:
         """Returns the free bytes on an accelerator. Asking starts CUDA, so it is not done in advance."""

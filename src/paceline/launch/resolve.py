@@ -19,7 +19,7 @@ replaces what is still `auto`:
 
 9. `_mark_integers` and `_fill_from_spaces` set how Boxes are read, and intervals and sizes;
 10. the algorithm's `resolved()` sets the algorithm's own;
-11. `_fill_from_machine` sets the threads, where replay is kept, and the update's backend.
+11. `machine_choices.py` sets the threads, where replay is kept, and the update's backend.
 
 Counts such as `num_envs` are totals over all learners, and are rounded up so that they divide among them.
 These functions build nothing, open no file and time nothing.
@@ -39,6 +39,7 @@ from gymnasium.spaces import Box
 from paceline.envs.outcomes import SUCCESS
 from paceline.errors import UsageError
 from paceline.launch import rules
+from paceline.launch.machine_choices import fill_from_machine
 from paceline.launch.probe import BuiltEnv, EnvInfo, Machine
 from paceline.launch.request import Request
 from paceline.runtime import cuda_graphs
@@ -59,7 +60,7 @@ from paceline.settings import (
 from paceline.settings.base import share_of, totals_in, totals_of
 from paceline.specs import observation_encoding, spaces
 from paceline.store import migrations
-from paceline.update.update import INDUCTOR, NATIVE
+from paceline.update.update import NATIVE
 
 _FOR_A_LONG_HORIZON = {"gamma": 0.999, "critic_init": "uniform"}
 _FEWEST_WARM_UP_ACTIONS = 200
@@ -72,7 +73,6 @@ _REPLAY_BYTES = 3 * 10**9
 _LONGEST_SEQUENCE = 16
 _SMALL_MEMORY_SIZE = 256
 _SMALL_OBSERVATION_BYTES = 4096
-_MODEST_WIDTH, _MOST_THREADS_FOR_MODEST_MLPS = 512, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +129,7 @@ def resolve(request: Request, env: EnvInfo, machine: Machine) -> RunPlan:
     if request.is_new and "read_as" not in request.inherited:  # Stored weights keep the inputs they had.
         settings = _mark_integers(settings, space)
     settings = _fill_from_spaces(settings, space).resolved(space)
-    settings, warnings = _fill_from_machine(settings, env.built, machine)
+    settings, warnings = fill_from_machine(settings, env.built, machine)
     totals = _round_up(settings)
     rules.check(request, totals, env, machine)
     rules.require_memory(totals, space)
@@ -328,7 +328,7 @@ def _next_multiple(count: int, unit: int) -> int:
     return math.ceil(count / unit) * unit
 
 
-# Steps 9 and 11: what `auto` means.
+# Step 9: what `auto` means.
 
 
 def _mark_integers(settings: Settings, space: Space) -> Settings:
@@ -370,59 +370,3 @@ def _choose_read_as(settings: Settings, space: Space) -> dict[str, str]:
     given = {**observation_encoding.BYTES_AS_IMAGES, **env.read_as} if has_images else env.read_as
     only_bytes = bool(settings.find(ImageSettings))
     return observation_encoding.resolve_read_as(space, given, env.frame_stack, only_bytes)
-
-
-def _fill_from_machine(
-    settings: Settings, env: BuiltEnv, machine: Machine
-) -> tuple[Settings, tuple[str, ...]]:
-    """Returns the settings, and a warning if the best backend cannot be had."""
-    if not settings.run.compute.threads:
-        settings = settings.changed(threads=_choose_threads(settings, env.agent_space, machine))
-    if (replay := settings.find(ReplaySettings)) and replay.device_replay is None:
-        settings = settings.changed(device_replay=_replay_fits_on_device(settings, env, machine))
-
-    backend, warnings = _choose_backend(settings, env.agent_space), list[str]()
-    if backend == INDUCTOR and (compiler := machine.missing_compiler):
-        backend = NATIVE if settings.supports_native else None
-        warnings.append(f"No C++ compiler was found ({compiler}), so updates are {backend or 'eager'}.")
-    return settings.changed(compile=backend is not None, compile_backend=backend), tuple(warnings)
-
-
-def _choose_threads(settings: Settings, space: Space, machine: Machine) -> int:
-    if settings.is_small(space):
-        return 1
-    run, buffer, net = settings.run, settings.find(BufferSettings), settings.find(NetSettings)
-    busy = run.workers if buffer and buffer.background else 0
-    threads = max((machine.threads - busy) // run.learners, 1)
-    if net is None or net.encoder or observation_encoding.cnn_paths(space, run.env.read_as):
-        return threads
-    # The products of a modest MLP are too small to keep many cores busy.
-    is_modest = max(net.hidden + net.critic_widths, default=0) <= _MODEST_WIDTH
-    return min(threads, _MOST_THREADS_FOR_MODEST_MLPS) if is_modest else threads
-
-
-def _replay_fits_on_device(settings: Settings, env: BuiltEnv, machine: Machine) -> bool:
-    """Returns whether replay is plain, and fits in half the free memory of the simulator's accelerator."""
-    replay, device = settings.require(ReplaySettings), torch.device(settings.run.device)
-    if replay.sample.prioritized or settings.replay_options or settings.collects_remotely or env.agents:
-        return False
-    if device.type == "cpu" or env.device is None or env.device.type != device.type:
-        return False
-    rows = (replay.buffer.buffer_size or 0) // settings.run.learners
-    return 2 * spaces.bytes_in(env.agent_space) * rows <= machine.free_memory(device) / 2
-
-
-def _choose_backend(settings: Settings, space: Space) -> str | None:
-    """Returns the name of the update's backend, or None for eager updates."""
-    compute = settings.run.compute
-    if compute.compile is False or spaces.has_text(space):
-        return None
-    if compute.compile_backend:
-        return compute.compile_backend
-    native = NATIVE if settings.supports_native else None
-    # The tape shares only convolutions and large products among threads, so given more Inductor is ahead.
-    has_images = observation_encoding.cnn_paths(space, settings.run.env.read_as)
-    if native and ((compute.threads or 1) <= (2 if has_images else 1) or settings.is_small(space)):
-        return native
-    repays_compiling = settings.planned_updates >= settings.UPDATES_TO_REPAY_COMPILING
-    return INDUCTOR if compute.compile or repays_compiling else native

@@ -1,10 +1,8 @@
-"""Reports this machine's memory and cores without loading torch, and refuses what cannot fit."""
+"""Reports this machine's memory and cores, and refuses what cannot fit."""
 
-import contextlib
 import math
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -12,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from paceline.errors import UsageError
+from paceline.runtime import cgroups
 
 _BYTES_FOR_ANY_TENSOR = 256  # so that a great many small layers count too
 
@@ -23,15 +22,29 @@ def total_memory() -> int:
 
 def available_memory() -> int:
     """Returns the bytes that can be allocated now without swapping, within a container's limit."""
-    available = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # there is no cgroup, or its limit reads "max"
-        return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return available
+    return int(min(psutil.virtual_memory().available, cgroups.free_memory()))
 
 
 def usable_cores() -> int:
-    """Returns the number of cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Returns the cores that this process may keep busy, by its affinity, quota and `OMP_NUM_THREADS`."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    cores = within_limits(os.cpu_count() or 1)
+    return min(cores, int(asked)) if asked.isdecimal() and int(asked) else cores
+
+
+def cores_for_a_run() -> int:
+    """Returns the cores that a run may keep busy.
+
+    torch's thread count stands for `OMP_NUM_THREADS` here, so that a script or a sweep can set it too.
+    """
+    return within_limits(torch.get_num_threads())
+
+
+def within_limits(cores: int) -> int:
+    """Lowers `cores` to what any affinity or quota allows. Part of a core is left, since it would stall."""
+    if hasattr(os, "sched_getaffinity") and (allowed := len(os.sched_getaffinity(0))) < (os.cpu_count() or 1):
+        cores = min(cores, allowed)
+    return max(int(min(cores, cgroups.cpu_quota())), 1)
 
 
 def require_memory(needed: float, what: str, settings: str) -> None:
