@@ -1,7 +1,5 @@
 """The short ways of collecting and sampling give what the general ones give, bit for bit."""
 
-import math
-
 import numpy as np
 import pytest
 import torch
@@ -9,41 +7,17 @@ from gymnasium.spaces import Box, Discrete
 from torch.testing import assert_close
 
 import paceline
-from paceline.collect.actors import native_rollout
 from paceline.collect.actors.cpu_actor import build_cpu_actor
 from paceline.nn import StochasticPolicy
 from toys import Masked
 
 
-def collector_of(source, num_envs=3, steps=70, head="default", **options):
+def collector_of(source, num_envs=3, steps=70, **options):
     torch.manual_seed(0)
     env = paceline.make_env(source, num_envs, seed=0)
     return paceline.Collector(
-        env, StochasticPolicy(env.observation_space, env.action_space, head=head), steps, **options
+        env, StochasticPolicy(env.observation_space, env.action_space), steps, **options
     )
-
-
-@pytest.mark.parametrize(
-    ("name", "head", "num_envs"),
-    [
-        ("CartPole", "default", 3),
-        ("CartPole", "epsilon_greedy", 300),
-        pytest.param("Pendulum", "default", 1, marks=pytest.mark.slow),
-        ("Pendulum", "squashed", 3),
-    ],
-)
-def test_a_native_env_is_collected_in_one_call(name, head, num_envs, monkeypatch):
-    def collected():
-        collector = collector_of(f"native/{name}-v1", num_envs, head=head)
-        rollouts = [collector.collect(stop_at_episode_end=number == 2) for number in range(4)]
-        returns = paceline.evaluate(collector.env, collector.policy.deterministic(), 3, seed=1)
-        return rollouts, collector.episodes.returns, returns
-
-    with monkeypatch.context() as patch:
-        patch.setattr("paceline.envs.BatchedEnv.checked_step", None)
-        at_once = collected()
-    monkeypatch.setattr(native_rollout, "try_run", lambda *_: 0)
-    assert_close(at_once, collected(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("start", "hidden"), [(0, (8, 8)), (0, ()), (2, (8, 8))])
@@ -57,13 +31,6 @@ def test_a_discrete_observation_is_looked_up_if_it_starts_at_0(start, hidden):
     obs[:] = [2, 39, 0, -1, 1000]  # The last two are in no one-hot vector.
     actor.begin(1)
     np.testing.assert_allclose(actor.act(0), policy(obs), atol=1e-3)
-
-
-def test_a_policy_that_is_not_finite_is_blamed_there_too():
-    collector = collector_of("native/Pendulum-v1")
-    torch.nn.init.constant_(collector.policy.actor[0][-1].bias, math.nan)
-    with pytest.raises(paceline.UsageError, match="chose an action that is not finite"):
-        collector.collect()
 
 
 @pytest.mark.parametrize("source", ["CartPole-v1", "native/Pendulum-v1", Masked])

@@ -1,5 +1,6 @@
 """Lists of calls that one compiled loop makes."""
 
+import ctypes
 import functools
 import sys
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from paceline import jit
-from paceline.jit.calls import BoundKernel, CallList, Check
+from paceline.jit.calls import BoundFunction, BoundKernel, CallList, Check, Repeat, When, after_python
 
 
 class Scales(NamedTuple):
@@ -59,6 +60,28 @@ def test_an_error_stops_the_calls():
     with pytest.raises(RuntimeError, match="kernel has failed"):
         CallList([adding(target, count=-1), adding(target)]).play()
     assert not target.any()
+
+
+def test_calls_are_repeated_and_chosen_by_a_flag():
+    target, turn, seen = np.zeros(2), np.full(1, 7), []
+    kernel = adding(target)
+    choice = When(
+        kernel.result, [lambda: seen.append(turn.item())], [lambda: seen.append("usual")], usual=-16
+    )
+    calls = CallList([Repeat([kernel, choice], turn, np.full(1, 3)), lambda: seen.append("end")])
+    assert calls.play()
+    assert seen == [0, "usual", 2, "end"]
+
+
+def test_a_c_function_says_whether_it_has_run_python_or_raised():
+    difference = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(lambda a, b: a - b)
+    address, seen = ctypes.cast(difference, ctypes.c_void_p).value, []
+    calls = [BoundFunction(address, 5, 5), adding(np.zeros(2)), BoundFunction(address, 5, 4), list]
+    assert CallList(after_python(calls, lambda: seen.append(1))).play()
+    assert (len(seen), calls[2]()) == (2, 1)
+    length = ctypes.cast(ctypes.pythonapi.PyObject_Size, ctypes.c_void_p).value
+    with pytest.raises(TypeError, match="has no len"):
+        CallList([adding(np.zeros(2)), BoundFunction(length, id(None))]).play()
 
 
 def test_what_a_function_returns_is_released():

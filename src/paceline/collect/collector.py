@@ -1,37 +1,30 @@
 """Collects rollouts from a policy and a batched env, in this process."""
 
-import dataclasses
-import functools
 import math
-import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from paceline.collect import policies
+from paceline.collect.acting_policy import ActingPolicy
 from paceline.collect.action_log import ActionLog
-from paceline.collect.actors import native_rollout
-from paceline.collect.actors.cpu_actor import CpuActor, HeadSampler
-from paceline.collect.actors.protocol import (
-    STEPS_TO_REPAY_TRACING,
-    Actor,
-    RecurrentState,
-    RefillingActor,
-    WarmUpActor,
-)
+from paceline.collect.actors.cpu_actor import CpuActor
+from paceline.collect.actors.memory import RecurrentState
+from paceline.collect.actors.protocol import STEPS_TO_REPAY_TRACING, Actor, RefillingActor, WarmUpActor
 from paceline.collect.actors.scripted_actor import Lineup
 from paceline.collect.actors.selection import build_actor
 from paceline.collect.base import BaseCollector, Position
-from paceline.collect.columns import Copies, Rollout, StepRecorder, as_tensor, blank_column, by_episode
+from paceline.collect.columns import Rollout, StepRecorder, as_tensor, blank_column, by_episode
 from paceline.collect.device_episode_log import DeviceEpisodeLog
 from paceline.collect.episodes import NO_EPISODES, Episodes, EpisodeTracker
-from paceline.collect.placement import CPU, Device, Placement, device_of, move_to, same_device
+from paceline.collect.placement import CPU, Device, Placement, device_of, move_to
+from paceline.collect.refill import BoundRollout, Refill
 from paceline.collect.rollout_graph import RolloutGraph
-from paceline.collect.tracing import in_span
-from paceline.collect.weights import Publisher, WeightSource, layout_of, require_same_layout
+from paceline.collect.stepping import Stepper, explain_bad_data
+from paceline.collect.weights import WeightSource
 from paceline.envs import BatchedEnv, arrays, make_env, masking
 from paceline.envs.random_actions import RandomActor
 from paceline.envs.sources import EnvLike, source_of
@@ -39,50 +32,17 @@ from paceline.envs.state import batch
 from paceline.envs.state.attributes import Tracker
 from paceline.envs.state.restore_report import RestoreReport
 from paceline.envs.teams.acting import random_actor
-from paceline.errors import EnvDataError, UsageError, require_count
-from paceline.jit.calls import Call, CallList, Check
+from paceline.errors import EnvDataError, require_count
+from paceline.jit.calls import CallList, Check
 from paceline.nn.protocols import Policy, is_recurrent
 from paceline.replay import ReplayBuffer
 from paceline.replay.protocols import RolloutSink
 from paceline.runtime import cuda_graphs, devices, seeding
 from paceline.runtime.threads import one_thread_at_a_time
 from paceline.specs import tree
-from paceline.specs.tree import Tree
 
 _WARM_UP_VERSION = -1
 _KEYS_ONLY_FOR_EPISODES = ("score", "outcomes")
-_MAX_STEPS_BOUND = 256  # Binding a step takes as long as ten steps of a light env.
-
-
-@dataclasses.dataclass
-class _Refill:
-    """Holds the columns of a rollout that `buffer` has copied, so that the next can be collected into them.
-
-    For a few steps, allocating and checking columns takes several times as long as the steps do.
-    """
-
-    actor: RefillingActor
-    columns: Rollout
-    copies: Copies
-    buffer: RolloutSink
-    write: Callable[[], None]
-    steps: list[Call] | None = None
-    """Holds the calls that fill the columns, once they have been needed."""
-
-    def fits(self, actor: Actor, steps: int, buffer: RolloutSink) -> bool:
-        """Returns whether the actor still has these columns, and the length and the buffer are the same."""
-        has_columns = actor is self.actor and actor.columns["action"] is self.columns["action"]
-        return has_columns and buffer is self.buffer and steps == len(self.columns["reward"])
-
-
-class BoundRollout(NamedTuple):
-    """Repeats a `Collector`'s `collect_into`, for the rest of the stretch."""
-
-    calls: list[Call]
-    is_whole: Check
-    """Passes if no row of the rollout was padding."""
-    play: Callable[[CallList], int]
-    """Plays a list that starts with the `calls`, and returns the rollout's number of steps."""
 
 
 class Collector(BaseCollector):
@@ -138,24 +98,21 @@ class Collector(BaseCollector):
         self.env = env = masking.with_masks_for(policy, env)
         """Holds the env that the collector steps."""
         self._rng = np.random.default_rng(seeding.derive(env.seeds if seed is None else seed, "actions"))
-        self._given_policy = policy
-        self._publisher: Publisher | None = None  # There is one only if a copy of `policy` acts.
         self._actor: Actor | None = None
         self._warm_up_actor: WarmUpActor | None = None
         self._memory: RecurrentState | None = None
         self._recurrent_kernels = True  # If false, a recurrent policy acts through torch, and uses its RNG.
         self._compiles, self._is_tracing_due = compile, False
-        self._version, self._is_version_fresh = 0, False
         try:
-            self._place_policy(policy, policy_factory)
+            self._acting = ActingPolicy(policy, policy_factory, self._placement, env.device or CPU)
         except BaseException:
             self.close()
             raise
         self._env_calls_seen = -1  # It holds `env.resets_and_steps` as of the last whole rollout.
         self.episode_tracker = EpisodeTracker(env.num_envs, env.first_env_id, env.device)
         self._env_ids = arrays.place(env.first_env_id + np.arange(env.num_envs), env.device)
-        self._recorder = StepRecorder(env.out)
-        self._refill: _Refill | None = None
+        self._recorder, self._stepper = StepRecorder(env.out), Stepper(env)
+        self._refill: Refill | None = None
         self._action_log: ActionLog | None = None
         self._scripts: Tracker | None = None  # It follows the state of a scripted opponent.
         self.device_episode_log: DeviceEpisodeLog | None = None  # It is set by `stay_on_device`.
@@ -165,7 +122,7 @@ class Collector(BaseCollector):
     @property
     def policy(self) -> Policy | None:
         """Holds the policy that acts."""
-        return self._policy
+        return self._acting.policy
 
     @property
     def episodes(self) -> Episodes:
@@ -180,13 +137,14 @@ class Collector(BaseCollector):
 
         `collect` picks up changes to `policy` by itself. Other weights never change `policy`: a copy acts.
         """
-        given = self._given_policy
-        if self._publisher is None and weights is not None and weights is not given:
-            self._act_with_copy(None if given is None else policies.factory_of_copies(given)())
-        if self._publisher:
-            return self._publisher.publish(weights)
-        self._version, self._is_version_fresh = self._version + 1, True
-        return self._version
+        before = self.policy
+        try:
+            return self._acting.update_weights(weights)
+        finally:
+            if (copy := self.policy) is not before:
+                self._actor = None
+                if self._memory and is_recurrent(copy):
+                    self._memory.policy = copy  # The episodes in progress keep their state.
 
     @one_thread_at_a_time
     def collect(self, steps: int | None = None, *, stop_at_episode_end: bool = False) -> Rollout:
@@ -197,7 +155,7 @@ class Collector(BaseCollector):
             stop_at_episode_end: end the rollout early, after the first step at which any episode ends.
         """
         steps = self._sync_and_clip(self.steps if steps is None else require_count("steps", steps))
-        return self.collect_at_version(steps, self._version, self._is_warming_up, stop_at_episode_end)
+        return self.collect_at_version(steps, self._acting.version, self._is_warming_up, stop_at_episode_end)
 
     @one_thread_at_a_time
     def collect_into(self, buffer: RolloutSink) -> int:
@@ -206,39 +164,39 @@ class Collector(BaseCollector):
         before, steps, last = self.steps_collected, self._sync_and_clip(self.steps), self._refill
         actor = self._begin_rollout(steps)
         if last and last.fits(actor, steps, buffer) and last.actor.begin_again():
-            self._take_steps(actor, steps, False, None, last.copies)
+            self._stepper.take(actor, steps, False, None, last.copies, self.traced)
             self._count_steps(last.columns)
-            last.columns["policy_version"].fill(self._version)
+            last.columns["policy_version"].fill(self._acting.version)
             last.write()
         else:
             may_refill = not (self._is_warming_up or self._placement.storing_device)
-            columns = self._collect_columns(actor, steps, self._version, self._is_warming_up, False)
+            columns = self._collect_columns(actor, steps, self._acting.version, self._is_warming_up, False)
             buffer.add_rollout(rollout := self._as_rollout(columns))
             if may_refill and isinstance(actor, RefillingActor) and buffer.bind_writer(rollout):
                 columns, copies = self._recorder.for_refilling(columns)
                 if write := buffer.bind_writer(self._as_rollout(columns)):
-                    self._refill = _Refill(actor, columns, copies, buffer, write)
+                    self._refill = Refill(actor, columns, copies, buffer, write)
         return self.steps_collected - before
 
     def bind_rollout(self, buffer: ReplayBuffer) -> BoundRollout | None:
         """Returns a way to repeat `collect_into(buffer)` without Python, if this stretch has checked it."""
         last, actor = self._refill, self._actor
-        is_checked = isinstance(actor, CpuActor) and id(actor) in self.stretch and not self._publisher
+        is_checked = isinstance(actor, CpuActor) and id(actor) in self.stretch and not self._acting.is_copy
         if not (last and actor and is_checked and last.fits(actor, self.steps, buffer)):
             return None
-        if (write := buffer.bind_unlocked_writer(self._as_rollout(last.columns))) is None:
+        write = buffer.bind_unlocked_writer(self._as_rollout(last.columns))
+        if write is None or (loop := last.loop(self.env)) is None:
             return None
-        last.steps = last.steps or self._bind_steps(last)
         count, counted = self.episode_tracker.bind_arrays(last.columns)
-        actions, versions = last.columns["action"], last.columns["policy_version"]
+        acting, actions, versions = self._acting, last.columns["action"], last.columns["policy_version"]
 
         def play(calls: CallList) -> int:
-            self._version, self._env_calls_seen = self._version + 1, -1
-            versions.fill(self._version)
+            acting.version, self._env_calls_seen = acting.version + 1, -1
+            versions.fill(acting.version)
             try:
                 calls.play()
             except EnvDataError as error:
-                raise _explain_bad_data(error, actions) from None
+                raise explain_bad_data(error, loop.action) from None
             taken, restarts = counted()
             if self._action_log:
                 self._action_log.add(actions, restarts)
@@ -246,7 +204,10 @@ class Collector(BaseCollector):
             self.steps_collected += taken
             return taken
 
-        return BoundRollout([*last.steps, count, write], Check(count, self.steps * self.env.num_envs), play)
+        is_whole = Check(count, self.steps * self.env.num_envs)
+        return BoundRollout(
+            [last.actor.begin_again, loop.call, count, write], is_whole, loop.is_current, play
+        )
 
     def collect_episodes(self, count: int) -> Rollout:
         """Returns exactly `count` whole episodes, one to a column, padded at the end with rows not `valid`.
@@ -279,13 +240,13 @@ class Collector(BaseCollector):
     def track_position(self) -> None:
         self._action_log = ActionLog(self.env) if self.env.device is None else None
         batch.track(self.env)
-        if isinstance(self._policy, Lineup):
-            self._scripts = Tracker(self._policy.actors_for(self.env, self._rng).seats, {})
+        if isinstance(self.policy, Lineup):
+            self._scripts = Tracker(self.policy.actors_for(self.env, self._rng).seats, {})
 
     def stay_on_device(self, capture: bool, stagger: bool) -> None:
         """Stops all syncs with a simulator that works on tensors, by logging its episodes on the device."""
         self.device_episode_log, self._staggers = DeviceEpisodeLog(self.env), stagger
-        acts_itself, device = isinstance(self._policy, nn.Module) and not self._publisher, self.env.device
+        acts_itself, device = isinstance(self.policy, nn.Module) and not self._acting.is_copy, self.env.device
         if capture and acts_itself and self.env.cuda_graph_safe and device and cuda_graphs.is_cuda(device):
             self._graph = RolloutGraph(self.env, device)
 
@@ -324,40 +285,9 @@ class Collector(BaseCollector):
         self._warm_up_actor = random_actor(self.env, self._rng, self._warmup_hold)
         self._warm_up_actor.held = position["held"]
         if self._memory:
-            device = device_of(self._policy)
+            device = device_of(self.policy)
             self._memory.state = tree.map_leaves(lambda part: part.to(device), position["memory"])
         return outcome
-
-    def _place_policy(self, policy: Policy | None, factory: Callable[[], Policy] | None) -> None:
-        placement, env_device = self._placement, self.env.device or CPU
-        if placement.env_device is not None and not same_device(placement.env_device, env_device):
-            raise UsageError(
-                f"env_device is {placement.env_device}, but the env is on {env_device}. Only a simulator "
-                "that works on tensors can move: give its factory a `device` argument."
-            )
-        acting = policy if factory is None else policies.call_factory(factory)
-        placement.check(device_of(acting), env_device)
-        wanted = placement.policy_device
-        must_move = wanted is not None and not same_device(wanted, device_of(policy))
-        if factory is not None:
-            self._act_with_copy(acting)
-        elif policy is not None and (must_move or placement.policy_dtype is not None):
-            self._act_with_copy(policies.factory_of_copies(policy, to_host=must_move)())
-        else:
-            self._policy = policy
-
-    def _act_with_copy(self, copy: Policy | None) -> None:
-        """Acts with a policy that is not the caller's. It is cast before anything refers to its tensors."""
-        self._policy, self._module = copy, policies.find_module(copy)
-        source = policies.find_module(self._given_policy)
-        layout = layout_of(self._module if source is None else source)
-        require_same_layout(layout_of(self._module), layout, "The factory's policy")
-        self._publisher = Publisher(source, layout, shared=False, version=self._version)
-        if self._module is not None:
-            self._module.to(device=self._placement.policy_device, dtype=self._placement.policy_dtype)
-        self._actor = None
-        if self._memory and is_recurrent(copy):
-            self._memory.policy = copy  # The episodes in progress keep their state.
 
     @property
     def _is_warming_up(self) -> bool:
@@ -366,12 +296,7 @@ class Collector(BaseCollector):
     def _sync_and_clip(self, steps: int) -> int:
         """Loads the newest weights, and returns how many of `steps` the budget allows."""
         self._require_budget()
-        if self._publisher:
-            self._publisher.publish_changes()
-            self._version = self._publisher.snapshot.load_into(self._module, self._version)
-        elif self._policy is not None and not self._is_version_fresh:
-            self._version += 1  # `policy` itself acts, and may have changed.
-        self._is_version_fresh = False
+        self._acting.load_newest()
         return self._clip_to_budget(steps, self.env.num_envs)
 
     def collect_at_version(self, steps: int, version: int, warm_up: bool, stop: bool = False) -> Rollout:
@@ -391,7 +316,7 @@ class Collector(BaseCollector):
         if (actor := self._actor) is not None and id(actor) in self.stretch:
             return actor
         if self._actor is None or not self._actor.is_current():
-            policy, env, placement = self._policy, self.env, self._placement
+            policy, env, placement = self.policy, self.env, self._placement
             may_trace = self._compiles and self._is_tracing_due
             self._actor = build_actor(
                 policy, env, self._rng, self._memory, placement, self._recurrent_kernels, may_trace
@@ -407,7 +332,7 @@ class Collector(BaseCollector):
         with torch.no_grad():
             if warm_up:
                 columns = self._warm_up(actor, steps, stop)
-                version = version if self._policy is None else _WARM_UP_VERSION
+                version = version if self.policy is None else _WARM_UP_VERSION
             elif self._graph and self._graph.capturing.is_on and steps == self.steps and not self.traced:
                 columns = self._fill_by_graph(self._graph, actor)
             else:
@@ -426,8 +351,8 @@ class Collector(BaseCollector):
         def fill() -> Rollout:
             return self._fill(actor, self.steps, False, self._memory)
 
-        assert isinstance(self._policy, nn.Module)
-        if (columns := graph(fill, self._policy, self._memory)) is None:
+        assert isinstance(self.policy, nn.Module)
+        if (columns := graph(fill, self.policy, self._memory)) is None:
             actor = self._begin_rollout(self.steps)  # This resets the envs, as after any error.
             return fill()
         return columns
@@ -475,67 +400,12 @@ class Collector(BaseCollector):
         self.episode_tracker = EpisodeTracker(env.num_envs, env.first_env_id, env.device)
         if self._memory:
             self._memory.state = None
-        elif is_recurrent(self._policy):
-            self._memory, self._actor = RecurrentState(env, self._policy), None
+        elif is_recurrent(self.policy):
+            self._memory, self._actor = RecurrentState(env, self.policy), None
 
     def _fill(self, actor: Actor, steps: int, stop: bool, memory: RecurrentState | None) -> Rollout:
         """Returns new columns that hold the env's and the actor's outputs."""
         actor.begin(steps)
-        taken = self._take_steps(actor, steps, stop, memory, self._recorder.begin(steps))
+        taken = self._stepper.take(actor, steps, stop, memory, self._recorder.begin(steps), self.traced)
         acted = actor.columns if taken == steps else tree.map_leaves(lambda x: x[:taken], actor.columns)
         return self._recorder.finish(taken) | acted
-
-    def _bind_steps(self, refill: _Refill) -> list[Call]:
-        """Returns the calls that fill these columns anew. An env that is a kernel takes all steps in one."""
-        actor, env, (before, after) = refill.actor, self.env, refill.copies
-        calls: list[Call] = [actor.begin_again]
-        is_plain = isinstance(actor, CpuActor) and isinstance(actor.sampler, HeadSampler)
-        if not is_plain or self.steps > _MAX_STEPS_BOUND or native_rollout.supports(actor, env):
-            return [*calls, lambda: self._take_steps(actor, self.steps, False, None, refill.copies)]
-        assert isinstance(actor, CpuActor)
-        step = env.checked_step if env.reads_any_action else env.step
-        for t, action in enumerate(actor.columns["action"]):
-            calls += [functools.partial(operator.setitem, column, t, row) for column, row in before]
-            calls += [*actor.bind_step(t), functools.partial(step, action)]
-            calls += [functools.partial(operator.setitem, column, t, row) for column, row in after]
-        return calls
-
-    def _take_steps(
-        self, actor: Actor, steps: int, stop: bool, memory: RecurrentState | None, copies: Copies
-    ) -> int:
-        """Takes `steps` steps, or with `stop` only until an episode ends, and returns how many it took."""
-        env, (before, after) = self.env, copies
-        is_open = not (env.closed or env.awaits_seeded_reset)
-        if is_open and not self.traced and (taken := native_rollout.try_run(actor, env, steps, stop, copies)):
-            try:
-                env.note_steps(taken)
-            except EnvDataError as error:
-                raise _explain_bad_data(error, actor.columns["action"][taken - 1]) from None
-            return taken
-        act, out = actor.act, env.out
-        step = env.checked_step if is_open and env.reads_any_action else env.step
-        if self.traced:
-            act, step = in_span("policy", act), in_span("env", step)
-        for t in range(steps):
-            for column, row in before:
-                column[t] = row
-            action = act(t)
-            try:
-                step(action)
-            except EnvDataError as error:
-                raise _explain_bad_data(error, action) from None
-            for column, row in after:
-                column[t] = row
-            if memory:
-                memory.advance()
-            if stop and (out.terminated.any() or out.truncated.any()):
-                break
-        return t + 1
-
-
-def _explain_bad_data(error: EnvDataError, action: Tree) -> Exception:
-    """Returns the env's error, or one that names the policy if its action was not finite."""
-    floats = (arrays.host_floats(leaf) for leaf in tree.leaves(action))
-    if any(array is not None and not np.isfinite(array).all() for array in floats):
-        return UsageError(f"The policy chose an action that is not finite, and the env followed. {error}")
-    return error

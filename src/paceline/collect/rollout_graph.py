@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from paceline.collect.actors.protocol import RecurrentState
+from paceline.collect.actors.memory import RecurrentState
 from paceline.collect.columns import Rollout
 from paceline.envs import BatchedEnv
 from paceline.envs.outcomes import OutcomeWriter
@@ -140,7 +140,7 @@ class _PauseInsideTorch(TorchFunctionMode):
 
 def _is_bookkeeping(entry: WatchedValue) -> bool:
     """Returns whether this is an attribute of Paceline's envs that each step changes and none depends on."""
-    return entry.slot is not None and entry.label.endswith((".resets_and_steps", ".outcome_writer.latest"))
+    return entry.slot is not None and entry.label.endswith(("._resets_and_steps", ".outcome_writer.latest"))
 
 
 def _reachable_from(roots: Iterable[object]) -> list[object]:

@@ -1,6 +1,7 @@
 """Defines `BatchedEnv`, the interface of every env in Paceline, and the `Step` that it writes into."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
@@ -23,6 +24,7 @@ from paceline.specs.tree import Path, Tree
 if TYPE_CHECKING:
     import torch
 
+    from paceline.envs.bound import BoundStep
     from paceline.envs.state.batch import BatchTracker
 
 log = logging.getLogger("paceline")
@@ -126,8 +128,7 @@ class BatchedEnv(Generic[ArrayT]):
         """Is the action space of a single env."""
         self.closed = False
         self._outliers = OutlierDetector()
-        # A collector tells from this count whether other code has reset or stepped the env.
-        self.resets_and_steps = 0
+        self._resets_and_steps, self._bound_steps = 0, np.zeros(1, np.int64)
         # This counts `call` and `set_attr`, after which a captured rollout may be out of date.
         self.calls_and_sets = 0
         # For each freeze of the wrappers' statistics, this holds the calls that undo it.
@@ -169,6 +170,10 @@ class BatchedEnv(Generic[ArrayT]):
         """Steps each env of `mask` (None: all) and writes its row of `out`. Other rows must not change."""
         raise NotImplementedError
 
+    def _bind_step(self, action: Tree) -> "BoundStep | None":
+        """Returns calls that do `_step(action, None)` and leave `action` as it is, if the env has kernels."""
+        return None
+
     def _close(self) -> None:
         """Frees what the env holds."""
 
@@ -191,7 +196,7 @@ class BatchedEnv(Generic[ArrayT]):
             self._check_usable(mask, self.partial_reset, "reset")
         self._reset(self.seeds if self.awaits_seeded_reset else None, mask)
         self.awaits_seeded_reset = False
-        self.resets_and_steps += 1
+        self._resets_and_steps += 1
         self._check_finite("obs")
         return self.out.obs
 
@@ -211,19 +216,32 @@ class BatchedEnv(Generic[ArrayT]):
 
     def checked_step(self, action: Tree, mask: ArrayT | None = None) -> Step[ArrayT]:
         """Steps like `step`, for actions that are known to be arrays of the right shapes and dtypes."""
-        self.resets_and_steps += 1
+        self._resets_and_steps += 1
         self._step(action, mask)
-        for floats in self._watched:
-            # A dot product costs a quarter of isfinite().all(), and is finite only if every entry is.
-            if not (squares := np.vdot(floats, floats)) <= self._outliers.limit:
-                self._check_finite("next_obs", "reward", "obs")
-                self._look_for_outliers(float(squares))
+        self._check_results()
         return self.out
 
-    def note_steps(self, count: int) -> None:
-        """Counts steps that were taken without `step`, and checks the last of them, which is in `out`."""
-        self.resets_and_steps += count
-        self._check_finite("next_obs", "reward", "obs")
+    def bind_step(self, action: Tree, is_checked: bool = False) -> "BoundStep":
+        """Returns calls that do `step`, or `checked_step`, with whatever the arrays `action` then hold."""
+        from paceline.envs import bound  # An env worker starts sooner without Numba.
+
+        methods = ("step", "checked_step", "_step")
+        is_same = bound.unchanged(
+            self, "out", "_watched", "_action", "mask_reader", "outcome_writer", *methods
+        )
+        if bound.is_replaced(self, "step") or not bound.is_laid_out_like(action, self._action):
+            return bound.BoundStep([functools.partial(self.step, action)], is_same)
+        action = tree.map_leaves(lambda _, leaf: leaf, self._action, action)  # in our order of keys
+        copies, action = ([], action) if is_checked else (bound.copies(self._action, action), self._action)
+        if any(bound.is_replaced(self, name) for name in methods) or not (own := self._bind_step(action)):
+            return bound.BoundStep([*copies, functools.partial(self.checked_step, action)], is_same)
+        checks = bound.checking(self._watched, self._bound_steps, self._check_results)
+        return bound.BoundStep([*copies, *own.calls, *checks], lambda: is_same() and own.is_current())
+
+    @property
+    def resets_and_steps(self) -> int:
+        """Counts both, so that a collector can tell whether other code has used the env."""
+        return self._resets_and_steps + self._bound_steps.item()
 
     def call(self, name: str, *args: object, **kwargs: object) -> list[Any]:
         """Calls a method of every env, through its wrappers, and returns the results."""
@@ -365,6 +383,15 @@ class BatchedEnv(Generic[ArrayT]):
     def _watch(self, *names: str) -> None:
         """Has these parts of `out`, and no others, checked for NaN and infinity after each step."""
         self._watched = arrays.merge_adjacent([array for _, array in self._floats(*names)])
+
+    def _check_results(self) -> float:
+        """Raises if a step's numbers are not finite. Returns the sum of squares up to which all is well."""
+        for floats in self._watched:
+            # A dot product costs a quarter of isfinite().all(), and is finite only if every entry is.
+            if not (squares := np.vdot(floats, floats)) <= self._outliers.limit:
+                self._check_finite("next_obs", "reward", "obs")
+                self._look_for_outliers(float(squares))
+        return self._outliers.limit
 
     def _check_finite(self, *names: str) -> None:
         for name, array in self._floats(*names) if self._watched else ():

@@ -1,9 +1,12 @@
 """Holds all that one trace assumes of Python's state, and keeps tracing from costing more than it saves."""
 
+import gc
 import logging
+import types
 from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +20,7 @@ T = TypeVar("T")
 STEPS_BETWEEN_AUDITS = 1_000
 """A replay of a user's code is compared with that code this often, in case it reads what no guard sees."""
 _FREE_TRACES = 10.0
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, logging.Logger)
 # A replay saves this share of an eager step, and an eager step may spend this share on tracing.
 _SAVED_BY_A_REPLAY, _SPARED_BY_AN_EAGER_STEP = 0.5, 0.05
 
@@ -70,6 +74,19 @@ class Guard:
         if tensors := self.watcher.scanner.tensors:
             snapshot.add(WatchedValue("the tensors' memory", "", lambda: [*map(Tensor.data_ptr, tensors)]))
         return (lambda: numbers.refresh() and snapshot.is_unchanged()) if numbers else snapshot.is_unchanged
+
+    def may_watch(self, owners: Iterable[object], skipped: type) -> bool:
+        """Returns whether any NumPy array is watched, or any data that `owners` hold, at any depth.
+
+        Instances of `skipped` are taken to be constant.
+        """
+        reached, seen, found = self.watcher.scanner.reached, set[int](), list(owners)
+        while found:
+            is_data = (x for x in found if gc.is_tracked(x) or type(x) is dict)
+            new = {id(x): x for x in is_data if id(x) not in seen and not isinstance(x, (*_CODE, skipped))}
+            seen.update(new)
+            found = gc.get_referents(*new.values())
+        return any(key in seen or isinstance(value, np.ndarray) for key, (_, value) in reached.items())
 
     def changed_number_slots(self) -> list[Hashable]:
         """Returns the slots that held a number when the trace was made, and hold another number now."""

@@ -3,10 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.collect.actors.protocol import Actor
+from paceline.collect.actors.protocol import Actor, BoundActor
+from paceline.collect.row_copies import RowCopies
+from paceline.envs import BatchedEnv
 from paceline.nn.heads import GaussianHead
 from paceline.specs.tree import Tree
 
@@ -37,7 +40,7 @@ class ColoredActor:
     def begin(self, steps: int) -> None:
         assert self._head.noise_color is not None
         white = torch.randn(steps, *self._row.shape, device=self._row.device)
-        self._noise = colored(white, self._head.noise_color)
+        self._noise = colored(white, self._head.noise_color).contiguous()
         with self._lending_noise():
             self._actor.begin(steps)
         self.columns = self._actor.columns
@@ -46,6 +49,18 @@ class ColoredActor:
         self._row.copy_(self._noise[t])
         with self._lending_noise():
             return self._actor.act(t)
+
+    def bind(self, t: np.ndarray, env: BatchedEnv) -> BoundActor | None:
+        if not (hasattr(self._actor, "bind") and (inner := self._actor.bind(t, env, self.act))):
+            return None
+        noise = RowCopies(t, [self._row.numpy()], reads=True)
+
+        def begin() -> None:
+            inner.begin()
+            noise.point_at([self._noise.numpy()])
+
+        bound: BoundActor = inner._replace(calls=[*noise.calls, *inner.calls], begin=begin)
+        return bound
 
     @contextlib.contextmanager
     def _lending_noise(self) -> Iterator[None]:

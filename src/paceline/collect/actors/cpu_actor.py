@@ -6,19 +6,21 @@ The kernels read NumPy views of the policy's own parameters, so there is no copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space
 from numpy.random import Generator
 from torch import Tensor, nn
 
-from paceline.collect.actors.colored_noise import colored
-from paceline.collect.columns import Rollout
+from paceline.collect.actors.protocol import BoundActor
+from paceline.collect.actors.samplers import EMPTY, CompositeSampler, HeadSampler, numpy_view
+from paceline.collect.row_copies import RowCopies
+from paceline.envs import BatchedEnv
+from paceline.jit import in_place_kernel
 from paceline.jit.calls import BoundKernel, Call
-from paceline.nn import heads
+from paceline.jit.copies import copying
 from paceline.nn.encoder import ObservationEncoder
 from paceline.nn.heads import CategoricalHead, CompositeHead, EpsilonGreedyHead, GaussianHead, SquashedHead
 from paceline.nn.networks import ACTIVATIONS
@@ -27,7 +29,6 @@ from paceline.specs import spaces, tree
 from paceline.specs.tree import Tree
 from paceline.tape.kernels import acting
 
-EMPTY = np.zeros(0, np.float32)  # A kernel takes this in place of an optional array.
 # Above this many multiply-adds per step, torch's faster matrix products make up for its overhead.
 _MAX_WORK = 1_500_000
 _HEADS = (CategoricalHead, EpsilonGreedyHead, GaussianHead, SquashedHead, CompositeHead)
@@ -118,19 +119,13 @@ class CpuActor:
         """Returns False once a layer, a hook or a tensor's memory has been added or replaced."""
         return self._structure() == self._built_for
 
-    def is_only_kernels(self, action_space: Space) -> bool:
-        """Returns whether `act` does nothing but call its two kernels, and acts in this space."""
-        if not isinstance(self.sampler, HeadSampler) or self._copies or self._one_hots:
-            return False
-        return (self.sampler.shape[1:], self.sampler.dtype) == (action_space.shape, action_space.dtype)
-
     def begin(self, steps: int) -> None:
-        self.columns = self.sampler.begin(steps)
+        self.columns = self.sampler.allocate(steps)
         self._action = self.columns["action"]
-        self._sample, self.sampling = self.sampler.kernel, self.sampler.arguments
+        self.sampler.draw_noise()
 
     def begin_again(self) -> bool:
-        self.sampler.begin_again()
+        self.sampler.draw_noise()
         return True
 
     def act(self, t: int, rows: np.ndarray | None = None) -> Tree:
@@ -139,10 +134,27 @@ class CpuActor:
             self.read_observations()
         return self.choose_actions(t, rows)
 
-    def bind_step(self, t: int) -> list[Call]:
-        """Returns calls that do `act(t)` in the present `columns`. The sampler must be a `HeadSampler`."""
-        reading = [self.read_observations] if self._copies or self._one_hots else []
-        return [*reading, self._run_network, BoundKernel(self._sample, t, *self.sampling)]
+    def bind(self, t: np.ndarray, env: BatchedEnv) -> BoundActor:
+        return self.bind_around(t, [])[0]
+
+    def bind_around(self, t: np.ndarray, middle: list[Call]) -> tuple[BoundActor, np.ndarray]:
+        """Binds `act`, with these calls before the network's. It also returns the array of raw actions.
+
+        The kernels work on columns of one step, to and from which the rollout's rows are copied.
+        """
+        sampler = self.sampler.twin()
+        row = tree.map_leaves(lambda column: column[0], sampler.allocate(1))
+        noises = RowCopies(t, [noise[0] for noise in sampler.noises], reads=True)
+        results = RowCopies(t, tree.leaves(row))
+
+        def begin() -> None:
+            noises.point_at(self.sampler.noises)
+            results.point_at(tree.leaves(self.columns))
+
+        calls = [copying(*pair) for pair in self._copies]
+        calls += [BoundKernel(_one_hot, *arrays) for arrays in self._one_hots]
+        calls += [*middle, self._run_network, *noises.calls, *sampler.bind(), *results.calls]
+        return BoundActor(calls, row["action"], begin), sampler.raw[0]
 
     def read_observations(self) -> None:
         """Copies the observations into the features and the action mask."""
@@ -158,7 +170,7 @@ class CpuActor:
             features, *layers, outputs = self.network
             acting.mlp(features[rows], *layers, chosen := outputs[rows])
             outputs[rows] = chosen
-        self._sample(t, *self.sampling)
+        self.sampler.sample(t)
         return tree.map_leaves(lambda part: part[t], self._action) if self._is_nested else self._action[t]
 
     @functools.cached_property
@@ -194,106 +206,10 @@ class CpuActor:
         return start
 
 
-class HeadSampler:
-    """Fills row `t` of its columns at `kernel(t, *arguments)`, with samples, or with no `rng` the modes."""
-
-    def __init__(self, head: heads.Head, space: Space, outputs: np.ndarray, rng: Generator | None) -> None:
-        self.shape, self.dtype = (len(outputs), *head.shape), space.dtype
-        self._width, self._is_one_choice = math.prod(head.shape), getattr(head, "single", False)
-        self.mask = np.ones((len(outputs), head.size), bool)
-        self._draw: Callable[..., np.ndarray] | None
-        self._head: tuple[object, ...]
-        self._color = head.noise_color if isinstance(head, GaussianHead) else None
-        if isinstance(head, CategoricalHead):
-            self.kernel, self._raw_dtype = acting.categorical, "int64"
-            self._draw = rng.random if rng else None
-            epsilon = numpy_view(head.epsilon) if isinstance(head, EpsilonGreedyHead) else EMPTY
-            self._head = (outputs, self.mask, np.array(head.sizes), numpy_view(head.starts), epsilon)
-        else:
-            assert isinstance(head.mapping, Tensor)
-            self.kernel, self._raw_dtype = acting.gaussian, "float32"
-            self._draw = rng.standard_normal if rng else None
-            log_std = numpy_view(head.log_std) if isinstance(head, GaussianHead) else EMPTY
-            self._head = (outputs, log_std, getattr(head, "bounded_mean", False), numpy_view(head.mapping))
-
-    def begin(self, steps: int) -> Rollout:
-        """Draws a rollout's noise, and returns new columns for it."""
-        shape = (steps, self.shape[0], self._width)
-        action, raw = np.empty(shape, self.dtype), np.empty(shape, self._raw_dtype)
-        log_prob = np.empty(shape[:2], np.float32)
-        self._noise, self.raw = np.empty(shape) if self._draw else None, raw
-        self.begin_again()
-        self.arguments = (*self._head, self._noise, action, raw, log_prob)
-        sampled = {"raw_action": raw[..., 0] if self._is_one_choice else raw, "log_prob": log_prob}
-        return {"action": action.reshape(steps, *self.shape)} | (sampled if self._draw else {})
-
-    def begin_again(self) -> None:
-        """Draws new noise for the same columns."""
-        if self._draw and self._noise is not None:
-            self._draw(out=self._noise)
-            if self._color is not None:
-                self._noise[...] = colored(torch.from_numpy(self._noise), self._color)
-
-    def mask_targets(self, mask: Tree) -> list[tuple[np.ndarray, list[np.ndarray]]]:
-        """Returns the arrays to fill before each step, each with the parts of `mask` that go into it."""
-        return [(self.mask, tree.leaves(mask))]
-
-
-class CompositeSampler:
-    """Samples a Dict or Tuple action, with one `HeadSampler` for its choices and one for its numbers."""
-
-    arguments = ()
-
-    def __init__(self, head: CompositeHead, outputs: np.ndarray, rng: Generator | None) -> None:
-        self._layout = layout = head.layout
-        self._rows, self._outputs = len(outputs), outputs[:, head.choices.size if head.choices else 0 :]
-        self._box_outputs = self._outputs.copy()
-        self._samplers: list[HeadSampler] = []
-        if head.choices and layout.choice_space is not None:  # It reads only as many outputs as options.
-            self._samplers.append(HeadSampler(head.choices, layout.choice_space, outputs, rng))
-        if head.box and layout.box_space is not None:
-            self._samplers.append(HeadSampler(head.box, layout.box_space, self._box_outputs, rng))
-
-    def begin(self, steps: int) -> Rollout:
-        layout, parts = self._layout, [sampler.begin(steps) for sampler in self._samplers]
-        self.raw = self._samplers[-1].raw  # This is the whole raw action if there are no choices.
-        columns = {"action": spaces.zeros(layout.space, steps, self._rows)}
-        self._copies: list[tuple[np.ndarray, np.ndarray]] = []
-        self._log_probs: list[np.ndarray] = []
-        for part, paths in zip(parts, filter(None, (layout.discrete, layout.boxes)), strict=True):
-            targets = [tree.get(columns["action"], path).reshape(steps, self._rows, -1) for path in paths]
-            self._copies += zip(targets, _split_like(targets, part["action"]), strict=True)
-        if "raw_action" in parts[0]:
-            raws = [part["raw_action"] for part in parts]
-            raw = np.empty((steps, self._rows, sum(x.shape[-1] for x in raws)), np.float32)
-            self._copies += zip(_split_like(raws, raw), raws, strict=True)
-            self._log_probs = [part["log_prob"] for part in parts]
-            columns |= {"raw_action": raw, "log_prob": self._log_probs[0]}
-        return columns
-
-    def begin_again(self) -> None:
-        for sampler in self._samplers:
-            sampler.begin_again()
-
-    def kernel(self, t: int) -> None:
-        self._box_outputs[...] = self._outputs
-        for sampler in self._samplers:
-            sampler.kernel(t, *sampler.arguments)
-        for target, source in self._copies:
-            target[t] = source[t]
-        for other in self._log_probs[1:]:
-            self._log_probs[0][t] += other[t]
-
-    def mask_targets(self, mask: Tree) -> list[tuple[np.ndarray, list[np.ndarray]]]:
-        whole, options = self._samplers[0].mask, self._layout.options
-        if not spaces.has_mask_for_each_part(mask, self._layout.space):
-            return [(whole, tree.leaves(mask))]
-        targets = dict(zip(options, np.split(whole, np.cumsum([*options.values()])[:-1], 1), strict=True))
-        return [(targets[path], [part]) for path, part in tree.items(mask)]
-
-
-def numpy_view(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().numpy()
+@in_place_kernel
+def _one_hot(target: np.ndarray, source: np.ndarray, entry: np.ndarray, value: np.ndarray) -> None:
+    for row, i in np.ndindex(target.shape):
+        target[row, i] = source[row, entry[i]] == value[i]
 
 
 def _indices_in(obs: Tree, encoder: ObservationEncoder) -> np.ndarray | None:
@@ -303,10 +219,6 @@ def _indices_in(obs: Tree, encoder: ObservationEncoder) -> np.ndarray | None:
     source, values = tree.get(obs, encoder.discrete[0]), encoder.one_hots[0].get_buffer("value")
     is_index = source.ndim == 1 and source.dtype == np.int64 and values.tolist() == [*range(encoder.size)]
     return source if is_index else None
-
-
-def _split_like(parts: list[np.ndarray], whole: np.ndarray) -> list[np.ndarray]:
-    return np.split(whole, np.cumsum([part.shape[-1] for part in parts])[:-1], -1)
 
 
 def _split_layers(network: nn.Module) -> tuple[list[nn.Module], list[nn.Module], list[nn.Module]]:

@@ -1,15 +1,13 @@
-"""Defines what a collector asks of an actor, and the recurrent state that the two share."""
+"""Defines what a collector asks of an actor."""
 
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from paceline.collect.columns import Rollout
-from paceline.envs import BatchedEnv, arrays
-from paceline.nn.protocols import StatefulPolicy
-from paceline.specs import tree
+from paceline.envs import BatchedEnv
+from paceline.jit.calls import Call
 from paceline.specs.tree import Tree
 
 STEPS_TO_REPAY_TRACING = 500
@@ -40,35 +38,31 @@ class RefillingActor(Actor, Protocol):
         """Starts a rollout in the last one's `columns`, or returns False if it needs `begin` instead."""
 
 
+class BoundActor(NamedTuple):
+    """Does an actor's `act` within a `CallList`."""
+
+    calls: list[Call]
+    action: Tree
+    """Holds the arrays in which the calls leave a step's actions."""
+    begin: Callable[[], None]
+    """Has the calls fill the actor's present `columns`."""
+    is_current: Callable[[], bool] = lambda: True
+    states: tuple[Tree, Tree] = ((), ())
+    """Holds the tensors from which the calls read a recurrent state, and those that get the next."""
+    after_python: Call | None = None
+    """Must be called whenever the env has run Python code, which may have changed the policy."""
+
+
+@runtime_checkable
+class BindingActor(Actor, Protocol):
+    """Can act without Python."""
+
+    def bind(self, t: np.ndarray, env: BatchedEnv) -> BoundActor | None:
+        """Returns calls that do `act(t[0])`, or None if it cannot in the rollout that it has begun."""
+
+
 class WarmUpActor(Actor, Protocol):
     """Acts at random, and may keep each action for several steps."""
 
     held: Tree
     """Holds the actions that carry over into the next rollout."""
-
-
-class RecurrentState:
-    """Carries a recurrent policy's state between steps. The actor reads `state` and sets `next_state`."""
-
-    def __init__(self, env: BatchedEnv, policy: StatefulPolicy) -> None:
-        self._env, self.policy = env, policy
-        self.state: Tree = None
-        self.next_state: Tree = None
-
-    def begin_rollout(self) -> None:
-        self._initial = self.policy.initial_state(self._env.num_envs)  # It may be learned, so it is reread.
-        if self.state is None:
-            self.state = tree.map_leaves(torch.clone, self._initial)
-
-    def advance(self) -> None:
-        """Moves to `next_state` after an env step, or to the initial state where a new episode starts."""
-        out, state = self._env.out, self.next_state
-        starts = out.terminated | out.truncated | ~out.valid
-        if arrays.may_be_set(starts):
-            mask = torch.from_numpy(starts) if isinstance(starts, np.ndarray) else starts
-
-            def reset(value: Tensor, initial: Tensor) -> Tensor:
-                return torch.where(mask.to(value.device).view(-1, *[1] * (value.ndim - 1)), initial, value)
-
-            state = tree.map_leaves(reset, state, self._initial)
-        self.state = state

@@ -4,8 +4,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from paceline.collect.actors.cpu_actor import EMPTY, CpuActor, are_cpu_float32, build_mlp_actor, numpy_view
-from paceline.collect.actors.protocol import RecurrentState
+from paceline.collect.actors.cpu_actor import CpuActor, are_cpu_float32, build_mlp_actor
+from paceline.collect.actors.memory import RecurrentState
+from paceline.collect.actors.protocol import BoundActor
+from paceline.collect.actors.samplers import EMPTY, numpy_view
+from paceline.collect.row_copies import RowCopies
+from paceline.envs import BatchedEnv
+from paceline.jit import in_place_kernel
+from paceline.jit.calls import BoundKernel
 from paceline.nn.policy import DeterministicRecurrentPolicy, RecurrentPolicy
 from paceline.nn.recurrent import Recurrent
 from paceline.specs.tree import Tree
@@ -61,3 +67,23 @@ class RecurrentActor:
             next_state[:, -size:] = raw.clip(-1, 1) if raw.dtype.kind == "f" else raw == np.arange(size)
         self._memory.next_state = torch.from_numpy(next_state)
         return action
+
+    def bind(self, t: np.ndarray, env: BatchedEnv) -> BoundActor:
+        state, next_state = np.zeros_like(self._states[0]), np.zeros_like(self._states[0])
+        states, cell = RowCopies(t, [state]), BoundKernel(acting.recurrent, *self._cell, state, next_state)
+        inner, raw = self._actor.bind_around(t, [*states.calls, cell])
+        if size := self._policy.action_size:
+            inner.calls.append(BoundKernel(_remember, next_state[:, -size:], raw, raw.dtype.kind == "f"))
+
+        def begin() -> None:
+            inner.begin()
+            states.point_at([self._states])
+
+        return inner._replace(begin=begin, states=(torch.from_numpy(state), torch.from_numpy(next_state)))
+
+
+@in_place_kernel
+def _remember(target: np.ndarray, raw: np.ndarray, is_continuous: bool) -> None:
+    for row, i in np.ndindex(target.shape):
+        value = raw[row, i if is_continuous else 0]
+        target[row, i] = (-1 if value < -1 else 1 if value > 1 else value) if is_continuous else value == i

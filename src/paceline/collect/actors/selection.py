@@ -4,7 +4,8 @@ import numpy as np
 
 from paceline.collect.actors.colored_noise import ColoredActor
 from paceline.collect.actors.cpu_actor import build_cpu_actor
-from paceline.collect.actors.protocol import Actor, RecurrentState
+from paceline.collect.actors.memory import RecurrentState
+from paceline.collect.actors.protocol import Actor
 from paceline.collect.actors.recurrent_actor import build_recurrent_actor
 from paceline.collect.actors.scripted_actor import Lineup
 from paceline.collect.actors.team_actor import build_team_actor, require_same_agent_order

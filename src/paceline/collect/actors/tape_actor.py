@@ -4,18 +4,25 @@ The tape reads the env's observations and the policy's weights in place, draws t
 and writes into the rollout's columns. Whenever there is no valid tape, the step goes through torch.
 """
 
+import functools
 import logging
 from collections.abc import Callable, Collection, Hashable
 
 import numpy as np
 import torch
+from gymnasium import Space
 from torch import Tensor, nn
 
-from paceline.collect.actors.protocol import STEPS_TO_REPAY_TRACING, RecurrentState
+from paceline.collect.actors.memory import RecurrentState
+from paceline.collect.actors.protocol import STEPS_TO_REPAY_TRACING, BoundActor
 from paceline.collect.actors.torch_actor import TorchActor
 from paceline.collect.columns import Rollout
 from paceline.collect.placement import CPU, Placement
+from paceline.collect.row_copies import RowCopies
 from paceline.envs import BatchedEnv
+from paceline.envs.bound import unchanged
+from paceline.jit import in_place_kernel
+from paceline.jit.calls import BoundKernel, Call, Check, When
 from paceline.jit.clock import compile_clock
 from paceline.specs import tree
 from paceline.specs.tree import Tree
@@ -50,7 +57,8 @@ class TapeActor(TorchActor):
         self._tape: PolicyTape | None = None
         self._is_tape_valid = False
         self._budget, self._varying_slots = TraceBudget(_FREE_TRACES), set[Hashable]()
-        self._failures, self._steps_until_audit = 0, 0.0
+        self._failures, self._steps_until_audit = 0, np.zeros(1)
+        self._is_in_doubt = np.ones(1, np.int64)  # While it is set, a bound step goes through `act`.
 
     def begin(self, steps: int) -> None:
         super().begin(steps)
@@ -73,19 +81,64 @@ class TapeActor(TorchActor):
         # An env's step may change what the policy reads, so the guard is checked at every step.
         if not (self._is_tape_valid and (tape := self._tape) and tape.holds_between_steps()):
             return self._act_through_torch(t)
-        self._steps_until_audit -= 1
+        self._steps_until_audit[0] = steps_left = self._steps_until_audit.item() - 1
         try:
-            if self._steps_until_audit >= 0 or self._audit(tape, t):
+            if steps_left >= 0 or self._audit(tape, t):
                 tape.run(t, self._memory)
                 return self._action_at(t)
         except Exception:  # The policy raises this too, with a traceback into the user's code, or catches it.
-            log.debug("The policy's tape has failed, so it acts through torch from now on.", exc_info=True)
-            self._tape, self._is_tape_valid, self._failures = None, False, _MOST_FAILURES
+            self._drop_tape()
         return self._act_through_torch(t)
+
+    def bind(
+        self, t: np.ndarray, env: BatchedEnv, act: Callable[[int], Tree] | None = None
+    ) -> BoundActor | None:
+        """Binds the tape. A step goes through `act`, by default our own, if it needs the guard or an audit.
+
+        It needs the guard after the env has run Python, and always if the policy reads the env's own data.
+        """
+        if not (self._is_tape_valid and (tape := self._tape) and (calls := tape.bind())):
+            return None
+        act, memory, (state, next_state) = act or self.act, self._memory, tape.states
+        may_share = tape.guard.may_watch([env, *env.layers()], skipped=Space)
+
+        def act_in_python() -> None:
+            self._is_in_doubt[0] = may_share or self._tape is not tape
+            act(t.item())
+            if memory:
+                tree.map_leaves(Tensor.copy_, next_state, memory.next_state)
+
+        def recover() -> None:
+            self._drop_tape()
+            act_in_python()
+
+        def begin() -> None:
+            self._is_in_doubt[0] = may_share
+            actions.point_at(tree.leaves(self._actions))
+
+        playing = [
+            When(x.kernel.result, [recover], usual=x.expected) if type(x) is Check else x for x in calls
+        ]
+        gate = BoundKernel(_needs_python, self._is_in_doubt, self._steps_until_audit, t, tape.row)
+        action = tree.map_leaves(np.zeros_like, self._action_row)
+        actions, is_linked = RowCopies(t, tree.leaves(action), reads=True), tape.linked_as_now()
+        return BoundActor(
+            [gate, When(gate.result, [act_in_python], playing), *actions.calls],
+            action,
+            begin,
+            lambda: self._is_tape_valid and self._tape is tape and is_linked(),
+            (state, next_state),
+            functools.partial(self._is_in_doubt.fill, True),
+        )
 
     @torch.no_grad()
     def _act_through_torch(self, t: int) -> Tree:
+        self._is_in_doubt[0] = True
         return super().act(t)
+
+    def _drop_tape(self) -> None:
+        log.debug("The policy's tape has failed, so it acts through torch from now on.", exc_info=True)
+        self._tape, self._is_tape_valid, self._failures = None, False, _MOST_FAILURES
 
     def _check_tape(self) -> bool:
         self._is_tape_valid = bool(self._tape and self._tape.is_valid_for(self._memory))
@@ -106,7 +159,7 @@ class TapeActor(TorchActor):
             super().begin(self._steps)
             return
         self._tape, self._is_tape_valid, self._failures = tape, True, 0
-        self._steps_until_audit = 0 if tape.guard.needs_audits else np.inf
+        self._steps_until_audit[0] = 0 if tape.guard.needs_audits else np.inf
 
     def _call_for_row(self, obs: Tree, state: Tree) -> tuple[Rollout, Tree]:
         output, next_state = self._call_recurrent(obs, state) if self._memory else (self._policy(obs), ())
@@ -115,7 +168,7 @@ class TapeActor(TorchActor):
     def _audit(self, tape: "PolicyTape", t: int) -> bool:
         """Returns whether the tape passes an audit. One that keeps failing is dropped for good."""
         if tape.passes_audit(t, self._memory):
-            self._steps_until_audit, self._failures = STEPS_BETWEEN_AUDITS, 0
+            self._steps_until_audit[0], self._failures = STEPS_BETWEEN_AUDITS, 0
             return True
         self._failures += 1
         if self._failures >= _MOST_FAILURES:
@@ -171,6 +224,25 @@ class PolicyTape:
         self._program.step()
         memory.next_state = tree.map_leaves(torch.clone, self._next_state)
 
+    @property
+    def states(self) -> tuple[Tree, Tree]:
+        return self._state, self._next_state
+
+    @property
+    def row(self) -> np.ndarray:
+        """Starts with the number of the row that the tape writes."""
+        return np.asarray(self._writer.row)
+
+    def bind(self) -> list[Call] | None:
+        """Returns calls that do `run` for `row`, on the `states`, unless torch runs a part of the tape."""
+        calls = self._program.bind([], None)
+        is_whole = isinstance(calls[-1], Check)
+        return calls if is_whole and all(x.is_contiguous() for x in tree.leaves(self.states)) else None
+
+    def linked_as_now(self) -> Callable[[], bool]:
+        """Returns a function that tells whether the calls of `bind` still have the right addresses."""
+        return unchanged(self._program, "_parts")
+
     @torch.no_grad()
     def passes_audit(self, t: int, memory: RecurrentState | None) -> bool:
         """Returns whether the tape does what the policy's Python does now. Neither changes the run."""
@@ -197,6 +269,18 @@ class PolicyTape:
 
         recorder = TapeRecorder(self._buffers)
         return record(act, self._buffers, [], recorder)
+
+
+@in_place_kernel
+def _needs_python(
+    is_in_doubt: np.ndarray, steps_until_audit: np.ndarray, t: np.ndarray, row: np.ndarray
+) -> bool:
+    """Returns whether step `t` must go through `act`. If not, it counts the step and sets the tape's row."""
+    if is_in_doubt[0] or steps_until_audit[0] < 1:
+        return True
+    steps_until_audit[0] -= 1
+    row[0] = t[0]
+    return False
 
 
 def _is_in_special_mode() -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.collect.actors.protocol import RecurrentState
+from paceline.collect.actors.memory import RecurrentState
 from paceline.collect.columns import Rollout, as_tensor, empty_column
 from paceline.collect.placement import Placement
 from paceline.envs import BatchedEnv, arrays

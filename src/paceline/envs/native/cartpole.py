@@ -6,8 +6,10 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from paceline.envs.base import BatchedEnv
+from paceline.envs.bound import BoundStep, unchanged
 from paceline.envs.native.random import uniform
 from paceline.jit import in_place_kernel
+from paceline.jit.calls import BoundKernel, Call, When
 
 GRAVITY, FORCE, DT = 9.8, 10.0, 0.02
 POLE_MASS, TOTAL_MASS, HALF_LENGTH = 0.1, 1.1, 0.5
@@ -31,9 +33,23 @@ class CartPole(BatchedEnv):
             _reset_env(self.state, self.elapsed, self.streams, self.out.obs, env)
 
     def _step(self, action: np.ndarray, mask: np.ndarray | None) -> None:
+        if not _advance(action, mask, *self._arrays()):
+            _refuse_action()
+
+    def _bind_step(self, action: np.ndarray) -> BoundStep:
+        """This method is optional. It lets a collector take all of a rollout's steps without Python."""
+        step = BoundKernel(_advance, action, None, *self._arrays())
+        calls: list[Call] = [step, When(step.result, [_refuse_action], usual=True)]
+        return BoundStep(calls, unchanged(self, "state", "elapsed", "streams"))
+
+    def _arrays(self) -> tuple[np.ndarray, ...]:
         out = self.out
         results = (out.obs, out.next_obs, out.reward, out.terminated, out.truncated)
-        advance(self.state, self.elapsed, self.streams, action, mask, *results)
+        return self.state, self.elapsed, self.streams, *results
+
+
+def _refuse_action() -> None:
+    raise ValueError("CartPole's actions are 0 and 1.")
 
 
 @in_place_kernel
@@ -46,24 +62,24 @@ def _reset_env(
 
 
 @in_place_kernel
-def advance(
+def _advance(
+    action: np.ndarray,
+    mask: np.ndarray | None,
     state: np.ndarray,
     elapsed: np.ndarray,
     streams: np.ndarray,
-    action: np.ndarray,
-    mask: np.ndarray | None,
     obs: np.ndarray,
     next_obs: np.ndarray,
     reward: np.ndarray,
     terminated: np.ndarray,
     truncated: np.ndarray,
-) -> None:
-    """Steps each env of `mask`, or all if that is None, and resets the envs whose episodes end."""
+) -> bool:
+    """Steps each env of `mask` (None: all), and resets those that end. Returns false at a wrong action."""
     for env in range(len(state)):
         if mask is not None and not mask[env]:
             continue
         if not 0 <= action[env] <= 1:
-            raise ValueError("CartPole's actions are 0 and 1.")
+            return False
         x, speed, angle, spin = state[env, 0], state[env, 1], state[env, 2], state[env, 3]
         cos, sin = math.cos(angle), math.sin(angle)
         push = ((2 * action[env] - 1) * FORCE + POLE_MASS * HALF_LENGTH * spin**2 * sin) / TOTAL_MASS
@@ -78,3 +94,4 @@ def advance(
         truncated[env] = elapsed[env] >= MAX_STEPS
         if terminated[env] or truncated[env]:
             _reset_env(state, elapsed, streams, obs, env)
+    return True

@@ -6,8 +6,10 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from paceline.envs.base import BatchedEnv
+from paceline.envs.bound import BoundStep, unchanged
 from paceline.envs.native.random import uniform
-from paceline.jit import kernel
+from paceline.jit import in_place_kernel
+from paceline.jit.calls import BoundKernel
 
 GRAVITY, DT = 10.0, 0.05
 MAX_SPEED, MAX_TORQUE, MAX_STEPS = 8.0, 2.0, 200
@@ -30,12 +32,18 @@ class Pendulum(BatchedEnv):
             _reset_env(self.state, self.elapsed, self.streams, self.out.obs, env)
 
     def _step(self, action: np.ndarray, mask: np.ndarray | None) -> None:
+        _advance(action, mask, *self._arrays())
+
+    def _bind_step(self, action: np.ndarray) -> BoundStep:
+        step = BoundKernel(_advance, action, None, *self._arrays())
+        return BoundStep([step], unchanged(self, "state", "elapsed", "streams"))
+
+    def _arrays(self) -> tuple[np.ndarray, ...]:
         out = self.out
-        results = (out.obs, out.next_obs, out.reward, out.truncated)
-        advance(self.state, self.elapsed, self.streams, action, mask, *results)
+        return self.state, self.elapsed, self.streams, out.obs, out.next_obs, out.reward, out.truncated
 
 
-@kernel
+@in_place_kernel
 def _reset_env(
     state: np.ndarray, elapsed: np.ndarray, streams: np.ndarray, obs: np.ndarray, env: int
 ) -> None:
@@ -45,13 +53,13 @@ def _reset_env(
     obs[env, 0], obs[env, 1], obs[env, 2] = math.cos(angle), math.sin(angle), speed
 
 
-@kernel
-def advance(
+@in_place_kernel
+def _advance(
+    action: np.ndarray,
+    mask: np.ndarray | None,
     state: np.ndarray,
     elapsed: np.ndarray,
     streams: np.ndarray,
-    action: np.ndarray,
-    mask: np.ndarray | None,
     obs: np.ndarray,
     next_obs: np.ndarray,
     reward: np.ndarray,

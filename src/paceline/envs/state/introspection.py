@@ -27,8 +27,8 @@ CODE = (FunctionType, MethodType, BuiltinFunctionType, functools.partial, type, 
 # These attributes are not state: they describe an env, or belong to the process that runs it.
 _GYMNASIUM_METADATA = {"spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata"}
 _BATCH_BOOKKEEPING = {
-    *("seeds", "awaits_seeded_reset", "resets_and_steps", "calls_and_sets", "closed", "thawing"),
-    *("built_from", "state_tracker", "checked_step", "reset"),
+    *("seeds", "awaits_seeded_reset", "_resets_and_steps", "_bound_steps", "calls_and_sets", "closed"),
+    *("thawing", "built_from", "state_tracker", "checked_step", "reset"),
     *("built_with", "outcome_writer", "_outliers", "_watched", "_untouched_valid", "_logged", "first_env_id"),
 }
 _SPACE_STATE = ("_np_random", "spaces", "feature_space", "low", "high", "n")

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from gymnasium import Space
 
@@ -14,6 +14,10 @@ from paceline.envs.teams.team_spec import team_spec_of
 from paceline.errors import UsageError, nearest
 from paceline.specs import spaces, tree
 from paceline.specs.tree import Path, Tree
+
+if TYPE_CHECKING:
+    from paceline.envs.bound import BoundStep
+    from paceline.jit.calls import Call
 
 
 class Transform(BatchedEnv):
@@ -70,6 +74,18 @@ class Transform(BatchedEnv):
 
     def _step(self, action: Tree, mask: Array | None) -> None:
         self.env.step(action, mask)
+
+    def _bind_step(self, action: Tree) -> "BoundStep | None":
+        return self._bind_around([], action, [])
+
+    def _bind_around(
+        self, before: "list[Call]", action: Tree, after: "list[Call]", *names: str
+    ) -> "BoundStep":
+        """Returns the wrapped env's step between these calls, which rely on the attributes `names`."""
+        from paceline.envs.bound import BoundStep, unchanged
+
+        inner, is_same = self.env.bind_step(action), unchanged(self, "env", *names)
+        return BoundStep([*before, *inner.calls, *after], lambda: is_same() and inner.is_current())
 
     def call(self, name: str, *args: object, **kwargs: object) -> list[Any]:
         return self.env.call(name, *args, **kwargs)

@@ -1,6 +1,7 @@
 """Defines the transforms of actions and rewards."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium import Space
@@ -10,6 +11,14 @@ from paceline.envs.arrays import Array, constant
 from paceline.envs.transforms.base import Transform
 from paceline.errors import UsageError
 from paceline.specs.tree import Tree
+
+if TYPE_CHECKING:
+    from paceline.envs.bound import BoundStep
+
+
+def same_action(action: Tree) -> Tree:
+    """Is the function of a `MapAction` that changes only the space."""
+    return action
 
 
 class MapAction(Transform):
@@ -23,6 +32,9 @@ class MapAction(Transform):
 
     def _step(self, action: Tree, mask: Array | None) -> None:
         self.env.step(self.function(action), mask)
+
+    def _bind_step(self, action: Tree) -> "BoundStep | None":
+        return self._bind_around([], action, [], "function") if self.function is same_action else None
 
 
 class ClipAction(Transform):
@@ -38,6 +50,25 @@ class ClipAction(Transform):
 
     def _step(self, action: Array, mask: Array | None) -> None:
         self.env.step(action.clip(self._low, self._high), mask)
+
+    def _bind_step(self, action: np.ndarray) -> "BoundStep | None":
+        return self._bind_clipping(action, None)
+
+    def _bind_clipping(self, action: np.ndarray, span: tuple[float, float] | None) -> "BoundStep | None":
+        """Binds the clipping of actions. Given their start and their width, it first rescales them."""
+        from paceline.envs.transforms import kernels
+        from paceline.jit.calls import BoundKernel, Call
+
+        if action.dtype not in (np.float32, np.float64):
+            return None
+        clipped, bounds = np.zeros_like(action), (self._low.reshape(-1), self._high.reshape(-1))
+        target, source = (array.reshape(self.num_envs, -1) for array in (clipped, action))
+        calls: list[Call] = [BoundKernel(kernels.clip, target, target if span else source, *bounds)]
+        if span:
+            calls.insert(
+                0, BoundKernel(kernels.rescale, target, source, *map(action.dtype.type, span), *bounds)
+            )
+        return self._bind_around(calls, clipped, [], "low", "high", "_low", "_high")
 
 
 class RescaleAction(ClipAction):
@@ -58,6 +89,10 @@ class RescaleAction(ClipAction):
         fraction = (action - self.low) / (self.high - self.low)
         super()._step(self._low + fraction * (self._high - self._low), mask)
 
+    def _bind_step(self, action: np.ndarray) -> "BoundStep | None":
+        keeps_dtype = np.result_type(action, self.low, self.high) == action.dtype
+        return self._bind_clipping(action, (self.low, self.high - self.low)) if keeps_dtype else None
+
 
 class MapReward(Transform):
     """Applies `function` to each batch of rewards. Episode returns still add up the env's own rewards."""
@@ -68,7 +103,14 @@ class MapReward(Transform):
         self.function = function
 
     def _step(self, action: Tree, mask: Array | None) -> None:
-        self.out.reward[...] = self.function(1 * self.env.step(action, mask).reward)  # 1 * copies the array
+        self.env.step(action, mask)
+        self._map_reward()
+
+    def _bind_step(self, action: Tree) -> "BoundStep":
+        return self._bind_around([], action, [self._map_reward])
+
+    def _map_reward(self) -> None:
+        self.out.reward[...] = self.function(1 * self.env.out.reward)  # 1 * copies the array
 
 
 class ScaleReward(MapReward):

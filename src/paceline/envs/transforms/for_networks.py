@@ -1,6 +1,7 @@
 """Defines the transforms with which a run fits an env to its networks."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium import Space
@@ -10,12 +11,15 @@ from paceline.envs.arrays import Array, namespace
 from paceline.envs.base import BatchedEnv
 from paceline.envs.teams.team_spec import team_spec_of
 from paceline.envs.transforms.base import Transform, replace_leaves
-from paceline.envs.transforms.control import MapAction
+from paceline.envs.transforms.control import MapAction, same_action
 from paceline.envs.transforms.observation import ObservationTransform
 from paceline.errors import UsageError
 from paceline.specs import column_names, observation_encoding, observation_keys, spaces, text, tree
 from paceline.specs.observation_keys import Keys
 from paceline.specs.tree import Path, Tree
+
+if TYPE_CHECKING:
+    from paceline.envs.bound import BoundStep
 
 
 def with_only_keys(actor_keys: Keys, critic_keys: Keys, env: BatchedEnv) -> BatchedEnv:
@@ -40,7 +44,7 @@ def with_action_bounds(bounds: Sequence[float], env: BatchedEnv) -> BatchedEnv:
             f"action_bounds must be one number above 0, or the lowest and then the highest, within {space}."
         )
     narrowed = column_names.copied_to(Box(low, high, dtype=space.dtype.type), space)
-    return MapAction(lambda action: action, narrowed)(env)
+    return MapAction(same_action, narrowed)(env)
 
 
 def with_text_as_bytes(env: BatchedEnv) -> BatchedEnv:
@@ -68,6 +72,11 @@ class _WithInfo(Transform):
         self.env.step(action, mask)
         for array, outcome in self._copies:
             array[...] = outcome
+
+    def _bind_step(self, action: Tree) -> "BoundStep":
+        from paceline.jit.copies import copying
+
+        return self._bind_around([], action, [copying(*pair) for pair in self._copies], "_copies")
 
 
 class _Narrowed(Transform):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium import Space
@@ -14,6 +15,9 @@ from paceline.envs.transforms.base import Transform, missing_key_error, replace_
 from paceline.errors import UsageError, require_count
 from paceline.specs import spaces, tree
 from paceline.specs.tree import Tree
+
+if TYPE_CHECKING:
+    from paceline.envs.bound import BoundStep
 
 Keys = Sequence[str] | str | None
 
@@ -42,7 +46,14 @@ class ObservationTransform(Transform):
         self._write("obs", self.env.reset(seed=seeds, mask=mask))
 
     def _step(self, action: Tree, mask: Array | None) -> None:
-        inner = self.env.step(action, mask)
+        self.env.step(action, mask)
+        self._apply_to_step(mask)
+
+    def _bind_step(self, action: Tree) -> "BoundStep":
+        return self._bind_around([], action, [self._apply_to_step])
+
+    def _apply_to_step(self, mask: Array | None = None) -> None:
+        inner = self.env.out
         self._write("next_obs", inner.next_obs)
         if mask is not None or self.device is not None:
             self._write("obs", inner.obs)

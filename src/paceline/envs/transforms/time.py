@@ -1,6 +1,7 @@
 """Defines the transforms that count, repeat or stack steps."""
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium import Space
@@ -13,6 +14,10 @@ from paceline.envs.transforms.base import Transform, replace_leaves, select_path
 from paceline.errors import UsageError, require_count
 from paceline.specs import spaces, tree
 from paceline.specs.tree import Path, Tree
+
+if TYPE_CHECKING:
+    from paceline.envs.bound import BoundStep
+    from paceline.jit.calls import Call
 
 
 class StepLimit(Transform):
@@ -43,6 +48,16 @@ class StepLimit(Transform):
             if may_be_set(cut := due & ~ended):
                 self.env.reset(mask=cut)
             put(self._elapsed, 0, due | ended)
+
+    def _bind_step(self, action: Tree) -> "BoundStep":
+        from paceline.envs.transforms import kernels
+        from paceline.jit.calls import BoundKernel, When
+
+        inner, cut = self.env.out, np.zeros(self.num_envs, bool)
+        flags = inner.terminated, inner.truncated, self.out.truncated, cut
+        count = BoundKernel(kernels.limit_steps, self._elapsed, self.steps, *flags)
+        reset = When(count.result, [lambda: self.env.reset(mask=cut.copy())])
+        return self._bind_around([], action, [count, reset], "steps", "_elapsed")
 
 
 class ActionRepeat(Transform):
@@ -126,6 +141,18 @@ class FrameStack(Transform):
             put(stack, next_stack, mask)
             if may_be_set(starts):
                 put(stack, frame[:, None], starts if mask is None else starts & mask)
+
+    def _bind_step(self, action: Tree) -> "BoundStep | None":
+        from paceline.envs.transforms import kernels
+        from paceline.jit.calls import BoundKernel
+        from paceline.jit.copies import bytes_of
+
+        flags, calls = (self.env.out.terminated, self.env.out.truncated, self.env.out.valid), list["Call"]()
+        for arrays in self._leaves:
+            if not all(x.size and x.flags.c_contiguous and x.dtype == arrays[0].dtype for x in arrays):
+                return None
+            calls.append(BoundKernel(kernels.stack_frames, *map(bytes_of, arrays), *flags))
+        return self._bind_around([], action, calls, "_leaves")
 
 
 class CatFrames(FrameStack):

@@ -1,4 +1,4 @@
-"""Takes an off-policy round in one compiled call, around the env's own `step`.
+"""Takes an off-policy round in one compiled call.
 
 The collector, the buffer and the update each list the calls that their part of a round consists of. Those are
 the ordinary path's kernels, on the same arrays and RNGs, so a run may switch between the two at any round.
@@ -8,7 +8,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from paceline.collect.collector import BoundRollout, Collector
+from paceline.collect.collector import Collector
+from paceline.collect.refill import BoundRollout
 from paceline.jit.calls import Call, CallList
 from paceline.replay import ReplayBuffer
 from paceline.training.protocols import Round
@@ -67,6 +68,9 @@ class CompiledRounds:
         if (bound := self._stretch.get(self) or self._bind_rollout()) is None:
             return None
         rollout, kinds = bound
+        if not rollout.is_current():
+            del self._stretch[self]
+            return None
         for kind in kinds:
             if kind.options == options:
                 break
