@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.harness.bench import Seconds
 from paceline.tape.kernels import interpreter
+from paceline.tape.linking import LinkedTape
 from paceline.update import rewrites
 
 _LARGE = 512
@@ -75,5 +76,6 @@ def native_products_of(update, batch):
     update(batch)
     [guarded] = update._chain.backend.cache.graphs
     program, codes = guarded.graph.program, (interpreter.Opcode.MATMUL, interpreter.Opcode.DOT)
-    tape = program.encode([x for x in program.entries if x.code in codes])
-    return lambda: interpreter.run(tape, program._inputs, 0, 0, 1, program._scratch.data_ptr())
+    tape = LinkedTape([x for x in program.entries if x.code in codes], program.address_of, 1)
+    kernel, arguments = tape.call(0, 0, 0, 1)
+    return lambda owners=(program, tape): kernel(*arguments)

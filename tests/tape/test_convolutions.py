@@ -17,7 +17,6 @@ from paceline.nn.networks import CNN
 from paceline.tape.kernels.interpreter import Opcode
 from paceline.tape.layers import convolution
 from paceline.tape.program import record
-from paceline.tape.tape import TorchCall
 
 CHANNELS = [1, 2, 3, 8, 16, 17, 32, 40, 83]
 
@@ -217,24 +216,13 @@ def test_a_convolution_reads_scaled_bytes_directly(prepare, is_fused, padding):
     assert {x.views[1].dtype.itemsize for x in program.entries if x.kernel} == {1 if is_fused else 4}
 
 
-def test_threads_change_no_result():
-    torch.manual_seed(0)
+def test_a_large_batch_is_summed_in_parts():
+    def twice(x, first, second):
+        return F.conv2d(F.conv2d(x, first, padding=1), second, stride=2)
+
     tensors = [torch.randn(41, 3, 32, 32), torch.randn(16, 3, 3, 3), torch.randn(24, 16, 3, 3)]
-    tensors.append(torch.randn_like(small_cnn(*tensors)))
-    before, results, shares = torch.get_num_threads(), [], []
-    try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
-            program = record(lambda _: with_gradients(small_cnn, *tensors), tensors, [])
-            shares.append(max(entry.shares for entry in program.entries))
-            results.append(program.run(tensors, []))
-        torch.set_num_threads(1)
-        results.append(program.run(tensors, []))
-    finally:
-        torch.set_num_threads(before)
-    assert shares == [1, 3]
-    assert_close(results[1:], results[:1] * 2, atol=0, rtol=0)
-    assert_close(results[0], with_gradients(small_cnn, *tensors), atol=0.05, rtol=1e-3)
+    program = assert_as_torch(twice, tensors, random.Random(0))
+    assert sum(bool(entry.kernel) for entry in program.entries) == 2 + 2 + 4 + 4
 
 
 @pytest.mark.parametrize(
@@ -249,13 +237,6 @@ def test_torch_keeps_large_depthwise_and_3d_convolutions(function, shapes):
     program = record(lambda _: [function(*tensors)], tensors, [])
     assert program.fallbacks == ["convolution"]
     assert_close(program.run(tensors, []), [function(*tensors)])
-
-
-def test_blas_takes_a_product_that_does_not_fit_in_cache():
-    program = assert_as_torch(
-        F.linear, [torch.randn(16, 2048), torch.randn(512, 2048), torch.randn(512)], random.Random(0)
-    )
-    assert sum(isinstance(entry, TorchCall) for entry in program.entries) == 3
 
 
 @pytest.mark.parametrize("kind", ["cnn", "strided", "v1", "v3"])

@@ -635,12 +635,17 @@ def test_an_index_that_is_out_of_range_is_refused(function, bad):
         run_natively(function, [x, torch.tensor([0, 0])], [x, torch.tensor([0, bad])])
 
 
-def test_large_products_are_shared_between_threads(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    tensors = [torch.randn(256, 200), torch.randn(128, 200), torch.randn(128)]
-    program, results = run_natively(F.linear, tensors, tensors)
-    assert program.fallbacks == [] and "TorchCall" in [type(entry).__name__ for entry in program.entries]
-    assert_close(results, [F.linear(*tensors)], atol=1e-4, rtol=1e-5)
+@pytest.mark.parametrize("sizes", [(700, 530, 300), (30, 1100, 600), (2100, 130, 48), (48, 2100, 130)])
+def test_large_products_are_computed_in_blocks(sizes):
+    def products(x, weight, bias, grad):
+        return [F.linear(x, weight, bias).relu(), grad @ weight, grad.T @ x]
+
+    rows, depth, columns = sizes
+    shapes = [(rows, depth), (columns, depth), (columns,), (rows, columns)]
+    tensors = [torch.randint(-8, 9, shape).float() for shape in shapes]  # whose sums are exact
+    program, results = run_natively(products, tensors, tensors)
+    assert len(program.parts) == 1
+    assert_close(results, products(*tensors), atol=0, rtol=0)
 
 
 def test_a_recorded_function_takes_new_inputs_and_changes_its_state():

@@ -6,7 +6,7 @@ from gymnasium import Space
 from paceline.launch import budget
 from paceline.launch.probe import BuiltEnv, Machine
 from paceline.settings import ReplaySettings, Settings
-from paceline.specs import observation_encoding, spaces
+from paceline.specs import spaces
 from paceline.update.update import INDUCTOR, NATIVE
 
 
@@ -44,10 +44,7 @@ def _choose_backend(settings: Settings, space: Space) -> str | None:
         return None
     if compute.compile_backend:
         return compute.compile_backend
-    native = NATIVE if settings.supports_native else None
-    # The tape shares only convolutions and large products among threads, so given more Inductor is ahead.
-    has_images = observation_encoding.cnn_paths(space, settings.run.env.read_as)
-    if native and ((compute.threads or 1) <= (2 if has_images else 1) or settings.is_small(space)):
-        return native
+    if settings.supports_native:
+        return NATIVE
     repays_compiling = settings.planned_updates >= settings.UPDATES_TO_REPAY_COMPILING
-    return INDUCTOR if compute.compile or repays_compiling else native
+    return INDUCTOR if compute.compile or repays_compiling else None

@@ -7,8 +7,6 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import torch
-
 from paceline.collect.episodes import NO_EPISODES
 from paceline.envs import references
 from paceline.envs.sources import EnvLike
@@ -26,13 +24,14 @@ from paceline.launch.ranks.replica_main import run_replica
 from paceline.launch.request import Request, Values, env_named_by, find_algorithm, read_config_for
 from paceline.launch.warm_start import WarmStart
 from paceline.nn import DeterministicPolicy
+from paceline.runtime import threads
 from paceline.settings import RunSettings, Settings
 from paceline.store import checkpoints, digest_file, raw_observations, result_file
 from paceline.store.run_folder import CONFIG, RunConfig, RunFolder, require_free
 from paceline.training.algorithm import Algorithm, parts_of
 from paceline.training.callback import Callback
 from paceline.training.evaluations import build_evaluations
-from paceline.training.job import Job
+from paceline.training.job import Job, torch_threads_of
 from paceline.training.reporting.dashboards import require_dashboards
 from paceline.training.reporting.progress import EvaluationProgress
 from paceline.training.run_envs import RunEnvs
@@ -160,7 +159,7 @@ def _train(
             mask_restart.look_before_reading_data(envs)
         with contextlib.chdir(request.home):
             digests = digests_of(request.algorithm, request.env, plan.totals, not has_checkpoint)
-        torch.set_num_threads(run.compute.threads or 1)
+        stack.enter_context(threads.only_on_tapes(run.compute.threads or 1))
         preflight.require_reported_metrics(envs, has_callbacks=bool(callbacks))
 
         job = Job.of(envs, launcher.join(plan.share))
@@ -170,6 +169,7 @@ def _train(
         if run.start.init_from and not has_checkpoint:
             warm_start = WarmStart.of(job, request.algorithm.name)
             started_from = warm_start.load_into(parts_of(job, learner, loop), learner.policy)
+        stack.enter_context(threads.for_torch(torch_threads_of(job)))
         if evaluations := build_evaluations(envs, job, learner.policy):
             stack.callback(evaluations.close)
 

@@ -1,9 +1,12 @@
-"""Guards the objects that only one thread may use at a time."""
+"""Says how many threads compute, and guards the objects that only one thread may use at a time."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
+
+import torch
 
 from paceline.errors import UsageError
 
@@ -11,6 +14,37 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _holders: dict[int, list[int]] = {}
+_for_tapes: int | None = None
+
+
+def for_tapes() -> int:
+    """Returns the most threads that a tape may use. Outside a run, that is as many as torch has."""
+    return _for_tapes or torch.get_num_threads()
+
+
+@contextlib.contextmanager
+def only_on_tapes(threads: int) -> Iterator[None]:
+    """Gives tapes these threads and torch just one, since torch's results depend on how many it has."""
+    global _for_tapes
+    before, _for_tapes = _for_tapes, threads
+    try:
+        with for_torch(1):
+            yield
+    finally:
+        _for_tapes = before
+
+
+@contextlib.contextmanager
+def for_torch(threads: int) -> Iterator[None]:
+    """Gives torch so many threads. Changing their number makes it forget its prepared kernels."""
+    if threads == (before := torch.get_num_threads()):
+        yield
+        return
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def one_thread_at_a_time(method: Callable[P, R]) -> Callable[P, R]:

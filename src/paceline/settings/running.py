@@ -150,7 +150,9 @@ class ComputeSettings(Group):
 
     RANK = 3
 
-    threads: int | None = setting(None, "torch's CPU threads; auto is 1 for small nets", least=1, most=1024)
+    threads: int | None = setting(
+        None, "CPU threads for updates; auto is 1 for small nets", least=1, most=1024
+    )
     compile: bool | None = setting(None, "compile the update; auto does if that saves time overall")
     compile_backend: str | None = setting(
         None,

@@ -6,25 +6,19 @@ to, and the operation's arguments with torch's defaults. If it does not accept a
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from paceline.tape import one_hots
+from paceline.tape import one_hots, products
 from paceline.tape.kernels import indexing
 from paceline.tape.kernels.interpreter import Opcode
-from paceline.tape.kernels.products import TILE_COLUMNS, TILE_ROWS
-from paceline.tape.tape import Number, Operand, Tape, TorchCall
+from paceline.tape.tape import Number, Operand, Tape
 from paceline.tape.views import View, require
 from paceline.trace_guard.torch_modes import Func
 
 Axes = Sequence[int] | int | None
-
-_MAX_DOT_COLUMNS, _MIN_DOT_DEPTH = 3, 16
-_MIN_THREADED_WORK = 4_000_000
-_TRANSPOSED = (0, 2, 1)
 
 
 def by_operation(namespace: Mapping[str, Func]) -> dict[str, Func]:
@@ -244,62 +238,6 @@ def _extreme(
     tape.reduce(Opcode.EXTREME, out, x, _list_axes(x, axes), sign, returns_index)
 
 
-# Products
-
-
-def aten_mm(tape: Tape, out: View, left: View, right: View) -> None:
-    _add_matmul(tape, out, left, right)
-
-
-def aten_addmm(tape: Tape, out: View, bias: View, left: View, right: View) -> None:
-    _add_matmul(tape, out, left, right, bias)
-
-
-def _add_matmul(tape: Tape, target: View, left: View, right: View, start: View | None = None) -> None:
-    """Adds `target = start + left @ right`, for matrices or batches of matrices."""
-    require(target.dtype == torch.float32 and left.count > 0 and right.count > 0)
-    require(not any(view and view.block is target.block for view in (left, right, start)))
-    if len(target.shape) == 2 and one_hots.add_look_up(tape, target, left, right, start):
-        return
-    target, left, right = (x if len(x.shape) == 3 else x.expand((1, *x.shape)) for x in (target, left, right))
-    start = start and start.expand(target.shape)
-    if torch.get_num_threads() > 1 and target.count * left.shape[2] >= _MIN_THREADED_WORK:
-        tape.entries.append(TorchCall(_bind_torch_matmul, [target, left, right, *filter(None, [start])]))
-        return
-
-    flipped = [view.permute(_TRANSPOSED) for view in (target, right, left)]
-    if _estimate_cycles(*flipped) < _estimate_cycles(target, left, right):
-        target, left, right = flipped
-        start = start and start.permute(_TRANSPOSED)
-    batch, rows, columns = target.shape
-    if is_dot := _suits_dot(left, right):
-        right = tape.with_layout(right, View.new(right.shape, torch.float32, _TRANSPOSED))
-    start = start or tape.constant(torch.zeros(columns, dtype=torch.float32)).expand(target.shape)
-    matrices: list[View | int] = []
-    for view in (target, start, left, right):
-        matrices += [view, *view.byte_strides]
-    tape.add(Opcode.DOT if is_dot else Opcode.MATMUL, *matrices, batch, rows, left.shape[2], columns, 0, 0)
-
-
-def _suits_dot(left: View, right: View) -> bool:
-    return right.shape[2] <= _MAX_DOT_COLUMNS and left.shape[2] >= _MIN_DOT_DEPTH and left.strides[2] == 1
-
-
-def _estimate_cycles(target: View, left: View, right: View) -> float:
-    """Estimates the cost of the arithmetic, of packing `right` into panels, and of strided results."""
-    (_, rows, columns), depth = target.shape, left.shape[2]
-    if _suits_dot(left, right):
-        return rows * columns * (depth / 8 + 8)
-    tiles = math.ceil(rows / TILE_ROWS) * math.ceil(columns / TILE_COLUMNS)
-    packing = depth * columns / (8 if right.strides[2] == 1 else 2)
-    stray_columns = columns % TILE_COLUMNS if target.strides[2] == 1 else columns
-    return tiles * (TILE_ROWS * depth + 30) + packing + 2 * rows * stray_columns
-
-
-def _bind_torch_matmul(target: Tensor, left: Tensor, right: Tensor, *start: Tensor) -> Callable[[], object]:
-    return partial(torch.baddbmm if start else torch.bmm, *start, left, right, out=target)
-
-
 # Indices
 
 
@@ -376,6 +314,6 @@ LOWERINGS: dict[str, Func] = by_operation(globals()) | {
     "scatter_add": partial(_scatter, indexing.SCATTER_ADD),
     "_to_copy": aten_clone,
     "full_like": aten_fill,
-    "bmm": aten_mm,
-    "baddbmm": aten_addmm,
+    **dict.fromkeys(("mm", "bmm"), products.multiply),
+    **dict.fromkeys(("addmm", "baddbmm"), products.add_product),
 }

@@ -4,22 +4,24 @@ import bisect
 import collections
 from collections.abc import Sequence
 
-from paceline.tape import layouts
+from paceline.tape import layouts, tasks
 from paceline.tape.kernels.interpreter import Opcode
 from paceline.tape.kernels.products import EPILOGUES, TILE_COLUMNS
-from paceline.tape.tape import Instruction, TorchCall
+from paceline.tape.tape import POINTWISE_SIZE, Instruction, TorchCall
 from paceline.tape.views import Block
 
 TapeEntry = Instruction | TorchCall
 
 ALIGNMENT = 64  # a cache line, and the widest vector
-_POINTWISE_SIZE = 8  # the field that has a pointwise instruction's size in bytes
+_MOST_BYTES_HELD, _MOST_BLOCKS_HELD = 2**21, 256
 
 
-def plan(entries: Sequence[TapeEntry]) -> tuple[list[TapeEntry], int]:
+def plan(entries: Sequence[TapeEntry], has_threads: bool) -> tuple[list[TapeEntry], int]:
     """Returns the entries to run and the arena's size, and sets the `start` of each block in the arena."""
     entries = _skip_temporaries(_fuse_epilogues(layouts.drop_reorders(_drop_dead(entries))))
-    size = _allocate_blocks(entries) + ALIGNMENT  # A kernel may load a whole vector at a block's very end.
+    is_shared = has_threads and tasks.is_worth_sharing([x for x in entries if isinstance(x, Instruction)])
+    size = _allocate_blocks(entries, _BranchingArena() if is_shared else _Arena())
+    size += ALIGNMENT  # A kernel may load a whole vector at a block's very end.
     return [entry for entry in entries if not _is_self_copy(entry)], size
 
 
@@ -65,7 +67,7 @@ def _skip_temporaries(entries: list[TapeEntry]) -> list[TapeEntry]:
         ):
             maker.fields[0] = target
             if not target.fills_own_block:
-                maker.fields[_POINTWISE_SIZE] = target.nbytes  # Only the arena has room for whole vectors.
+                maker.fields[POINTWISE_SIZE] = target.nbytes  # Only the arena has room for whole vectors.
             skipped.add(copy)
     return [entry for entry in entries if entry not in skipped]
 
@@ -100,15 +102,16 @@ def _fuse_epilogues(entries: list[TapeEntry]) -> list[TapeEntry]:
 
 def _takes_epilogue(instruction: Instruction) -> bool:
     if instruction.code != Opcode.MATMUL:
-        return instruction.shares > 0
+        return instruction.takes_epilogue
     result = instruction.views[0]
     return result.is_contiguous and result.shape[2] % TILE_COLUMNS == 0
 
 
-def _allocate_blocks(entries: Sequence[TapeEntry]) -> int:
+def _allocate_blocks(entries: Sequence[TapeEntry], arena: "_Arena") -> int:
     """Returns the arena's size. Memory is reused as soon as it is free, so that a run stays in cache."""
-    uses, arena = _uses_by_block(entries), _Arena()
+    uses = _uses_by_block(entries)
     for index, entry in enumerate(entries):
+        arena.begin(index, entry)
         blocks = [block for block in dict.fromkeys(x.block for x in entry.views) if block.storage is None]
         dying = [block for block in blocks if uses[block][-1] == index]
         for block in blocks:
@@ -120,7 +123,7 @@ def _allocate_blocks(entries: Sequence[TapeEntry]) -> int:
             else:
                 block.start = arena.allocate(block.size)
         for block in dying:
-            arena.free(block.start, block.size)
+            arena.release(block)
     return arena.size
 
 
@@ -153,22 +156,61 @@ class _Arena:
         self.size = 0
         self._gaps: list[tuple[int, int]] = []  # start and end, in order
 
+    def begin(self, index: int, entry: TapeEntry) -> None:
+        """Takes note of the entry whose blocks are allocated and released next."""
+
+    def release(self, block: Block) -> None:
+        self._free(block.start, block.size)
+
     def allocate(self, size: int) -> int:
         """Returns an offset in the smallest gap that has room, or else at the end."""
         size += -size % ALIGNMENT
         if fitting := [gap for gap in self._gaps if gap[1] - gap[0] >= size]:
             start, end = gap = min(fitting, key=lambda gap: gap[1] - gap[0])
             self._gaps.remove(gap)
-            self.free(start + size, end - start - size)
+            self._free(start + size, end - start - size)
             return start
         start = self._gaps.pop()[0] if self._gaps and self._gaps[-1][1] == self.size else self.size
         self.size = start + size
         return start
 
-    def free(self, start: int, size: int) -> None:
+    def _free(self, start: int, size: int) -> None:
         end = start + size + -size % ALIGNMENT
         for gap in [gap for gap in self._gaps if size and (gap[1] == start or gap[0] == end)]:
             self._gaps.remove(gap)
             start, end = min(start, gap[0]), max(end, gap[1])
         if size:
             bisect.insort(self._gaps, (start, end))
+
+
+class _BranchingArena(_Arena):
+    """Keeps a branch's memory from other branches for a while, since they would have to wait to reuse it.
+
+    A set of entries is the bits of an integer.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: list[Block] = []
+        self._users, self._writers = collections.defaultdict[Block, int](int), dict[Block, int]()
+        self._ancestors = 0  # the present entry, and all whose results it depends on
+
+    def begin(self, index: int, entry: TapeEntry) -> None:
+        self._ancestors = 1 << index
+        for view in entry.views:
+            self._ancestors |= self._writers.get(view.block, 0)
+        for view in entry.views:
+            self._users[view.block] |= 1 << index
+        self._writers |= dict.fromkeys(entry.written, self._ancestors)
+
+    def release(self, block: Block) -> None:
+        self._held.append(block)
+        while len(self._held) > _MOST_BLOCKS_HELD or sum(x.size for x in self._held) > _MOST_BYTES_HELD:
+            super().release(self._held.pop(0))
+
+    def allocate(self, size: int) -> int:
+        for block in reversed(self._held):
+            if block.size == size and not self._users[block] & ~self._ancestors:
+                self._held.remove(block)
+                return block.start
+        return super().allocate(size)

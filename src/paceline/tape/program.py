@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.nn import Parameter
 
 from paceline.jit.calls import BoundKernel, Call, Check
+from paceline.runtime import threads
 from paceline.tape import planning
 from paceline.tape.attention import FusedAttention
-from paceline.tape.kernels import interpreter, on_demand, products, threads
-from paceline.tape.kernels.interpreter import Opcode
+from paceline.tape.kernels import interpreter
+from paceline.tape.linking import LinkedTape, aligned_zeros
 from paceline.tape.recording import TapeRecorder
 from paceline.tape.tape import Instruction, TorchCall
 from paceline.tape.views import View
@@ -42,8 +42,7 @@ def record(
     recorder = recorder or TapeRecorder(state)
     copies = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
     for index, copy in enumerate(copies):
-        target, rows = recorder.view(copy, is_new=True), len(copy) if copy.ndim else 1
-        recorder.tape.add(Opcode.READ_INPUT, target, index, copy.nbytes // max(rows, 1), rows)
+        recorder.tape.read_input(recorder.view(copy, is_new=True), index)
     with torch_modes.restoring(state), FusedAttention(), recorder:
         results = function(copies)
     return Program(recorder, results, state, len(inputs))
@@ -60,12 +59,12 @@ class Program:
     ) -> None:
         self._keep_results(recorder, results)
         self.fallbacks = list(recorder.fallbacks)
-        self.entries, size = planning.plan(recorder.tape.entries)
+        self.entries, size = planning.plan(recorder.tape.entries, has_threads=threads.for_tapes() > 1)
         self._state_blocks, self._draws = recorder.state_blocks, recorder.draws
-        self._arena = _untouched_zeros(size)
+        self._arena = torch.from_numpy(aligned_zeros(size)).untyped_storage()
         self._should_trim_heap = size >= _LARGE_ARENA and platform.libc_ver()[0] == "glibc"
-        self._scratch = torch.zeros(products.SCRATCH_BYTES, dtype=torch.uint8)
         self._inputs = np.zeros(input_count, np.int64)
+        self._inputs_address = self._inputs.ctypes.data
         self._layout = _layout_of(state)
         written = {block for x in self.entries if isinstance(x, Instruction) for block in x.written}
         parameters = [i for i, tensor in enumerate(state) if isinstance(tensor, Parameter)]
@@ -75,8 +74,8 @@ class Program:
         self._link(state)
 
     def fits(self, state: Sequence[Tensor]) -> bool:
-        """Returns whether the program can run on this state. If tensors have only moved, it relinks."""
-        if self._addresses_of(state) == self._addresses:
+        """Returns whether the program can run on this state. For new addresses or threads, it relinks."""
+        if self._addresses_of(state) == self._addresses and threads.for_tapes() == self._most_threads:
             return True
         if _layout_of(state) != self._layout or any(x.nbytes() < size for x, size in self._others):
             return False
@@ -107,15 +106,14 @@ class Program:
 
     def bind(self, inputs: list[Tensor], rows: Tensor | None) -> list[Call]:
         """Returns calls that do `run_in_place`, for as long as the state `fits`."""
-        if len(self._parts) > 1 or not isinstance(part := self._parts[0], tuple):
+        if len(self.parts) > 1 or not isinstance(tape := self.parts[0], LinkedTape):
             return [functools.partial(self.run_in_place, inputs, rows)]
-        (tape, instructions), scratch = part, self._scratch.data_ptr()
-        addresses, owners = np.array([*map(Tensor.data_ptr, inputs)], np.int64), (self, inputs, rows)
+        addresses = np.array([*map(Tensor.data_ptr, inputs)], np.int64)
         calls: list[Call] = []
         for address, steps in self._split(rows):
-            run = BoundKernel(interpreter.run, tape, addresses, address, 0, steps, scratch, owners=owners)
-            check = Check(run, interpreter.SUCCESS, functools.partial(_error_of, instructions))
-            calls += [*self._draws.calls(steps), run, check]
+            kernel, arguments = tape.call(addresses.ctypes.data, address, 0, steps)
+            run = BoundKernel(kernel, *arguments, owners=(self, tape, addresses, inputs, rows))
+            calls += [*self._draws.calls(steps), run, Check(run, interpreter.SUCCESS, tape.error_at)]
         return calls
 
     def step(self) -> None:
@@ -135,16 +133,15 @@ class Program:
             ctypes.CDLL(None).malloc_trim(0)
         for draw in self._draws.calls(steps):
             draw()
-        at_once, scratch = steps if len(self._parts) == 1 else 1, self._scratch.data_ptr()
+        at_once = steps if len(self.parts) == 1 else 1
         for first in range(0, steps, at_once):
-            for part in self._parts:
-                if not isinstance(part, tuple):
+            for part in self.parts:
+                if not isinstance(part, LinkedTape):
                     part()  # None of a torch call's tensors requires a gradient.
                     continue
-                tape, instructions = part
-                failed = interpreter.run(tape, self._inputs, rows, first, first + at_once, scratch)
-                if failed != interpreter.SUCCESS:
-                    raise _error_of(instructions, failed)
+                kernel, arguments = part.call(self._inputs_address, rows, first, first + at_once)
+                if (failed := kernel(*arguments)) != interpreter.SUCCESS:
+                    raise part.error_at(failed)
 
     def _keep_results(self, recorder: TapeRecorder, results: Sequence[Tensor]) -> None:
         """Records copies of the results. Scalars share one tensor, so that returning them takes one clone."""
@@ -163,35 +160,22 @@ class Program:
         """Encodes the tape with the present addresses, as runs of instructions between torch calls."""
         for block, tensor in zip(self._state_blocks, state, strict=True):
             block.storage = tensor.untyped_storage()
-        self._parts: list[Callable[[], object] | tuple[NDArray[np.int64], list[Instruction]]] = []
+        parts: list[Callable[[], object] | LinkedTape] = []
+        most_threads = threads.for_tapes()
         for _, group in itertools.groupby(self.entries, type):
             entries = list(group)
             if instructions := [entry for entry in entries if isinstance(entry, Instruction)]:
-                self._parts.append((self.encode(instructions), instructions))
+                parts.append(LinkedTape(instructions, self.address_of, most_threads))
             calls = [entry for entry in entries if isinstance(entry, TorchCall)]
-            self._parts += [call.bind(*map(self._tensor, call.views)) for call in calls]
-        self._addresses = self._addresses_of(state)
-
-    def encode(self, instructions: Sequence[Instruction]) -> NDArray[np.int64]:
-        rows = [self._encode_one(instruction) for instruction in instructions]
-        tape = np.zeros((len(rows), max([1 + interpreter.FIELDS, *map(len, rows)])), np.int64)
-        for target, row in zip(tape, rows, strict=True):
-            target[: len(row)] = row
-        return tape
-
-    def _encode_one(self, instruction: Instruction) -> list[int]:
-        kernel, shares = instruction.kernel, instruction.shares
-        fields = [self._address(x) if isinstance(x, View) else x for x in instruction.fields]
-        if kernel:
-            fields[:0] = threads.leading_fields(kernel, shares) if shares else [on_demand.address_of(kernel)]
-        return [instruction.code, *fields]
+            parts += [call.bind(*map(self._tensor, call.views)) for call in calls]
+        self.parts, self._addresses, self._most_threads = parts, self._addresses_of(state), most_threads
 
     def _locate(self, view: View) -> tuple[torch.UntypedStorage, int]:
         """Returns the view's storage, and its offset there in bytes."""
         block, offset = view.block, view.offset * view.dtype.itemsize
         return (self._arena, block.start + offset) if block.storage is None else (block.storage, offset)
 
-    def _address(self, view: View) -> int:
+    def address_of(self, view: View) -> int:
         storage, offset = self._locate(view)
         return storage.data_ptr() + offset
 
@@ -199,18 +183,6 @@ class Program:
         storage, offset = self._locate(view)
         empty = torch.empty(0, dtype=view.dtype)
         return empty.set_(storage, offset // view.dtype.itemsize, view.shape, view.strides)
-
-
-def _error_of(instructions: list[Instruction], position: int) -> Exception:
-    make_error = instructions[position].make_error
-    assert make_error
-    return make_error()
-
-
-def _untouched_zeros(size: int) -> torch.UntypedStorage:
-    """Returns aligned memory from NumPy, which takes no pages until they are used, and then huge ones."""
-    memory = np.zeros(size + planning.ALIGNMENT, np.uint8)
-    return torch.from_numpy(memory[-memory.ctypes.data % planning.ALIGNMENT :]).untyped_storage()
 
 
 def _layout_of(state: Sequence[Tensor]) -> list[object]:

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from paceline.errors import UsageError
 from paceline.jit import Kernel
 from paceline.tape.kernels import copies, indexing, pointwise
 from paceline.tape.kernels.interpreter import Opcode
-from paceline.tape.kernels.simd import VECTOR_BYTES
+from paceline.tape.kernels.simd import LANES, VECTOR_BYTES
 from paceline.tape.views import Block, Unsupported, View, nested_loops, require
 
 Number = bool | int | float
@@ -21,11 +22,34 @@ MakeError = Callable[[], Exception]
 
 _NAMES = {getattr(torch, name): name for name in copies.DTYPES}
 _LOOPS = {loop: number for number, loop in enumerate(pointwise.LOOPS)}
+POINTWISE_SIZE = 8  # the field that has a pointwise instruction's size in bytes
 _MAX_SLICES = 8
+_BYTES_PER_CYCLE, _LEAST_CYCLES = 12, 100
+_LARGE_PARAMETER = 2**14
 _BAD_INDEX = (
     "In the traced code, an index is out of range for an axis of size {}. "
     "Check the actions, or whatever else the code uses as an index."
 )
+
+
+class Axis(NamedTuple):
+    """Describes a loop of an instruction whose items can be computed apart, with no change to any bit."""
+
+    length: int
+    field: int
+    """Is the field that counts the items, with `unit` for each."""
+    steps: Mapping[int, int]
+    """Says how much other fields, such as addresses, grow from one item to the next."""
+    multiple: int = 1
+    """Pieces start at multiples of this."""
+    grain: int = 1
+    """The axis that has the most items for its grain is cut first."""
+    unit: int = 1
+
+    @classmethod
+    def over_rows(cls, rows: int, field: int, operands: Sequence[View]) -> "Axis":
+        """Returns the axis for an instruction whose first fields are these contiguous arrays of rows."""
+        return cls(rows, field, {i: view.nbytes // rows for i, view in enumerate(operands)})
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,10 +66,20 @@ class Instruction:
     """Builds the error to raise, if the instruction can fail."""
     kernel: Kernel | None = None
     """Is the `on_demand` kernel that a `CALL` runs."""
-    shares: int = 0
-    """Is set for a kernel that `threads` runs."""
+    takes_epilogue: bool = False
+    """Is true of a `CALL` whose last fields are an epilogue and its operand."""
+    axes: Sequence[Axis] = ()
+    """Lists where threads may cut the instruction into pieces. See `tasks`."""
+    cycles: float = 0
+    """Estimates the instruction's time. By default, that is the time to move its operands."""
+    scratch: int = 0
+    """Is the number of bytes that the kernel needs to itself."""
     reordered: View | None = None
     """Is the view in torch's layout, if this copies it to or from a kernel's own operand. See `layouts`."""
+
+    def __post_init__(self) -> None:
+        moved = sum(view.nbytes for view in self.views if not view.is_scalar)
+        self.cycles = self.cycles or _LEAST_CYCLES + moved / _BYTES_PER_CYCLE
 
     @property
     def written(self) -> list[Block]:
@@ -87,8 +121,8 @@ class Tape:
         self.one_hots: dict[Block, OneHot] = {}
         self._numbers: dict[tuple[str, torch.dtype], View] = {}
 
-    def add(self, code: Opcode, *fields: View | int) -> None:
-        self.entries.append(Instruction(code, list(fields)))
+    def add(self, code: Opcode, *fields: View | int, axes: Sequence[Axis] = ()) -> None:
+        self.entries.append(Instruction(code, list(fields), axes=axes))
 
     def call(
         self,
@@ -96,15 +130,18 @@ class Tape:
         *fields: View | int,
         writes: Sequence[int] = (0,),
         make_error: MakeError | None = None,
+        axes: Sequence[Axis] = (),
     ) -> None:
         """Adds a call of an `on_demand` kernel. One that can fail needs `make_error`."""
-        self.entries.append(Instruction(Opcode.CALL, [*fields], writes, make_error=make_error, kernel=kernel))
+        call = Instruction(Opcode.CALL, [*fields], writes, make_error=make_error, kernel=kernel, axes=axes)
+        self.entries.append(call)
 
-    def call_in_shares(
-        self, kernel: Kernel, fields: Sequence[View | int], shares: int, writes: Sequence[int] = (0,)
-    ) -> None:
-        """Adds a call of a kernel that `threads` runs. Its last fields are an epilogue and its operand."""
-        self.entries.append(Instruction(Opcode.CALL, [*fields], writes, kernel=kernel, shares=shares))
+    def read_input(self, target: View, index: int) -> None:
+        """Adds a copy of the program's input, or of a batch of its rows, to the contiguous `target`."""
+        rows = target.shape[0] if target.shape else 1
+        row_bytes = target.nbytes // max(rows, 1)
+        axis = Axis(rows, 3, {0: row_bytes, 4: 1})
+        self.add(Opcode.READ_INPUT, target, index, row_bytes, rows, 0, rows, axes=[axis])
 
     def constant(self, tensor: Tensor) -> View:
         """Returns a view that reads the tensor's own memory."""
@@ -150,7 +187,9 @@ class Tape:
         *outer, inner = (loops[i : i + 3] for i in range(0, len(loops), 3))
         outer.sort(key=lambda loop: loop[2] == source.dtype.itemsize)  # A transpose needs both in its matrix.
         loops = [number for loop in (*outer, inner) for number in loop]
-        self.add(Opcode.COPY, target, source, *dtypes, *loops)
+        at = next((i for i in range(0, len(loops), 3) if loops[i] > 1), 0)  # the outermost real loop
+        axis = Axis(loops[at], 4 + at, {0: loops[at + 1], 1: loops[at + 2]}, 1 if at < 6 else LANES)
+        self.add(Opcode.COPY, target, source, *dtypes, *loops, axes=[axis])
 
     def copy_with_fallback(self, target: View, source: View) -> None:
         """Adds a copy, which torch makes if no kernel can."""
@@ -211,7 +250,8 @@ class Tape:
         returns_index = code == Opcode.EXTREME and options[1]
         result = View.new(target.shape, torch.int64 if returns_index else torch.float32)
         is_direct = target.dtype == result.dtype and target.is_contiguous
-        self.add(code, target if is_direct else result, source, *sizes, *options)
+        operands = (target if is_direct else result, source)
+        self.add(code, *operands, *sizes, *options, axes=[Axis.over_rows(sizes[0], 2, operands)])
         if not is_direct:
             self.copy(target, result)
 
@@ -245,10 +285,18 @@ class Tape:
 
     def adam(self, views: Sequence[View], is_decoupled: bool) -> None:
         """Adds Adam's step. `views` are the first six fields of `kernels.adam`."""
-        weight, first, second, _, gradient, _ = views
+        weight, first, second, step, gradient, numbers = views
         require(weight.is_dense and all(view.dtype == torch.float32 for view in views))
         require(all(x.shape == weight.shape and x.has_layout_of(weight) for x in (first, second, gradient)))
-        self.entries.append(Instruction(Opcode.ADAM, [*views, weight.count, is_decoupled], writes=range(4)))
+        count = weight.count
+        if count < _LARGE_PARAMETER:
+            self.entries.append(Instruction(Opcode.ADAM, [*views, count, is_decoupled, True], range(4)))
+            return
+        # Its pieces cannot each count the step, so an instruction with no weights does that first.
+        self.entries.append(Instruction(Opcode.ADAM, [0, 0, 0, step, 0, numbers, 0, False, True], [3]))
+        axis = Axis(count, 6, dict.fromkeys((0, 1, 2, 4), 4), LANES)
+        fields: list[View | int] = [*views, count, is_decoupled, False]
+        self.entries.append(Instruction(Opcode.ADAM, fields, range(3), axes=[axis], cycles=3 * count))
 
     def _add_pointwise(self, formula: str, target: View, sources: list[View]) -> None:
         steps = [0 if source.is_scalar else VECTOR_BYTES for source in sources]
@@ -258,7 +306,10 @@ class Tape:
         loop = _LOOPS[formula, _NAMES[target.dtype]]
         numbers = (*steps, *unused, loop, size, target.dtype.itemsize, len(sources))
         fields: list[View | int] = [target, *sources, *unused, *numbers]
-        self.entries.append(Instruction(Opcode.POINTWISE, fields, formula=formula))
+        item = target.dtype.itemsize
+        moving = {i: item for i, view in enumerate((target, *sources)) if not (i and view.is_scalar)}
+        axis = Axis(target.count, POINTWISE_SIZE, moving, LANES, unit=item)
+        self.entries.append(Instruction(Opcode.POINTWISE, fields, formula=formula, axes=[axis]))
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -261,6 +261,11 @@ class Job:
                         add_frame(frame)
 
 
+def torch_threads_of(job: Job) -> int:
+    """Returns how many threads torch trains on. That is one if tapes do the work, so that runs repeat."""
+    return 1 if job.updates and job.backends[0] == NATIVE else job.settings.run.compute.threads or 1
+
+
 def _backends_to_try(settings: Settings) -> list[str | None]:
     """Returns the backend that the settings name, and then those to go on with if it fails. None is eager."""
     if not settings.run.compute.compile:

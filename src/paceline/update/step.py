@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from paceline.distributed import ALONE
 from paceline.errors import UsageError
 from paceline.nn.stand_ins import Slot, distinct_slots
+from paceline.runtime import threads
 from paceline.specs import tree
 from paceline.update import averaging
 from paceline.update.batch_layout import rebuild
@@ -88,7 +89,11 @@ class GradientStep:
                 parameter.grad = None
 
     def take(self, batch: Batch, tau: float, options: Options) -> Metrics:
-        """Takes one step eagerly."""
+        """Takes one step eagerly, on the threads that a tape would have had."""
+        with threads.for_torch(threads.for_tapes()):
+            return self._take(batch, tau, options)
+
+    def _take(self, batch: Batch, tau: float, options: Options) -> Metrics:
         self.clear_gradients()
         buffers = averaging.BufferTracker(self.loss) if self.ranks.is_distributed else None
         with torch.enable_grad():

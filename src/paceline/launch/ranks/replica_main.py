@@ -16,11 +16,11 @@ from paceline.launch.process_state import command_scope, explaining_out_of_memor
 from paceline.launch.ranks.rendezvous import RankInfo
 from paceline.launch.request import Request
 from paceline.nn import DeterministicPolicy
-from paceline.runtime import seeding
+from paceline.runtime import seeding, threads
 from paceline.settings import Settings
 from paceline.store import policy_file
 from paceline.training.algorithm import Algorithm
-from paceline.training.job import Job
+from paceline.training.job import Job, torch_threads_of
 from paceline.training.replicas.replica import Replica
 from paceline.training.run_envs import RunEnvs
 from paceline.training.teams.independent import build_learner_and_loop
@@ -93,12 +93,17 @@ def _train(
     if run.device != "cpu":
         torch.cuda.set_device(run.device)
     settings = load_code(settings)
-    with found.naming_errors(), command_scope(run.seed), RunEnvs(env, settings, info.rank) as envs:
-        torch.set_num_threads(run.compute.threads or 1)
-        with matmul_precision(run.device, run.compute.tf32):
-            job = Job.of(envs, ranks)
-            learner, loop = build_learner_and_loop(found.algorithm, job)
-            replica = Replica(job, learner, loop)
+    with (
+        found.naming_errors(),
+        command_scope(run.seed),
+        RunEnvs(env, settings, info.rank) as envs,
+        threads.only_on_tapes(run.compute.threads or 1),
+        matmul_precision(run.device, run.compute.tf32),
+    ):
+        job = Job.of(envs, ranks)
+        learner, loop = build_learner_and_loop(found.algorithm, job)
+        replica = Replica(job, learner, loop)
+        with threads.for_torch(torch_threads_of(job)):
             replica.train()
     policy = policy_file.deterministic(learner.policy, job.observation_space, job.action_space)
     return policy.requires_grad_(False).eval(), replica.step

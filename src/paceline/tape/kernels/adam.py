@@ -14,14 +14,17 @@ _SMALLEST_FIRST, _SMALLEST_SECOND = f32(2.0**-100), f32(2.0**-116)
 
 @inner_kernel
 def adam(instruction: int) -> None:
-    """Reads the fields: weights, both moments, step, gradients, hyperparameters, count, is decoupled."""
+    """Reads the fields: weights, both moments, step, gradients, hyperparameters, count, is decoupled, and
+    whether to count the step first.
+    """
     field = longs(instruction)
     weights, firsts, seconds, step = floats(field[0]), floats(field[1]), floats(field[2]), floats(field[3])
     gradients, hyper = floats(field[4]), floats(field[5])
     rate, decay, epsilon, first_rate, second_rate = hyper[0], hyper[1], hyper[2], hyper[3], hyper[4]
     shrink, l2 = (f32(1) - rate * decay, f32(0)) if field[7] else (f32(1), decay)
 
-    step[0] += f32(1)
+    if field[8]:
+        step[0] += f32(1)
     first_scale = f32(rate / (1.0 - (1.0 - first_rate) ** np.float64(step[0])))
     second_scale = f32(1.0 / math.sqrt(1.0 - (1.0 - second_rate) ** np.float64(step[0])))
     # Zeroing holds a second moment below `smallest / second_rate`, whose root must be nothing beside epsilon.

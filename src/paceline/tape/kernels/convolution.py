@@ -7,7 +7,7 @@ With a row of `patches` for each pixel of the `features`, the three directions a
     TO_IMAGES     patches += features @ weights.T
 
 The tables that `tiles` reads hold all of the stride, dilation and layout. A few images at a time pass through
-a padded `stage`, which stays in cache.
+a padded stage in the scratch memory, which stays in cache.
 """
 
 from typing import Generic, NamedTuple, TypeVar
@@ -33,8 +33,6 @@ class Fields(NamedTuple, Generic[Address]):
     right_step: int
     """These lead from one image to the next, and are 0 for the weights."""
     direction: int
-    shares: int
-    """Threads share the images, or for `TO_WEIGHTS` the taps. So their number changes no result."""
     batch: int
     chunk: int
     """Is the number of images that are worked on at once."""
@@ -48,10 +46,10 @@ class Fields(NamedTuple, Generic[Address]):
     strip_count: int
     bias: Address | int
     """For `TO_IMAGES`, this is repeated along a whole row of the stage."""
-    stage: Address | int
-    """Has a chunk for each share, or is 0 if the images can be read where they are."""
-    interior: Address | int
-    """This is where the first image lies within its padding."""
+    is_staged: int
+    """Is false if the images can be read where they are."""
+    interior: int
+    """This is where the first image lies within the stage's padding."""
     stage_plane: int
     stage_row: int
     planes: int
@@ -81,23 +79,23 @@ _STRIP_BYTES = 8 * len(Strip._fields)
 
 
 @on_demand.kernel(lanes, loops, products, tiles)
-def convolve(instruction: int, share: int) -> int:
+def convolve(instruction: int, stage: int) -> int:
     f = _read(instruction)
-    own = share * f.chunk * f.planes * f.stage_plane
-    stage, interior = f.stage + own, f.interior + own
-    first, last = (0, f.batch) if f.direction == TO_WEIGHTS else _share_of(f.batch, share, f.shares, 1)
-    for done in range(first, last, f.chunk):
-        count = min(f.chunk, last - done)
+    interior = stage + f.interior
+    for i in range(f.chunk * f.planes * f.stage_plane // 4 if f.interior and f.direction != TO_IMAGES else 0):
+        floats(stage)[i] = 0
+    for done in range(0, f.batch, f.chunk):
+        count = min(f.chunk, f.batch - done)
         target = result = f.result + done * f.result_step
         left, operand = f.left + done * f.left_step, f.operand + done * f.result_step
         if f.direction == TO_IMAGES:
             target, height = stage, count * f.stage_plane // f.stage_row
             copy_rows((stage, f.stage_row, f.bias, 0, height, f.stage_row // 4, 0, 0))
-        elif f.stage:
+        elif f.is_staged:
             _stage_images(f, interior, left, count)
             left = stage
 
-        _multiply(f, share, target, left, f.right + done * f.right_step, count * f.pixels)
+        _multiply(f, target, left, f.right + done * f.right_step, count * f.pixels)
 
         if f.direction == TO_IMAGES:
             for image in range(count):
@@ -106,12 +104,6 @@ def convolve(instruction: int, share: int) -> int:
         elif f.epilogue:
             copy_rows((result, 0, result, 0, 1, count * f.result_step // 4, f.epilogue, operand))
     return 0
-
-
-@inlined
-def _share_of(count: int, share: int, shares: int, multiple: int) -> tuple[int, int]:
-    size = -(-count // (shares * multiple)) * multiple
-    return share * size, min(count, (share + 1) * size)
 
 
 @inlined
@@ -129,14 +121,12 @@ def _stage_images(f: Fields[int], interior: int, images: int, count: int) -> Non
 
 
 @inlined
-def _multiply(f: Fields[int], share: int, target: int, left: int, right: int, pixels: int) -> None:
-    top, bottom, depth = 0, pixels, f.other_size
-    if f.direction == TO_WEIGHTS:
-        (top, bottom), depth = _share_of(f.other_size, share, f.shares, tiles.LONGEST_RUN), pixels
+def _multiply(f: Fields[int], target: int, left: int, right: int, pixels: int) -> None:
+    rows, depth = (f.other_size, pixels) if f.direction == TO_WEIGHTS else (pixels, f.other_size)
     for number in range(f.strip_count):
         strip = _read_strip(f.strips + number * _STRIP_BYTES)
         into, factors = target + strip.result, (left + strip.left, right + strip.right)
         for done in range(0, depth, strip.panel):
             start = (f.bias + strip.result, 0) if f.direction == FORWARD and not done else (into, -1)
-            tables = (f.rows + 16 * top, bottom - top, f.depth + 16 * done, min(strip.panel, depth - done))
+            tables = (f.rows, rows, f.depth + 16 * done, min(strip.panel, depth - done))
             tiles.multiply((strip.tile, into, *start, *factors, *tables, strip.columns))

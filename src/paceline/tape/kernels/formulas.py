@@ -72,6 +72,20 @@ def _expm1(x: Vector) -> Vector:
     return where(x.call("fabs") < _LOG_2 / 2, _small_expm1(x), _exp(x) - 1)
 
 
+def _elu(x: Vector, alpha: Vector) -> Vector:
+    """Does what `_expm1` would in half the time, since only negative numbers need it."""
+    negative = _clamp(x, -87, 0)
+    exponent = (where(x.is_nan(), 0, negative) * (1 / _LOG_2)).call("rint")
+    small = _small_expm1(negative - exponent * _LOG_2_ROUNDED - exponent * (_LOG_2 - _LOG_2_ROUNDED))
+    return where(
+        x > 0, x, alpha * where(exponent.equals(0), small, (1 + small) * exponent.power_of_two() - 1)
+    )
+
+
+def _elu_backward(gradient: Vector, x: Vector, alpha: Vector) -> Vector:
+    return where(x <= 0, gradient * alpha * exp_of_negative(where(x > 0, 0, x)), gradient)
+
+
 def _log(x: Vector) -> Vector:
     is_tiny = x < _SMALLEST_NORMAL
     fraction, exponent = where(is_tiny, x * 2**23, x).split_exponent()
@@ -159,7 +173,7 @@ FOR_FLOAT32: dict[str, Formula] = FOR_FLOAT64 | {
     "sigmoid_backward": lambda gradient, y: gradient * (1 - y) * y,
     "silu": lambda x: x / (1 + _exp(-x)),
     "silu_backward": _silu_backward,
-    "elu": lambda x, alpha: where(x > 0, x, alpha * _expm1(x)),
-    "elu_backward": lambda gradient, x, alpha: where(x <= 0, gradient * alpha * _exp(x), gradient),
+    "elu": _elu,
+    "elu_backward": _elu_backward,
     "softplus": _softplus,
 }

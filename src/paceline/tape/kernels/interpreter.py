@@ -2,9 +2,6 @@
 
 import enum
 
-import numpy as np
-from numpy.typing import NDArray
-
 from paceline import jit
 from paceline.replay import addresses
 from paceline.tape.kernels import acting as acting
@@ -21,7 +18,7 @@ from paceline.tape.kernels import (
 )
 from paceline.tape.kernels.simd import longs
 
-FIELDS = 22
+FIELDS = 25
 """An instruction is a row of the tape: its opcode, and then at least this many integers."""
 SUCCESS = -1
 
@@ -39,22 +36,21 @@ class Opcode(enum.IntEnum):
     CALL = enum.auto()
     """The fields are: the address of an `on_demand` kernel, and then that kernel's own."""
     READ_INPUT = enum.auto()
-    """The fields are: target, the input's index, bytes in a row, rows."""
+    """The fields are: target, the input's index, bytes in a row, rows, the first row, rows in a batch."""
     READ_RANDOM = enum.auto()
     """The fields are: target, the first step's draw, the stride between steps, bytes to read."""
 
 
 def _run(
-    tape: NDArray[np.int64], inputs: NDArray[np.int64], rows: int, first: int, last: int, scratch: int
+    tape: int, count: int, row_bytes: int, inputs: int, rows: int, first: int, last: int, scratch: int
 ) -> int:
-    """Runs steps `first` up to `last`. Returns the position of an instruction that failed, or `SUCCESS`.
+    """Runs `count` instructions for steps `first` up to `last`. Returns which one failed, or `SUCCESS`.
 
-    `inputs` has the inputs' addresses. `rows` is the address of a `[steps, batch]` index into them, or 0.
+    `inputs` lists the inputs' addresses. `rows` is the address of a `[steps, batch]` index into them, or 0.
     """
     for step in range(first, last):
-        for position in range(len(tape)):
-            code = tape[position, 0]
-            instruction = np.int64(tape.ctypes.data) + 8 * (position * tape.shape[1] + 1)
+        for position in range(count):
+            code, instruction = longs(tape + position * row_bytes)[0], tape + position * row_bytes + 8
             field = longs(instruction)
             if code == Opcode.POINTWISE:
                 pointwise.pointwise(instruction, scratch)
@@ -81,10 +77,10 @@ def _run(
             elif code == Opcode.READ_RANDOM:
                 addresses.copy(field[0], field[1] + step * field[2], field[3])
             elif rows:
-                step_rows = rows + 8 * step * field[3]
-                indexing.take_rows(field[0], inputs[field[1]], field[2], step_rows, field[3])
+                step_rows = rows + 8 * (step * field[5] + field[4])
+                indexing.take_rows(field[0], longs(inputs)[field[1]], field[2], step_rows, field[3])
             else:
-                addresses.copy(field[0], inputs[field[1]], field[2] * field[3])
+                addresses.copy(field[0], longs(inputs)[field[1]] + field[4] * field[2], field[2] * field[3])
     return SUCCESS
 
 

@@ -23,7 +23,6 @@ class Fields(NamedTuple, Generic[Address]):
     images: Address
     grad: Address
     mode: int
-    shares: int
     batch: int
     channels: int
     pixels: int
@@ -98,11 +97,11 @@ def _pool_window(builder: IRBuilder, mode: Value, *arguments: Value) -> None:
 
 
 @on_demand.kernel(lanes, loops, products)
-def pool(instruction: int, share: int) -> int:
+def pool(instruction: int, scratch: int) -> int:
     f = _read(instruction)
     is_backward, pixel_bytes, bounds = f.mode >= MEAN_BACKWARD, 4 * f.channels, longs(f.bounds)
     size = f.channels * (f.pixels if is_backward else f.windows)
-    for i in range(f.batch * share // f.shares, f.batch * (share + 1) // f.shares):
+    for i in range(f.batch):
         result, image = f.result + 4 * i * size, f.images + i * f.pixels * pixel_bytes
         for j in range(size if is_backward else 0):
             simd.floats(result)[j] = 0

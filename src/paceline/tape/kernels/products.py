@@ -18,12 +18,12 @@ from paceline.tape.kernels.simd import LANES, VECTOR_BYTES, floats, longs
 TILE_ROWS, _TILE_VECTORS = 6, 2
 TILE_COLUMNS = _TILE_VECTORS * LANES
 _TILE_ROW_BYTES = 4 * TILE_COLUMNS
-_PANEL_ROWS = 16384 // _TILE_ROW_BYTES  # half of a first-level cache
+PANEL_ROWS = 16384 // _TILE_ROW_BYTES  # half of a first-level cache
 # AVX-512 has room for a tile of 24 registers, which needs fewer loads for each multiplication.
 _WIDTHS = (_TILE_VECTORS, 2 * _TILE_VECTORS) if LANES == 16 else (_TILE_VECTORS,)
-_WIDE_COLUMNS = _WIDTHS[-1] * LANES
-_PANEL_BYTES = _PANEL_ROWS * 4 * _WIDE_COLUMNS
-SCRATCH_BYTES = _PANEL_BYTES + TILE_ROWS * _TILE_ROW_BYTES
+WIDE_COLUMNS = _WIDTHS[-1] * LANES
+_SPARE_BYTES = TILE_ROWS * _TILE_ROW_BYTES
+SCRATCH_BYTES = _SPARE_BYTES + PANEL_ROWS * 4 * WIDE_COLUMNS
 # These are the spare tile's strides. Given plain integers, Numba would compile a callee once more.
 _ROW, _COLUMN = np.int64(_TILE_ROW_BYTES), np.int64(4)
 _Triple = tuple[int, int, int]
@@ -112,31 +112,44 @@ def _panel_product(
 def matmul(instruction: int, scratch: int) -> None:
     """Computes `target = epilogue(start + left @ right, operand)` for a batch of matrices.
 
-    The fields are: an address and 3 strides for each of those four; batch, rows, depth, columns; the
-    epilogue and its operand.
+    The fields are: an address and 3 strides for each of those four; batch, rows, depth, columns; the rows,
+    depth and columns of a block; the epilogue and its operand. Blocks change no bit of the result.
     """
     field = longs(instruction)
-    batch, rows, depth, columns = field[16], field[17], field[18], field[19]
-    for matrix in range(batch):
-        for done in range(0, depth, _PANEL_ROWS):
-            part = min(_PANEL_ROWS, depth - done)
-            left = (field[8] + matrix * field[9] + done * field[11], field[10], field[11])
-            epilogue = field[20] if done + part == depth else 0
-            column = 0
-            while column < columns:
-                is_wide = columns - column >= _WIDE_COLUMNS and field[3] == field[7] == 4
-                width = _WIDE_COLUMNS if is_wide else min(TILE_COLUMNS, columns - column)
-                panel = right = field[12] + matrix * field[13] + done * field[14] + column * field[15]
-                panel_row = 4 * max(width, TILE_COLUMNS)
-                if not (field[14] == panel_row == 4 * width and field[15] == 4):
-                    copy_matrix(scratch, panel_row, _COLUMN, right, field[14], field[15], part, width)
-                    panel = scratch
-                offset = matrix * field[1] + column * field[3]
-                target = (field[0] + offset, field[2], field[3])
-                bias = (field[4] + matrix * field[5] + column * field[7], field[6], field[7])
-                ending = (epilogue, field[21] + offset, scratch + _PANEL_BYTES)
-                _panel_product(target, target if done else bias, left, panel, (rows, part, width), ending)
-                column += width
+    for matrix in range(field[16]):
+        for column in range(0, field[19], field[22]):
+            for done in range(0, field[18], field[21]):
+                for top in range(0, field[17], field[20]):
+                    _multiply_block(instruction, scratch, matrix, top, done, column)
+
+
+@inlined
+def _multiply_block(instruction: int, scratch: int, matrix: int, top: int, done: int, column: int) -> None:
+    """Packs `right` into panels for the first block of rows. The later ones find them in `scratch`."""
+    field = longs(instruction)
+    rows, depth = min(field[20], field[17] - top), min(field[21], field[18] - done)
+    end, keeps_panels = min(field[19], column + field[22]), field[17] > field[20]
+    left = (field[8] + matrix * field[9] + top * field[10] + done * field[11], field[10], field[11])
+    epilogue, free = field[23] if done + depth == field[18] else 0, scratch + _SPARE_BYTES
+    if keeps_panels and field[10] == 4:  # A transposed matrix would crowd a few of the cache's sets.
+        copy_matrix(free, 4 * rows, _COLUMN, left[0], field[11], _COLUMN, depth, rows)
+        left = (free, field[10], 4 * rows)
+    free += keeps_panels * -(-4 * field[20] * depth // VECTOR_BYTES) * VECTOR_BYTES
+    while column < end:
+        is_wide = end - column >= WIDE_COLUMNS and field[3] == field[7] == 4
+        width = WIDE_COLUMNS if is_wide else min(TILE_COLUMNS, end - column)
+        panel = right = field[12] + matrix * field[13] + done * field[14] + column * field[15]
+        panel_row = 4 * max(width, TILE_COLUMNS)
+        if not (field[14] == panel_row == 4 * width and field[15] == 4):
+            if not top:
+                copy_matrix(free, panel_row, _COLUMN, right, field[14], field[15], depth, width)
+            panel, free = free, free + keeps_panels * depth * panel_row
+        offset = matrix * field[1] + top * field[2] + column * field[3]
+        target = (field[0] + offset, field[2], field[3])
+        bias = (field[4] + matrix * field[5] + top * field[6] + column * field[7], field[6], field[7])
+        ending = (epilogue, field[24] + offset, scratch)
+        _panel_product(target, target if done else bias, left, panel, (rows, depth, width), ending)
+        column += width
 
 
 @summing_kernel

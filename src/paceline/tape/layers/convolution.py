@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from paceline.tape.byte_images import find_bytes
-from paceline.tape.kernels import convolution, threads
+from paceline.tape.kernels import convolution
 from paceline.tape.kernels.convolution import FORWARD, TO_IMAGES, TO_WEIGHTS, Strip
 from paceline.tape.kernels.interpreter import Opcode
 from paceline.tape.kernels.simd import LANES
@@ -21,7 +21,7 @@ from paceline.tape.layouts import (
     read_channels_last,
     write_channels_last,
 )
-from paceline.tape.tape import Tape
+from paceline.tape.tape import Axis, Instruction, Tape
 from paceline.tape.views import View, require
 
 Sizes = Sequence[int]
@@ -30,7 +30,8 @@ _CHUNK_PIXELS, _CHUNK_FLOATS = 288, 2**16
 _PANEL_FLOATS = 6144  # half of a first-level cache
 _FEATURES_LAST = (1, 2, 3, 0)
 _FEW_CHANNELS, _MIN_GROUP_CHANNELS = 8, 4
-_MIN_SHARE, _MAX_DEPTHWISE_WORK = 2_000_000, 50_000  # multiplications
+_MIN_PART_WORK, _MAX_DEPTHWISE_WORK, _WORK_PER_CYCLE = 4_000_000, 50_000, 20  # multiplications
+_MIN_PART_PIXELS, _MAX_PARTS = 1024, 16
 
 
 def aten_convolution(
@@ -78,7 +79,6 @@ class _Layer:
     padding: Sizes
     dilation: Sizes
     groups: int
-    shares: int
 
     @classmethod
     def of(cls, tape: Tape, features: View, weight: View, groups: int, *settings: Sizes) -> "_Layer":
@@ -89,8 +89,7 @@ class _Layer:
         require(groups == 1 or work < _MAX_DEPTHWISE_WORK or weight.shape[1] >= _MIN_GROUP_CHANNELS)
         heights = [own[0] for own in settings] if sides == 2 else [1, 0, 1]
         stride, padding, dilation = zip(heights, (own[-1] for own in settings), strict=True)
-        shares = threads.count_shares(work, _MIN_SHARE)
-        return cls(tape, as_images(weight, sides), stride, padding, dilation, groups, shares)
+        return cls(tape, as_images(weight, sides), stride, padding, dilation, groups)
 
     def forward(self, features: View, images: View, bias: View | None) -> None:
         self.tape.copy(weights := View.new(self.weight.shape, torch.float32, _FEATURES_LAST), self.weight)
@@ -98,9 +97,16 @@ class _Layer:
         self._read_patches(FORWARD, images, features, weights, bias)
 
     def to_weights(self, gradient: View, images: View, features: View) -> None:
-        self.tape.copy(weights := View.new(self.weight.shape, torch.float32, _FEATURES_LAST), 0)
-        self._read_patches(TO_WEIGHTS, images, features, weights, 0)
-        self.tape.copy(gradient, weights)
+        """Sums over parts of the batch apart, so that threads can share them. The shapes say how many."""
+        pixels, size = features.count // features.shape[1], self.weight.count
+        most = min(pixels * size // _MIN_PART_WORK, pixels // _MIN_PART_PIXELS, features.shape[0], _MAX_PARTS)
+        self.tape.copy(sums := View.new((2 ** int(math.log2(most or 1)), size), torch.float32), 0)
+        weights = View.new(self.weight.shape, torch.float32, _FEATURES_LAST)
+        first = sums.as_strided(weights.shape, weights.strides)
+        self._read_patches(TO_WEIGHTS, images, features, first, 0)
+        if sums.shape[0] > 1:
+            self.tape.reduce(Opcode.SUM, weights.as_strided((size,), (1,)), sums, [0])
+        self.tape.copy(gradient, weights if sums.shape[0] > 1 else first)
 
     def to_images(self, images: View, features: View, bias: View | None) -> None:
         self.tape.copy(weights := View.new(self.weight.shape, torch.float32, CHANNELS_LAST), self.weight)
@@ -141,29 +147,27 @@ class _Layer:
             product = _Product(direction, features, images, weights, pixels.flip(-1), taps, parts, columns)
         else:
             product = _Product(direction, weights, images, features, taps.flip(-1), pixels, parts, columns)
-        if any(self.padding):
-            self.tape.copy(stage, 0)
         self._add(product, stage, bias, scale)
 
     def _stage(self, images: View, features: View) -> View:
-        """Returns a new view for a chunk of padded images for each share, in the images' own layout."""
+        """Returns the layout of a chunk of padded images, which follows the images' own layout."""
         batch, channels, height, width = images.shape
         padded = (channels, height + 2 * self.padding[0], width + 2 * self.padding[1])
         chunk = min(batch, _CHUNK_PIXELS // math.prod(features.shape[2:]), _CHUNK_FLOATS // math.prod(padded))
         order = CHANNELS_LAST if is_channels_last(images) else None
-        return View.new((self.shares * max(1, chunk), *padded), torch.float32, order)
+        return View.new((max(1, chunk), *padded), torch.float32, order)
 
     def _pixels(self, stage: View, features: View) -> Tensor:
         """Returns `[image, pixel, 2]`: the offset of each pixel's patch in the stage, and its features'."""
         image, _, row, column = View.new(features.shape, torch.float32, CHANNELS_LAST).strides
-        corners, chunk = (stage.strides[0], *_steps(stage, self.stride)), stage.shape[0] // self.shares
+        corners, chunk = (stage.strides[0], *_steps(stage, self.stride)), stage.shape[0]
         return _offsets((chunk, *features.shape[2:]), corners, (image, row, column)).view(chunk, -1, 2)
 
     def _add(self, product: "_Product", stage: View, bias: View | int, scale: View | None = None) -> None:
         direction, result, left, right, rows, depth, *_ = product
         batch, channels, height, width = (result if direction == TO_IMAGES else left).shape
         pixels, other = (depth, rows) if direction == TO_WEIGHTS else (rows, depth)
-        is_staged = direction == TO_IMAGES or any(self.padding) or scale
+        is_staged = direction == TO_IMAGES or any(self.padding) or scale is not None
         strips, (_, _, row, column) = torch.tensor(product.strips()), stage.strides
         interior = stage.narrow(2, self.padding[0], height).narrow(3, self.padding[1], width)
         fields = convolution.Fields[View](
@@ -171,16 +175,34 @@ class _Layer:
             result_step=0 if direction == TO_WEIGHTS else result.nbytes // batch,
             left_step=left.nbytes // batch,
             right_step=right.nbytes // batch if direction == TO_WEIGHTS else 0,
-            direction=direction, shares=self.shares, batch=batch,
+            direction=direction, batch=batch,
             chunk=len(pixels), pixels=pixels.shape[1], other_size=len(other),
             rows=self.tape.constant(rows.contiguous()), depth=self.tape.constant(depth.contiguous()),
             strips=self.tape.constant(strips), strip_count=len(strips), bias=bias,
-            stage=stage if is_staged else 0, interior=interior if is_staged else 0,
+            is_staged=is_staged, interior=4 * interior.offset,
             stage_plane=4 * row * stage.shape[2], stage_row=4 * row,
             planes=channels // column, height=height, width=width * column, scale=scale or 0,
         )  # fmt: skip
-        writes = (0, fields._fields.index("stage"))
-        self.tape.call_in_shares(convolution.convolve, fields, self.shares, writes)
+        for part in _parts_of(fields) if direction == TO_WEIGHTS else [fields]:
+            call = Instruction(
+                Opcode.CALL, [*part], kernel=convolution.convolve, scratch=stage.nbytes * is_staged
+            )
+            call.cycles = part.batch * part.pixels * self.weight.count / _WORK_PER_CYCLE
+            if direction != TO_WEIGHTS:
+                steps = {0: part.result_step, 1: part.left_step, len(part) - 1: part.result_step}
+                call.axes, call.takes_epilogue = [Axis(batch, part._fields.index("batch"), steps)], True
+            self.tape.entries.append(call)
+
+
+def _parts_of(fields: convolution.Fields[View]) -> Iterator[convolution.Fields[View]]:
+    """Shares the batch among as many sums as the result's block has room for."""
+    result, left, right = fields[:3]
+    parts = result.block.size // result.nbytes
+    for part in range(parts):
+        first, last = (fields.batch * i // parts for i in (part, part + 1))
+        own = result.as_strided(result.shape, result.strides, part * result.count)
+        images, features = (view.narrow(0, first, last - first) for view in (left, right))
+        yield fields._replace(result=own, left=images, right=features, batch=last - first)
 
 
 class _Product(NamedTuple):

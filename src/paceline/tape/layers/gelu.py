@@ -4,7 +4,8 @@ import torch
 
 from paceline.jit import Kernel
 from paceline.tape.kernels import gelu
-from paceline.tape.tape import Tape
+from paceline.tape.kernels.simd import LANES
+from paceline.tape.tape import Axis, Tape
 from paceline.tape.views import View, require
 
 
@@ -19,4 +20,5 @@ def aten_gelu_backward(tape: Tape, out: View, grad: View, x: View, approximate: 
 def _add(tape: Tape, kernel: Kernel, out: View, operands: list[View], approximate: str) -> None:
     require(out.dtype == torch.float32 and out.is_dense)
     sources = [tape.with_layout(x, View.new(out.shape, out.dtype, out.order)) for x in operands]
-    tape.call(kernel, out, *sources, out.count, approximate == "tanh")
+    axis = Axis(out.count, 1 + len(sources), dict.fromkeys(range(1 + len(sources)), 4), LANES)
+    tape.call(kernel, out, *sources, out.count, approximate == "tanh", axes=[axis])

@@ -10,17 +10,16 @@ from collections.abc import Sequence
 import torch
 
 from paceline.runtime.torch_private import tree_leaves
-from paceline.tape.kernels import pooling, threads
+from paceline.tape.kernels import pooling
+from paceline.tape.kernels.interpreter import Opcode
 from paceline.tape.kernels.pooling import ARGMAX, MAX, MAX_BACKWARD, MEAN, MEAN_BACKWARD
 from paceline.tape.layouts import as_images, read_channels_last, write_channels_last
-from paceline.tape.tape import Tape
+from paceline.tape.tape import Axis, Instruction, Tape
 from paceline.tape.views import View, require
 
 Sizes = Sequence[int]
 Windows = list[list[range]]
 """Has each window's rows, and each window's columns. They may reach into the padding."""
-
-_MIN_SHARE = 2**18  # floats that are read
 
 
 def aten_max_pool2d_with_indices(
@@ -127,8 +126,11 @@ def _pool(
     factors = tape.constant(torch.tensor(scales, dtype=torch.float32))
     tables = (tape.constant(torch.tensor(bounds)), tape.constant(torch.tensor(members)), factors)
     sources = [read_channels_last(tape, source) for source in sources]
-    shares = threads.count_shares(batch * channels * len(members), _MIN_SHARE)
-    numbers = (mode, shares, batch, channels, height * width, len(scales))
+    numbers = (mode, batch, channels, height * width, len(scales))
     with write_channels_last(tape, out) as result:
         fields = pooling.Fields[View](result, sources[0], sources[-1], *numbers, *tables)
-        tape.call_in_shares(pooling.pool, fields, shares)
+        axis = Axis.over_rows(batch, fields._fields.index("batch"), (result, sources[0], sources[-1]))
+        axis = axis._replace(steps={**axis.steps, len(fields) - 1: axis.steps[0]})  # the epilogue's operand
+        call = Instruction(Opcode.CALL, [*fields], kernel=pooling.pool, takes_epilogue=True, axes=[axis])
+        call.cycles += batch * channels * len(members) / 4
+        tape.entries.append(call)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from paceline.tape.kernels import rows
-from paceline.tape.tape import Operand, Tape
+from paceline.tape.tape import Axis, Operand, Tape
 from paceline.tape.views import View, require
 
 _MIN_LOGITS, _MANY_ACTIONS = 4, 32
@@ -32,7 +32,9 @@ def aten_softmax(
     tape: Tape, out: View, x: View, axis: int, half_to_float: bool, empty: float = math.nan
 ) -> None:
     sizes = _sizes(out, _last_size(x, axis))
-    tape.call(rows.softmax, out, _contiguous(tape, x, x.shape), *sizes, tape.number(empty, torch.float32))
+    arrays = (out, _contiguous(tape, x, x.shape))
+    axes = [Axis.over_rows(sizes[0], len(arrays), arrays)]
+    tape.call(rows.softmax, *arrays, *sizes, tape.number(empty, torch.float32), axes=axes)
 
 
 def aten_safe_softmax(tape: Tape, out: View, x: View, axis: int) -> None:
@@ -41,7 +43,8 @@ def aten_safe_softmax(tape: Tape, out: View, x: View, axis: int) -> None:
 
 def aten_softmax_backward_data(tape: Tape, out: View, grad: View, y: View, axis: int, _: torch.dtype) -> None:
     sizes = _sizes(out, _last_size(y, axis))
-    tape.call(rows.softmax_backward, out, *(_contiguous(tape, x, y.shape) for x in (grad, y)), *sizes)
+    arrays = (out, *(_contiguous(tape, x, y.shape) for x in (grad, y)))
+    tape.call(rows.softmax_backward, *arrays, *sizes, axes=[Axis.over_rows(sizes[0], len(arrays), arrays)])
 
 
 def aten_native_layer_norm(
@@ -55,8 +58,9 @@ def aten_native_layer_norm(
 ) -> None:
     sizes = _sizes(out[0], math.prod(shape))
     affine = _contiguous(tape, weight or 1, shape), _contiguous(tape, bias or 0, shape)
-    inputs = (_contiguous(tape, x, x.shape), *affine)
-    tape.call(rows.layer_norm, *out, *inputs, *sizes, tape.number(epsilon, torch.float32), writes=range(3))
+    arrays = (*out, _contiguous(tape, x, x.shape))
+    axes, last = [Axis.over_rows(sizes[0], len(arrays) + 2, arrays)], tape.number(epsilon, torch.float32)
+    tape.call(rows.layer_norm, *arrays, *affine, *sizes, last, writes=range(3), axes=axes)
 
 
 def aten_native_layer_norm_backward(
