@@ -188,8 +188,8 @@ class Tape:
         outer.sort(key=lambda loop: loop[2] == source.dtype.itemsize)  # A transpose needs both in its matrix.
         loops = [number for loop in (*outer, inner) for number in loop]
         at = next((i for i in range(0, len(loops), 3) if loops[i] > 1), 0)  # the outermost real loop
-        axis = Axis(loops[at], 4 + at, {0: loops[at + 1], 1: loops[at + 2]}, 1 if at < 6 else LANES)
-        self.add(Opcode.COPY, target, source, *dtypes, *loops, axes=[axis])
+        outermost = Axis(loops[at], 4 + at, {0: loops[at + 1], 1: loops[at + 2]}, 1 if at < 6 else LANES)
+        self.add(Opcode.COPY, target, source, *dtypes, *loops, axes=[outermost])
 
     def copy_with_fallback(self, target: View, source: View) -> None:
         """Adds a copy, which torch makes if no kernel can."""
