@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from paceline.envs.adapters.dispatch import adapt, is_batch
 from paceline.envs.base import BatchedEnv, InfoKeys
+from paceline.envs.compiled.transform import compiled
 from paceline.envs.parallel import ParallelEnv
 from paceline.envs.sources import EnvKwargs, EnvLike, EnvSource, source_of
 from paceline.envs.triton_first import load_triton_first
@@ -23,6 +24,7 @@ def make_env(
     info_keys: InfoKeys = (),
     env_kwargs: Mapping[str, object] | None = None,
     step_timeout: float | None = None,
+    compile_env: bool = False,
 ) -> BatchedEnv:
     """Builds a batch of envs.
 
@@ -39,7 +41,9 @@ def make_env(
             where missing); a dict from name to space records tensors (zeros where missing).
         env_kwargs: passed to the env's constructor.
         step_timeout: the seconds after which a worker that has not answered is an error.
+        compile_env: compiles the `step` of a Gymnasium env to machine code, and checks that first.
     """
+    transforms = [compiled, *transforms] if compile_env else transforms
     require_count("workers", workers, 0)
     if num_envs is not None:
         require_count("num_envs", num_envs)
@@ -86,6 +90,11 @@ def _build(
 ) -> BatchedEnv:
     env = source.build(ids, info_keys, options, in_worker)
     env.first_env_id = ids.start
+    if compiled in transforms:
+        at = transforms.index(compiled)
+        spare = functools.partial(_build, source, transforms[:at], (), options, in_worker, ids[:1])
+        compile_it = functools.partial(compiled, build_spare=spare, info_keys=info_keys)
+        transforms = [*transforms[:at], compile_it, *transforms[at + 1 :]]
     env = _apply_transforms(env, transforms)
     env.built_from = options
     return env

@@ -144,17 +144,17 @@ class MaskWriter(MaskReader):
 
     def __init__(self, action_space: Space, current: Tree, following: Tree, ask: MaskGetter | None) -> None:
         self._flat, self.current, self.following = MaskLayout(action_space).flat, current, following
-        self._ask = ask
+        self.ask = ask
 
     def after_reset(self, index: int, info: Info) -> None:
-        self.current[index] = self._flat(self._ask(index) if self._ask else mask_in(info))
+        self.current[index] = self._flat(self.ask(index) if self.ask else mask_in(info))
 
     def after_step(self, index: int, info: Info) -> None:
-        mask = self._flat(self._ask(index) if self._ask else mask_in(info))
+        mask = self._flat(self.ask(index) if self.ask else mask_in(info))
         self.current[index] = self.following[index] = mask
 
     def after_batch(self, info: Info | list[Info], rows: Rows, is_step: bool) -> None:
-        asked = self._ask(None) if self._ask else None
+        asked = self.ask(None) if self.ask else None
         entries = info if isinstance(info, Mapping) else {}
         final = entries.get("final_info")
         with blaming("The vector env"):
@@ -166,7 +166,7 @@ class MaskWriter(MaskReader):
                         self.following[env] = self._flat(mask_of_row(final, row))
 
     def after_tensors(self, info: Info, ended: "Tensor | None" = None) -> None:
-        self.current[...] = self._tensor(self._ask(None) if self._ask else mask_in(info))
+        self.current[...] = self._tensor(self.ask(None) if self.ask else mask_in(info))
         if ended is not None:
             self.following[...] = self.current
             put(self.following, self._tensor(mask_in(info.get("final_info"))), ended)

@@ -30,7 +30,7 @@ class OutcomeWriter:
     """
 
     def __init__(self, keys: KeysByMetric) -> None:
-        self._keys = keys
+        self.keys = keys
         self._outermost = {part for own in keys.values() for key in own for part in (key, key.split(".")[0])}
         self.has_written = False
         self.latest: Tree = {}
@@ -73,7 +73,7 @@ class OutcomeWriter:
 
     def _entry(self, metric: str, info: Tree) -> tuple[Tree, np.ndarray | None]:
         """Returns the entry under a dotted key, and a vector env's mask of the envs that have it."""
-        for key in self._keys[metric]:
+        for key in self.keys[metric]:
             inner = info
             while tree.is_mapping(inner) and key not in inner and "." in key:
                 outer, _, key = key.partition(".")
@@ -87,7 +87,7 @@ class OutcomeWriter:
         # The user did not ask for success, so whatever an env keeps under that name is no error.
         if number is None and metric != SUCCESS:
             raise Mismatch(
-                f"info[{self._keys[metric][0]!r}] is {value!r:.60}, but info_keys logs single numbers"
+                f"info[{self.keys[metric][0]!r}] is {value!r:.60}, but info_keys logs single numbers"
             )
         return math.nan if number is None else number
 

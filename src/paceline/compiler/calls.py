@@ -1,0 +1,439 @@
+"""Decides what a call becomes: the function's source in its place, machine code, or a call of Python's."""
+
+import ast
+import contextlib
+import dataclasses
+import functools
+import inspect
+import operator
+import types
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from paceline.compiler import (
+    arrays,
+    containers,
+    draws,
+    library,
+    objects,
+    operators,
+    prelude,
+    purity,
+    scalars,
+    sources,
+)
+from paceline.compiler.attributes import Attributes, class_attribute
+from paceline.compiler.flow import Edge
+from paceline.compiler.objects import Keywords
+from paceline.compiler.operators import Operator
+from paceline.compiler.sources import Definition
+from paceline.compiler.values import (
+    NONE,
+    Array,
+    Const,
+    Container,
+    Generator,
+    NotNative,
+    Number,
+    Object,
+    Record,
+    Site,
+    Value,
+    is_absent,
+    kind_of,
+)
+
+_MAX_DEPTH = 48
+_REFLECTED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+_METHODS_OF_BUILTINS = {len: "__len__", bool: "__bool__", float: "__float__", int: "__int__"}
+_OUTPUT = "Remove it, or put it behind a flag that is off in training"
+
+
+@dataclasses.dataclass(eq=False)
+class Frame:
+    """Is one call of a function, or one comprehension. Its variables' keys are `(frame, name)`."""
+
+    function: types.FunctionType
+    """Is the function whose source this is, or is in."""
+    callee: Value
+    names: frozenset[str]
+    site: Site
+    parent: "Frame | None" = None
+    first_argument: Value = NONE
+    returns: list[Edge] = dataclasses.field(default_factory=list)
+    loops: list[tuple[list[Edge], list[Edge]]] = dataclasses.field(default_factory=list)
+    """Has the edges of `break` and of `continue` for each loop that is being written."""
+    is_captured: bool = False
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Closure(Value):
+    """Is a function that compiled code defines."""
+
+    node: Definition
+    frame: Frame
+    defaults: Mapping[str, Value]
+
+
+class Calls(Attributes):
+    """Writes calls and operators."""
+
+    depth = 0
+
+    def run(self, frame: Frame, node: Definition) -> Value:
+        """Writes the body of a function whose parameters have been assigned."""
+        raise NotImplementedError
+
+    def invoke(self, function: Value, arguments: Sequence[Value], keywords: Keywords | None = None) -> Value:
+        return self.select(lambda one: self._invoke(one, arguments, keywords or {}), function)
+
+    def _invoke(self, function: Value, arguments: Sequence[Value], keywords: Keywords) -> Value:
+        match function:
+            case Record(types.MethodType, (method, owner)):
+                return self.select(lambda x, y: self._invoke_method(x, y, arguments, keywords), method, owner)
+            case Closure(node, outer, defaults):
+                frame = Frame(outer.function, outer.callee, sources.assigned_names(node), self.site, outer)
+                return self._inline(frame, node, defaults, self._listed(arguments), keywords)
+            case Object() if function.option.kind is types.FunctionType:
+                return self._follow(function.option.example, function, self._listed(arguments), keywords)
+            case Object() if method := self.own_method(function, "__call__"):
+                return self.invoke(method, [function, *arguments], keywords)
+            case Const(original):
+                count, is_own = len(arguments), not sources.is_foreign(original)
+                if (
+                    is_own
+                    and original not in prelude.SUBSTITUTES
+                    and not purity.is_pure(original, count, keywords)
+                ):
+                    return self._follow(original, function, self._listed(arguments), keywords)
+                return self._for_each_type(
+                    functools.partial(self._invoke_library, original), arguments, keywords
+                )
+        self.leave(f"calls a {kind_of(function).__name__}, which is outside the compiled subset")
+
+    def _for_each_type(
+        self,
+        write: Callable[[Sequence[Value], Keywords], Value],
+        arguments: Sequence[Value],
+        keywords: Keywords,
+    ) -> Value:
+        def with_plain(*values: Value) -> Value:
+            return write(values[: len(arguments)], dict(zip(keywords, values[len(arguments) :], strict=True)))
+
+        return self.select(with_plain, *arguments, *keywords.values())
+
+    def attempt(
+        self, write: Callable[..., Value | None], *arguments: object, **keywords: object
+    ) -> Value | None:
+        """Returns None, and leaves no code, if there is no machine code for these arguments."""
+        take_back = self.checkpoint()
+        try:
+            return write(*arguments, **keywords) or NONE
+        except NotNative:
+            take_back()
+            return None
+
+    def _listed(self, arguments: Sequence[Value]) -> list[Value]:
+        return [self.invoke(Const(list), [x]) if isinstance(x, Generator) else x for x in arguments]
+
+    def own_method(self, owner: Value, name: str) -> Const | None:
+        """Returns a special method, if it is one whose source can be compiled."""
+        found = class_attribute(owner.option.kind, name) if isinstance(owner, Object) else None
+        return None if sources.is_foreign(found) else Const(found)
+
+    def _follow(
+        self, function: types.FunctionType, callee: Value, arguments: Sequence[Value], keywords: Keywords
+    ) -> Value:
+        self.require(
+            not sources.is_foreign(function), f"calls {sources.name_of(function)}, which cannot be compiled"
+        )
+        if (node := sources.definition_of(function)) is None:
+            self.leave(
+                f"calls {function.__qualname__}, whose source is in no file, or has changed since its import"
+            )
+        if inspect.isgeneratorfunction(function):
+            self.leave(f"calls {function.__qualname__}, which uses yield. Have it return a list")
+        given = function.__defaults__ or ()
+        values = [objects.constant(self, x) for x in given]
+        if given and isinstance(callee, Object):  # Each copy of the function has defaults of its own.
+            values = list(self.unpack(self.attribute(callee, "__defaults__"), len(given)))
+        self.require(
+            not (function.__kwdefaults__ and isinstance(callee, Object)),
+            "calls a closure with keyword defaults",
+        )
+        names = [x.arg for x in (*node.args.posonlyargs, *node.args.args)]
+        defaults = dict(zip(names[len(names) - len(given) :], values, strict=True))
+        defaults |= {name: objects.constant(self, x) for name, x in (function.__kwdefaults__ or {}).items()}
+        frame = Frame(function, callee, sources.assigned_names(node), self.site)
+        return self._inline(frame, node, defaults, arguments, keywords)
+
+    def _inline(
+        self,
+        frame: Frame,
+        node: Definition,
+        defaults: Keywords,
+        arguments: Sequence[Value],
+        keywords: Keywords,
+    ) -> Value:
+        self.require(
+            self.depth < _MAX_DEPTH and frame.site.count(frame.site[-1]) < 7, "recurses. Write a loop instead"
+        )
+        if (given := _bind(node.args, defaults, arguments, keywords)) is None:
+            if frame.function.__module__ == prelude.__name__:
+                raise NotNative
+            self.leave("raises TypeError")
+        for name, value in given.items():
+            self.variables[frame, name] = (
+                value if isinstance(value, Value) else library.NATIVES[dict](self, **value)
+            )
+        frame.first_argument = arguments[0] if arguments else NONE
+        self.depth += 1
+        try:
+            return self.run(frame, node)
+        finally:
+            self.depth -= 1
+
+    def unpack(self, value: Value, count: int) -> Sequence[Value]:
+        def as_tuple(one: Value) -> Record:
+            items = containers.items_of(self, one)
+            self.require(self.compare("eq", items.length(), count), "unpacks the wrong number of values")
+            return Record(tuple, tuple(items.item(index) for index in range(count)))
+
+        result = self.select(
+            lambda x: self.attempt(as_tuple, x) or self.leave("unpacks what is not a sequence"), value
+        )
+        assert isinstance(result, Record)
+        return result.items
+
+    def _invoke_library(
+        self, function: Callable[..., object], arguments: Sequence[Value], keywords: Keywords
+    ) -> Value:
+        if function is next and not isinstance(arguments[0], Generator):
+            self.leave("advances an iterator, which cannot be undone. Keep an index instead")
+        if function not in prelude.SUBSTITUTES:
+            arguments = self._listed(arguments)
+        if isinstance(target := keywords.get("out"), Array):
+            others = {name: x for name, x in keywords.items() if name != "out"}
+            return operators.store_in_place(self, target, self.invoke(Const(function), arguments, others))
+        is_pure = purity.is_pure(function, len(arguments), keywords)
+        ways = [self._special, self._native, self._substitute]
+        for way in [self._fold, *ways] if is_pure else ways:
+            if result := self.attempt(way, function, arguments, keywords):
+                return result
+        if not is_pure:
+            name = sources.name_of(function)
+            is_output = function is print or name.startswith(("logging.", "warnings.", "_warnings."))
+            advice = _OUTPUT if is_output else "Call it in reset(), or write it with NumPy"
+            self.leave(f"calls {name}, which is outside the compiled subset. {advice}")
+        return self.call_python(function, self._listed(arguments), keywords)
+
+    def call_python(
+        self, function: Callable[..., object] | str, arguments: Sequence[Value], keywords: Keywords
+    ) -> Value:
+        for value in (*arguments, *keywords.values()):
+            is_function = isinstance(value, Closure) or callable(
+                objects.examples(self, value)[:1] and objects.examples(self, value)[0]
+            )
+            is_harmless = isinstance(value, Const) and purity.is_pure(value.value, 1, ())
+            self.require(not is_function or is_harmless, "passes a function to one that is not compiled")
+        if str(getattr(function, "__module__", "")).startswith(("numpy", "scipy", "gymnasium", "copy")):
+            self.python_calls.setdefault(self.where, sources.name_of(function))
+        if function in purity.FINITE_ITERATORS:
+            return objects.call_and_read(self, Const(_as_list_of), [Const(function), *arguments], keywords)
+        return objects.call_and_read(
+            self, function if isinstance(function, str) else Const(function), arguments, keywords
+        )
+
+    def _fold(self, function: Callable[..., object], arguments: Sequence[Value], keywords: Keywords) -> Value:
+        """Calls a pure function now, if its arguments are known."""
+        is_numpys = str(getattr(function, "__module__", "")).startswith("numpy")
+        given = [objects.known(self, x, is_numpys) for x in arguments]
+        named = {name: objects.known(self, x, is_numpys) for name, x in keywords.items()}
+        if function in (np.zeros, np.empty, np.ones, np.full, np.empty_like):
+            raise NotNative
+        return arrays.folded(self, scalars.evaluate(self, function, *given, **named))
+
+    def _special(self, function: object, arguments: Sequence[Value], keywords: Keywords) -> Value | None:
+        """Writes the functions that may need the user's own code."""
+        if function in (getattr, hasattr, setattr) and isinstance(arguments[1], Const):
+            if function is setattr:
+                return self.set_attribute(arguments[0], arguments[1].value, arguments[2])  # type: ignore[func-returns-value]
+            found = self.attribute(arguments[0], arguments[1].value)
+            if function is hasattr:
+                return self.select(lambda x: Number(bool, not is_absent(x)), found)
+            return (
+                self.select(lambda x: arguments[2] if is_absent(x) else x, found)
+                if arguments[2:]
+                else self.present(found, arguments[1].value)
+            )
+        if function is abs:
+            return self.operate(operators.ABSOLUTE, *arguments)
+        if function is super and len(arguments) == 2:
+            return Record(super, tuple(arguments))
+        if arguments and (method := self.own_method(arguments[0], _METHODS_OF_BUILTINS.get(function, ""))):  # type: ignore[call-overload]
+            return self.invoke(method, arguments)
+        if (
+            isinstance(function, type)
+            and not keywords
+            and len(getattr(function, "_fields", "")) == len(arguments) > 0
+        ):
+            return Record(function, tuple(arguments))
+        if (
+            isinstance(function, type)
+            and function.__new__ is object.__new__
+            and not sources.is_foreign(function.__init__)
+        ):  # type: ignore[misc]
+            instance = objects.call_and_read(self, Const(object.__new__), [Const(function)], {})
+            self.invoke(Const(function.__init__), [instance, *arguments], keywords)  # type: ignore[misc]
+            return instance
+        raise NotNative
+
+    def present(self, value: Value, name: str) -> Value:
+        if not any(map(is_absent, getattr(value, "options", [value]))):
+            return value
+        return self.select(
+            lambda x: self.leave(f"uses {name}, which does not exist") if is_absent(x) else x, value
+        )
+
+    def _native(self, function: object, arguments: Sequence[Value], keywords: Keywords) -> Value:
+        if isinstance(function, np.ufunc) and len(arguments) == function.nin and not keywords:
+            return arrays.as_operands(self, functools.partial(arrays.apply_ufunc, self, function), *arguments)
+        try:
+            inspect.signature(write := library.NATIVES[function]).bind(self, *arguments, **keywords)
+        except (KeyError, TypeError):
+            raise NotNative from None
+        return write(self, *arguments, **keywords)
+
+    def _substitute(self, key: object, arguments: Sequence[Value], keywords: Keywords) -> Value:
+        if (function := prelude.SUBSTITUTES.get(key)) is None:
+            raise NotNative
+        return self._follow(function, Const(function), arguments, keywords)
+
+    def _invoke_method(
+        self, method: Value, owner: Value, arguments: Sequence[Value], keywords: Keywords
+    ) -> Value:
+        is_named = isinstance(method, Const) and (
+            isinstance(method.value, str) or kind_of(owner) in draws.KINDS
+        )
+        if not (isinstance(method, Const) and is_named):
+            return self.invoke(method, [owner, *arguments], keywords)
+        name = getattr(method.value, "__name__", method.value)
+        return self._for_each_type(
+            functools.partial(self._invoke_c_method, owner, name), self._listed(arguments), keywords
+        )
+
+    def _invoke_c_method(
+        self, owner: Value, name: str, arguments: Sequence[Value], keywords: Keywords
+    ) -> Value:
+        kind = np.ndarray if isinstance(owner, Number) and not owner.is_python else kind_of(owner)
+        if result := self.attempt(self._substitute, (kind, name), [owner, *arguments], keywords):
+            return result
+        if kind is np.ndarray and name in purity.ARRAY_FUNCTIONS:
+            renamed = {{"min": "a_min", "max": "a_max"}.get(key, key): x for key, x in keywords.items()}
+            return self.invoke(Const(purity.ARRAY_FUNCTIONS[name]), [owner, *arguments], renamed)
+        if isinstance(owner, Object) and kind in draws.KINDS:
+            drawn = self.attempt(draws.draw, self, owner, name, arguments, keywords)
+            return drawn or draws.draw_in_python(self, owner, name, arguments, keywords)
+        is_container = isinstance(owner, Container) or (
+            isinstance(owner, Object) and owner.option.is_container
+        )
+        if is_container and (
+            result := self.attempt(containers.call_method, self, owner, name, arguments, keywords)
+        ):
+            return result
+        if kind is object or (name == "__init__" and not arguments):
+            return NONE
+        is_pure = purity.is_pure_method(kind, name) and "out" not in keywords
+        self.require(is_pure, f"calls {name} of a {kind.__name__}, which is outside the compiled subset")
+        with contextlib.suppress(NotNative):
+            return self._fold(getattr(objects.known(self, owner), name), arguments, keywords)
+        return self.call_python(name, [owner, *arguments], keywords)
+
+    def operate(self, op: Operator, *values: Value) -> Value:
+        def apply(*plain: Value) -> Value:
+            if method := self.own_method(plain[0], f"__{op.name}__"):
+                return self.invoke(method, plain)
+            if plain[1:] and (
+                method := self.own_method(plain[1], f"__{_REFLECTED.get(op.name, 'r' + op.name)}__")
+            ):
+                return self.invoke(method, plain[::-1])
+            return self.attempt(operators.apply, self, op, *plain) or self.call_python(op.function, plain, {})
+
+        return self.select(apply, *values)
+
+    def operate_in_place(self, op: Operator, target: Value, value: Value) -> Value:
+        def apply(one: Value) -> Value:
+            if isinstance(one, Array):
+                return operators.store_in_place(self, one, self.operate(op, one, value))
+            name = "extend" if op.name == "add" and hasattr(kind_of(one), "extend") else f"__i{op.name}__"
+            if not hasattr(kind_of(one), name):
+                return self.operate(op, one, value)
+            result = self.invoke(self.attribute(one, name), [value])
+            return one if name == "extend" else result
+
+        return self.select(apply, target)
+
+    def get_item(self, container: Value, index: Value) -> Value:
+        def get(one: Value, key: Value) -> Value:
+            if method := self.own_method(one, "__getitem__"):
+                return self.invoke(method, [one, key])
+            self.require(not (isinstance(one, Const) and one.value is None), "indexes None")
+            found = self.attempt(containers.get_item, self, one, key)
+            found = found or self.attempt(self._fold, operator.getitem, [one, key], {})
+            return found or self.call_python(operator.getitem, [one, key], {})
+
+        return self.select(get, container, index)
+
+    def set_item(self, container: Value, index: Value, value: Value) -> None:
+        def put(one: Value, key: Value) -> None:
+            if method := self.own_method(one, "__setitem__"):
+                self.invoke(method, [one, key, value])
+            elif not self.attempt(containers.set_item, self, one, key, value):
+                self.leave(
+                    f"sets items of a {kind_of(one).__name__} in a way that is outside the compiled subset"
+                )
+
+        self.select(put, container, index)
+
+    def contains(self, container: Value, item: Value) -> Value:
+        def test(one: Value, wanted: Value) -> Value:
+            if method := self.own_method(one, "__contains__"):
+                return self.invoke(Const(bool), [self.invoke(method, [one, wanted])])
+            if isinstance(one, Array | Record) or (isinstance(one, Container) and one.kind is list):
+                return self.invoke(Const(prelude.contains), [one, wanted])
+            found = self.attempt(lambda: Number(bool, containers.contains(self, one, wanted)))
+            return found or self.invoke(Const(operator.contains), [one, wanted])
+
+        return self.select(test, container, item)
+
+
+def _as_list_of(
+    function: Callable[..., Sequence[object]], *arguments: object, **keywords: object
+) -> list[object]:
+    return list(function(*arguments, **keywords))
+
+
+def _bind(
+    parameters: ast.arguments, defaults: Keywords, arguments: Sequence[Value], keywords: Keywords
+) -> dict[str, Value | Keywords] | None:
+    """Returns the value of each parameter, or None if the call does not fit."""
+    by_position = [x.arg for x in (*parameters.posonlyargs, *parameters.args)]
+    by_name = [x.arg for x in (*parameters.args, *parameters.kwonlyargs)]
+    given: dict[str, Value | Keywords] = dict(zip(by_position, arguments, strict=False))
+    spare, unknown = (
+        arguments[len(by_position) :],
+        {name: x for name, x in keywords.items() if name not in by_name},
+    )
+    if (
+        (spare and not parameters.vararg)
+        or (unknown and not parameters.kwarg)
+        or given.keys() & keywords.keys() - unknown.keys()
+    ):
+        return None
+    given = {**defaults, **given, **{name: x for name, x in keywords.items() if name in by_name}}
+    if not given.keys() >= {*by_position, *by_name}:
+        return None
+    if parameters.vararg:
+        given[parameters.vararg.arg] = Record(tuple, tuple(spare))
+    return given | ({parameters.kwarg.arg: unknown} if parameters.kwarg else {})
