@@ -15,4 +15,10 @@ SUITES = {
         "networks: PPO on Taxi (500 one-hot inputs), 100k steps",
         "dreamer: DreamerV3 from pixels, the small preset, an update",
     ),
+    "compiled": (
+        "whole-training: PPO on Pendulum (ours with --compile-env), RLtools' settings, 300k steps",
+        "compiled-envs: PPO on Gymnasium's Pendulum, RLtools' settings, 300k steps",
+        "compiled-envs: PPO on an ordering task in NumPy, the defaults with 2 epochs, 300k steps",
+        "compiled-envs: PPO on Gymnasium's CartPole, the Zoo's settings, 100k steps",
+    ),
 }

@@ -14,7 +14,9 @@ from pathlib import Path
 from benchmarks.harness.bench import OURS
 from benchmarks.harness.server import ROOT, RowError, Server
 
-_PACKAGES = "torch numpy numba gymnasium torchrl stable-baselines3 sbx-rl rltools envpool tianshou cpprb rlox"
+_PACKAGES = (
+    "torch numpy numba gymnasium torchrl stable-baselines3 sbx-rl rltools rejax envpool tianshou cpprb rlox"
+)
 _FEWEST_ROUNDS = 3
 
 

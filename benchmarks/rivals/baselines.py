@@ -25,7 +25,7 @@ class BaselinesLoop:
     def __init__(self, library, job):
         settings = job.settings
         is_atari = settings.get("preset") == "atari"
-        env = (_atari_env if is_atari else make_vec_env)(job.peer_env, settings["num_envs"], seed=0)
+        env = (_atari_env if is_atari else make_vec_env)(job.env, settings["num_envs"], seed=0)
         if settings["normalize_obs"]:
             env = VecNormalize(env, norm_reward=settings["normalize_reward"])
         self.model = getattr(LIBRARIES[library], job.algorithm.upper())(

@@ -33,7 +33,7 @@ class RLtoolsRuns:
                 f"{part}_ACTIVATION_FUNCTION": settings["activation"].upper(),
             }
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, job.peer_env, json.dumps(self._options)],
+            [sys.executable, "-m", __name__, job.env, json.dumps(self._options)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -28,9 +28,9 @@ class _Loop:
     def __init__(self, job):
         self.job, self.settings = job, job.settings
         if (count := self.settings["num_envs"]) > 1:
-            self.env = vector_env(job.peer_env, count)
+            self.env = vector_env(job.env, count)
         else:
-            self.env = envs.GymEnv(job.peer_env, categorical_action_encoding=True, disable_env_checker=True)
+            self.env = envs.GymEnv(job.env, categorical_action_encoding=True, disable_env_checker=True)
         if self.env.observation_spec["observation"].dtype == torch.float64:
             self.env = self.env.append_transform(envs.DoubleToFloat(["observation"]))
         if self.settings["normalize_obs"]:

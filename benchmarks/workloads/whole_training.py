@@ -1,6 +1,6 @@
 """Whole runs of `paceline.train`: building, collecting, sampling, updating, logging and saving.
 
-Nothing is said about compiling, so they take what a user gets.
+Nothing is said about compiling the networks, so they take what a user gets.
 """
 
 import dataclasses
@@ -23,12 +23,8 @@ class Job:
     """By our names. The peers read theirs from these too."""
     targets: dict = dataclasses.field(default_factory=dict)
     stretch: int = 0
-    """The steps that a peer is timed on."""
+    """The steps that a peer is timed on. With 0, it runs whole."""
     peers: tuple = ("TorchRL", "SB3", "SBX")
-
-    @property
-    def peer_env(self):
-        return self.env.removeprefix("native/") if isinstance(self.env, str) else self.env
 
     @property
     def rollout(self):
@@ -47,6 +43,8 @@ class Job:
 
 COMMON = {"hidden": (64, 64), "activation": "relu", "lr": 1e-3, "gamma": 0.99, "num_envs": 1}
 COMMON |= {"lr_schedule": "constant", "normalize_obs": False, "normalize_reward": False, "layer_norm": False}
+
+COMPILED = {"compile_env": True}
 
 PPO = COMMON | {"batch_size": 256, "clip": 0.2, "entropy_coef": 0.0, "value_coef": 0.5, "max_grad_norm": 0.5}
 ZOO_PPO = PPO | {
@@ -118,8 +116,8 @@ JOBS = {
     "PPO on CartPole, the Zoo's settings, 100k steps": Job(
         "ppo", "CartPole-v1", ZOO_PPO, {"SBX": 5, "SB3": 9, "TorchRL": 10}, stretch=10_240
     ),
-    "PPO on native Pendulum (peers on Gymnasium's), RLtools' settings, 300k steps": Job(
-        "ppo", "native/Pendulum-v1", RLTOOLS_PPO, {"SBX": 30}, stretch=8192
+    "PPO on Pendulum (ours with --compile-env), RLtools' settings, 300k steps": Job(
+        "ppo", "Pendulum-v1", RLTOOLS_PPO | COMPILED, {"SBX": 30}, stretch=8192
     ),
     "SAC on Pendulum, RLtools' settings, 10k steps": Job(
         "sac",
@@ -144,9 +142,16 @@ JOBS = {
 
 @workload("whole-training", {name: (job,) for name, job in JOBS.items()}, slow=True)
 def whole_training(bench, job):
-    def train(**changes):
-        options = {"out": bench.folder(), "quiet": True, "device": "cpu", "threads": 1, "eval_episodes": 0}
-        return paceline.train(job.algorithm, job.env, **options, **job.settings | changes).path
+    return time_runs(bench, job)
+
+
+def train(bench, job, **changes):
+    options = {"out": bench.folder(), "quiet": True, "device": "cpu", "threads": 1, "eval_episodes": 0}
+    return paceline.train(job.algorithm, job.env, **options, **job.settings | changes).path
+
+
+def time_runs(bench, job):
+    """Makes whole runs of the job our side, and returns what the peers need."""
 
     def outcome(folder):
         counts = counts_of(folder, job.settings["batch_size"])
@@ -157,13 +162,19 @@ def whole_training(bench, job):
         waits = ", ".join(f"{name} {duration(seconds)}" for name, seconds in start_ups.items())
         scaled = f"peers: {job.stretch:,} steady steps, scaled to the {job.learning_steps:,} with updates; "
         scaled += "RLtools: whole runs; " * ("RLtools" in start_ups)
-        return scaled * (len(start_ups) > 1) + f"start-up, not in the figures: {waits}"
+        return (
+            scaled * bool(job.stretch and start_ups.keys() & job.peers)
+            + f"start-up, not in the figures: {waits}"
+        )
 
     # What a process does only once, such as loading kernels. What each run does anew stays in the figure.
-    started = time.perf_counter()
-    train(steps=job.idle_steps + 3 * job.rollout)
-    start_ups = {"Paceline": time.perf_counter() - started}
+    start_ups, started = {}, time.perf_counter()
+    if job.settings.get("compile_env"):
+        paceline.make_env(job.env, compile_env=True).close()
+        start_ups["compiling the env"], started = time.perf_counter() - started, time.perf_counter()
+    train(bench, job, steps=job.idle_steps + 3 * job.rollout)
+    start_ups["Paceline"] = time.perf_counter() - started
 
-    bench.ours(train, outcome, job.settings["steps"])
+    bench.ours(lambda: train(bench, job), outcome, job.settings["steps"])
     bench.rounds, bench.count_first_call, bench.note = 3, True, note
     return {"job": job, "start_ups": start_ups}
