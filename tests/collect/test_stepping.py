@@ -95,7 +95,7 @@ def python_calls_in(function):
     [
         (CARTPOLE, policy_of()),
         (CARTPOLE, policy_of(head="epsilon_greedy")),
-        (CARTPOLE, lambda env: policy_of()(env).deterministic()),
+        pytest.param(CARTPOLE, lambda env: policy_of()(env).deterministic(), marks=slow),
         (PENDULUM, policy_of(head="squashed")),
         (PENDULUM, policy_of(color=1.0)),
         (CARTPOLE, policy_of(RecurrentPolicy, memory_size=4, remembers_action=True)),
@@ -105,6 +105,8 @@ def python_calls_in(function):
         (CARTPOLE, policy_of(RecurrentPolicy, encoder=Encoder, memory_size=4)),
         (toys.Masked, policy_of()),
         (toys.Assorted, policy_of()),
+        pytest.param(toys.Assorted, lambda env: policy_of()(env).deterministic(), marks=slow),
+        pytest.param("FrozenLake-v1", policy_of(), marks=slow),
         (toys.Reach, policy_of(encoder=Encoder)),
     ],
 )
@@ -128,7 +130,8 @@ def with_info(env):
         (PENDULUM, {"transforms": [ClipAction(), ScaleReward(0.1), StepLimit(9), MapObservation(np.sin)]}),
         (PENDULUM, {"transforms": [RescaleAction(0.1, 0.4), CatFrames(2)]}),
         (PENDULUM, {"transforms": [lambda env: for_networks.with_action_bounds([0.5], env)]}),
-        (CARTPOLE, {"transforms": [ActionRepeat(2), FrameStack(1)]}),
+        pytest.param(CARTPOLE, {"transforms": [ActionRepeat(2), FrameStack(1)]}, marks=slow),
+        ("CartPole-v1", {"compile_env": True, "transforms": [StepLimit(15)]}),
         (toys.Count, {"transforms": [with_info]}),
         (toys.Count, {"info_keys": ["t"]}),
     ],
@@ -137,12 +140,19 @@ def test_transforms_and_info_give_the_same(source, options):
     assert_same_both_ways(source, **options)
 
 
-@pytest.mark.parametrize("policy", [policy_of(color=1.0), policy_of(encoder=Encoder, color=1.0)])
-def test_no_python_runs_between_the_steps(policy):
+@pytest.mark.parametrize(
+    ("source", "policy"),
+    [
+        (PENDULUM, policy_of(color=1.0)),
+        (PENDULUM, policy_of(encoder=Encoder, color=1.0)),
+        ("Pendulum-v1", policy_of(encoder=Encoder)),
+    ],
+)
+def test_no_python_runs_between_the_steps(source, policy):
     transforms = [RescaleAction(), StepLimit(1000), FrameStack(2)]
-    collector = collector_of(PENDULUM, policy, 150, transforms=transforms)
+    collector = collector_of(source, policy, 50, transforms=transforms, compile_env=source != PENDULUM)
     collector.collect()
-    short, long = (python_calls_in(lambda steps=steps: collector.collect(steps)) for steps in (10, 200))
+    short, long = (python_calls_in(lambda steps=steps: collector.collect(steps)) for steps in (10, 130))
     assert long.total() - short.total() < 100  # A new largest value makes the env look for outliers.
 
 
@@ -181,6 +191,15 @@ def test_the_guard_sees_what_a_reset_changes():
 
     actions = collector_of(Levelling, policy, 6, transforms=[StepLimit(2)]).collect()["action"]
     assert actions[:, 0, 0].tolist() == [1, 1, 0.5, 0.5, 0.25, 0.25]
+
+
+def test_the_guard_sees_what_a_compiled_env_changes():
+    def policy(env):
+        single = env.envs[0].unwrapped
+        return lambda obs: obs[:, :1] * 0 + single.t / 4
+
+    collector = collector_of(toys.Reach, policy, 4, compile_env=True)
+    assert collector.collect()["action"][:, 0, 0].tolist() == [0, 0.25, 0.5, 0.75]
 
 
 def test_the_guard_sees_what_a_kernel_changes():

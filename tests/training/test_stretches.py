@@ -130,6 +130,13 @@ def test_compiled_rounds_change_no_result(algorithm, env, settings, checks, comp
     assert sum(done.updates for done in compiled) > 20
 
 
+def test_a_policy_on_the_tape_takes_compiled_rounds_too(checks, compiled, monkeypatch):
+    monkeypatch.setattr("paceline.collect.actors.cpu_actor._MAX_WORK", 0)
+    monkeypatch.setattr("paceline.collect.collector.STEPS_TO_REPAY_TRACING", 0)
+    train_both_ways(checks, "td3", "native/Pendulum-v1", steps=120, rollout_steps=2)
+    assert sum(done.updates for done in compiled) > 20
+
+
 class ScaledLoss(SACLoss):
     def forward(self, batch):
         loss, metrics = super().forward(batch)

@@ -17,7 +17,7 @@ from paceline.collect.actors.protocol import STEPS_TO_REPAY_TRACING, Actor, Refi
 from paceline.collect.actors.scripted_actor import Lineup
 from paceline.collect.actors.selection import build_actor
 from paceline.collect.base import BaseCollector, Position
-from paceline.collect.columns import Rollout, StepRecorder, as_tensor, blank_column, by_episode
+from paceline.collect.columns import Rollout, StepRecorder, as_tensor, blank_column
 from paceline.collect.device_episode_log import DeviceEpisodeLog
 from paceline.collect.episodes import NO_EPISODES, Episodes, EpisodeTracker
 from paceline.collect.placement import CPU, Device, Placement, device_of, move_to
@@ -25,6 +25,7 @@ from paceline.collect.refill import BoundRollout, Refill
 from paceline.collect.rollout_graph import RolloutGraph
 from paceline.collect.stepping import Stepper, explain_bad_data
 from paceline.collect.weights import WeightSource
+from paceline.collect.whole_episodes import collect_whole
 from paceline.envs import BatchedEnv, arrays, make_env, masking
 from paceline.envs.random_actions import RandomActor
 from paceline.envs.sources import EnvLike, source_of
@@ -33,7 +34,7 @@ from paceline.envs.state.attributes import Tracker
 from paceline.envs.state.restore_report import RestoreReport
 from paceline.envs.teams.acting import random_actor
 from paceline.errors import EnvDataError, require_count
-from paceline.jit.calls import CallList, Check
+from paceline.jit.calls import Call, CallList, Check
 from paceline.nn.protocols import Policy, is_recurrent
 from paceline.replay import ReplayBuffer
 from paceline.replay.protocols import RolloutSink
@@ -179,10 +180,9 @@ class Collector(BaseCollector):
         return self.steps_collected - before
 
     def bind_rollout(self, buffer: ReplayBuffer) -> BoundRollout | None:
-        """Returns a way to repeat `collect_into(buffer)` without Python, if this stretch has checked it."""
+        """Returns a way to repeat `collect_into(buffer)` without Python. It must have run in this stretch."""
         last, actor = self._refill, self._actor
-        is_checked = isinstance(actor, CpuActor) and id(actor) in self.stretch and not self._acting.is_copy
-        if not (last and actor and is_checked and last.fits(actor, self.steps, buffer)):
+        if not (last and actor and last.fits(actor, self.steps, buffer)) or self._acting.is_copy:
             return None
         write = buffer.bind_unlocked_writer(self._as_rollout(last.columns))
         if write is None or (loop := last.loop(self.env)) is None:
@@ -205,9 +205,10 @@ class Collector(BaseCollector):
             return taken
 
         is_whole = Check(count, self.steps * self.env.num_envs)
-        return BoundRollout(
-            [last.actor.begin_again, loop.call, count, write], is_whole, loop.is_current, play
-        )
+        calls: list[Call] = [loop.call, count, write]
+        if isinstance(actor, CpuActor):  # It has been checked for this stretch, and must draw its noise.
+            return BoundRollout([actor.begin_again, *calls], is_whole, loop.is_current, play)
+        return BoundRollout(calls, is_whole, lambda: last.actor.begin_again() and loop.is_current(), play)
 
     def collect_episodes(self, count: int) -> Rollout:
         """Returns exactly `count` whole episodes, one to a column, padded at the end with rows not `valid`.
@@ -216,16 +217,11 @@ class Collector(BaseCollector):
         """
         require_count("count", count)
         self.reset()
-        current = np.arange(self.env.num_envs)  # It holds the number of each env's current episode.
-        pieces, ended, numbers = [], [], []
-        while current.min() < count:
-            pieces.append(self.collect(stop_at_episode_end=True))
-            ended.append(self.episodes)
-            numbers.append((current.copy(), current[ended[-1].env_ids - self.env.first_env_id]))
-            current[ended[-1].env_ids - self.env.first_env_id] += self.env.num_envs
-        order = np.argsort(np.concatenate([finished for _, finished in numbers]))[:count]
-        self.episode_tracker.latest = Episodes.join(ended)[order]
-        return by_episode(pieces, [during for during, _ in numbers], count)
+        rollout, episodes = collect_whole(
+            self.env, lambda: (self.collect(stop_at_episode_end=True), self.episodes), count
+        )
+        self.episode_tracker.latest = episodes
+        return rollout
 
     def close(self) -> None:
         if self._owns_env:

@@ -82,25 +82,3 @@ def blank_column(row: Array, steps: int) -> Array:
 def as_tensor(array: Array) -> Array:
     """Returns a tensor that shares the array's memory. Python objects stay in their NumPy array."""
     return torch.from_numpy(array) if isinstance(array, np.ndarray) and array.dtype != object else array
-
-
-def by_episode(pieces: list[Rollout], numbers: list[np.ndarray], count: int) -> Rollout:
-    """Rearranges rollouts so that column `i` is episode `i`, from its start, with zeros after its end.
-
-    `numbers[p][env]` is the episode that the env was on throughout piece `p`.
-    """
-    valid = np.concatenate([piece["valid"].cpu().numpy() for piece in pieces])
-    episode = np.repeat(numbers, [len(piece["valid"]) for piece in pieces], axis=0)
-    env, time = np.nonzero((valid & (episode < count)).T)  # The .T makes an episode's rows adjacent.
-    column = episode[time, env]
-    _, begins, inverse = np.unique(column, return_index=True, return_inverse=True)
-    row = np.arange(len(column)) - begins[inverse]
-
-    def rearrange(*parts: Tree) -> Array:
-        shape = (int(row.max()) + 1, count, *parts[0].shape[2:])
-        on_host = isinstance(parts[0], np.ndarray)
-        result = np.full(shape, None, object) if on_host else parts[0].new_zeros(shape)
-        result[row, column] = (np.concatenate(parts) if on_host else torch.cat(parts))[time, env]
-        return result
-
-    return tree.map_leaves(rearrange, *pieces)

@@ -56,8 +56,10 @@ class Group:
         """Returns the nested group of class `kind`, or None if there is none."""
         if isinstance(self, kind):
             return self
-        inner = (value.find(kind) for value in vars(self).values() if isinstance(value, Group))
-        return next(filter(None, inner), None)
+        for name in _group_names(type(self)):  # Learners ask in every round, so this skips other settings.
+            if found := getattr(self, name).find(kind):
+                return typing.cast(G, found)
+        return None
 
     def changed(self, **values: object) -> Self:
         """Returns a copy with these values, in whichever nested groups they are."""
@@ -124,6 +126,11 @@ def _field_types(owner: type[Group]) -> dict[str, Any]:
         raise ContractError(f"{owner.__name__} needs the decorator @dataclasses.dataclass(frozen=True).")
     hints = typing.get_type_hints(owner)
     return {field.name: hints[field.name] for field in dataclasses.fields(owner)}
+
+
+@functools.cache
+def _group_names(owner: type[Group]) -> list[str]:
+    return [name for name, kind in _field_types(typing.cast(type, owner)).items() if _is_group(kind)]
 
 
 @functools.cache

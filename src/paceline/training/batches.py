@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -101,6 +102,8 @@ def valid_rows(valid: Tensor) -> Tensor:
     """Returns the indices of real transitions, once time and env are flattened into one axis."""
     if devices.is_all_true(valid):
         return torch.arange(valid.numel(), device=valid.device)
+    if valid.is_cpu:  # NumPy takes a tenth of torch's time.
+        return torch.from_numpy(np.flatnonzero(valid.numpy()))
     return valid.flatten().nonzero().squeeze(1)
 
 

@@ -20,7 +20,6 @@ from paceline.collect.columns import Rollout
 from paceline.collect.placement import CPU, Placement
 from paceline.collect.row_copies import RowCopies
 from paceline.envs import BatchedEnv
-from paceline.envs.bound import unchanged
 from paceline.jit import in_place_kernel
 from paceline.jit.calls import BoundKernel, Call, Check, When
 from paceline.jit.clock import compile_clock
@@ -241,7 +240,8 @@ class PolicyTape:
 
     def linked_as_now(self) -> Callable[[], bool]:
         """Returns a function that tells whether the calls of `bind` still have the right addresses."""
-        return unchanged(self._program, "_parts")
+        parts = self._program.parts
+        return lambda: self._program.parts is parts
 
     @torch.no_grad()
     def passes_audit(self, t: int, memory: RecurrentState | None) -> bool:
