@@ -113,9 +113,9 @@ class Tracker:
         for path, digests in saved["digests"].items():
             changes = saved["changed"].get(path, {})
             if path not in live:
-                report.is_whole = False
-                if any(change[0] != digests[name] for name, change in changes.items()):
-                    report.lost += self._labels(path, CONTENT)
+                has_changed = any(change[0] != digests[name] for name, change in changes.items())
+                report.is_whole &= self._is_rng_of_space(path) and not has_changed
+                report.lost += self._labels(path, CONTENT) if has_changed else []
                 continue
             owner, parts, initial = graph.objects[path], live[path], graph.initial_parts[path]
             if type(owner) is dict and CONTENT in parts and CONTENT not in digests:
@@ -124,6 +124,8 @@ class Tracker:
                 change = changes.get(name, (digest,))
                 is_same = _digest(parts, name) == digest
                 if is_same and not (remakes_all and _refers_to_made(change)):
+                    continue
+                if change[0] == digest != _digest(initial, name) and self._is_rng_of_space(f"{path}.{name}"):
                     continue
                 labels = self._labels(path, name)
                 report.differed |= not is_same and bool(labels)
@@ -156,6 +158,11 @@ class Tracker:
         return RestoreReport.join(
             [self.restore(numbers, cache, has_new_arguments=True), RestoreReport(lost=lost)]
         )
+
+    def _is_rng_of_space(self, path: str) -> bool:
+        """A space makes its RNG when asked, as a transform may ask the first env's in each process."""
+        owner, _, name = path.rpartition(".")
+        return name == "_np_random" and isinstance(self.graph.objects.get(owner), gymnasium.Space)
 
     def _restore_keys(self, path: str, owner: dict[str, object]) -> dict[str, Part]:
         """Gives a dict the named keys that it was built with again, and returns its parts."""
