@@ -13,7 +13,9 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )
 hypothesis.settings.load_profile("seeded")
+# A run then has one core, here and in the processes that tests start, and so starts no workers by itself.
 torch.set_num_threads(1)
+os.environ["MKL_NUM_THREADS"] = "1"
 # The record of what the user trusts. It is one for all tests, since some share their runs.
 _STATE = tempfile.TemporaryDirectory(prefix="paceline-state-")
 os.environ["XDG_STATE_HOME"] = _STATE.name

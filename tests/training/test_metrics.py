@@ -43,11 +43,13 @@ def test_info_and_success_are_those_of_episodes_ends(algorithm, env, settings):
     assert result.success_rate == pytest.approx(1 / 3)
     saved = json.loads((result.path / "result.json").read_text())
     assert saved.pop("seconds") >= lines(result.path)[-1]["time"]
+    assert saved.pop("seconds_in")["updates"] > 0
     assert saved == {
         "returns": result.returns,
         "mean_return": result.mean_return,
         "success_rate": result.success_rate,
         "steps": result.steps,
+        "workers": settings.get("workers", 0),
         "info/steps": 5,
         "info/deep.level": 0,
     }

@@ -1,6 +1,7 @@
 """Implements the `paceline` command. A subcommand parses flags, calls the library, and prints."""
 
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
@@ -59,6 +60,10 @@ class _PrintableFormatter(logging.Formatter):
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the subcommand that the arguments name, and prints Paceline's errors without a traceback."""
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    # By default torch's threads spin for milliseconds, which stalls two runs that share cores. It reads this
+    # once, on import.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "300")
     handler = logging.StreamHandler()
     handler.setFormatter(_PrintableFormatter("%(levelname)s: %(message)s"))
     logging.basicConfig(handlers=[handler])

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
@@ -109,6 +110,8 @@ class BatchedEnv(Generic[ArrayT]):
     """Holds the `env_kwargs` that `make_env` built the env with."""
     state_tracker: "BatchTracker | None" = None
     """Follows the env's attributes, for checkpoints."""
+    step_seconds = 0.0
+    """Adds up the time of the steps that Python has called."""
     _checked_leaves: Collection[Path] | None = None
 
     def __init__(
@@ -217,7 +220,9 @@ class BatchedEnv(Generic[ArrayT]):
     def checked_step(self, action: Tree, mask: ArrayT | None = None) -> Step[ArrayT]:
         """Steps like `step`, for actions that are known to be arrays of the right shapes and dtypes."""
         self._resets_and_steps += 1
+        began = time.perf_counter()
         self._step(action, mask)
+        self.step_seconds += time.perf_counter() - began
         self._check_results()
         return self.out
 
@@ -242,6 +247,11 @@ class BatchedEnv(Generic[ArrayT]):
     def resets_and_steps(self) -> int:
         """Counts both, so that a collector can tell whether other code has used the env."""
         return self._resets_and_steps + self._bound_steps.item()
+
+    @property
+    def has_taken_bound_steps(self) -> bool:
+        """Is true if any step has run as kernels, whose time `step_seconds` lacks."""
+        return bool(self._bound_steps.item())
 
     def call(self, name: str, *args: object, **kwargs: object) -> list[Any]:
         """Calls a method of every env, through its wrappers, and returns the results."""

@@ -5,19 +5,22 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import gymnasium
 import numpy as np
 
 from paceline.envs import arrays, own_rewards
 from paceline.envs.adapters import minigrid
-from paceline.envs.base import BatchedEnv, InfoKeys, Step, log
+from paceline.envs.base import BatchedEnv, InfoKeys, Result, Step, log
 from paceline.envs.convert import Mismatch, fit, info_writer, writer
 from paceline.envs.outcomes import KeysByMetric
 from paceline.errors import UsageError, closing_on_error
 from paceline.specs import spaces, tree
 from paceline.specs.tree import Tree
+
+if TYPE_CHECKING:
+    from paceline.envs.spreading.spreader import Spreader
 
 _STEP_RESULT = "step() must return (obs, reward, terminated, truncated, info), as in Gymnasium"
 _RESET_RESULT = "reset() must return (obs, info), as in Gymnasium"
@@ -37,6 +40,7 @@ class SerialEnv(BatchedEnv[np.ndarray]):
     """
 
     reads_any_action = reads_info = True
+    spreader: "Spreader | None" = None  # A run sets it, to move some of the envs to workers.
 
     def __init__(
         self, envs: Sequence[gymnasium.Env | Callable[[], gymnasium.Env]], *, info_keys: InfoKeys = ()
@@ -69,10 +73,16 @@ class SerialEnv(BatchedEnv[np.ndarray]):
         return super().track_outcomes(wanted)
 
     def _reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> None:
+        (self.spreader.reset if self.spreader else self.reset_here)(seeds, mask)
+
+    def _step(self, action: Tree, mask: np.ndarray | None) -> None:
+        (self.spreader.step if self.spreader else self.step_here)(action, mask)
+
+    def reset_here(self, seeds: list[int] | None, mask: np.ndarray | None) -> None:
         for index in range(self.num_envs) if mask is None else np.flatnonzero(mask).tolist():
             self._reset_one(index, seeds[index] if seeds else None)
 
-    def _step(self, action: Tree, mask: np.ndarray | None) -> None:
+    def step_here(self, action: Tree, mask: np.ndarray | None) -> None:
         out, envs, write_next_obs, write_info = self.out, self.envs, self._write_next_obs, self._write_info
         rewards, terminations, truncations = out.reward, out.terminated, out.truncated
         actions = per_env(action, self.action_space)
@@ -140,7 +150,32 @@ class SerialEnv(BatchedEnv[np.ndarray]):
         if verb == "keep" and all(isinstance(env, gymnasium.Env) for env in self.envs):
             self._streams = [None] * self.num_envs
         self._planned = dict(enumerate(streams or ()))
+        if verb != "get":
+            self._forward("episode_streams", verb, streams)
         return list(self._streams)
+
+    def note_streams(self, streams: Sequence[tuple[int, int | Mapping[str, object] | None]]) -> None:
+        """Records the RNG states from which the envs of these numbers have begun episodes in workers."""
+        for index, stream in streams:
+            self._streams[index] = stream
+
+    def call(self, name: str, *args: object, **kwargs: object) -> list[Any]:
+        self.calls_and_sets += 1
+        own = [method(*args, **kwargs) for method in super().get_attr(name)]
+        return own + self._forward("call", name, *args, **kwargs)
+
+    def get_attr(self, name: str) -> list[Any]:
+        return super().get_attr(name) + self._forward("get_attr", name)
+
+    def set_attr(self, name: str, value: object) -> None:
+        super().set_attr(name, value)
+        self._forward("set_attr", name, value)
+
+    def in_workers(self, function: Callable[..., Result], *args: object) -> list[Result]:
+        return self._forward("in_each_process", function, *args)
+
+    def _forward(self, method: str, /, *args: object, **kwargs: object) -> list[Any]:
+        return self.spreader.forward(method, *args, **kwargs) if self.spreader else []
 
     def _record_rng(self, index: int, seed: int | None) -> int | None:
         """Applies any RNG state that was set for this reset, records the state, and returns the seed."""
@@ -153,10 +188,12 @@ class SerialEnv(BatchedEnv[np.ndarray]):
         return start if isinstance(start, int) else None
 
     def _simulators(self) -> list[gymnasium.Env]:
-        return self.envs
+        return self.envs[: self.spreader.envs_here] if self.spreader else self.envs
 
     def _close(self) -> None:
-        close_each(self.envs)
+        close_each(self._simulators())
+        if self.spreader:
+            self.spreader.close()
 
 
 def close_each(envs: Sequence[object]) -> None:

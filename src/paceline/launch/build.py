@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Self
 
 from paceline.envs.sources import source_of
-from paceline.launch import preflight, rules
+from paceline.launch import budget, preflight, rules
 from paceline.launch.named_code import load_code, name_code
 from paceline.launch.probe import BuiltEnv, EnvInfo, Machine, describe, probe
 from paceline.launch.process_state import command_scope
@@ -65,16 +65,16 @@ def open_plan(draft: Draft) -> Iterator[tuple[RunPlan, RunEnvs]]:
             yield plan, envs
 
 
-def dry_run(request: Request) -> tuple[Settings, bool]:
+def dry_run(request: Request) -> tuple[Settings, bool, int]:
     """Makes the checks that training would, and writes nothing.
 
-    Returns the run's total settings, and whether its env is a robot simulator. One that is given by name is
-    not built, since that takes minutes.
+    Returns the run's total settings, whether its env is a robot simulator, and the memory that it needs. A
+    robot simulator that is given by name is not built, since that takes minutes.
     """
     draft = Draft.of(request)
     draft.check()
     if source_of(request.env).is_robot_simulator:
-        return draft.settings, True
+        return draft.settings, True, 0
     with open_plan(draft) as (plan, envs):
         config_text(name_code(plan.totals))
         job = Job.of(envs)
@@ -82,7 +82,8 @@ def dry_run(request: Request) -> tuple[Settings, bool]:
             request.algorithm.algorithm.build_learner(own.settings, own)
         if plan.share.run.start.init_from:
             WarmStart.of(job, request.algorithm.name)
-        return plan.totals, envs.env.innermost_env.as_robot is not None
+        memory = budget.memory_taken_by(plan.totals, envs.agent_space)
+        return plan.totals, envs.env.innermost_env.as_robot is not None, memory
 
 
 def preview_settings(request: Request) -> Settings:

@@ -22,7 +22,7 @@ from paceline.launch.algorithm_ref import AlgorithmRef
 from paceline.launch.sb3 import zoo
 from paceline.settings import NetSettings, Settings
 from paceline.settings.learning import DatasetReadingSettings
-from paceline.store import checkpoints, consent
+from paceline.store import checkpoints, config_file, consent
 from paceline.store.effects import POLICY_SETTINGS, Effect
 from paceline.store.policy_file import StoredPolicy
 from paceline.store.run_folder import RunConfig
@@ -50,6 +50,8 @@ class Request:
     """In a sweep, a setting may have no effect, because the other runs may need it."""
     defaults_of: str | None = None
     """This names the earlier release whose defaults the run takes, since that release started its sweep."""
+    has_chosen_threads: bool = False
+    """This is true if the stored `threads` of a resumed run are its own choice, and not the user's."""
     home: Path = dataclasses.field(default_factory=Path.cwd)
     """This is the working directory at the time of the request. An env may change it later."""
 
@@ -85,8 +87,9 @@ class Request:
         if (config.env == NO_ENV) != _is_no_env(env):
             raise UsageError("A resumed run cannot gain or lose its env. Use --eval-env, or --init-from.")
         file = config.values | given_files.frame_in(config.path.parent, config.values)
+        is_chosen = config_file.has_note(config.path, config_file.THREADS_NOTE.format(before["threads"]))
         return (
-            cls(algorithm, env, changes, file, is_new=False)
+            cls(algorithm, env, changes, file, is_new=False, has_chosen_threads=is_chosen)
             .with_absolute_paths()
             .with_logs(config.path.parent)
         )

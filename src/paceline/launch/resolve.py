@@ -24,8 +24,9 @@ replaces what is still `auto`:
 Counts such as `num_envs` are totals over all learners, and are rounded up so that they divide among them.
 These functions build nothing, open no file and time nothing.
 
-Two things happen elsewhere. If a mask turns up in `info`, `mask_restart.py` starts again with `action_masks`
-as a flag. Each further learner derives its own seed and device, in `ranks/replica_main.py`.
+Three things happen elsewhere. `workers` stays `auto`, for `auto_workers.py` to decide while the run goes on.
+If a mask turns up in `info`, `mask_restart.py` starts again with `action_masks` as a flag. Each
+further learner derives its own seed and device, in `ranks/replica_main.py`.
 """
 
 import dataclasses
@@ -77,7 +78,7 @@ _SMALL_OBSERVATION_BYTES = 4096
 
 @dataclasses.dataclass(frozen=True)
 class RunPlan:
-    """Holds a run's final settings, in which nothing is left to `auto`."""
+    """Holds a run's final settings, in which only `workers` may be left to `auto`."""
 
     totals: Settings
     """These count envs, workers and batches over all learners, as `config.yaml` does."""
@@ -96,6 +97,7 @@ def merge(request: Request, env: EnvInfo, machine: Machine) -> Settings:
     kind, given = request.algorithm.settings_class, _given_values(request)
     if not request.is_new:
         settings = _adapt_to_move(kind.read(given).changed(device=machine.device), request)
+        settings = settings.changed(workers=_workers_of(settings))
         return _round_up(settings, request.flags)
 
     asked = kind.read(given)
@@ -112,6 +114,8 @@ def merge(request: Request, env: EnvInfo, machine: Machine) -> Settings:
     own = kind.read(shared | chosen).defaults(given, request.env)
     settings = _round_up(kind.read({**shared, **own, **chosen}), request.given)
 
+    if request.defaults_of and settings.run.workers is None:
+        settings = settings.changed(workers=migrations.EARLIER_WORKERS)
     if _is_auto(asked.run.device) and env.built and _is_faster_on_the_cpu(settings, env.built):
         settings = settings.changed(device="cpu")
     return _fit_envs_to_workers(settings, env, may_change_count="num_envs" not in given)
@@ -174,9 +178,11 @@ def _is_auto(value: object) -> bool:
 
 
 def _adapt_to_move(settings: Settings, request: Request) -> Settings:
-    """Sets back to `auto` what a resumed run had chosen for another device or number of learners."""
+    """Sets back to `auto` what a resumed run had chosen for other cores, devices or learners."""
     run, before = settings.run, settings.read(request.file).run
-    if run.learners != before.learners and "threads" not in request.flags:
+    # The tape gives the same weights on any number of threads, which the other backends do not.
+    is_free = request.has_chosen_threads and run.compute.compile_backend == NATIVE
+    if (is_free or run.learners != before.learners) and "threads" not in request.flags:
         settings = settings.changed(threads=None)
     if run.compute.compile_backend == NATIVE and run.device != "cpu":
         return settings.changed(compile=None, compile_backend=None, cuda_graph=None)
@@ -303,12 +309,16 @@ def _fit_envs_to_workers(totals: Settings, env: EnvInfo, may_change_count: bool)
     """Gives a remote collector its workers, and every worker the same number of envs or at least one."""
     share = share_of(totals)
     count = share.run.num_envs
-    workers = share.run.workers or (_DEFAULT_WORKERS if share.collects_remotely else 0)
+    workers = _workers_of(share)
     if may_change_count and env.count:
         count = env.count if env.is_users_object else math.ceil(env.count / share.run.learners)
     elif may_change_count:
-        count = _next_multiple(count, workers) if share.collects_remotely else max(count, workers)
+        count = _next_multiple(count, workers or 1) if share.collects_remotely else max(count, workers or 0)
     return totals_of(share.changed(num_envs=count, workers=workers))
+
+
+def _workers_of(settings: Settings) -> int | None:
+    return (settings.run.workers or _DEFAULT_WORKERS) if settings.collects_remotely else settings.run.workers
 
 
 def _round_up(totals: Settings, given: Collection[str] = ()) -> Settings:
@@ -317,7 +327,7 @@ def _round_up(totals: Settings, given: Collection[str] = ()) -> Settings:
         return totals
     share, units = share_of(totals), {}
     if share.collects_remotely:
-        units["num_envs"] = max(share.run.workers, 1)
+        units["num_envs"] = share.run.workers or 1
     if (memory := share.find(MemorySettings)) and memory.recurrent:
         units["batch_size"] = memory.sequence_length
     rounded = {name: _next_multiple(share.flat()[name], units[name]) for name in units if name not in given}

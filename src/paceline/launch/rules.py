@@ -99,7 +99,7 @@ RULES = (
         "ray_address needs --collector ray, or --learners.",
     ),
     Rule(
-        lambda run: any(not run.is_remote or index >= run.workers for index in run.profile_workers),
+        lambda run: any(not run.is_remote or index >= (run.workers or 0) for index in run.profile_workers),
         "profile_workers must be among the workers of a sync or async collector, which count from 0.",
     ),
     Rule(

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from paceline.envs import references
 from paceline.envs.sources import EnvLike
 from paceline.errors import MaskFound, UsageError
 from paceline.launch import given_files, mask_restart, preflight
+from paceline.launch.auto_workers import AutoWorkers
 from paceline.launch.build import Draft, open_plan
 from paceline.launch.digests import digests_of
 from paceline.launch.evaluation_result import Evaluation
@@ -27,6 +29,7 @@ from paceline.nn import DeterministicPolicy
 from paceline.runtime import threads
 from paceline.settings import RunSettings, Settings
 from paceline.store import checkpoints, digest_file, raw_observations, result_file
+from paceline.store.config_file import THREADS_NOTE
 from paceline.store.run_folder import CONFIG, RunConfig, RunFolder, require_free
 from paceline.training.algorithm import Algorithm, parts_of
 from paceline.training.callback import Callback
@@ -86,6 +89,8 @@ class Caller:
     trust: bool = False
     is_in_sweep: bool = False
     defaults_of: str | None = None
+    imported: frozenset[str] = dataclasses.field(default_factory=lambda: frozenset(sys.modules))
+    """This names the modules that the caller has had at hand, and so may have changed."""
 
 
 def start_run(
@@ -165,6 +170,13 @@ def _train(
         job = Job.of(envs, launcher.join(plan.share))
         job.choices = plan.choices
         learner, loop = build_learner_and_loop(request.algorithm.algorithm, job)
+        if draft.settings.run.compute.threads is None and not plan.share.is_small(envs.agent_space):
+            job.config_notes = [THREADS_NOTE.format(run.compute.threads)]
+        if collector := loop.collector:
+            terms = AutoWorkers(
+                request, job, collector, draft.machine.threads, caller.imported, bool(callbacks)
+            )
+            job.spreader = terms.attach()
         started_from = None
         if run.start.init_from and not has_checkpoint:
             warm_start = WarmStart.of(job, request.algorithm.name)
@@ -187,11 +199,14 @@ def _train(
         launcher.dismiss()
         if evaluations:
             evaluations.close()
-        return _evaluate_and_finish(envs, trainer, folder, caller.quiet)
+        workers = job.spreader.workers if job.spreader else plan.totals.run.workers or 0
+        return _evaluate_and_finish(envs, trainer, folder, workers, caller.quiet)
 
 
-def _evaluate_and_finish(envs: RunEnvs, trainer: Trainer, folder: RunFolder, quiet: bool) -> TrainResult:
-    """Evaluates the final policy, and writes `result.json`."""
+def _evaluate_and_finish(
+    envs: RunEnvs, trainer: Trainer, folder: RunFolder, workers: int, quiet: bool
+) -> TrainResult:
+    """Evaluates the final policy, and writes `result.json`. So many `workers` have stepped the envs."""
     if not trainer.updates:
         log.warning(
             "The run ended before its first update, so the policy is %s. The first steps only "
@@ -204,10 +219,11 @@ def _evaluate_and_finish(envs: RunEnvs, trainer: Trainer, folder: RunFolder, qui
         played = envs.evaluate(policy, episodes, env, watch=None if quiet else EvaluationProgress(episodes))
     raw_observations.add_normalizer(policy, envs.statistics.current())
     evaluation = Evaluation.from_episodes(played, trainer.has_success, envs.settings.run.team.opponent)
-    spent = {"steps": trainer.step, "seconds": round(trainer.seconds, 3)}
+    seconds_in = trainer.seconds_in or result_file.read(folder.path).get("seconds_in", {})
+    spent = {"steps": trainer.step, "seconds": round(trainer.seconds, 3), "seconds_in": seconds_in}
     held_out = HeldOut.of(envs, policy)
     findings = evaluation.summary() | (held_out.summary() if held_out else {})
-    result_file.write(folder.path, {"success_rate": None} | findings | spent)
+    result_file.write(folder.path, {"success_rate": None} | findings | spent | {"workers": workers})
     return TrainResult(folder.named, policy, trainer.step, evaluation, held_out=held_out)
 
 

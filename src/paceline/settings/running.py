@@ -192,7 +192,12 @@ class RunSettings(Group):
     steps: int = setting(100_000, "env steps to train for, over all envs", least=1)
     seed: int = setting(0, "the seed that all random numbers come from", least=0)
     num_envs: int = setting(8, "the number of parallel envs", least=1, most=2**20)
-    workers: int = setting(0, "processes that step the envs; 0 steps them in this one", least=0, most=4096)
+    workers: int | None = setting(
+        None,
+        "processes that step the envs; 0 steps them in this one; auto adds some if that is faster and safe",
+        least=0,
+        most=4096,
+    )
     learners: int = setting(
         1, "processes that train together, each with its share of the envs and batches", least=1, most=4096
     )

@@ -20,6 +20,7 @@ _MAX_BYTES_READ_SLOWLY = 100_000
 _MAX_ENTRIES = _MAX_BYTES_WRITTEN // 3  # each takes at least a digit, a comma and a space
 _LONGEST_NOTE = 1000
 _CHANGE = re.compile(r"^# Up to step ([\d,]+), (\w+) was (.*?)\.?\r?$", re.MULTILINE)
+THREADS_NOTE = "The run chose threads: {} for its machine, so a resume may choose again."
 _FIX = "Have the env load it from a file, or pass a function that builds the env."
 
 
@@ -47,6 +48,10 @@ def read_noted_changes(path: Path) -> list[tuple[int, str, str]]:
     """Returns the step, the setting and its old value, for each change that a resume has noted."""
     notes = _CHANGE.findall(_read_bytes(path).decode(errors="replace"))
     return [(int(step.replace(",", "") or 0), name, old) for step, name, old in notes]
+
+
+def has_note(path: Path, note: str) -> bool:
+    return f"# {note}".encode() in _read_bytes(path)
 
 
 def config_text(values: Mapping[str, object], notes: Sequence[str] = ()) -> str:

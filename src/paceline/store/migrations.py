@@ -44,6 +44,9 @@ ADDED_SETTINGS = {
 }
 """Holds, as a config spells them, the values of settings that earlier runs had without recording them."""
 
+EARLIER_WORKERS = 0
+"""Is what the runs of an earlier release's sweep have, where a new run's `workers` are auto."""
+
 RETIRED = "retired_"
 RETIRED_AXES = {
     f"{RETIRED}anneal_lr": "lr_schedule",

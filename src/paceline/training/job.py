@@ -17,6 +17,7 @@ from paceline.collect.base import BaseCollector
 from paceline.distributed import ALONE, Ranks
 from paceline.envs.calls import Call
 from paceline.envs.goals import Goals
+from paceline.envs.spreading.spreader import Spreader
 from paceline.envs.teams.team_spec import AgentGroup, largest_agents_space, team_spec_of
 from paceline.errors import UsageError
 from paceline.nn import ObservationEncoder, RecurrentPolicy, StochasticPolicy, TeamPolicy
@@ -81,6 +82,8 @@ class Job:
         self.envs: RunEnvs | None = None
         self.env_statistics = EnvStatistics()
         self.choices: Sequence[str] = ()
+        self.config_notes: Sequence[str] = ()
+        self.spreader: Spreader | None = None
         self.state_space: Space = team.state_space if team else env_space
         """With several agents, this has the keys of a game's observation that show the whole game."""
         self.groups = {group.name: self._for_group(group) for group in (team.groups if team else ())}

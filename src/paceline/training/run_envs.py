@@ -23,6 +23,8 @@ from paceline.collect.base import BaseCollector
 from paceline.collect.evaluation import ProgressCallback, play_episodes
 from paceline.envs import BatchedEnv, make_env, ordering, own_rewards, statistics
 from paceline.envs.goals import Goals, require_goals
+from paceline.envs.make import env_builder
+from paceline.envs.parallel import Build
 from paceline.envs.sources import EnvLike, source_of
 from paceline.envs.state import carry_over
 from paceline.envs.state.batch import Mirror
@@ -52,6 +54,7 @@ class RunEnvs:
         self, source: EnvLike, settings: Settings, rank: int = 0, env: BatchedEnv | None = None
     ) -> None:
         self._given, self._run = source, settings.run
+        self._workers = settings.run.workers or 0  # With auto, the envs start out in this process.
         self._is_remote, self._collects = settings.collects_remotely, bool(settings.find(CollectSettings))
         self._stack = contextlib.ExitStack()
         self._evaluation_stack = self._stack.enter_context(contextlib.ExitStack())
@@ -124,7 +127,7 @@ class RunEnvs:
         if self._is_remote:
             if run.device != "cpu" and not acts_on_host:
                 has_all_gpus = run.device == "cuda" and run.learners == 1
-                options["policy_device"] = share_gpus(run.workers)[1] if has_all_gpus else run.device
+                options["policy_device"] = share_gpus(self._workers)[1] if has_all_gpus else run.device
             collector = self._stack.enter_context(self._remote_collector(policy, collect, options))
             if self._mirror:
                 self._mirror.latest = collector.mirror_first_env(self._mirror.interval)
@@ -227,6 +230,11 @@ class RunEnvs:
             return None
         return self._build_another(dataclasses.replace(self._plan, source=source), None, 0, self._stack)
 
+    def builder(self) -> Build:
+        """Returns a function that builds any share of training's envs in a worker."""
+        plan = self._plan
+        return env_builder(plan.source, plan.transforms, (), plan.env_kwargs, in_worker=True)[0]
+
     def goals(self) -> Goals:
         """Returns the goal functions of an env in this process: training's, or a spare that mirrors it."""
         require_goals(self.env.observation_space)
@@ -258,10 +266,10 @@ class RunEnvs:
     @property
     def _is_in_workers(self) -> bool:
         """Is true if the simulators of `env` are in worker processes."""
-        return bool(self._run.workers) and not self._is_remote
+        return bool(self._workers) and not self._is_remote
 
     def _build_training_env(self, source: EnvLike, settings: Settings) -> BatchedEnv:
-        count, workers = settings.run.num_envs, settings.run.workers
+        count, workers = settings.run.num_envs, self._workers
         if self._is_remote:
             count, workers = source_of(source).count or 1, 0
         try:
@@ -276,7 +284,7 @@ class RunEnvs:
         run, plan = self.settings.run, self._evaluation_plan
         count = max(1, min(run.report.eval_episodes, run.num_envs))
         count = len(plan.source) if isinstance(plan.source, list | tuple) else count
-        workers = min(run.workers, 1 if self._is_remote else count) if self.env.device is None else 0
+        workers = min(self._workers, 1 if self._is_remote else count) if self.env.device is None else 0
         count = count if source_of(plan.source).takes_any_count(self.env) else run.num_envs
         return self._build_another(plan, count, workers, self._evaluation_stack)
 
@@ -293,7 +301,7 @@ class RunEnvs:
         self, plan: EnvPlan, count: int | None, workers: int, stack: contextlib.ExitStack
     ) -> BatchedEnv:
         """Builds envs that `stack` closes, unless they are the caller's own object."""
-        timeout = None if self._run.workers and not workers else self._run.env.step_timeout
+        timeout = None if self._workers and not workers else self._run.env.step_timeout
         env = make_env(
             plan.source,
             count,
@@ -312,8 +320,8 @@ class RunEnvs:
         self, policy: nn.Module, collect: CollectSettings, options: dict[str, Any]
     ) -> MultiSyncCollector | MultiAsyncCollector | RayCollector:
         run, ray = self.settings.run, collect.ray
-        envs_per_worker = run.num_envs // run.workers
-        arguments = self.source, policy, run.workers, envs_per_worker, collect.rollout_steps, run.seed
+        envs_per_worker = run.num_envs // self._workers
+        arguments = self.source, policy, self._workers, envs_per_worker, collect.rollout_steps, run.seed
         options |= {"env_kwargs": self._plan.env_kwargs, "transforms": self._plan.transforms}
         options |= {"step_timeout": run.env.step_timeout, "max_restarts": collect.max_restarts}
         options |= {"max_lag": collect.max_lag} if collect.lags else {}
@@ -321,7 +329,7 @@ class RunEnvs:
             return (MultiAsyncCollector if collect.lags else MultiSyncCollector)(*arguments, **options)
 
         address = None if run.learners > 1 and is_running() else ray.ray_address  # The learners are on Ray.
-        self._stack.enter_context(connected(address, math.ceil(run.workers * ray.ray_cpus)))
+        self._stack.enter_context(connected(address, math.ceil(self._workers * ray.ray_cpus)))
         options |= {"sync": not collect.lags, "start_timeout": ray.ray_timeout}
         options |= {"cpus_per_worker": ray.ray_cpus, "gpus_per_worker": ray.ray_gpus}
         options["policy_device"] = "cuda" if ray.ray_gpus else "cpu"

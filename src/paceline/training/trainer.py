@@ -34,6 +34,7 @@ from paceline.training.reporting.dashboards import open_dashboards
 from paceline.training.reporting.metrics_log import MetricsLog, to_numbers
 from paceline.training.reporting.profiling import Profiler
 from paceline.training.reporting.progress import Progress, opening_lines
+from paceline.training.reporting.time_spent import TimeSpent, closing_line
 from paceline.training.saver import Saver
 from paceline.training.signals import StopRequests
 
@@ -76,6 +77,8 @@ class Trainer:
         self.step = self.updates = self._samples = 0
         self._score: float | None = None
         self._metrics: dict[str, Tensor | float] = {}
+        self.seconds_in: dict[str, float] = {}
+        """Says where the time went, once `train` has taken rounds."""
         self._notes: list[str] = []
         self._scores_differ = False
         self._reports_own_rewards = bool(job.envs and job.envs.reports_own_rewards)
@@ -104,13 +107,17 @@ class Trainer:
         self._notes += [start] if start else []
         try:
             with self._reporting(quiet, start), self._stop:
+                spent = TimeSpent(self._job.phases, self._loop.collector)
                 if not self.step:
                     self.save(whole=False)  # so that there is always a good policy
                 if self.step < self._run.steps:
                     result_file.remove(self._folder.path)
-                    with self._stretch.turned_on():
+                    with self._stretch.turned_on(), self._spreading():
                         self._take_rounds()
+                    self.seconds_in = spent.seconds()
                 self._leader.end()
+            if self.seconds_in:
+                self._progress.say_once(closing_line(self.seconds_in, self._run.device))
             self._warn_of_unlogged()
         except BaseException as error:
             if not (self.step or self.updates):
@@ -249,6 +256,10 @@ class Trainer:
                 break
             self._start_round()
 
+    def _spreading(self) -> contextlib.AbstractContextManager[None]:
+        spreader = self._job.spreader
+        return spreader.training(self._progress.say_once) if spreader else contextlib.nullcontext()
+
     def _start_round(self) -> None:
         """Releases the replicas, and sets the learner's schedules for the coming round."""
         if self._has_replicas and (signal := self._leader.start_round()):
@@ -264,7 +275,7 @@ class Trainer:
         run, path, job = self._run, self._folder.path, self._job
         with contextlib.ExitStack() as stack:
             with self._explaining_write_errors():
-                config = self._folder.write_config(self._config, self._notes)
+                config = self._write_config()
                 for checkpoint in checkpoints.list_folders(path):
                     if int(checkpoint.name) > self.step:
                         checkpoints.remove(checkpoint)
@@ -308,7 +319,10 @@ class Trainer:
         backend = self._job.backends[0]
         if backend != self._config["compile_backend"]:
             self._config = {**self._config, "compile": backend is not None, "compile_backend": backend}
-            self._folder.write_config(self._config, self._notes)
+            self._write_config()
+
+    def _write_config(self) -> dict[str, object]:
+        return self._folder.write_config(self._config, [*self._notes, *self._job.config_notes])
 
     def _evaluate(self, due: bool, last: bool) -> dict[str, float]:
         """Starts an evaluation if one is `due`, and returns the metrics of any that has finished."""

@@ -108,9 +108,9 @@ class Channel:
 
 def wait(poller: "select.poll", seconds: float | None, spin: float = _SPIN_SECONDS) -> list[tuple[int, int]]:
     """Spins for `spin` seconds, then sleeps, until a descriptor of `poller` can be read or time is up."""
-    deadline = time.perf_counter() + spin
+    deadline = time.perf_counter() + (spin if seconds is None else min(spin, seconds))
     while not (ready := poller.poll(0)):
-        if time.perf_counter() > deadline:
+        if time.perf_counter() >= deadline:
             return poller.poll(None if seconds is None else 1000 * seconds)
         os.sched_yield()  # With more processes than cores, those that have work go first.
     return ready

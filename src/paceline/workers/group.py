@@ -161,6 +161,12 @@ class WorkerGroup(BaseGroup):
     def close(self) -> None:
         self._stop()
 
+    def kill(self) -> None:
+        """Ends the workers at once, without a call of `close` in them."""
+        for worker in self._workers:
+            worker.end(deadline=0.0)
+        self._stop()
+
     def _exchange(self, requests: list[Packed | None], timeout: float | None) -> list[Any]:
         if not self._stop.alive:
             raise UsageError(self.STOPPED)

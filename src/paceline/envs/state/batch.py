@@ -50,7 +50,14 @@ def track(envs: Envs) -> None:
 
 def save(envs: Envs, only_first: bool = False) -> list[ProcessState]:
     """Returns each process's state, or nothing for envs that are not tracked."""
-    return [state for state in envs.in_each_process(_save, only_first) if state]
+    states: list[ProcessState] = []
+    for state in filter(None, envs.in_each_process(_save, only_first)):
+        # A batch that has spread its envs over workers is stored as if it had them all.
+        if states and 0 < len(states[-1]["singles"]) < states[-1]["ids"][1]:
+            states[-1]["singles"] += state["singles"]
+        else:
+            states.append(state)
+    return states
 
 
 def restore(envs: Envs, states: Sequence[ProcessState]) -> RestoreReport:
@@ -126,7 +133,7 @@ class BatchTracker:
     def __init__(self, env: BatchedEnv) -> None:
         self._ids, inner, cache = (env.first_env_id, env.num_envs), env.innermost_env, Cache()
         singles = single_envs(inner)
-        self._singles = [Tracker(layers, cache) for layers in singles]
+        self._inner, self._trackers_of_singles = inner, [Tracker(layers, cache) for layers in singles]
         roots, others = list[object](env.transform_chain()), [layer for layers in singles for layer in layers]
         if isinstance(inner, ParallelEnv):  # its workers track their own envs
             others.append(inner)
@@ -142,6 +149,30 @@ class BatchTracker:
         self._has_no_hidden_state = all(map(_keeps_no_state, packages | self._globals.packages))
         self.cost = sum(tracker.cost for tracker in (*self._singles, self._batch))
         self.restored: Sequence[ProcessState] = ()
+
+    @property
+    def _singles(self) -> list[Tracker]:
+        """Lists the trackers of the single envs that have not moved to workers."""
+        spreader = self._inner.spreader if isinstance(self._inner, SerialEnv) else None
+        return self._trackers_of_singles[: spreader.envs_here if spreader else None]
+
+    def shared_changes(self) -> list[str]:
+        """Names what has changed and is not one env's own: globals, classes and objects that several hold."""
+        cache, (first, *others) = Cache(), [tracker.graph for tracker in self._singles]
+        changes = list(self._globals.save(cache))
+        for path, value in first.objects.items():
+            if isinstance(value, type) or any(id(value) in other.paths for other in others):
+                now, before = (
+                    {name: part.digest for name, part in parts.items()}
+                    for parts in (first.parts_of(path, cache), first.initial_parts[path])
+                )
+                changes += [path.removeprefix("class ")] if now != before else []
+        return changes
+
+    def opaque_classes(self) -> list[type]:
+        """Returns the classes of the objects in the first env whose state no attribute leads to."""
+        objects = self._singles[0].graph.reachable_parts({}).values()
+        return [kind for parts in objects for part in parts.values() for kind in part.info.opaque_classes]
 
     def save(self, only_first: bool) -> ProcessState:
         cache = Cache()

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from paceline.errors import UsageError, nearest
-from paceline.experiments.comparing.releases import with_settings_in_effect
+from paceline.experiments.comparing.releases import AUTO_WORKERS, with_settings_in_effect
 from paceline.runtime.files import StrPath
 from paceline.specs.plain_values import json_text
 from paceline.store import digest_file
@@ -29,7 +29,7 @@ _INCIDENTAL = re.compile(
     r"|profile(_(skip|warmup|record|workers|shapes|memory|stacks|cuda))?"
 )
 # These change only rounding and speed. They split a group only if it would repeat a seed otherwise.
-_BACKEND = ("device", "compile", "compile_backend", "threads", "cuda_graph", "device_replay")
+_BACKEND = ("device", "compile", "compile_backend", "threads", "cuda_graph", "device_replay", AUTO_WORKERS)
 # These mostly follow from others. A label has them only if nothing else tells two groups apart.
 _DERIVED = (*_BACKEND, "self_play_every")
 # These change what a score means, so a label shows them even if they differ only between algorithms.
@@ -160,7 +160,8 @@ def _format_changes(config: RunConfig, counted: set[str]) -> list[str]:
     for step, name, old in read_noted_changes(config.path):
         before, now = _without_folders(old), _without_folders(str(_value_of(config, name)))
         has_moved = _FOLDER.search(old) and before == now
-        if name in counted and name not in _BACKEND and not has_moved:
+        is_same = has_moved or (name == "workers" and {before, now} <= {"None", "0"})
+        if name in counted and name not in _BACKEND and not is_same:
             changes.append(f"({name}={shorten(before, _LONGEST_VALUE)} up to step {step:,})")
     return changes
 

@@ -11,6 +11,9 @@ from paceline.specs.spaces import ACTION_MASK
 from paceline.store import checkpoints, migrations
 from paceline.store.run_folder import RunConfig
 
+AUTO_WORKERS = "auto_workers"
+"""Names an entry that tells `workers: auto` from 0, which the runs are otherwise taken to share."""
+
 _EMPTY: tuple[object, ...] = (None, "null", [], {})
 _PREPROCESSING = ("wrappers", "transforms", "action_bounds", "step_limit", "image_size")
 _SAVED_FRAME = re.compile(r"dataframe-[0-9a-f]+\.parquet$")
@@ -22,6 +25,9 @@ def with_settings_in_effect(configs: list[RunConfig]) -> list[RunConfig]:
     configs = [dataclasses.replace(config, values=dict(config.values)) for config in configs]
     _add_missing_settings(configs)
     _normalize_spellings(configs)
+    for values in (config.values for config in configs if "workers" in config.values):
+        values[AUTO_WORKERS] = is_auto = values["workers"] in (*_EMPTY, "auto")
+        values["workers"] = "0" if is_auto else values["workers"]
     for config in configs:
         config.values.update(migrations.unrecorded_differences(config.path.parent, config.values))
     for name, has_effect in _HAS_EFFECT.items():

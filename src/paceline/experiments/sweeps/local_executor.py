@@ -9,6 +9,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 import signal
 import sys
@@ -19,31 +20,45 @@ import torch
 
 from paceline.errors import UsageError, WorkerError
 from paceline.experiments.sweeps.runner import Needs, RunOutcome, RunSpec, SweepWorker
-from paceline.runtime.machine import usable_cores
+from paceline.runtime.machine import available_memory, usable_cores
 from paceline.workers import WorkerGroup
 
 _INITIAL_WORKERS = 4
+_SHARE_OF_FREE_MEMORY = 0.8
 _CAN_FORK = sys.platform == "linux"  # macOS's own libraries crash in a fork
 
 
 @dataclasses.dataclass(frozen=True)
 class Resources:
-    """Holds the cores and GPUs that runs may use. If `jobs` is given, exactly that many runs go at once."""
+    """Holds the cores, GPUs and memory that runs may use. Given `jobs`, exactly that many go at once."""
 
     cores: int
     gpus: tuple[str, ...]
     """Names the GPUs as `CUDA_VISIBLE_DEVICES` does."""
     jobs: int | None
+    memory: float = math.inf
 
     @classmethod
     def of_this_machine(cls, jobs: int | None) -> "Resources":
         count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-        return cls(usable_cores(), tuple(named.split(",") if named else map(str, range(count)))[:count], jobs)
+        gpus = tuple(named.split(",") if named else map(str, range(count)))[:count]
+        return cls(usable_cores(), gpus, jobs, _SHARE_OF_FREE_MEMORY * available_memory())
+
+    def at_once(self, needs: Needs) -> int:
+        """Returns how many runs with these needs go at once."""
+        return self.jobs or max(int(min(self.cores // needs.cores, self.memory / max(needs.memory, 1))), 1)
+
+    def with_spare_cores(self, needs: Needs, runs: int) -> Needs:
+        """Gives a run its share of the cores that so many `runs` would leave idle, for `workers=auto`."""
+        return dataclasses.replace(
+            needs, cores=max(needs.cores, self.cores // min(self.at_once(needs), runs))
+        )
 
     def placements_for(self, needs: Needs, busy: list[tuple[Needs, str | None]]) -> list[str | None]:
         """Returns the sets of GPUs that a run may start on now, with commas; or `[None]` if it needs none."""
         has_cores = sum(other.cores for other, _ in busy) + needs.cores <= self.cores
-        if busy and not (len(busy) < self.jobs if self.jobs else has_cores):
+        has_memory = sum(other.memory for other, _ in busy) + needs.memory <= self.memory
+        if busy and not (len(busy) < self.jobs if self.jobs else has_cores and has_memory):
             return []
         if not (needs.gpu and self.gpus):
             return [None]

@@ -20,11 +20,12 @@ import torch
 from paceline.envs.calls import Call
 from paceline.envs.sources import EnvLike
 from paceline.errors import PacelineError
+from paceline.launch import budget
 from paceline.launch.algorithm_ref import AlgorithmRef
 from paceline.launch.build import dry_run
 from paceline.launch.request import Request
 from paceline.launch.run import Caller, resume_run, start_run
-from paceline.settings import BufferSettings, CollectSettings, Settings
+from paceline.settings import Settings
 from paceline.store.run_folder import CONFIG
 from paceline.training.algorithm import Algorithm
 
@@ -41,6 +42,8 @@ class Needs:
     """Is true for simulators that can be built only once in a process, or never free their memory."""
     steps: int = 1
     learners: int = 1
+    memory: int = 0
+    """Estimates the bytes that the run comes to take."""
 
     @property
     def gpus(self) -> int:
@@ -121,7 +124,9 @@ class SweepWorker:
         caller = Caller(
             spec.callbacks, quiet=True, trust=True, is_in_sweep=True, defaults_of=spec.defaults_of
         )
+        caller = dataclasses.replace(caller, imported=frozenset())  # No script has run in this process.
         with self._recording_outcome(spec) as outcome:
+            torch.set_num_threads(min(self._threads, spec.needs.cores))  # This is the run's budget.
             if (spec.folder / CONFIG).exists():
                 algorithm = None if isinstance(spec.algorithm, str) else spec.algorithm
                 code = {name: value for name, value in spec.settings.items() if _is_code(value)}
@@ -173,13 +178,9 @@ class SweepWorker:
             log.removeHandler(handler)
 
 
-def _needs_of(settings: Settings, own_process: bool) -> Needs:
-    """Returns a run's needs. Synchronous env workers leave their cores to the learner while it learns."""
-    run, collect, buffer = settings.run, settings.find(CollectSettings), settings.find(BufferSettings)
-    threads = (run.compute.threads or 1) * run.learners
-    is_concurrent = (collect and collect.lags) or (buffer and buffer.background)
-    cores = threads + run.workers if is_concurrent else max(threads, run.workers)
-    return Needs(cores, run.device.startswith("cuda"), own_process, run.steps, run.learners)
+def _needs_of(settings: Settings, own_process: bool, memory: int) -> Needs:
+    run, cores = settings.run, budget.cores_taken_by(settings)
+    return Needs(cores, run.device.startswith("cuda"), own_process, run.steps, run.learners, memory)
 
 
 def _is_code(value: object) -> bool:

@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from paceline.envs import references
 from paceline.envs.sources import EnvLike, source_of
 from paceline.errors import PacelineError, UsageError, require_count
@@ -25,6 +23,7 @@ from paceline.experiments.sweeps.search import BEST, Search
 from paceline.launch.ranks.launcher import require_room_for_processes
 from paceline.launch.request import require_consent_to_start
 from paceline.runtime.files import StrPath
+from paceline.runtime.machine import cores_for_a_run
 from paceline.store import consent, migrations, result_file, run_folder
 from paceline.store.effects import Effect, effects_of
 from paceline.store.run_folder import SWEEP
@@ -147,7 +146,7 @@ def run_sweep(
     total = len(request.seeds) + search.count if search else len(request.seeds) * len(points)
     with _explaining_os_errors(out):
         _check_request(request, points, out, 0 if ray_address else min(jobs or 1, total), trust)
-    threads = max(resources.cores // jobs, 1) if jobs and not ray_address else torch.get_num_threads()
+    threads = max(resources.cores // jobs, 1) if jobs and not ray_address else cores_for_a_run()
 
     with contextlib.ExitStack() as stack:
         if ray_address:
@@ -166,9 +165,11 @@ def run_sweep(
         request.save_in(folder, jobs=jobs, ray_address=ray_address)
         _remember_consent(folder, request.home, ray_address)
         heaviest = max(needs, key=lambda own: (own.gpus, own.cores))
-        at_once = jobs or (total if ray_address else max(resources.cores // heaviest.cores, 1))
+        at_once = (jobs or total) if ray_address else resources.at_once(heaviest)
         if not quiet:
             _announce(folder, total, at_once, heaviest, is_remote=bool(ray_address))
+        if not ray_address:
+            heaviest, *needs = (resources.with_spare_cores(own, total) for own in (heaviest, *needs))
         progress = stack.enter_context(contextlib.closing(SweepProgress(total, quiet)))
         stop = stack.enter_context(StopRequests(STOP_SECONDS, lambda: bool(executor.running)))
         scheduler = Scheduler(executor, progress, stop)

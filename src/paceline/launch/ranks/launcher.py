@@ -89,7 +89,7 @@ class Launcher:
         self._is_on_ray = bool(address or (collect and collect.collector == "ray") or _is_ray_driver())
         if self._is_on_ray:
             cpus_per_worker = collect.ray.ray_cpus if collect else 0
-            for_workers = math.ceil(2 * max(run.workers, run.learners) * cpus_per_worker)
+            for_workers = math.ceil(2 * max(run.workers or 0, run.learners) * cpus_per_worker)
             self._processes.enter_context(connected(address, run.learners + for_workers))
         else:
             self._start_here()
@@ -106,7 +106,7 @@ class Launcher:
 
     def _start_on_ray(self, share: Settings) -> None:
         run, collect, host = share.run, share.find(CollectSettings), running_ray().util.get_node_ip_address()
-        own_workers = 0 if collect and collect.collector == "ray" else run.workers
+        own_workers = 0 if collect and collect.collector == "ray" else run.workers or 0
         resources = {
             "num_cpus": max(run.compute.threads or 1, own_workers),
             "num_gpus": int(_is_on_gpu(share)),
@@ -135,7 +135,7 @@ def require_room_for_processes(settings: Settings, runs: int = 1) -> None:
     has_cluster = address != "local" and bool(address or collector == "ray" or _is_ray_driver())
     if run.learners > 1 and (has_cluster or Torchrun.current()):
         return  # They may be spread over many machines.
-    workers = 0 if has_cluster and collector == "ray" else run.workers
+    workers = 0 if has_cluster and collector == "ray" else run.workers or 0
     counts = {"jobs": runs - 1, "learners": run.learners - 1, "workers": workers}
     with_torch = run.learners + (0 if collector == "local" else workers)
     flags = " or ".join(f"--{name}" for name, count in counts.items() if count)

@@ -27,7 +27,9 @@ class OnPolicyLoop:
         require_members(learner, RolloutLearner, "The learner")
         self._run, self._job, self._learner = settings.run, job, learner
         # Async workers' rollouts are joined, so that batches have the same size as with sync workers.
-        self._rollouts_per_round = settings.run.workers if settings.require(CollectSettings).lags else 1
+        self._rollouts_per_round = (
+            (settings.run.workers or 1) if settings.require(CollectSettings).lags else 1
+        )
         self._device = torch.empty(0, device=settings.run.device).device  # this includes the device's index
         self.collector = job.collector(learner.policy)
         self.buffer = None

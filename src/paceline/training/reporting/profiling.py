@@ -11,6 +11,7 @@ import torch
 
 from paceline.collect.tracing import Trace
 from paceline.jit.calls import Call
+from paceline.jit.clock import compile_clock
 from paceline.settings.running import ProfileSettings
 
 _WAITING = ("collect", "wait")
@@ -19,10 +20,11 @@ _WAITING = ("collect", "wait")
 class Phase:
     """Adds up the time spent in its context, less the time in any phase nested within it."""
 
-    __slots__ = ("_began", "_phases", "_span", "_times", "name", "seconds")
+    __slots__ = ("_began", "_phases", "_span", "_times", "compiling", "name", "seconds")
 
     def __init__(self, name: str, phases: "Phases") -> None:
         self.name, self.seconds, self._phases = name, 0.0, phases
+        self.compiling = 0.0  # This is the part of `seconds` that went on compiling.
         self._span: torch.profiler.record_function | None = None
         self._times: list[float] = []  # at which the calls of `around` have begun and ended, by turns
 
@@ -45,6 +47,9 @@ class Phase:
         own = time.perf_counter() - self._phases.counted - self._began
         self.seconds += own
         self._phases.counted += own
+        if compiled := compile_clock.seconds - self._phases.compiled:
+            self.compiling += min(compiled, own)
+            self._phases.compiled += compiled
         if self._span:
             self._span.__exit__(None, None, None)
             self._span = None
@@ -55,6 +60,9 @@ class Phases(dict[str, Phase]):
 
     traced = False
     counted = 0.0
+
+    def __init__(self) -> None:
+        self.compiled = compile_clock.seconds
 
     def __missing__(self, name: str) -> Phase:
         self[name] = Phase(name, self)
@@ -68,6 +76,9 @@ class Phases(dict[str, Phase]):
     def seconds(self) -> collections.Counter[str]:
         self.settle()
         return collections.Counter({name: phase.seconds for name, phase in self.items()})
+
+    def seconds_without_compiling(self) -> dict[str, float]:
+        return {name: seconds - self[name].compiling for name, seconds in self.seconds().items()}
 
 
 class Profiler:
