@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 KEPT = ROOT / ".benchmarks"
 
 # Every side gets one thread, whichever library it computes with.
-_ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS", "RAYON")} | {
+ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS", "RAYON")} | {
     "XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
 }
 
@@ -34,7 +34,7 @@ class Server:
 
     def __init__(self, root=ROOT):
         KEPT.mkdir(exist_ok=True)
-        variables = os.environ | _ONE_THREAD | {"PYTHONPATH": f"{root / 'src'}{os.pathsep}{root}"}
+        variables = os.environ | ONE_THREAD | {"PYTHONPATH": f"{root / 'src'}{os.pathsep}{root}"}
         with (KEPT / "output.log").open("a") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.harness.server"],
