@@ -53,7 +53,7 @@ def _add(tape: Tape, target: View, left: View, right: View, start: View | None) 
     product = Instruction(
         Opcode.DOT if is_dot else Opcode.MATMUL, fields, axes=_axes(target, start, left, right)
     )
-    product.cycles = batch * _estimate_cycles(target, left, right)
+    product.cycles += batch * _estimate_cycles(target, left, right)
     product.scratch = SCRATCH_BYTES + 4 * block[1] * (block[0] + block[2] + TILE_COLUMNS) * (block[0] < rows)
     tape.entries.append(product)
     if target is not result:

@@ -20,9 +20,9 @@ from paceline.tape.tape import Instruction
 from paceline.tape.views import View
 
 # All costs are in cycles, roughly.
-_LEAST_PIECE, _LEAST_TASK, _LEAST_TAPE = 60_000, 8_000, 400_000
+_LEAST_PIECE, _LEAST_TASK, _LEAST_TAPE = 24_000, 8_000, 400_000
 _HANDOVER = 4_000  # what it costs to claim a task, and to fetch its operands from another core
-_MOST_PIECES = 32
+_MOST_PIECES, _GROWTH = 32, 1.6
 _LEAST_GAIN = 1.3
 
 _Span = tuple[int, int]
@@ -113,9 +113,8 @@ def _tasks_of(instruction: Instruction, address_of: Callable[[View], int]) -> It
 def _ranges(instruction: Instruction, extents: dict[int, _Span]) -> list[list[_Span]]:
     """Returns the pieces' ranges along each axis. More work gets both more pieces and larger ones."""
     axes = instruction.axes
-    wanted = min(
-        instruction.cycles / _LEAST_PIECE, 2 * math.sqrt(instruction.cycles / _LEAST_PIECE), _MOST_PIECES
-    )
+    most = instruction.cycles / _LEAST_PIECE
+    wanted = min(most, math.sqrt(_GROWTH * most), _MOST_PIECES)
     if wanted < 2 or _overlaps_itself(instruction, extents):
         return []
     counts = [1] * len(axes)

@@ -63,7 +63,7 @@ def pause(builder: IRBuilder, times: Value) -> None:
 
 
 def _c_function(name: str, arguments: int) -> Kernel:
-    function: Kernel = types.ExternalFunction(name, types.void(*[types.int64] * arguments))
+    function: Kernel = types.ExternalFunction(name, types.int32(*[types.int64] * arguments))
     return function
 
 
@@ -71,3 +71,6 @@ give_way = _c_function("SwitchToThread" if sys.platform == "win32" else "sched_y
 # Python's locks need no GIL, and one thread may release what another waits for.
 acquire, release = _c_function("PyThread_acquire_lock", 2), _c_function("PyThread_release_lock", 1)
 get_float_modes, set_float_modes = _c_function("fegetenv", 1), _c_function("fesetenv", 1)
+# Only Linux has these.
+get_core = _c_function("sched_getcpu", 0)
+get_affinity, set_affinity = _c_function("sched_getaffinity", 3), _c_function("sched_setaffinity", 3)

@@ -29,9 +29,9 @@ ANY_THREAD, THREADS, WAITS = 2**16 - 1, 2**16, 2**32
 # These are offsets into the pool's memory. What different threads write lies in different cache lines.
 _LINE = 128
 _IS_BUSY, _ROUND, _COUNT, _FAILED, _SCHEDULE, _INPUTS, _ROWS, _STEP = range(0, 64, 8)
-_WORK, _FLOAT_MODES, _REMAINING, _SEATS = range(_LINE, 5 * _LINE, _LINE)
-_BOARD = _SEATS + MOST_THREADS * _LINE
-_IS_ASLEEP, _LOCK, _POOL = range(0, 24, 8)  # within a thread's seat
+_WORK, _PROCESS, _FLOAT_MODES, _REMAINING, _SEATS = _LINE, _LINE + 8, 2 * _LINE, 3 * _LINE, 4 * _LINE
+_IS_ASLEEP, _LOCK, _POOL, _CORE, _AFFINITY, _SEAT = 0, 8, 16, 24, _LINE, 2 * _LINE  # within a thread's seat
+_BOARD = _SEATS + MOST_THREADS * _SEAT
 
 _WINDOW = 512  # Tasks further ahead than this are not looked at.
 _SPINS, _PAUSES = 100, 16  # These take 100 to 200 microseconds, several times as long as waking up does.
@@ -111,26 +111,49 @@ def _do(pool: int, thread: int, number: int) -> None:
     for i in range(task.successor_count):
         ready += add((pool + _BOARD + 8 * longs(task.successors)[i], -WAITS)) < WAITS
     for other in range(schedule.threads):
-        if ready > 1 and _wake(pool + _SEATS + other * _LINE):  # This thread takes one of them itself.
+        if ready > 1 and _wake(pool + _SEATS + other * _SEAT):  # This thread takes one of them itself.
             ready -= 1
     if not add((pool + _REMAINING, -1)):
         _wake(pool + _SEATS)
 
 
+@inner_kernel
+def _step_aside(pool: int, thread: int) -> None:
+    """Moves off the cores of the threads before this one, if it is on one and the process has others.
+
+    Linux tends to wake a thread on its waker's core, and may leave both there while another core is idle.
+    """
+    seat, core, is_crowded = pool + _SEATS + thread * _SEAT, atomics.get_core(), False
+    for other in range(pool + _SEATS, seat, _SEAT):
+        is_crowded |= load((other + _CORE,)) == core
+    if is_crowded and not atomics.get_affinity(longs(pool + _PROCESS)[0], _LINE, seat + _AFFINITY):
+        for other in range(pool + _SEATS, seat, _SEAT):
+            taken = load((other + _CORE,)) % (8 * _LINE)
+            longs(seat + _AFFINITY)[taken // 64] &= ~(1 << taken % 64)
+        atomics.set_affinity(0, _LINE, seat + _AFFINITY)  # This refuses an empty set.
+    store((seat + _CORE, atomics.get_core()))
+
+
+_take_own_core = _step_aside if sys.platform == "linux" else inner_kernel(lambda pool, thread: None)
+
+
 def _work(seat: int, _: int) -> int:
     """Does tasks: thread 0 until none is left, and a helper for ever."""
     pool = longs(seat + _POOL)[0]
-    thread, latest_round, modes_round, first, spins = (seat - pool - _SEATS) // _LINE, 0, 0, 0, 0
+    thread, latest_round, modes_round, first, spins = (seat - pool - _SEATS) // _SEAT, 0, 0, 0, 0
     while True:
         is_tired = spins >= _SPINS
         if is_tired:
             store((seat + _IS_ASLEEP, 1))  # It looks once more, so that it cannot miss being woken.
         now = load((pool + _ROUND,))
-        task, first = _claim(pool, thread, first if now == latest_round else 0)
-        latest_round = now
+        if now != latest_round:
+            latest_round, first = now, 0
+            _take_own_core(pool, thread)
+        task, first = _claim(pool, thread, first)
         is_over = thread == 0 and not load((pool + _REMAINING,))
         if is_tired and not ((task >= 0 or is_over) and replace((seat + _IS_ASLEEP, 1, 0))):
             atomics.acquire(longs(seat + _LOCK)[0], 1)
+            latest_round = 0  # It may have woken on another core.
         if is_over:
             return 0
         if task >= 0:
@@ -180,12 +203,13 @@ class Pool:
         self._address += -self._address % _LINE
         self._threads, self._lock = 0, threading.Lock()
         self._set(_WORK, on_demand.address_of(_work_kernel))
+        self._set(_PROCESS, os.getpid())
 
     def with_threads(self, threads: int) -> int:
         """Returns the pool's address. If the system refuses a helper, the other threads do its tasks."""
         with self._lock:
             while self._threads < threads:
-                seat, lock = _SEATS + self._threads * _LINE, _python("PyThread_allocate_lock")
+                seat, lock = _SEATS + self._threads * _SEAT, _python("PyThread_allocate_lock")
                 _python("PyThread_acquire_lock", lock, 1)
                 self._set(seat + _LOCK, lock)
                 self._set(seat + _POOL, self._address)
