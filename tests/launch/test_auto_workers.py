@@ -96,7 +96,7 @@ NORMALIZED = {"wrappers": ["NormalizeObservation", "NormalizeReward"], "frame_st
         ("ppo", 3, {}, NORMALIZED),
         ("sac", 2, {}, {}),
         pytest.param("ppo", 2, MASKED, {"action_masks": True}, marks=slow),
-        pytest.param("ppo", 2, {}, {"eval_every": 100, "recurrent": True}, marks=slow),
+        pytest.param("ppo", 2, {}, {"eval_every": 100, "recurrent": "gru"}, marks=slow),
     ],
 )
 def test_workers_change_nothing(cores, capsys, algorithm, count, parts, settings):
@@ -200,6 +200,12 @@ def test_an_error_in_a_worker_is_the_envs_own(cores, monkeypatch):
     with pytest.raises(ZeroDivisionError) as caught:
         train("ppo", walk(step=f"1 / (self.episodes < 4 or not {IN_WORKER})"))
     assert "Worker 0 (envs 2 to 4) raised it" in "".join(caught.value.__notes__)
+
+
+def test_state_that_is_shared_only_late_gets_a_warning(cores, caplog):
+    cores(2)
+    train("ppo", walk(top="SEEN = []", step="seen = SEEN; seen += [1] * (self.episodes > 5)"))
+    assert "The envs have come to share SEEN" in caplog.text
 
 
 def test_a_module_that_the_script_has_imported_stays(cores, capsys, monkeypatch):

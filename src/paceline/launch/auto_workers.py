@@ -58,8 +58,8 @@ class AutoWorkers:
         if not envs or run.workers is not None or run.learners > 1 or min(self.cores, run.num_envs) < 2:
             return None
         env = envs.env.innermost_env
-        arrays = [*env.out.arrays(), *tree.leaves(spaces.zeros(env.action_space, 0))]
-        if type(env) is not SerialEnv or env.resets_and_steps or any(x.dtype == object for x in arrays):
+        acts_in_text = any(x.dtype == object for x in tree.leaves(spaces.zeros(env.action_space, 0)))
+        if type(env) is not SerialEnv or env.resets_and_steps or acts_in_text:
             return None
         if (module := _module_of(env)) not in self.imported and is_library(module):
             _first_imported_by_a_run[module] = _members_of(module)

@@ -31,45 +31,62 @@ class Recorded(NamedTuple):
     digests: list[int] | None = None
 
 
+class Reply(NamedTuple):
+    """Holds what a worker's step or reset has made that shared memory does not take."""
+
+    streams: list[tuple[int, Any]]
+    """Has the number of each env that has begun an episode, and the RNG state that it began from."""
+    objects: list[list[object]]
+
+
 class Outputs:
-    """Lists the arrays that a `SerialEnv` writes, and copies some of their rows to or from shared memory."""
+    """Lists the arrays that a `SerialEnv` writes, and carries some of their rows from process to process."""
 
     def __init__(self, env: SerialEnv) -> None:
-        writer = env.mask_reader
+        writer, self._num_envs = env.mask_reader, env.num_envs
         masks = [writer.current, writer.following] if isinstance(writer, MaskWriter) else []
-        self._arrays: list[np.ndarray] = [*env.out.arrays(), *masks]
-        of_reset = {id(array) for array in (*tree.leaves(env.out.obs), *masks[:1])}
-        self._is_of_reset = [id(array) in of_reset for array in self._arrays]
-        self._num_envs = env.num_envs
-        self.layout: Layout = [(array.shape, array.dtype) for array in self._arrays]
+        arrays: list[np.ndarray] = [*env.out.arrays(), *masks]
+        self._of_reset = {id(array) for array in (*tree.leaves(env.out.obs), *masks[:1])}
+        self._numbers = [array for array in arrays if array.dtype != object]
+        self._objects = [array for array in arrays if array.dtype == object]
+        self.layout: Layout = [(array.shape, array.dtype) for array in self._numbers]
 
     def digests(self, mask: np.ndarray | None, is_step: bool) -> list[int]:
         """Returns a checksum of what a step or a reset has written for each env, or 0 outside `mask`."""
-        arrays = [
-            x for x, of_reset in zip(self._arrays, self._is_of_reset, strict=True) if is_step or of_reset
-        ]
-        rows = np.hstack([np.ascontiguousarray(x).reshape(self._num_envs, -1).view(np.uint8) for x in arrays])
-        return [zlib.crc32(row) if mask is None or mask[index] else 0 for index, row in enumerate(rows)]
+        digests = [0] * self._num_envs
+        for array in (*self._numbers, *self._objects):
+            for row in _rows_in(mask, range(self._num_envs)) if self._is_written(array, is_step) else ():
+                content = repr(array[row]).encode() if array.dtype == object else array[row].tobytes()
+                digests[row] = zlib.crc32(content, digests[row])
+        return digests
 
     def share(self, memory: SharedMemory, own: slice, shared: slice, layout: Layout | None = None) -> None:
         """Pairs the rows `own` with the rows `shared` of the whole batch's arrays in `memory`."""
-        mapped = memory.map(layout or self.layout)
-        self._rows = own
-        self._pairs = [(ours[own], theirs[shared]) for ours, theirs in zip(self._arrays, mapped, strict=True)]
+        pairs = zip(self._numbers, memory.map(layout or self.layout), strict=True)
+        self._rows, self._pairs = own, [(ours[own], theirs[shared]) for ours, theirs in pairs]
 
-    def write_shared(self) -> None:
+    def write_shared(self) -> list[list[object]]:
+        """Copies the numbers to shared memory, and returns the other values, such as text."""
         for own, shared in self._pairs:
             shared[...] = own
+        return [array.tolist() for array in self._objects]
 
     def read_shared(self, mask: np.ndarray | None, is_step: bool) -> None:
-        if mask is None and is_step:
-            for own, shared in self._pairs:
-                own[...] = shared
-            return
         rows = ... if mask is None else mask[self._rows]
-        for (own, shared), of_reset in zip(self._pairs, self._is_of_reset, strict=True):
-            if is_step or of_reset:
+        for array, (own, shared) in zip(self._numbers, self._pairs, strict=True):
+            if self._is_written(array, is_step):
                 own[rows] = shared[rows]
+
+    def read_objects(
+        self, objects: list[list[object]], ids: range, mask: np.ndarray | None, is_step: bool
+    ) -> None:
+        """Takes what `write_shared` has returned for the envs `ids`."""
+        for array, values in zip(self._objects, objects, strict=True):
+            for row in _rows_in(mask, ids) if self._is_written(array, is_step) else ():
+                array[row] = values[row - ids.start]
+
+    def _is_written(self, array: np.ndarray, is_step: bool) -> bool:
+        return is_step or id(array) in self._of_reset
 
 
 class ShareServer:
@@ -111,10 +128,10 @@ class ShareServer:
         self._outputs.share(results, slice(None), self._rows, self._layout)
         self._guard.lift()
 
-    def reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> list[object] | None:
+    def reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> Reply | list[Failure] | None:
         return self._serve(self._reset, seeds, mask)
 
-    def step(self, mask: np.ndarray | None = None) -> list[object] | None:
+    def step(self, mask: np.ndarray | None = None) -> Reply | list[Failure] | None:
         return self._serve(self._env.step_here, self._action, self._own(mask))
 
     def call(self, method: str, args: Sequence[object], kwargs: dict[str, object]) -> list[object]:
@@ -145,22 +162,27 @@ class ShareServer:
         self._env.reset_here(seeds and seeds[self._rows], self._own(mask))
         self._env.awaits_seeded_reset = False
 
-    def _serve(self, method: Callable[..., None], *args: object) -> list[object] | None:
-        """Returns the number and the RNG state of each env that has begun an episode, or else the error."""
+    def _serve(self, method: Callable[..., None], *args: object) -> Reply | list[Failure] | None:
+        """Returns None, which needs no pickle, if there is nothing to tell. It returns an error too."""
         before = self._env.episode_streams("get")
         try:
             method(*args)
         except Exception as error:
             return [Failure.of(error)]
-        self._outputs.write_shared()
+        objects = self._outputs.write_shared()
         pairs = enumerate(zip(before, self._env.episode_streams("get"), strict=True), self._rows.start)
-        return [(index, new) for index, (old, new) in pairs if new is not old] or None
+        streams = [(index, new) for index, (old, new) in pairs if new is not old]
+        return Reply(streams, objects) if streams or objects else None
 
     def _own(self, mask: np.ndarray | None) -> np.ndarray | None:
         return None if mask is None else mask[self._rows]
 
     def _own_arguments(self, method: str, args: Sequence[Any]) -> Sequence[object]:
         return (args[0], args[1] and args[1][self._rows]) if method == "episode_streams" else args
+
+
+def _rows_in(mask: np.ndarray | None, rows: range) -> Sequence[int]:
+    return rows if mask is None else [row for row in rows if mask[row]]
 
 
 def _global_rngs() -> object:

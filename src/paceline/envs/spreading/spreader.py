@@ -20,7 +20,7 @@ import numpy as np
 from paceline.envs.base import log
 from paceline.envs.parallel import Build, join_results, name_envs
 from paceline.envs.serial import SerialEnv
-from paceline.envs.spreading.server import Outputs, Recorded, ShareServer
+from paceline.envs.spreading.server import Outputs, Recorded, Reply, ShareServer
 from paceline.errors import WorkerError
 from paceline.specs import spaces, tree
 from paceline.specs.tree import Tree
@@ -55,6 +55,8 @@ class Spreader:
         self._outputs = Outputs(env)
         self._recorded: list[Recorded] = []
         self._step_seconds: list[float] = []
+        self._typical_seconds = 0.0
+        self._shares: list[range] = []
         self._group: WorkerGroup | None = None
         self._replies_owed = 0
         self._say: Callable[[str], None] | None = None
@@ -82,8 +84,7 @@ class Spreader:
 
     def reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> None:
         if self.workers:
-            self._share_out(("reset", seeds, mask), self._env.reset_here, seeds, mask)
-            self._outputs.read_shared(mask, is_step=False)
+            self._share_out(("reset", seeds, mask), seeds, mask, is_step=False)
         else:
             self._env.reset_here(seeds, mask)
             self._record("reset", seeds, mask)
@@ -92,8 +93,7 @@ class Spreader:
         if self.workers:
             for shared, own in zip(self._actions, tree.leaves(action), strict=True):
                 shared[...] = own
-            self._share_out(() if mask is None else ("step", mask), self._env.step_here, action, mask)
-            self._outputs.read_shared(mask, is_step=True)
+            self._share_out(() if mask is None else ("step", mask), action, mask, is_step=True)
             return
         began = time.perf_counter()
         self._env.step_here(action, mask)
@@ -138,9 +138,9 @@ class Spreader:
             self._stay(obstacle)
         else:
             edges = [num_envs * process // (count + 1) for process in range(1, count + 2)]
-            self._first_elsewhere, build = edges[0], cloudpickle.dumps(self._builder())
-            self._group = WorkerGroup([], [])
-            for number, ids in enumerate(itertools.starmap(range, itertools.pairwise(edges))):
+            self._shares = list(itertools.starmap(range, itertools.pairwise(edges)))
+            self._group, build = WorkerGroup([], []), cloudpickle.dumps(self._builder())
+            for number, ids in enumerate(self._shares):
                 server = functools.partial(ShareServer, build, ids, self._outputs.layout)
                 self._group.add(server, f"Worker {number} ({name_envs(ids)})")
             self._replies_owed = count
@@ -169,7 +169,7 @@ class Spreader:
         return self._stay(found) if (found := next(filter(None, obstacles), None)) else self._hand_over(group)
 
     def _hand_over(self, group: WorkerGroup) -> None:
-        env, here, count = self._env, self._first_elsewhere, len(group)
+        env, here, count = self._env, self._shares[0].start, len(group)
         actions, results = SharedMemory(), SharedMemory()
         layout = [
             (leaf.shape, leaf.dtype) for leaf in tree.leaves(spaces.zeros(env.action_space, env.num_envs))
@@ -195,14 +195,10 @@ class Spreader:
             self._say(choice)
 
     def _share_out(
-        self,
-        request: tuple[Any, ...],
-        do_here: Callable[..., None],
-        argument: object,
-        mask: np.ndarray | None,
+        self, request: tuple[Any, ...], argument: Any, mask: np.ndarray | None, is_step: bool
     ) -> None:
         """Has the workers serve `request` while this process does its own share."""
-        group = self._group
+        group, do_here = self._group, self._env.step_here if is_step else self._env.reset_here
         assert group
         try:
             for index in range(self.workers):
@@ -214,8 +210,13 @@ class Spreader:
         except (WorkerError, KeyboardInterrupt):  # Requests and replies may be out of step now.
             group.close()
             raise
-        if any(replies):
-            self._env.note_streams(join_results([reply or [] for reply in replies], group.names))
+        self._outputs.read_shared(mask, is_step)
+        for ids, name, reply in zip(self._shares, group.names, replies, strict=True):
+            if isinstance(reply, Reply):
+                self._env.note_streams(reply.streams)
+                self._outputs.read_objects(reply.objects, ids, mask, is_step)
+            elif reply:
+                join_results([reply], [name])  # This raises the env's own error.
 
     def _ask_workers(self, method: str, *args: object) -> list[Any]:
         assert self._group

@@ -1,0 +1,46 @@
+"""A batch that has spread its envs over a worker does all that it would have done by itself."""
+
+import functools
+import types
+
+import numpy as np
+from gymnasium.spaces import Dict, Text
+
+import paceline
+from paceline.envs.make import env_builder
+from paceline.envs.spreading import spreader
+from toys import Count
+
+
+def play(env):
+    """Uses every part of the interface, before and after the handover, and returns all that came of it."""
+    rng, seen = np.random.default_rng(0), []
+    env.episode_streams("keep")
+    env.reset(seed=1)
+    for t in range(24):
+        mask = rng.random(4) < 0.6 if t % 3 == 2 else None
+        env.step(np.zeros(4, int), mask)
+        if t % 4 == 1:
+            env.reset(mask=rng.random(4) < 0.5)
+            env.set_attr("goal", float(t))
+        seen += [[x.tolist() for x in env.out.arrays()], env.episode_streams("get")]
+        seen += [env.get_attr("episode"), env.call("doubled", t, plus=1)]
+    return seen
+
+
+def test_masks_text_and_calls_reach_every_env(monkeypatch):
+    monkeypatch.setattr(spreader, "_PROBE_STEPS", 5)
+    monkeypatch.setattr(spreader, "_SECONDS_TO_WAIT_FOR_A_REPLY", 60.0)
+
+    class Worded(Count):
+        observation_space = Dict(count=Count.observation_space, words=Text(9))
+
+        def observe(self):
+            return {"count": super().observe(), "words": f"w{self.np_random.integers(999)}"}
+
+    terms = types.SimpleNamespace(count_workers=lambda _: 1, find_obstacle=lambda _: None)
+    build = env_builder(functools.partial(Worded, 5), (), (), {}, in_worker=True)[0]
+    with paceline.make_env(Worded, 4, env_kwargs={"length": 5}) as alone, build(range(4)) as spread:
+        with spreader.Spreader(spread, lambda: build, terms).training(print):
+            assert play(spread) == play(alone)
+        assert (spread.spreader.workers, len(spread.layers())) == (1, 2)
