@@ -77,6 +77,16 @@ def test_groups_are_told_by_what_differs_and_ranked():
     assert {group.iqm for group in paceline.compare("runs", metric="success_rate").groups} == {0.5}
 
 
+def test_automatic_workers_are_grouped_with_none():
+    write_runs([1], seed=0, workers=0)
+    write_runs([2], seed=1, workers=None)
+    with Path("runs/1/config.yaml").open("a") as config:
+        config.write("# Up to step 100, workers was 0.\n")
+    assert summary(paceline.compare("runs").groups) == [("ppo", 2, 1.5)]
+    write_runs([3], seed=0, workers=None)
+    assert [group.runs for group in paceline.compare("runs").groups] == [2, 1]
+
+
 def test_threads_split_a_group_only_on_one_seed_and_other_settings_can_be_ignored():
     for seed in range(3):
         write_runs([seed], seed=seed, threads=1 + seed % 2, init_from=f"pre/{seed}")

@@ -45,7 +45,11 @@ class Moody(toys.Count):
 
 def whole(run):
     result = json.loads(Path(run, "result.json").read_text())
-    return outcome(run), yaml.safe_load(Path(run, "config.yaml").read_text()), result | {"seconds": None}
+    return (
+        outcome(run),
+        yaml.safe_load(Path(run, "config.yaml").read_text()),
+        result | {"seconds": None, "seconds_in": None},
+    )
 
 
 def test_each_run_is_what_train_makes_and_more_can_be_added(capsys):
@@ -204,6 +208,20 @@ def test_runs_take_no_more_cores_and_gpus_than_there_are():
     shared = Resources(1, ("0", "1"), jobs=4)
     assert shared.placements_for(on_gpu, [(on_gpu, "0"), (on_gpu, "1"), (on_gpu, "0")]) == ["1"]
     assert shared.placements_for(small, [(small, None)] * 4) == []
+
+
+def test_runs_leave_room_in_memory_and_share_the_cores_that_are_left():
+    resources, small, large = Resources(16, (), None, memory=100), Needs(memory=5), Needs(memory=40)
+    assert (resources.at_once(small), resources.at_once(large), resources.at_once(Needs(cores=5))) == (
+        16,
+        2,
+        3,
+    )
+    assert resources.placements_for(large, [(large, None)]) == [None]
+    assert resources.placements_for(large, [(large, None)] * 2) == []
+    assert [resources.with_spare_cores(small, runs).cores for runs in (1, 3, 50)] == [16, 5, 1]
+    assert resources.with_spare_cores(large, 50).cores == 8
+    assert Resources(16, (), jobs=4).with_spare_cores(small, 50).cores == 4
 
 
 def test_a_run_with_several_learners_has_a_gpu_for_each():
