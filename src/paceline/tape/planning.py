@@ -13,7 +13,7 @@ from paceline.tape.views import Block
 TapeEntry = Instruction | TorchCall
 
 ALIGNMENT = 64  # a cache line, and the widest vector
-_MOST_BYTES_HELD, _MOST_BLOCKS_HELD = 2**21, 256
+_MOST_BYTES_HELD, _MOST_BLOCKS_HELD = 2**19, 256
 
 
 def plan(entries: Sequence[TapeEntry], has_threads: bool) -> tuple[list[TapeEntry], int]:

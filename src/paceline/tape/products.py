@@ -13,7 +13,6 @@ from paceline.tape.views import View, require
 
 _MAX_DOT_COLUMNS, _MIN_DOT_DEPTH = 3, 16
 _TRANSPOSED = (0, 2, 1)
-_ROW_GRAIN, _COLUMN_GRAIN = 64, 64
 _FLOATS_IN_CACHE, _BLOCK_DEPTH, _BLOCK_COLUMNS = 2**18, 512, 16 * LANES
 
 
@@ -50,11 +49,11 @@ def _add(tape: Tape, target: View, left: View, right: View, start: View | None) 
         fields += [view, *view.byte_strides]
     block = _choose_block(left, columns)
     fields += [batch, rows, depth, columns, *block, 0, 0]
-    product = Instruction(
-        Opcode.DOT if is_dot else Opcode.MATMUL, fields, axes=_axes(target, start, left, right)
-    )
+    is_blocked = block[0] < rows
+    axes = _axes(target, start, left, right, is_blocked)
+    product = Instruction(Opcode.DOT if is_dot else Opcode.MATMUL, fields, axes=axes)
     product.cycles += batch * _estimate_cycles(target, left, right)
-    product.scratch = SCRATCH_BYTES + 4 * block[1] * (block[0] + block[2] + TILE_COLUMNS) * (block[0] < rows)
+    product.scratch = SCRATCH_BYTES + 4 * block[1] * (block[0] + block[2] + TILE_COLUMNS) * is_blocked
     tape.entries.append(product)
     if target is not result:
         tape.copy(result, target)
@@ -81,7 +80,7 @@ def _choose_block(left: View, columns: int) -> tuple[int, int, int]:
     return TILE_ROWS, math.ceil(depth / math.ceil(depth / _BLOCK_DEPTH)), _BLOCK_COLUMNS
 
 
-def _axes(target: View, start: View, left: View, right: View) -> list[Axis]:
+def _axes(target: View, start: View, left: View, right: View, is_blocked: bool) -> list[Axis]:
     """Returns the batch, the rows and the columns. Cutting the depth would change the order of the sums."""
 
     def steps(axis: int, factors: dict[int, View]) -> dict[int, int]:
@@ -89,11 +88,13 @@ def _axes(target: View, start: View, left: View, right: View) -> list[Axis]:
             i: view.byte_strides[axis] for i, view in ({0: target, 4: start, 24: target} | factors).items()
         }
 
+    # Pieces of rows each pack all of `right`, and pieces of columns each read or pack all of `left`.
     batch, rows, columns = target.shape
+    row_grain = 4 if not is_blocked else 1 if left.strides[1] == 1 else 2
     return [
         Axis(batch, 16, steps(0, {8: left, 12: right})),
-        Axis(rows, 17, steps(1, {8: left}), TILE_ROWS, _ROW_GRAIN * max(rows, columns)),
-        Axis(columns, 19, steps(2, {12: right}), WIDE_COLUMNS, _COLUMN_GRAIN * max(rows, columns)),
+        Axis(rows, 17, steps(1, {8: left}), TILE_ROWS, row_grain * max(rows, columns)),
+        Axis(columns, 19, steps(2, {12: right}), WIDE_COLUMNS, max(rows, columns)),
     ]
 
 

@@ -22,7 +22,7 @@ from paceline.tape.views import View
 # All costs are in cycles, roughly.
 _LEAST_PIECE, _LEAST_TASK, _LEAST_TAPE = 24_000, 8_000, 400_000
 _HANDOVER = 4_000  # what it costs to claim a task, and to fetch its operands from another core
-_MOST_PIECES, _GROWTH = 32, 1.6
+_MOST_PIECES, _GROWTH = 32, 0.8
 _LEAST_GAIN = 1.3
 
 _Span = tuple[int, int]
@@ -81,8 +81,10 @@ def useful_threads(tasks: Sequence[Task]) -> int:
 
 
 def _continues(task: Task, small: Task) -> bool:
-    """Returns whether a small instruction should join the small ones before it."""
-    return task.cycles < _LEAST_PIECE
+    """Returns whether a small instruction goes on with the branch of the small ones before it."""
+    blocks = {view.block for view in small.pieces[0].instruction.views}
+    earlier = (view.block for piece in reversed(task.pieces) for view in piece.instruction.views)
+    return task.cycles < _LEAST_PIECE and not blocks.isdisjoint(earlier)
 
 
 def _tasks_of(instruction: Instruction, address_of: Callable[[View], int]) -> Iterator[Task]:
