@@ -127,12 +127,11 @@ def wide_ppo(bench):
     return {}
 
 
-@workload(GROUP, with_two_cores({"PPO on Ant, the defaults, 30k steps": ()}), slow=True)
+@workload(GROUP, with_two_cores({"PPO on Ant, the defaults, 100k steps": ()}), slow=True)
 def ant_ppo(bench):
     """The time includes building the envs, and all steps before a worker has taken over."""
-    steps = 30 * 1024
-    gain_of(bench, steps, 0.5, whole_runs, "ppo", "Ant-v5", {"steps": steps})
-    bench.rounds = 5
+    gain_of(bench, 98 * 1024, 0.5, whole_runs, "ppo", "Ant-v5", {})
+    bench.rounds = 3
 
 
 @workload(GROUP, with_two_cores({"PPO on CartPole, the Zoo's settings, 25k steps": ()}), slow=True)

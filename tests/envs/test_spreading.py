@@ -1,14 +1,18 @@
 """A batch that has spread its envs over a worker does all that it would have done by itself."""
 
 import functools
+import os
+import sys
 import types
 
 import numpy as np
+import pytest
 from gymnasium.spaces import Dict, Text
 
 import paceline
 from paceline.envs.make import env_builder
 from paceline.envs.spreading import spreader
+from paceline.workers import group
 from toys import Count
 
 
@@ -44,3 +48,15 @@ def test_masks_text_and_calls_reach_every_env(monkeypatch):
         with spreader.Spreader(spread, lambda: build, terms).training(print):
             assert play(spread) == play(alone)
         assert (spread.spreader.workers, len(spread.layers())) == (1, 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has affinity")
+@pytest.mark.parametrize(("cores", "expected"), [({0, 1, 5}, [{0, 5}, {0, 1, 5}]), ({1}, [])])
+def test_a_worker_is_moved_off_its_parents_core_and_not_pinned(monkeypatch, cores, expected):
+    given = []
+    monkeypatch.setattr(group.WorkerGroup, "pids", [7])
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: cores)
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, own: given.append(own))
+    monkeypatch.setattr(group, "_libc", lambda: types.SimpleNamespace(sched_getcpu=lambda: 1))
+    group.WorkerGroup([], []).move_off_this_core()
+    assert given == expected

@@ -1,6 +1,8 @@
 """Manages a group of workers, each of which holds an object whose methods the parent calls."""
 
 import contextlib
+import ctypes
+import functools
 import itertools
 import math
 import os
@@ -90,6 +92,18 @@ class WorkerGroup(BaseGroup):
             cores = sorted(os.sched_getaffinity(0))
             for pid, core in zip(self.pids, itertools.cycle(cores)) if len(self) >= len(cores) else ():
                 os.sched_setaffinity(pid, {core})
+
+    def move_off_this_core(self) -> None:
+        """Moves any busy worker from the caller's core to another. It is not pinned there.
+
+        Linux tends to start and to wake a worker on that core, and may leave it so while another is idle.
+        """
+        with contextlib.suppress(AttributeError, OSError):
+            cores = os.sched_getaffinity(0)
+            others = cores - {_libc().sched_getcpu()}
+            for pid in self.pids if others else ():
+                os.sched_setaffinity(pid, others)
+                os.sched_setaffinity(pid, cores)
 
     def send(self, index: int, method: str | None = None, *args: object) -> None:
         """Asks a worker to call a method, and returns without waiting."""
@@ -209,6 +223,11 @@ class WorkerGroup(BaseGroup):
 
     def _death_error(self, index: int) -> PacelineError:
         return self._error(WorkerError, index, f"{self._workers[index].describe_end()}.")
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _stop_all(workers: list[WorkerProcess]) -> None:

@@ -53,11 +53,14 @@ class Outputs:
 
     def digests(self, mask: np.ndarray | None, is_step: bool) -> list[int]:
         """Returns a checksum of what a step or a reset has written for each env, or 0 outside `mask`."""
+        numbers, objects = (
+            [x for x in own if self._is_written(x, is_step)] for own in (self._numbers, self._objects)
+        )
+        columns = [np.ascontiguousarray(x).reshape(self._num_envs, -1).view(np.uint8) for x in numbers]
+        rows = np.concatenate([np.empty((self._num_envs, 0), np.uint8), *columns], axis=1)
         digests = [0] * self._num_envs
-        for array in (*self._numbers, *self._objects):
-            for row in _rows_in(mask, range(self._num_envs)) if self._is_written(array, is_step) else ():
-                content = repr(array[row]).encode() if array.dtype == object else array[row].tobytes()
-                digests[row] = zlib.crc32(content, digests[row])
+        for row in _rows_in(mask, range(self._num_envs)):
+            digests[row] = zlib.crc32(repr([x[row] for x in objects]).encode(), zlib.crc32(rows[row]))
         return digests
 
     def share(self, memory: SharedMemory, own: slice, shared: slice, layout: Layout | None = None) -> None:

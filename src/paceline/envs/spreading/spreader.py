@@ -32,6 +32,7 @@ _SECONDS_TO_WAIT_FOR_A_REPLY = 0.0
 _SECONDS_LEFT_TO_REHEARSE = 0.02  # The batch waits for the workers once they are this close behind.
 _MOST_STEPS_TO_CATCH_UP = 2_000_000  # of single envs, whose actions take memory meanwhile
 _SECONDS_FOR_THE_HANDOVER = 10.0
+_SECONDS_BETWEEN_MOVES = 0.02
 
 
 class Terms(Protocol):
@@ -58,7 +59,7 @@ class Spreader:
         self._typical_seconds = 0.0
         self._shares: list[range] = []
         self._group: WorkerGroup | None = None
-        self._replies_owed = 0
+        self._replies_owed, self._next_move = 0, 0.0
         self._say: Callable[[str], None] | None = None
         self._choice = ""
         self.workers = 0
@@ -144,9 +145,11 @@ class Spreader:
                 server = functools.partial(ShareServer, build, ids, self._outputs.layout)
                 self._group.add(server, f"Worker {number} ({name_envs(ids)})")
             self._replies_owed = count
+            self._group.move_off_this_core()
 
     def _rehearse(self, group: WorkerGroup) -> None:
         """Sends idle workers what has been recorded meanwhile, and hands over if that is little."""
+        self._keep_apart(group)
         while self._replies_owed and (received := group.receive(patience=_SECONDS_TO_WAIT_FOR_A_REPLY)):
             self._replies_owed -= 1
             if received[1]:
@@ -203,6 +206,7 @@ class Spreader:
         try:
             for index in range(self.workers):
                 group.send(index, *request)
+            self._keep_apart(group)
             try:
                 do_here(argument, self._is_here if mask is None else mask & self._is_here)
             finally:
@@ -217,6 +221,11 @@ class Spreader:
                 self._outputs.read_objects(reply.objects, ids, mask, is_step)
             elif reply:
                 join_results([reply], [name])  # This raises the env's own error.
+
+    def _keep_apart(self, group: WorkerGroup) -> None:
+        if (now := time.monotonic()) > self._next_move:
+            self._next_move = now + _SECONDS_BETWEEN_MOVES
+            group.move_off_this_core()
 
     def _ask_workers(self, method: str, *args: object) -> list[Any]:
         assert self._group
