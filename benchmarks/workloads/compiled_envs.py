@@ -7,7 +7,16 @@ import numpy as np
 from benchmarks.harness.bench import workload
 from benchmarks.harness.figures import duration
 from benchmarks.ordering import Ordering
-from benchmarks.workloads.whole_training import COMPILED, RLTOOLS_PPO, ZOO_PPO, Job, time_runs, train
+from benchmarks.workloads.whole_training import (
+    COMPILED,
+    RLTOOLS_PPO,
+    ZOO_PPO,
+    Job,
+    describe,
+    start_up,
+    time_runs,
+    train,
+)
 
 _BARE_STEPS = 5000
 
@@ -25,13 +34,12 @@ def beside_native(bench):
     "compiled-envs", "PPO on an ordering task in NumPy, the defaults with 2 epochs, 300k steps", slow=True
 )
 def beside_python(bench):
-    # The first four are the defaults, which the harness needs to know.
-    settings = {"num_envs": 8, "rollout_steps": 256, "batch_size": 256, "normalize_obs": True}
-    job = Job("ppo", Ordering, settings | {"epochs": 2, "steps": 150 * 2048} | COMPILED)
-    time_runs(bench, job)
+    job = Job("ppo", Ordering, {"epochs": 2, "steps": 300 * 1024} | COMPILED)
+    waits = describe(start_up(bench, job, 4096))
+    bench.ours(lambda: train(bench, job), work=job.settings["steps"])
     bench.reference("uncompiled", lambda: train(bench, job, compile_env=False), 8)
-    note = bench.note
-    bench.note = lambda: f"a bare step of the class takes {duration(_bare_step_seconds())}; {note()}"
+    bench.rounds, bench.count_first_call = 3, True
+    bench.note = lambda: f"a bare step of the class takes {duration(_bare_step_seconds())}; {waits}"
 
 
 @workload("compiled-envs", "PPO on Gymnasium's CartPole, the Zoo's settings, 100k steps", slow=True)

@@ -150,6 +150,21 @@ def train(bench, job, **changes):
     return paceline.train(job.algorithm, job.env, **options, **job.settings | changes).path
 
 
+def start_up(bench, job, steps):
+    """Times what a process does only once, such as loading kernels. What each run does is in its figure."""
+    seconds, started = {}, time.perf_counter()
+    if job.settings.get("compile_env"):
+        paceline.make_env(job.env, compile_env=True).close()
+        seconds["compiling the env"], started = time.perf_counter() - started, time.perf_counter()
+    train(bench, job, steps=steps)
+    return seconds | {"Paceline": time.perf_counter() - started}
+
+
+def describe(start_ups):
+    waits = ", ".join(f"{name} {duration(seconds)}" for name, seconds in start_ups.items())
+    return f"start-up, not in the figures: {waits}"
+
+
 def time_runs(bench, job):
     """Makes whole runs of the job our side, and returns what the peers need."""
 
@@ -159,22 +174,11 @@ def time_runs(bench, job):
         return counts | {"steps": counts["steps"] - job.idle_steps, "parameters": parameter_count(loss)}
 
     def note():
-        waits = ", ".join(f"{name} {duration(seconds)}" for name, seconds in start_ups.items())
         scaled = f"peers: {job.stretch:,} steady steps, scaled to the {job.learning_steps:,} with updates; "
         scaled += "RLtools: whole runs; " * ("RLtools" in start_ups)
-        return (
-            scaled * bool(job.stretch and start_ups.keys() & job.peers)
-            + f"start-up, not in the figures: {waits}"
-        )
+        return scaled * bool(job.stretch and start_ups.keys() & job.peers) + describe(start_ups)
 
-    # What a process does only once, such as loading kernels. What each run does anew stays in the figure.
-    start_ups, started = {}, time.perf_counter()
-    if job.settings.get("compile_env"):
-        paceline.make_env(job.env, compile_env=True).close()
-        start_ups["compiling the env"], started = time.perf_counter() - started, time.perf_counter()
-    train(bench, job, steps=job.idle_steps + 3 * job.rollout)
-    start_ups["Paceline"] = time.perf_counter() - started
-
+    start_ups = start_up(bench, job, job.idle_steps + 3 * job.rollout)
     bench.ours(lambda: train(bench, job), outcome, job.settings["steps"])
     bench.rounds, bench.count_first_call, bench.note = 3, True, note
     return {"job": job, "start_ups": start_ups}
