@@ -130,7 +130,8 @@ def wide_ppo(bench):
 @workload(GROUP, with_two_cores({"PPO on Ant, the defaults, 100k steps": ()}), slow=True)
 def ant_ppo(bench):
     """The time includes building the envs, and all steps before a worker has taken over."""
-    gain_of(bench, 98 * 1024, 0.5, whole_runs, "ppo", "Ant-v5", {})
+    steps = 98 * 1024
+    gain_of(bench, steps, 0.5, whole_runs, "ppo", "Ant-v5", {"steps": steps})
     bench.rounds = 3
 
 

@@ -13,7 +13,7 @@ from paceline.specs import observation_encoding
 
 _MODEST_WIDTH, _MOST_THREADS_FOR_MODEST_MLPS = 512, 4
 # A step through workers takes this much longer, and this much more for each of them.
-_SECONDS_TO_SHARE_A_STEP, _SECONDS_FOR_EACH_WORKER = 40e-6, 15e-6
+_SECONDS_TO_SHARE_A_STEP, _SECONDS_FOR_EACH_WORKER = 80e-6, 15e-6
 _SECONDS_TO_ACT = 30e-6
 _SECONDS_FOR_A_WEIGHT_AND_A_ROW = 4e-11
 _LEAST_SHARE_SAVED, _LEAST_SECONDS_SAVED = 0.15, 2.0
