@@ -46,6 +46,7 @@ nav:
       - sweeps.md
       - multi-agent.md
       - simulators.md
+      - compiled-envs.md
       - scaling.md
       - your-algorithm.md
       - concepts.md

@@ -18,6 +18,7 @@ def check(arguments: list[str]) -> None:
     parser.add_flag("--wrappers", "X", "as for train", nargs="+", default=[])
     for flag in ("--actor-keys", "--critic-keys"):
         parser.add_flag(flag, "KEY", "as for train", nargs="+")
+    parser.add_switch("--compile-env", "also compile it, check that against its class, and time both")
 
     report = paceline.check_env(**read_env_flags(parser.read(arguments)))
     print(printable(str(report)))

@@ -56,6 +56,7 @@ class Attributes(Flow):
                 lambda x: self._of_class(x, name, class_attribute(kind_of(x), name, after)), instance
             )
         kind = kind_of(owner)
+        self.require(name != "__dict__", "uses __dict__. Name the attributes instead")
         if name == "__class__":
             return Const(kind)
         if isinstance(owner, Object) and not owner.option.is_container and kind not in draws.KINDS:
@@ -140,7 +141,7 @@ class Attributes(Flow):
         self, owner: Ref, table: Callable[[], Ref], name: str, place: tuple[Hashable, ...], example: object
     ) -> Value:
         def fetch() -> Ref:
-            return self.call("i64", "@PyDict_GetItem", table(), objects.literal(name))
+            return self.call("i64", "@PyDict_GetItemWithError", table(), objects.literal(name))
 
         return self._read(Cached(owner, name), fetch, place, example)
 

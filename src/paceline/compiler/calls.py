@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
 
@@ -16,17 +15,16 @@ from paceline.compiler import (
     containers,
     draws,
     library,
+    numpy_prelude,
     objects,
     operators,
     prelude,
     purity,
-    scalars,
     sources,
 )
-from paceline.compiler.attributes import Attributes, class_attribute
 from paceline.compiler.flow import Edge
 from paceline.compiler.objects import Keywords
-from paceline.compiler.operators import Operator
+from paceline.compiler.operations import Operations
 from paceline.compiler.sources import Definition
 from paceline.compiler.values import (
     NONE,
@@ -45,7 +43,6 @@ from paceline.compiler.values import (
 )
 
 _MAX_DEPTH = 48
-_REFLECTED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _METHODS_OF_BUILTINS = {len: "__len__", bool: "__bool__", float: "__float__", int: "__int__"}
 _OUTPUT = "Remove it, or put it behind a flag that is off in training"
 
@@ -65,6 +62,12 @@ class Frame:
     loops: list[tuple[list[Edge], list[Edge]]] = dataclasses.field(default_factory=list)
     """Has the edges of `break` and of `continue` for each loop that is being written."""
     is_captured: bool = False
+    consume: Callable[[Value], None] | None = None
+    """Writes what is done with each value that the function yields."""
+
+    @property
+    def is_prelude(self) -> bool:
+        return self.function.__module__ in (prelude.__name__, numpy_prelude.__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,8 +79,8 @@ class Closure(Value):
     defaults: Mapping[str, Value]
 
 
-class Calls(Attributes):
-    """Writes calls and operators."""
+class Calls(Operations):
+    """Writes calls."""
 
     depth = 0
 
@@ -97,6 +100,10 @@ class Calls(Attributes):
                 return self._inline(frame, node, defaults, self._listed(arguments), keywords)
             case Object() if function.option.kind is types.FunctionType:
                 return self._follow(function.option.example, function, self._listed(arguments), keywords)
+            case Object() if function.option.kind is functools.partial:
+                first = self.unpack(self.attribute(function, "args"), len(function.option.example.args))
+                named = {**self.as_keywords(self.attribute(function, "keywords")), **keywords}
+                return self.invoke(self.attribute(function, "func"), [*first, *arguments], named)
             case Object() if method := self.own_method(function, "__call__"):
                 return self.invoke(method, [function, *arguments], keywords)
             case Const(original):
@@ -123,24 +130,8 @@ class Calls(Attributes):
 
         return self.select(with_plain, *arguments, *keywords.values())
 
-    def attempt(
-        self, write: Callable[..., Value | None], *arguments: object, **keywords: object
-    ) -> Value | None:
-        """Returns None, and leaves no code, if there is no machine code for these arguments."""
-        take_back = self.checkpoint()
-        try:
-            return write(*arguments, **keywords) or NONE
-        except NotNative:
-            take_back()
-            return None
-
     def _listed(self, arguments: Sequence[Value]) -> list[Value]:
         return [self.invoke(Const(list), [x]) if isinstance(x, Generator) else x for x in arguments]
-
-    def own_method(self, owner: Value, name: str) -> Const | None:
-        """Returns a special method, if it is one whose source can be compiled."""
-        found = class_attribute(owner.option.kind, name) if isinstance(owner, Object) else None
-        return None if sources.is_foreign(found) else Const(found)
 
     def _follow(
         self, function: types.FunctionType, callee: Value, arguments: Sequence[Value], keywords: Keywords
@@ -152,8 +143,6 @@ class Calls(Attributes):
             self.leave(
                 f"calls {function.__qualname__}, whose source is in no file, or has changed since its import"
             )
-        if inspect.isgeneratorfunction(function):
-            self.leave(f"calls {function.__qualname__}, which uses yield. Have it return a list")
         given = function.__defaults__ or ()
         values = [objects.constant(self, x) for x in given]
         if given and isinstance(callee, Object):  # Each copy of the function has defaults of its own.
@@ -165,8 +154,13 @@ class Calls(Attributes):
         names = [x.arg for x in (*node.args.posonlyargs, *node.args.args)]
         defaults = dict(zip(names[len(names) - len(given) :], values, strict=True))
         defaults |= {name: objects.constant(self, x) for name, x in (function.__kwdefaults__ or {}).items()}
-        frame = Frame(function, callee, sources.assigned_names(node), self.site)
-        return self._inline(frame, node, defaults, arguments, keywords)
+        site = self.site
+
+        def write(consume: Callable[[Value], None] | None = None) -> Value:
+            frame = Frame(function, callee, sources.assigned_names(node), site, consume=consume)
+            return self._inline(frame, node, defaults, arguments, keywords)
+
+        return Generator(write) if inspect.isgeneratorfunction(function) else write()
 
     def _inline(
         self,
@@ -180,7 +174,7 @@ class Calls(Attributes):
             self.depth < _MAX_DEPTH and frame.site.count(frame.site[-1]) < 7, "recurses. Write a loop instead"
         )
         if (given := _bind(node.args, defaults, arguments, keywords)) is None:
-            if frame.function.__module__ == prelude.__name__:
+            if frame.is_prelude:
                 raise NotNative
             self.leave("raises TypeError")
         for name, value in given.items():
@@ -193,6 +187,16 @@ class Calls(Attributes):
             return self.run(frame, node)
         finally:
             self.depth -= 1
+
+    def as_keywords(self, table: Value) -> Keywords:
+        if isinstance(table, Container):
+            return dict(zip((found := objects.content(self, table)).kind, found.items, strict=True))
+        reason = "passes a dict with ** whose keys vary. Name the arguments"
+        if not isinstance(table, Object):
+            self.leave(reason)
+        names = list(objects.examples(self, table)[0])
+        self.require(self.compare("eq", containers.length(self, table), len(names)), reason)
+        return {name: self.get_item(table, Const(name)) for name in names}
 
     def unpack(self, value: Value, count: int) -> Sequence[Value]:
         def as_tuple(one: Value) -> Record:
@@ -218,7 +222,7 @@ class Calls(Attributes):
             return operators.store_in_place(self, target, self.invoke(Const(function), arguments, others))
         is_pure = purity.is_pure(function, len(arguments), keywords)
         ways = [self._special, self._native, self._substitute]
-        for way in [self._fold, *ways] if is_pure else ways:
+        for way in [self.fold, *ways] if is_pure else ways:
             if result := self.attempt(way, function, arguments, keywords):
                 return result
         if not is_pure:
@@ -227,32 +231,6 @@ class Calls(Attributes):
             advice = _OUTPUT if is_output else "Call it in reset(), or write it with NumPy"
             self.leave(f"calls {name}, which is outside the compiled subset. {advice}")
         return self.call_python(function, self._listed(arguments), keywords)
-
-    def call_python(
-        self, function: Callable[..., object] | str, arguments: Sequence[Value], keywords: Keywords
-    ) -> Value:
-        for value in (*arguments, *keywords.values()):
-            is_function = isinstance(value, Closure) or callable(
-                objects.examples(self, value)[:1] and objects.examples(self, value)[0]
-            )
-            is_harmless = isinstance(value, Const) and purity.is_pure(value.value, 1, ())
-            self.require(not is_function or is_harmless, "passes a function to one that is not compiled")
-        if str(getattr(function, "__module__", "")).startswith(("numpy", "scipy", "gymnasium", "copy")):
-            self.python_calls.setdefault(self.where, sources.name_of(function))
-        if function in purity.FINITE_ITERATORS:
-            return objects.call_and_read(self, Const(_as_list_of), [Const(function), *arguments], keywords)
-        return objects.call_and_read(
-            self, function if isinstance(function, str) else Const(function), arguments, keywords
-        )
-
-    def _fold(self, function: Callable[..., object], arguments: Sequence[Value], keywords: Keywords) -> Value:
-        """Calls a pure function now, if its arguments are known."""
-        is_numpys = str(getattr(function, "__module__", "")).startswith("numpy")
-        given = [objects.known(self, x, is_numpys) for x in arguments]
-        named = {name: objects.known(self, x, is_numpys) for name, x in keywords.items()}
-        if function in (np.zeros, np.empty, np.ones, np.full, np.empty_like):
-            raise NotNative
-        return arrays.folded(self, scalars.evaluate(self, function, *given, **named))
 
     def _special(self, function: object, arguments: Sequence[Value], keywords: Keywords) -> Value | None:
         """Writes the functions that may need the user's own code."""
@@ -267,6 +245,9 @@ class Calls(Attributes):
                 if arguments[2:]
                 else self.present(found, arguments[1].value)
             )
+        if function in purity.CHANGING_THE_FIRST:
+            containers.save_content(self, arguments[0])
+            return self.call_python(function, arguments, keywords)
         if function is abs:
             return self.operate(operators.ABSOLUTE, *arguments)
         if function is super and len(arguments) == 2:
@@ -342,76 +323,16 @@ class Calls(Attributes):
             result := self.attempt(containers.call_method, self, owner, name, arguments, keywords)
         ):
             return result
+        if kind is np.ufunc and name == "at":
+            containers.save_content(self, arguments[0])
+            return self.call_python(name, [owner, *arguments], keywords)
         if kind is object or (name == "__init__" and not arguments):
             return NONE
         is_pure = purity.is_pure_method(kind, name) and "out" not in keywords
         self.require(is_pure, f"calls {name} of a {kind.__name__}, which is outside the compiled subset")
         with contextlib.suppress(NotNative):
-            return self._fold(getattr(objects.known(self, owner), name), arguments, keywords)
+            return self.fold(getattr(objects.known(self, owner), name), arguments, keywords)
         return self.call_python(name, [owner, *arguments], keywords)
-
-    def operate(self, op: Operator, *values: Value) -> Value:
-        def apply(*plain: Value) -> Value:
-            if method := self.own_method(plain[0], f"__{op.name}__"):
-                return self.invoke(method, plain)
-            if plain[1:] and (
-                method := self.own_method(plain[1], f"__{_REFLECTED.get(op.name, 'r' + op.name)}__")
-            ):
-                return self.invoke(method, plain[::-1])
-            return self.attempt(operators.apply, self, op, *plain) or self.call_python(op.function, plain, {})
-
-        return self.select(apply, *values)
-
-    def operate_in_place(self, op: Operator, target: Value, value: Value) -> Value:
-        def apply(one: Value) -> Value:
-            if isinstance(one, Array):
-                return operators.store_in_place(self, one, self.operate(op, one, value))
-            name = "extend" if op.name == "add" and hasattr(kind_of(one), "extend") else f"__i{op.name}__"
-            if not hasattr(kind_of(one), name):
-                return self.operate(op, one, value)
-            result = self.invoke(self.attribute(one, name), [value])
-            return one if name == "extend" else result
-
-        return self.select(apply, target)
-
-    def get_item(self, container: Value, index: Value) -> Value:
-        def get(one: Value, key: Value) -> Value:
-            if method := self.own_method(one, "__getitem__"):
-                return self.invoke(method, [one, key])
-            self.require(not (isinstance(one, Const) and one.value is None), "indexes None")
-            found = self.attempt(containers.get_item, self, one, key)
-            found = found or self.attempt(self._fold, operator.getitem, [one, key], {})
-            return found or self.call_python(operator.getitem, [one, key], {})
-
-        return self.select(get, container, index)
-
-    def set_item(self, container: Value, index: Value, value: Value) -> None:
-        def put(one: Value, key: Value) -> None:
-            if method := self.own_method(one, "__setitem__"):
-                self.invoke(method, [one, key, value])
-            elif not self.attempt(containers.set_item, self, one, key, value):
-                self.leave(
-                    f"sets items of a {kind_of(one).__name__} in a way that is outside the compiled subset"
-                )
-
-        self.select(put, container, index)
-
-    def contains(self, container: Value, item: Value) -> Value:
-        def test(one: Value, wanted: Value) -> Value:
-            if method := self.own_method(one, "__contains__"):
-                return self.invoke(Const(bool), [self.invoke(method, [one, wanted])])
-            if isinstance(one, Array | Record) or (isinstance(one, Container) and one.kind is list):
-                return self.invoke(Const(prelude.contains), [one, wanted])
-            found = self.attempt(lambda: Number(bool, containers.contains(self, one, wanted)))
-            return found or self.invoke(Const(operator.contains), [one, wanted])
-
-        return self.select(test, container, item)
-
-
-def _as_list_of(
-    function: Callable[..., Sequence[object]], *arguments: object, **keywords: object
-) -> list[object]:
-    return list(function(*arguments, **keywords))
 
 
 def _bind(

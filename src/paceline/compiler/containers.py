@@ -119,7 +119,7 @@ def items_of(c: Flow, value: Value) -> Items:
             start, stop, step = (indexing.whole_number(c, x) for x in value.items)
             count = indexing.count_between(c, start, stop, step)
             return Items(lambda: count, lambda i: Number(int, c.add(start, c.multiply(i, step))))
-        case Record() if value.kind in (zip, enumerate, reversed, "items", "values"):
+        case Record() if value.kind in (zip, enumerate, reversed, "keys", "items", "values"):
             return _combined_items(c, value)
         case Object() if value.option.is_container:
             return _real_items(c, value)
@@ -130,6 +130,8 @@ def items_of(c: Flow, value: Value) -> Items:
 
 def _combined_items(c: Flow, value: Record) -> Items:
     first = items_of(c, source := value.items[0])
+    if value.kind == "keys":
+        return first
     if value.kind is reversed:
         count = first.length()
         return Items(
@@ -295,7 +297,7 @@ def call_method(
 ) -> Value:
     kind = kind_of(owner)
     if kind in MAPPINGS and name in ("keys", "values", "items"):
-        return owner if name == "keys" else Record(name, (owner,))
+        return Record(name, (owner,))
     if kind in MAPPINGS and name == "get":
         default = arguments[1] if arguments[1:] else NONE
         found = c.select(functools.partial(lookup, c, owner), arguments[0])
@@ -339,10 +341,15 @@ def _append(c: Flow, owner: Object, item: Value) -> Value:
     return NONE
 
 
-def save_content(c: Flow, container: Object) -> None:
+def save_content(c: Flow, container: Value) -> None:
+    """Notes all that an array or a container holds, before Python changes it."""
+    if isinstance(container, Array):
+        arrays.before_change(c, container)
+        return
+    c.require(kind_of(container) in CONTAINERS, "changes an object in a way that cannot be undone")
     copy = objects.call(c, "copy", [container], {})
     journal.make_room(c)
-    journal.note(c, Change.CONTENT, container.pointer, copy)
+    journal.note(c, Change.CONTENT, objects.box(c, container), copy)
 
 
 def _call_on_virtual(

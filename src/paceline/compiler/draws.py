@@ -14,7 +14,7 @@ from paceline.compiler.flow import Cached, Flow
 from paceline.compiler.journal import Change
 from paceline.compiler.objects import Keywords
 from paceline.compiler.scalars import FLOAT, INT
-from paceline.compiler.values import NONE, Array, NotNative, Number, Object, Value, is_none
+from paceline.compiler.values import NONE, NotNative, Number, Object, Value, is_none
 
 KINDS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -126,11 +126,8 @@ def draw_in_python(
         spare = _attribute(c, generator.pointer, "gauss_next")
         journal.make_room(c)
         journal.note(c, Change.ATTRIBUTE, generator.pointer, objects.literal("gauss_next"), spare)
-    for shuffled in [*arguments, *keywords.values()][:1] if name == "shuffle" else ():
-        if isinstance(shuffled, Array):
-            arrays.before_change(c, shuffled)
-        elif isinstance(shuffled, Object):
-            containers.save_content(c, shuffled)
+    if name == "shuffle":
+        containers.save_content(c, [*arguments, *keywords.values()][0])
     return objects.call_and_read(c, name, [generator, *arguments], keywords)
 
 

@@ -102,6 +102,9 @@ class Expressions(Calls):
                 return self._dict(node)
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
                 return self._comprehension(node)
+            case ast.Yield() if self.frame.consume:
+                self.frame.consume(self.value(node.value))
+                return NONE
             case ast.Lambda():
                 return self.closure(node)
             case ast.JoinedStr():
@@ -203,6 +206,7 @@ class Expressions(Calls):
         )
 
     def assign(self, target: ast.expr, value: Value) -> None:
+        self.require(not isinstance(value, Generator), "keeps a generator. Make it a list")
         match target:
             case ast.Name():
                 self.assign_name(target.id, value)
@@ -213,6 +217,8 @@ class Expressions(Calls):
                 with self.at(target):
                     self.set_item(container, index, value)
             case ast.Tuple() | ast.List():
+                if any(isinstance(x, ast.Starred) for x in target.elts):
+                    value = self.invoke(Const(tuple), [value])
                 self.select(functools.partial(self._assign_each, target.elts), value)
 
     def _assign_each(self, targets: Sequence[ast.expr], value: Value) -> None:
@@ -251,13 +257,12 @@ class Expressions(Calls):
         return Closure(node, self.frame, defaults)
 
     def _all_items(self, value: Value) -> Sequence[Value]:
-        items = self.invoke(Const(tuple), [value])
-        if not isinstance(items, Record):
-            self.leave("unpacks a number of values that is not fixed")
-        return items.items
+        if not isinstance(value, Record):
+            self.leave("unpacks too many values with *")
+        return value.items
 
     def _call(self, node: ast.Call) -> Value:
-        function, arguments, keywords = self.value(node.func), list[Value](), dict[str, Value]()
+        function, groups, keywords = self.value(node.func), list[Value](), dict[str, Value]()
         if isinstance(function, Const) and function.value is super and not node.args:
             frame = self.frame
             while frame.parent:
@@ -267,19 +272,19 @@ class Expressions(Calls):
             )
         for argument in node.args:
             if isinstance(argument, ast.Starred):
-                arguments += self._all_items(self.value(argument.value))
+                groups.append(self.invoke(Const(tuple), [self.value(argument.value)]))
+            elif isinstance(argument, ast.GeneratorExp) and argument is node.args[0]:
+                groups.append(Record(tuple, (self._generator(argument),)))
             else:
-                is_lazy = isinstance(argument, ast.GeneratorExp) and argument is node.args[0]
-                arguments.append(self._generator(argument) if is_lazy else self.value(argument))  # type: ignore[arg-type]
+                groups.append(Record(tuple, (self.value(argument),)))
         for keyword in node.keywords:
             value = self.value(keyword.value)
-            if keyword.arg:
-                keywords[keyword.arg] = value
-            elif isinstance(value, Container):
-                keywords |= dict(zip((found := objects.content(self, value)).kind, found.items, strict=True))
-            else:
-                self.leave("passes a stored dict with **. Name the arguments")
-        return self.invoke(function, arguments, keywords)
+            keywords |= {keyword.arg: value} if keyword.arg else self.as_keywords(value)
+
+        def call(*tuples: Value) -> Value:
+            return self.invoke(function, [x for one in tuples for x in self._all_items(one)], keywords)
+
+        return self.select(call, *groups)
 
     def _sequence(self, node: ast.Tuple | ast.List | ast.Set) -> Value:
         if not any(isinstance(x, ast.Starred) for x in node.elts):

@@ -47,6 +47,12 @@ class Exit(NamedTuple):
     place: Place
     reason: str
     profile: Profile | None = None
+    version: int = 0
+
+    @property
+    def is_outdated(self) -> bool:
+        """Is true if the profile has grown, so that code compiled now might get further."""
+        return self.profile is not None and self.profile.version != self.version
 
     def __str__(self) -> str:
         return f"{self.place} {self.reason}.\n    {linecache.getline(*self.place).strip()}".strip()
@@ -88,7 +94,7 @@ class Flow(Code):
 
     def give_up(self, reason: str, profile: Profile | None = None) -> None:
         self.finish(len(self.exits))
-        self.exits.append(Exit(self.where, reason, profile))
+        self.exits.append(Exit(self.where, reason, profile, profile.version if profile else 0))
 
     def address_of(self, constant: object) -> int:
         self.constants.append(constant)

@@ -21,6 +21,7 @@ from paceline.compiler.values import ABSENT, Const, Generator, NotNative, Number
 
 FAULT = "is beyond the compiler"
 
+_JUMPS = (ast.Return, ast.Break, ast.Continue)
 _MAX_LINES = 150_000
 _MAX_UNROLLED, _MAX_UNROLLED_LIST = 16, 128
 _MAX_TURNS = 10**7  # Compiled code cannot be interrupted, so an endless loop is left to Python.
@@ -57,9 +58,7 @@ class Interpreter(Expressions):
                 except PathEnded:
                     raise
                 except Exception as error:
-                    if isinstance(error, NotNative) and self.frame.function.__module__.startswith(
-                        __package__
-                    ):
+                    if isinstance(error, NotNative) and self.frame.is_prelude:
                         raise
                     take_back()
                     self.leave(f"{FAULT} ({error!r:.80}). Write it in plainer steps")
@@ -90,14 +89,14 @@ class Interpreter(Expressions):
                 self._match(self.value(node.subject), node.cases)
             case ast.Assert():
                 self.require(not __debug__ or self.condition(node.test), "fails an assertion")
-            case ast.Raise(exc=ast.Name("NotImplementedError")) if self.frame.function.__module__.startswith(
-                __package__
-            ):
+            case ast.Raise(exc=ast.Name("NotImplementedError")) if self.frame.is_prelude:
                 raise NotNative
+            case ast.Raise(exc=ast.Call(args=[ast.Constant(str(reason))])) if self.frame.is_prelude:
+                self.leave(reason)
             case ast.Raise():
                 self.leave("raises an exception")
-            case ast.Try(finalbody=[]):  # Where the body raises, Python takes over and runs the handler.
-                self._block([*node.body, *node.orelse])
+            case ast.Try() if not node.finalbody or not any(isinstance(x, _JUMPS) for x in ast.walk(node)):
+                self._block([*node.body, *node.orelse, *node.finalbody])  # Python runs any handler.
             case ast.With() if all(map(self._only_hides_warnings, node.items)):
                 self._block(node.body)
             case ast.Delete():
@@ -202,7 +201,8 @@ class Interpreter(Expressions):
     def for_each(self, iterable: Value, write_body: Callable[[Value], None]) -> None:
         def iterate(one: Value) -> None:
             if isinstance(one, Generator):
-                return one.run(write_body)
+                one.run(write_body)
+                return None
             try:
                 items = containers.items_of(self, one)
             except NotNative:

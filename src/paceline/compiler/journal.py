@@ -186,9 +186,11 @@ def _keep(c: Code, pointer: Ref) -> None:
 def _set_entry(c: Code, arguments: Ref) -> None:
     table, key, value = (c.load(c.add(arguments, 8 * i)) for i in range(3))
     make_room(c)
-    with c.only_if(c.compare("ne", old := c.call("i64", "@PyDict_GetItem", table, key), 0)):
+    with c.only_if(c.compare("ne", old := c.call("i64", "@PyDict_GetItemWithError", table, key), 0)):
         c.call("void", "@Py_IncRef", old)
         _keep(c, old)
+    with c.only_if(c.compare("eq", old, 0)):
+        c.require(c.compare("eq", c.call("i64", "@PyErr_Occurred"), 0))
     c.require(c.compare("eq", c.call("i32", "@PyDict_SetItem", table, key, value), 0, "i32"))
     note(c, Change.ENTRY, table, key, old)
 

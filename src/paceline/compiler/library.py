@@ -71,11 +71,17 @@ def _on_array(c: Flow, value: Value, write: Callable[[Array], Value]) -> Value:
 NATIVES[len] = lambda c, x, /: Number(int, containers.length(c, x))
 NATIVES[type] = lambda c, x, /: Const(kind_of(x))
 NATIVES[bool] = lambda c, x, /: Number(bool, operators.truth(c, x))
-NATIVES[zip] = lambda c, first, *others: Record(zip, (first, *others))
 NATIVES[enumerate] = lambda c, iterable, start=_ZERO: Record(enumerate, (iterable, start))
 NATIVES[reversed] = lambda c, x, /: Record(reversed, (x,))
 NATIVES[operator.index] = lambda c, x, /: Number(int, indexing.whole_number(c, x))
 NATIVES[typing.cast] = lambda c, kind, x: x
+
+
+@native(zip)
+def _zip(c: Flow, first: Value, /, *others: Value, strict: Value = _FALSE) -> Value:
+    for other in others if objects.known(c, strict) else ():
+        c.require(c.compare("eq", containers.length(c, first), containers.length(c, other)))
+    return Record(zip, (first, *others))
 
 
 @native(range)
@@ -252,6 +258,14 @@ def _clip(c: Flow, value: Value, /, a_min: Value = NONE, a_max: Value = NONE) ->
         operands = tuple(arrays.unwrapped(c, x) if isinstance(x, Array) else x for x in operands)
         bounds = (objects.examples(c, x)[0] if isinstance(x, Number) else x.dtype for x in operands[1:])
         dtype = np.result_type(operands[0].dtype, *bounds)
+        if dtype.kind in "iu" and dtype != INT and any(kind_of(x) is int for x in operands[1:]):
+            limits = np.iinfo(dtype)  # NumPy ignores a bound that the dtype cannot hold.
+            operands = tuple(
+                Number(int, c.clamp(x.ref, limits.min, min(limits.max, 2**62)))
+                if isinstance(x, Number) and x.kind is int
+                else x
+                for x in operands
+            )
 
         def compute(*entries: Number) -> str | float:
             result, *limits = (scalars.as_dtype(c, x, dtype) for x in entries)

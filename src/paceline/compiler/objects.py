@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import enum
 import functools
 import sys
 import types
@@ -15,7 +16,7 @@ from paceline.compiler import capi, journal
 from paceline.compiler.code import PathEnded, Ref
 from paceline.compiler.flow import Edge, Flow
 from paceline.compiler.journal import Word
-from paceline.compiler.profiles import DTYPES, MAPPINGS, MISSING, Option, Profile, is_constant
+from paceline.compiler.profiles import CONTAINERS, DTYPES, MAPPINGS, MISSING, Option, Profile, is_constant
 from paceline.compiler.values import (
     ABSENT,
     Array,
@@ -201,7 +202,7 @@ def box(c: Flow, value: Value) -> Ref:
             return result
         case Record() if isinstance(value.kind, type):
             return call(c, Const(value.kind), value.items, {})
-    c.leave("keeps or passes on a function that it defines. Make that a method")
+    c.leave("keeps or passes on a function, a generator or a dict's view that it has made")
 
 
 def _box_number(c: Flow, number: Number) -> Ref:
@@ -235,13 +236,17 @@ def call_and_read(c: Flow, function: Const | str, arguments: Sequence[Value], ke
     """Calls as `call` does. The result's type is foreseen by calling the function on examples."""
     kinds = (key_of(value) for value in (*arguments, *keywords.values()) if isinstance(value, Number | Array))
     profile = c.knowledge.profile(c.site, getattr(function, "value", function), *kinds, keeps_constants=False)
+    if isinstance(function, Const) and isinstance(function.value, enum.EnumType):
+        for member in list[object](function.value):
+            profile.observe(member)
     for which in (0, -1) if not profile.options else ():
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
             given = [examples(c, value)[which] for value in arguments]
             named = {name: examples(c, value)[which] for name, value in keywords.items()}
-            if isinstance(function, str):  # The method may change its object, or an argument.
-                owner, *given = copy.deepcopy(given[0]), *map(copy.copy, given[1:])
-                profile.observe(getattr(owner, function)(*given, **named))
+            given = [copy.copy(x) if type(x) in CONTAINERS else x for x in given]  # The call may change them.
+            if isinstance(function, str):
+                owner = given[0] if type(given[0]) in CONTAINERS else copy.deepcopy(given[0])
+                profile.observe(getattr(owner, function)(*given[1:], **named))
             else:
                 profile.observe(function.value(*given, **named))
     return read(c, call(c, function, arguments, keywords), profile)

@@ -158,6 +158,9 @@ def is_same(c: Flow, a: Value, b: Value) -> Number:
     """Returns `a is b`."""
     if isinstance(a, Const) and isinstance(b, Const):
         return Number(bool, a.value is b.value)
+    if isinstance(a, Const) or isinstance(b, Const):
+        is_object = isinstance(a, Object) or isinstance(b, Object)
+        return Number(bool, is_object and c.compare("eq", objects.box(c, a), objects.box(c, b)))
     if a is b or kind_of(a) is not kind_of(b) or isinstance(a, Container) or isinstance(b, Container):
         return Number(bool, a is b)
     if isinstance(a, Number) and isinstance(b, Number) and a.dtype.kind == "b":

@@ -20,7 +20,8 @@ MAPPINGS = (dict, collections.defaultdict, collections.OrderedDict, collections.
 CONTAINERS = (*SEQUENCES, *MAPPINGS, set, frozenset)
 
 _CONSTANTS = (types.NoneType, types.EllipsisType, types.ModuleType, type, enum.Enum, np.dtype)
-_MAX_OPTIONS, _MAX_TEXTS, _MAX_PARTS, _MAX_ITEMS, _MAX_DEPTH, _MAX_VISITS = 24, 8, 8, 24, 8, 1500
+_MAX_OPTIONS, _MAX_TEXTS, _MAX_PARTS, _MAX_DEPTH, _MAX_VISITS = 24, 8, 8, 16, 200
+_ITEMS_BY_NESTING = (16, 4, 2, 1)  # Only so many are looked at. Others are learnt when the code meets them.
 
 
 def is_constant(value: object) -> bool:
@@ -67,14 +68,15 @@ class Profile:
     def __init__(self, knowledge: "Knowledge", keeps_constants: bool = False) -> None:
         self._knowledge, self._keeps_constants = knowledge, keeps_constants
         self.options: dict[Hashable, Option] = {}
+        self.version = 0
         self.read_in = -1
         """Is the number of the latest pass of the compiler that has relied on this profile."""
 
     def observe(self, value: object) -> Option:
         self._knowledge.visited.clear()
-        return self._observe(value, 0)
+        return self._observe(value, 0, 0)
 
-    def _observe(self, value: Any, depth: int) -> Option:
+    def _observe(self, value: Any, depth: int, nesting: int) -> Option:
         key = self._key_of(value)
         if (option := self.options.get(key)) is None:
             option = Option(self._knowledge, key, value, self._keeps_constants)
@@ -95,26 +97,27 @@ class Profile:
                 self._grow()
         elif not option.is_constant:
             option.example = value
-            if depth < _MAX_DEPTH and len(self._knowledge.visited) < _MAX_VISITS:
-                self._look_inside(option, value, depth + 1)
+            if depth < _MAX_DEPTH:
+                self._look_inside(option, value, depth + 1, nesting)
         return option
 
-    def _look_inside(self, option: Option, value: Any, depth: int) -> None:
-        inner: list[tuple[Profile, object]] = []
+    def _look_inside(self, option: Option, value: Any, depth: int, nesting: int) -> None:
+        inner, most = list[tuple[Profile, object]](), _ITEMS_BY_NESTING[min(nesting, 3)]
+        visited = self._knowledge.visited
         if option.parts is not None:
             inner += zip(option.parts, parts_of(value) or (), strict=True)
         elif option.kind in MAPPINGS:
-            for key, item in itertools.islice(value.items(), _MAX_ITEMS):
+            for key, item in itertools.islice(value.items(), most):
                 inner += [(option.keys, key), (option.items, item)]
                 inner += [(option.entries[key], item)] if type(key) is str else []
         elif option.is_container:
-            inner += ((option.items, item) for item in itertools.islice(value, _MAX_ITEMS))
-        elif id(value) not in self._knowledge.visited and not callable(value):
-            self._knowledge.visited.add(id(value))
+            inner += ((option.items, item) for item in itertools.islice(value, most))
+        elif id(value) not in visited and len(visited) < _MAX_VISITS and not callable(value):
+            visited.add(id(value))
             attributes = vars(value) if option.kind.__dictoffset__ else {}
             inner += ((self._knowledge.profile(option.kind, name), x) for name, x in attributes.items())
         for profile, item in inner:
-            profile._observe(item, depth)  # noqa: SLF001
+            profile._observe(item, depth, nesting + option.is_container)  # noqa: SLF001
 
     def _key_of(self, value: Any) -> Hashable:
         kind = type(value)
@@ -131,6 +134,7 @@ class Profile:
         return kind if (parts := parts_of(value)) is None else (kind, len(parts))
 
     def _grow(self) -> None:
+        self.version += 1
         self._knowledge.is_stale |= self.read_in == self._knowledge.passes
 
 

@@ -1,5 +1,6 @@
 """Holds a compiled function of a row's number, and compiles it anew when it meets new types."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 
@@ -55,15 +56,14 @@ class Program:
         self.knowledge.passes, self.knowledge.is_stale = self.knowledge.passes + 1, False
         c = Interpreter(self.knowledge)
         table = c.load(journal.word(c, Word.ARGUMENTS))
-        try:
+        with contextlib.suppress(PathEnded):
             c.finish(body(c, "%row", lambda index: c.load(c.add(table, 8 * index))))
-        except PathEnded:
-            return c
         return c
 
-    def attempt(self, row: int) -> None:
-        """Calls the function for one row, and leaves its changes for `undo`."""
+    def attempt(self, row: int) -> bool:
+        """Calls the function for one row, and leaves its changes for `undo`. Returns false if it gave up."""
         journal.python_function(journal.attempt)(self.journal.address, row)
+        return self.journal.words[Word.EXIT] <= 0
 
     def undo(self) -> Exit | None:
         """Undoes the latest call. Returns where it gave up, if it did, and learns any type that it met."""

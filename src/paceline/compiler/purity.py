@@ -6,14 +6,17 @@ import collections
 import copy
 import dataclasses
 import enum
+import heapq
 import inspect
 import itertools
+import logging
 import operator
 import types
 from collections.abc import Collection
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.wrappers.utils import create_zero_array
 
 from paceline.compiler import prelude
 
@@ -29,10 +32,29 @@ _OTHERS = {
         dataclasses.replace,
         dataclasses.asdict,
     ),
-    *(collections.deque, collections.Counter, collections.OrderedDict, operator.getitem, operator.contains),
-    *(spaces.flatten, spaces.unflatten, prelude.order_of, np.random.default_rng),
+    *(
+        collections.deque,
+        collections.Counter,
+        collections.OrderedDict,
+        operator.getitem,
+        operator.contains,
+        operator.add,
+        operator.mul,
+    ),
+    *(
+        create_zero_array,
+        spaces.flatten,
+        spaces.unflatten,
+        prelude.order_of,
+        logging.Logger.isEnabledFor,
+        np.random.default_rng,
+    ),
 }
+CHANGING_THE_FIRST = {heapq.heappush, heapq.heappop, heapq.heapify, heapq.heapreplace, bisect.insort}
+CHANGING_THE_FIRST |= {np.put, np.place, np.putmask, np.fill_diagonal}
+"""Has the functions that change their first argument, and nothing else."""
 FINITE_ITERATORS = {itertools.product, itertools.combinations, itertools.permutations, itertools.pairwise}
+FINITE_ITERATORS |= {itertools.accumulate, itertools.chain, itertools.islice, np.ndindex, np.ndenumerate}
 _PURE_MODULES = ("numpy", "math", "cmath", "statistics", "scipy.special", "scipy.linalg")
 _CHANGING = (
     "put",
@@ -47,7 +69,7 @@ _CHANGING = (
     "memmap",
     "nditer",
 )
-_CHANGING += ("ndenumerate", "ndindex", "errstate", "printoptions")
+_CHANGING += ("errstate", "printoptions")
 _PURE_ARRAY_METHODS = {"view", "tolist", "tobytes", "item", "astype", "reshape", "copy", "flatten"}
 _WAYS_TO_CHANGE = {"out", "copy", "overwrite_input", "overwrite_a", "overwrite_b"}
 
@@ -62,7 +84,7 @@ def is_pure(function: object, count: int, keywords: Collection[str]) -> bool:
     if isinstance(function, np.ufunc):
         return count <= function.nin and "out" not in keywords
     if function is np.random.default_rng:
-        return count == 1
+        return count + len(keywords) == 1
     if function in _OTHERS or function in FINITE_ITERATORS or _makes_plain_data(function):
         return True
     module, name = f"{getattr(function, '__module__', None)}.", getattr(function, "__name__", "")
@@ -71,7 +93,9 @@ def is_pure(function: object, count: int, keywords: Collection[str]) -> bool:
     is_listed = module.startswith(tuple(f"{x}." for x in _PURE_MODULES)) and not module.startswith(
         "numpy.random"
     )
-    if not is_listed or (name.startswith(_CHANGING) and not name.startswith(("setdiff", "setxor"))):
+    if not is_listed or (
+        name.startswith(_CHANGING) and not name.startswith(("setdiff", "setxor", "fromiter"))
+    ):
         return False
     return _WAYS_TO_CHANGE.isdisjoint([*keywords, *_parameters(function)[:count]])
 
@@ -99,6 +123,7 @@ def _makes_plain_data(function: object) -> bool:
 
 def _parameters(function: object) -> list[str]:
     try:
-        return list(inspect.signature(function).parameters) if callable(function) else []
+        parameters = inspect.signature(function).parameters.values() if callable(function) else ()
+        return [x.name for x in parameters if x.kind is not x.KEYWORD_ONLY]
     except ValueError:
         return []

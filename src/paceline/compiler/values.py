@@ -109,9 +109,9 @@ class Either(Value):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Generator(Value):
-    """Is a generator expression. `run` writes its loops around the code that its argument writes."""
+    """Is a generator that is yet to start. `run` writes its loops around what its argument writes."""
 
-    run: Callable[[Callable[[Value], None]], None]
+    run: Callable[[Callable[[Value], None]], object]
 
 
 NONE, ABSENT = Const(None), Const(MISSING)

@@ -15,6 +15,7 @@ from paceline.envs import wrapper_checks, wrapping
 from paceline.envs.arrays import Array
 from paceline.envs.base import BatchedEnv
 from paceline.envs.calls import Call
+from paceline.envs.compiled.transform import compiled
 from paceline.envs.exits import refusing_exit
 from paceline.envs.make import Transforms, make_env
 from paceline.envs.masking import with_masks
@@ -32,6 +33,7 @@ from paceline.specs.observation_keys import Keys
 from paceline.specs.tree import Tree
 
 _STEPS_TO_PROBE = 250  # Fewer are too little evidence.
+_ENVS_TO_TIME = 16
 _SECONDS_TO_PROBE = 5.0  # or as long as the random steps took
 
 
@@ -64,25 +66,48 @@ def check_env(
     wrappers: Sequence[object] = (),
     actor_keys: Sequence[str] | None = None,
     critic_keys: Sequence[str] | None = None,
+    compile_env: bool = False,
 ) -> EnvReport:
     """Takes random steps, and reports space violations, seeding that does not reproduce, and the speed.
 
     Given 250 steps or more, it then runs the cheap probes of `diagnose`, for a few seconds at most.
-    `wrappers`, `actor_keys` and `critic_keys` are the settings that the env is to be trained with.
+    `wrappers`, `actor_keys` and `critic_keys` are the settings that the env is to be trained with. With
+    `compile_env`, it also compiles the env, checks that against its class, and times both.
     """
     require_count("steps", steps)
     source, env_kwargs = source_of(source).with_atari_protocol(True, dict(env_kwargs or {}))
     wrap = wrapping.transforms_for([Call.read(entry, "wrappers") for entry in wrappers])
     keep_keys = functools.partial(with_only_keys, actor_keys, critic_keys)
 
-    def build(action_masks: bool | None) -> BatchedEnv:
-        transforms: Transforms = [*wrap, functools.partial(_add_masks, action_masks), keep_keys]
-        return make_env(source, env_kwargs=env_kwargs, transforms=transforms)
+    def check(action_masks: bool | None) -> EnvReport:
+        def build(count: int | None = None, is_compiled: bool = False) -> BatchedEnv:
+            add_masks = functools.partial(_add_masks, action_masks)
+            transforms: Transforms = [*wrap, *([compiled] if is_compiled else []), add_masks, keep_keys]
+            return make_env(source, count, env_kwargs=env_kwargs, transforms=transforms)
+
+        report = _check(build, steps, (actor_keys, critic_keys))
+        if compile_env and report.steps_per_second:
+            _check_compiled(functools.partial(build, source_of(source).count or _ENVS_TO_TIME), report)
+        return report
 
     try:
-        return _check(lambda: build(action_masks=None), steps, (actor_keys, critic_keys))
+        return check(action_masks=None)
     except MaskFound:
-        return _check(lambda: build(action_masks=True), steps, (actor_keys, critic_keys))
+        return check(action_masks=True)
+
+
+def _check_compiled(build: Callable[[bool], BatchedEnv], report: EnvReport) -> None:
+    from paceline.envs.compiled.report import describe  # This loads Numba.
+
+    try:
+        summary, notes = describe(build)
+    except MaskFound:
+        raise
+    except UsageError as error:
+        report.problems.append(str(error))
+    else:
+        report.summary += summary
+        report.notes += notes
 
 
 def _check(build: Callable[[], BatchedEnv], steps: int, keys: tuple[Keys, Keys]) -> EnvReport:

@@ -93,7 +93,7 @@ def _build(
     if compiled in transforms:
         at = transforms.index(compiled)
         spare = functools.partial(_build, source, transforms[:at], (), options, in_worker, ids[:1])
-        compile_it = functools.partial(compiled, build_spare=spare, info_keys=info_keys)
+        compile_it = functools.partial(compiled, build_spare=spare)
         transforms = [*transforms[:at], compile_it, *transforms[at + 1 :]]
     env = _apply_transforms(env, transforms)
     env.built_from = options

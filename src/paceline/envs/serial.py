@@ -83,6 +83,11 @@ class SerialEnv(BatchedEnv[np.ndarray]):
             self._reset_one(index, seeds[index] if seeds else None)
 
     def step_here(self, action: Tree, mask: np.ndarray | None) -> None:
+        for index in self.step_without_resets(action, mask):
+            self._reset_one(index, None)
+
+    def step_without_resets(self, action: Tree, mask: np.ndarray | None) -> list[int]:
+        """Returns the envs whose episodes have ended."""
         out, envs, write_next_obs, write_info = self.out, self.envs, self._write_next_obs, self._write_info
         rewards, terminations, truncations = out.reward, out.terminated, out.truncated
         actions = per_env(action, self.action_space)
@@ -122,8 +127,7 @@ class SerialEnv(BatchedEnv[np.ndarray]):
                 obs[...] = next_obs
             else:
                 obs[mask] = next_obs[mask]
-        for index in ended:
-            self._reset_one(index, None)
+        return ended
 
     def _reset_one(self, index: int, seed: int | None) -> None:
         if self._streams:

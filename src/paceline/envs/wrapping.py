@@ -44,6 +44,11 @@ def spaces_before_wrappers(env: BatchedEnv) -> tuple[Space, Space]:
     return _SPACES_BEFORE.get(env, (env.observation_space, env.action_space))
 
 
+def stand_in_for(env: BatchedEnv, other: BatchedEnv) -> None:
+    """Notes that `other` holds the same wrapped envs as `env`."""
+    _SPACES_BEFORE[other] = spaces_before_wrappers(env)
+
+
 def change_between(inner: BatchedEnv, outer: BatchedEnv) -> Literal["view", "more"] | None:
     """Tells what the wrappers or transforms do that make `outer` of `inner`.
 

@@ -13,7 +13,7 @@ from paceline.settings.fields import Group, group, setting
 class EnvSettings(Group):
     """The env."""
 
-    CHANGEABLE = ("env_kwargs", "step_timeout", "action_masks")
+    CHANGEABLE = ("env_kwargs", "step_timeout", "action_masks", "compile_env")
     INHERITED = (
         *("wrappers", "transforms", "actor_keys", "critic_keys", "frame_stack", "action_repeat"),
         *("action_bounds", "read_as", "action_masks", "key_order", "standard_atari", "pixels"),
@@ -54,6 +54,9 @@ class EnvSettings(Group):
         None, "end and restart episodes as a robot simulator's own baselines do; auto does in a new run"
     )
     pixels: bool = setting(False, "observe a dmc/ task through its camera")
+    compile_env: bool = setting(
+        False, "compile the step of a Gymnasium env in Python and NumPy to machine code"
+    )
     step_timeout: float | None = setting(None, "seconds after which a silent worker is an error", above=0)
 
 

@@ -41,6 +41,7 @@ ADDED_SETTINGS = {
     "adapt_gamma": "false",
     "center_rewards": "false",
     "noise_color": "0.0",
+    "compile_env": "false",
 }
 """Holds, as a config spells them, the values of settings that earlier runs had without recording them."""
 

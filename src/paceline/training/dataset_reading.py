@@ -228,7 +228,9 @@ class _DatasetReader:
         off: dict[str, object] = {"info_keys": ()}
         if not is_whole:
             off |= {"actor_keys": None, "critic_keys": None, "image_size": None}
-        return EnvPlan.of(envs.source, with_only_stages(self._settings, indices).changed(**off)).transforms
+        return EnvPlan.of(
+            envs.source, with_only_stages(self._settings, indices).changed(**off, compile_env=False)
+        ).transforms
 
     @contextlib.contextmanager
     def _report_failure(self, stages: str) -> Iterator[None]:

@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 
 from paceline.envs import BatchedEnv, masking, ordering, outcomes, references, teaching, transforms, wrapping
 from paceline.envs.adapters.simulators.builders import set_standard_simulator
+from paceline.envs.compiled.transform import compiled
 from paceline.envs.scripted import ScriptedPolicy
 from paceline.envs.sources import EnvLike, source_of
 from paceline.envs.teams.agent_grouping import AgentGrouping
@@ -61,7 +62,9 @@ def evaluation_setup(env: EnvLike, settings: Settings) -> tuple[EnvLike, Setting
     if report.eval_env is not None and not _is_same_env(report.eval_env, env):
         env, env_kwargs = report.eval_env, {}
     env_kwargs |= report.eval_env_kwargs
-    return env, settings.changed(env_kwargs=env_kwargs, eval_env=None, eval_env_kwargs={}, teacher=None)
+    return env, settings.changed(
+        env_kwargs=env_kwargs, eval_env=None, eval_env_kwargs={}, teacher=None, compile_env=False
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +91,7 @@ def settings_to_play(values: Mapping[str, object], most_envs: int = 1) -> Settin
         workers=0,
         learners=1,
         step_timeout=None,
+        compile_env=False,
     )
 
 
@@ -102,6 +106,7 @@ def _transforms_of(settings: Settings) -> list[EnvTransform]:
     info_keys, teacher = settings.run.report.info_keys, settings.scripted_teacher
     steps: list[EnvTransform] = [
         *wrapping.transforms_for(env.wrappers, taps=teacher is not None),
+        *([compiled] if env.compile_env else []),
         functools.partial(set_standard_simulator, bool(env.standard_simulator)),
         functools.partial(with_grouping, _agent_grouping_of(settings)),
         operator.methodcaller("track_outcomes", outcomes.keys_by_metric(info_keys)),

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import Tensor
 
 from paceline.collect.episodes import NO_EPISODES
+from paceline.envs.compiled.transform import may_compile
 from paceline.errors import ContractError, EnvDataError, TrainingError, UsageError
 from paceline.jit.clock import compile_clock
 from paceline.nn import Normalizer
@@ -34,7 +35,7 @@ from paceline.training.reporting.dashboards import open_dashboards
 from paceline.training.reporting.metrics_log import MetricsLog, to_numbers
 from paceline.training.reporting.profiling import Profiler
 from paceline.training.reporting.progress import Progress, opening_lines
-from paceline.training.reporting.time_spent import TimeSpent, closing_line
+from paceline.training.reporting.time_spent import COMPILE_HINT, TimeSpent, closing_line, is_held_up_by_env
 from paceline.training.saver import Saver
 from paceline.training.signals import StopRequests
 
@@ -118,6 +119,8 @@ class Trainer:
                 self._leader.end()
             if self.seconds_in:
                 self._progress.say_once(closing_line(self.seconds_in, self._run.device))
+                if is_held_up_by_env(self.seconds_in) and self._job.envs and may_compile(self._job.envs.env):
+                    self._progress.say_once(COMPILE_HINT)
             self._warn_of_unlogged()
         except BaseException as error:
             if not (self.step or self.updates):

@@ -1,4 +1,4 @@
-"""Writes the function that steps one env of a batch: it calls `step`, and stores the results.
+"""Writes the function that steps or resets one env of a batch, and stores the results.
 
 Whatever `SerialEnv` would refuse, the code gives up on, so that `SerialEnv` words the error.
 """
@@ -14,7 +14,8 @@ from paceline.compiler import arrays, containers, objects, scalars
 from paceline.compiler.code import Ref
 from paceline.compiler.flow import Place
 from paceline.compiler.interpreter import Interpreter
-from paceline.compiler.profiles import DTYPES
+from paceline.compiler.objects import Keywords
+from paceline.compiler.profiles import DTYPES, Knowledge
 from paceline.compiler.values import NONE, Array, Const, Number, Record, Value, is_none
 from paceline.envs import masks
 from paceline.envs.outcomes import SUCCESS
@@ -25,34 +26,68 @@ from paceline.specs.tree import Tree
 _MISFIT = "returns something that does not fit its space"
 
 
-class StepWriter:
-    """Is the body of a `Program`. `arguments` lists the arrays and objects whose addresses the code loads."""
+def observe(knowledge: Knowledge, env: object) -> None:
+    """Notes the types of all that an env and its wrappers now hold."""
+    knowledge.profile(StepWriter, "envs").observe(env)
 
-    def __init__(self, env: SerialEnv, action: Tree, taps: Sequence[object]) -> None:
-        self._env, self._action, self._taps = env, action, taps
+
+class StepWriter:
+    """Is the body of a `Program`. With `resets`, the row `~i` stands for an unseeded reset of env `i`.
+
+    `arguments` lists the arrays and objects whose addresses the code loads.
+    """
+
+    def __init__(self, env: SerialEnv, action: Tree, taps: Sequence[object], resets: bool) -> None:
+        self._env, self._action, self._taps, self._resets = env, action, taps, resets
         self.arguments: list[tuple[object, int]] = []
 
     def __call__(self, c: Interpreter, row: Ref, argument: Callable[[int], Ref]) -> Ref:
-        self._c, self._row, self._argument, self.arguments = c, row, argument, []
-        env, out = self._env, self._env.out
-        code = getattr(env.envs[0].unwrapped.step, "__code__", None)
-        c.where = (
-            Place(code.co_filename, code.co_firstlineno) if code else Place(type(env.envs[0]).__name__, 0)
-        )
-        action = self._read_action(self._action, spaces.unpack(env.action_space))
-        result = c.invoke(c.present(c.attribute(self._own(env.envs), "step"), "step"), [action])
-        obs, reward, terminated, truncated, info = c.unpack(result, 5)
+        self._c, self._argument, self.arguments = c, argument, []
+        is_step = not self._resets or c.compare("sle", 0, row)
+        ended = c.if_else(is_step, lambda: self._step(row), lambda: self._reset(c.subtract(-1, row)))
+        return c.choose(c.truth(ended), -1, 0)
 
+    def _invoke(
+        self, name: str, arguments: Sequence[Value], keywords: Keywords, count: int
+    ) -> Sequence[Value]:
+        """Calls a method of this row's env, and unpacks its results."""
+        c, code = self._c, getattr(getattr(self._env.envs[0].unwrapped, name), "__code__", None)
+        c.where = Place(code.co_filename, code.co_firstlineno) if code else c.where
+        c.site = (objects.literal(name),)
+        method = c.present(c.attribute(self._own(self._env.envs), name), name)
+        results = c.invoke(method, arguments, keywords)
+        c.require(
+            c.truth(self._call(isinstance, results, Const(tuple))), "returns something other than a tuple"
+        )
+        return c.unpack(results, count)
+
+    def _reset(self, row: Ref) -> Value:
+        self._row, writer = row, self._env.mask_reader
+        obs, info = self._invoke("reset", [], {"seed": NONE}, 2)
+        if self._taps:
+            self._call(_score, self._own(self._taps), Number(float, 0.0))
+        self._write([self._env.out.obs], obs)
+        self._write_mask(info, [writer.current] if isinstance(writer, masks.MaskWriter) else [])
+        return Number(bool, False)
+
+    def _step(self, row: Ref) -> Value:
+        self._row, c, out, writer = row, self._c, self._env.out, self._env.mask_reader
+        action = self._read_action(self._action, spaces.unpack(self._env.action_space))
+        obs, reward, terminated, truncated, info = self._invoke("step", [action], {}, 5)
         self._write((out.next_obs, out.obs), obs)
         for array, value in ((out.reward, reward), (out.terminated, terminated), (out.truncated, truncated)):
             self._write([array], self._call(_single, value))
         if self._taps:
             self._write([out.score], self._call(_score, self._own(self._taps), reward))
+        self._write_mask(
+            info, [writer.current, writer.following] if isinstance(writer, masks.MaskWriter) else []
+        )
         self._write_info(info)
         flags = [scalars.load(c, self._row_of(x).data, x.dtype).ref for x in (out.terminated, out.truncated)]
-        return c.choose(c.either(*flags), -1, 0)
+        return Number(bool, c.either(*flags))
 
     def _call(self, function: Callable[..., object], *arguments: Value) -> Value:
+        self._c.site = (self._c.site[0], len(self.arguments))  # Whatever it allocates has a site of its own.
         return self._c.invoke(Const(function), arguments)
 
     def _load(self, owner: object, address: int) -> Ref:
@@ -127,7 +162,6 @@ class StepWriter:
 
     def _write_info(self, info: Value) -> None:
         c, env = self._c, self._env
-        c.require(c.truth(self._call(isinstance, info, Const(dict))), "returns an info that is not a dict")
         for key, part in env.out.info.items():
             c.select(
                 functools.partial(self._write_entry, part),
@@ -139,14 +173,18 @@ class StepWriter:
             )
             number = self._call(_outcome, self._call(_entry, info, paths), Number(bool, metric == SUCCESS))
             self._write([env.out.outcomes[metric]], number)
-        if isinstance(writer := env.mask_reader, masks.MaskWriter):
+
+    def _write_mask(self, info: Value, targets: Sequence[np.ndarray]) -> None:
+        c = self._c
+        c.require(c.truth(self._call(isinstance, info, Const(dict))), "returns an info that is not a dict")
+        if isinstance(writer := self._env.mask_reader, masks.MaskWriter):
             asked = c.invoke(self._object(writer.ask), [Number(int, self._row)]) if writer.ask else None
             mask = self._call(
                 _flat_mask,
                 asked or self._call(masks.mask_in, info),
                 objects.constant(c, writer.current.shape[1]),
             )
-            self._write([writer.current, writer.following], mask)
+            self._write(targets, mask)
         elif writer:
             has_none = c.select(lambda mask: Number(bool, is_none(mask)), self._call(masks.mask_in, info))
             c.require(c.truth(has_none), "has an action mask that the run did not expect")

@@ -1,21 +1,29 @@
 """Turns a batch of Gymnasium envs into one whose step is compiled."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
 
 import gymnasium
 
-from paceline.envs.base import BatchedEnv, InfoKeys
+from paceline.envs import wrapping
+from paceline.envs.base import BatchedEnv, layers_of
 from paceline.envs.serial import SerialEnv, close_each
+from paceline.envs.state.introspection import SIMULATOR_PACKAGES, package_of
 from paceline.errors import UsageError
 
+if TYPE_CHECKING:
+    from paceline.envs.compiled.batch import Verdict
 
-def compiled(
-    env: BatchedEnv, build_spare: Callable[[], BatchedEnv] | None = None, info_keys: InfoKeys = ()
-) -> BatchedEnv:
+_VERDICTS: dict[Hashable, "Verdict"] = {}
+_MAX_VERDICTS = 8
+_BEYOND_COMPILING = SIMULATOR_PACKAGES | {"torch", "pandas"}
+
+
+def compiled(env: BatchedEnv, build_spare: Callable[[], BatchedEnv] | None = None) -> BatchedEnv:
     """Returns a batch of the same envs, once their compiled step has passed its trial on a spare env.
 
-    Among the transforms of `make_env`, it is given the other arguments.
+    Among the transforms of `make_env`, it is given `build_spare`.
     """
     from paceline.envs.compiled import batch, trial  # An env worker starts sooner without Numba.
 
@@ -26,14 +34,43 @@ def compiled(
             f"compile_env compiles a Gymnasium env of one agent, which is stepped singly, but this is a "
             f"{env.layer_names()[0]}. Leave compile_env out."
         )
-    spare, is_built = _spare_for(env, build_spare)
-    try:
-        verdict = trial.try_out(spare)
-    finally:
-        close_each([spare] if is_built else [])
-    result = batch.CompiledEnv(env.envs, info_keys, verdict.knowledge)
-    result.first_env_id, result.compiled.verdict = env.first_env_id, verdict
+    if (key := _kind_of(env)) not in _VERDICTS:
+        spare, is_built = _spare_for(env, build_spare)
+        try:
+            _VERDICTS[key] = trial.try_out(spare)
+        finally:
+            close_each([spare] if is_built else [])
+    result = batch.CompiledEnv(env.envs, _VERDICTS[key])
+    result.write_into(env.out)
+    result.first_env_id, result.seeds = env.first_env_id, env.seeds
+    result.outcome_writer, result.mask_reader = env.outcome_writer, env.mask_reader
+    wrapping.stand_in_for(env, result)
+    if len(_VERDICTS) > _MAX_VERDICTS:
+        del _VERDICTS[next(iter(_VERDICTS))]
     return result
+
+
+def may_compile(env: BatchedEnv) -> bool:
+    """Returns whether the envs are in Python, and hold no simulator that the compiler cannot enter."""
+    return any(env.in_each_process(_is_plain_python))
+
+
+def _is_plain_python(env: BatchedEnv) -> bool:
+    if type(inner := env.innermost_env) is not SerialEnv:
+        return False
+    held = [
+        x for layer in layers_of(inner.envs[0]) for x in (layer, *getattr(layer, "__dict__", {}).values())
+    ]
+    return all(package_of(type(x)) not in _BEYOND_COMPILING for x in held)
+
+
+def _kind_of(env: SerialEnv) -> Hashable:
+    """Returns what envs share if one trial serves them all. The code itself checks all that it assumes."""
+    layers = layers_of(env.envs[0])
+    options = [
+        (name, x) for layer in layers for name, x in vars(layer).items() if isinstance(x, str | int | None)
+    ]
+    return *map(type, layers), *options, str(env.observation_space), str(env.action_space)
 
 
 def _spare_for(env: SerialEnv, build: Callable[[], BatchedEnv] | None) -> tuple[gymnasium.Env, bool]:

@@ -30,7 +30,7 @@ _BATCH_BOOKKEEPING = {
     *("seeds", "awaits_seeded_reset", "_resets_and_steps", "_bound_steps", "calls_and_sets", "closed"),
     *("thawing", "built_from", "state_tracker", "checked_step", "reset"),
     *("built_with", "outcome_writer", "_outliers", "_watched", "_untouched_valid", "_logged", "first_env_id"),
-    *("step_seconds", "spreader"),
+    *("step_seconds", "spreader", "compiled"),
 }
 _SPACE_STATE = ("_np_random", "spaces", "feature_space", "low", "high", "n")
 _HEAP_TYPE_FLAG = 1 << 9

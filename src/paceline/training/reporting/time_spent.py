@@ -8,8 +8,14 @@ from paceline.envs import BatchedEnv
 from paceline.jit.clock import compile_clock
 from paceline.training.reporting.profiling import Phases
 
+COMPILE_HINT = (
+    "The env took most of that. --compile-env may make it many times as fast: see whether it does with "
+    "`paceline check ENV --compile-env`."
+)
+
 _COLLECTING = ("collect", "wait", "warm_up", "publish")
 _BESIDE_TRAINING = ("evaluate", "checkpoint")
+_LONG_RUN_SECONDS = 20.0
 _SHOWN_IF_ANY = ("evaluation", "compiling")
 
 
@@ -55,6 +61,11 @@ def closing_line(parts: dict[str, float], device: str) -> str:
     ]
     caveat = "" if device == "cpu" else " The GPU's work counts where it was waited for."
     return f"Training took {total:,.1f} s: {', '.join(shown[:-1])}, the {shown[-1]}.{caveat}"
+
+
+def is_held_up_by_env(parts: dict[str, float]) -> bool:
+    """Returns whether the env has taken over half of a run that was long enough to be worth speeding up."""
+    return parts.get("env", 0.0) > max(sum(parts.values()), _LONG_RUN_SECONDS) / 2
 
 
 def _step_seconds(env: BatchedEnv) -> list[float]:
