@@ -1,15 +1,27 @@
-"""Rejax, whose whole run is one XLA program, on gymnax's rewrite of the env. It logs and saves nothing."""
+"""Rejax, whose whole run is one XLA program, on gymnax's rewrite of the env. It logs and saves nothing.
+
+It gets a process with one core. With two, XLA spreads the program whatever its flags say, and is slower.
+"""
 
 import time
 
-import jax
-import rejax
+from benchmarks.on_cores import OnCores, two_cores
 
 
 def beside_rejax(bench, job, start_ups):
-    started, settings = time.perf_counter(), job.settings
+    started = time.perf_counter()
+    process = bench.closing(OnCores(two_cores()[:1], rejax_runs, job.env, job.settings))
+    process.wait_until_ready()
+    start_ups["Rejax"] = time.perf_counter() - started
+    bench.peer("Rejax", process, lambda _: process.outcomes[-1], job.targets["Rejax"])
+
+
+def rejax_runs(pause, env, settings):
+    import jax
+    import rejax
+
     algorithm = rejax.PPO.create(
-        env=job.env,
+        env=env,
         agent_kwargs={"hidden_layer_sizes": settings["hidden"], "activation": settings["activation"]},
         total_timesteps=settings["steps"],
         eval_freq=settings["steps"],
@@ -17,7 +29,7 @@ def beside_rejax(bench, job, start_ups):
         num_envs=settings["num_envs"],
         num_steps=settings["rollout_steps"],
         num_epochs=settings["epochs"],
-        num_minibatches=job.rollout // settings["batch_size"],
+        num_minibatches=settings["num_envs"] * settings["rollout_steps"] // settings["batch_size"],
         learning_rate=settings["lr"],
         gamma=settings["gamma"],
         gae_lambda=settings["lam"],
@@ -31,16 +43,10 @@ def beside_rejax(bench, job, start_ups):
         state, _ = algorithm.train(key)
         return state.global_step, state.actor_ts.step, [state.actor_ts.params, state.critic_ts.params]
 
-    def outcome(result):
-        steps, updates, parameters = result
-        counts = {
-            "steps": int(steps),
-            "updates": int(updates),
-            "rows": int(updates) * algorithm.minibatch_size,
-        }
-        return counts | {"parameters": sum(leaf.size for leaf in jax.tree.leaves(parameters))}
-
     key = jax.random.PRNGKey(0)
     compiled = jax.jit(train).lower(key).compile()
-    start_ups["Rejax"] = time.perf_counter() - started
-    bench.peer("Rejax", lambda: jax.block_until_ready(compiled(key)), outcome, job.targets["Rejax"])
+    pause()
+    while True:
+        steps, updates, parameters = jax.block_until_ready(compiled(key))
+        done = {"steps": int(steps), "updates": int(updates), "rows": int(updates) * algorithm.minibatch_size}
+        pause(done | {"parameters": sum(leaf.size for leaf in jax.tree.leaves(parameters))})

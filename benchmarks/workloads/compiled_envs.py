@@ -45,9 +45,7 @@ def beside_python(bench):
 @workload("compiled-envs", "PPO on Gymnasium's CartPole, the Zoo's settings, 100k steps", slow=True)
 def beside_rejax(bench):
     job = Job("ppo", "CartPole-v1", ZOO_PPO | COMPILED, {"Rejax": 1.3}, peers=("Rejax",))
-    shared = time_runs(bench, job)
-    bench.rounds = 5
-    return shared
+    return time_runs(bench, job)
 
 
 def _bare_step_seconds():
