@@ -13,7 +13,7 @@ from benchmarks.learning import envs, page, small_tasks
 from benchmarks.learning.runs import Task
 from paceline.experiments.comparing.estimates import iqm_with_interval
 
-SEEDS = range(100, 103)  # The defaults were tuned on seeds below 10.
+SEEDS = range(200, 203)  # The defaults were tuned on seeds below 110.
 GOOD = 0.9
 
 

@@ -31,11 +31,13 @@ class Horizon(nn.Module):
 
     Centring takes `offset`, the mean of all values, out of the rewards (Naik et al. 2024). That changes no
     policy's rank. It leaves the critic only the differences between states, which at a long horizon would
-    drown in its errors about their common level.
+    drown in its errors about their common level. But if episodes terminate from the start, positive values
+    keep their level. A state that the critic has never seen then looks bad, which keeps the policy steady.
     """
 
     totals: Tensor
     offset: Tensor
+    highest_offset: Tensor
     ranks = ALONE
 
     def __init__(
@@ -48,6 +50,7 @@ class Horizon(nn.Module):
         self.lam: Tensor | float = lam
         self.register_buffer("totals", torch.zeros(4, dtype=torch.float64))
         self.register_buffer("offset", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("highest_offset", torch.tensor(math.inf, dtype=torch.float64))
 
     def update(self, rollout: Batch, progress: float) -> None:
         """Counts a rollout's valid rows. `progress` rises from 0 to 1 over the run."""
@@ -55,6 +58,7 @@ class Horizon(nn.Module):
         columns = torch.stack([valid, reward, terminated, terminated | rollout["truncated"]])
         counted = columns.where(valid, 0).flatten(1).sum(1, dtype=torch.float64)
         self.totals = self.totals.to(reward.device) * math.exp(-len(reward) / _MEMORY)
+        is_first = self.totals[0] == 0
         self.totals += self.ranks.all_gather(counted).sum(0)
         steps, rewards, terminations, endings = self.totals
 
@@ -70,7 +74,9 @@ class Horizon(nn.Module):
         if self._settings.center_rewards:
             # This is the value that a critic would learn if it could not tell states apart.
             discounted_away = steps * (1 - self.gamma) + terminations * self.gamma
-            self.offset = (rewards / discounted_away).where(discounted_away > 0, 0)
+            level = (rewards / discounted_away).where(discounted_away > 0, 0)
+            self.highest_offset = self.highest_offset.to(level).masked_fill(is_first & (terminations > 0), 0)
+            self.offset = level.minimum(self.highest_offset)
 
     def center(self, rollout: Batch) -> Tensor:
         """Returns rewards under which every state's value is lower by `offset`."""
