@@ -10,6 +10,7 @@ from benchmarks.learning import (
     model_free,
     off_policy,
     page,
+    race,
     teams,
 )
 
@@ -21,6 +22,7 @@ SECTIONS = {
     "rsl_rl": beside_rsl_rl,
     "dreamer": dreamer,
     "defaults": defaults,
+    "race": race,
 }
 
 

@@ -122,19 +122,20 @@ HELD_OUT = [
     small("dqn", small_tasks.Router, 30_000),
     small("sac", small_tasks.Drift, 4000),
 ]
-_FIXED_HORIZON = {"gamma": 0.99, "center_rewards": True, "critic_init": "uniform"}
+_FIXED_HORIZON = {"gamma": 0.99, "center_rewards": True, "damp_advantages": True, "critic_init": "uniform"}
 ABLATIONS = [
-    (LAKE, LAKE.without("gamma 0.99", **_FIXED_HORIZON)),
-    (SWIMMER, SWIMMER.without("gamma 0.99", **_FIXED_HORIZON)),
-    *((task, task.without("no centring", center_rewards=False)) for task in (LAKE, ORDERING)),
-    *((task, task.without("orthogonal critic", critic_init="orthogonal")) for task in (LAKE, ORDERING)),
+    *((task, task.without("gamma 0.99", **_FIXED_HORIZON)) for task in (LAKE, SWIMMER)),
+    (ORDERING, ORDERING.without("no centring", center_rewards=False)),
+    (ORDERING, ORDERING.without("orthogonal critic", critic_init="orthogonal")),
     *((task, task.without("constant lam", lam=0.95)) for task in (ORDERING, PPO_OFFERS)),
+    (ORDERING, ORDERING.without("a short run's lr and rollouts", lr=1.5e-3, rollout_steps=128)),
+    (LAKE, LAKE.without("no damping", damp_advantages=False)),
     (LAKE, LAKE.without("no entropy bonus", entropy_coef=0)),
     (MOUNTAIN_CAR, MOUNTAIN_CAR.without("white noise", noise_color=0, log_std=0)),
-    (ORDERING, ORDERING.without("a short run's lr and rollouts", lr=1.5e-3, rollout_steps=128)),
     (SAC_MOUNTAIN_CAR, SAC_MOUNTAIN_CAR.without("warmup_hold 1", warmup_hold=1)),
     (DQN_MOUNTAIN_CAR, DQN_MOUNTAIN_CAR.without("warmup_hold 5", warmup_hold=5)),
-    (DQN_LANDER, DQN_LANDER.without("no layer norm", layer_norm=False)),
+    *((task, task.without("no layer norm", layer_norm=False)) for task in (SAC_MOUNTAIN_CAR, DQN_LANDER)),
+    (DQN_OFFERS, DQN_OFFERS.without("lr 1e-3", lr=1e-3)),
     *((x, x.without(f"n_step {n}", n_step=n)) for x in (DQN_MOUNTAIN_CAR, DQN_OFFERS) for n in (1, 3)),
 ]
 TASKS = [*TUNED_ON, *HELD_OUT, PPO_OFFERS, *(variant for _, variant in ABLATIONS)]

@@ -13,7 +13,13 @@ from paceline.store.run_folder import RunConfig
 BALANCE, CHEETAH = "dmc/cartpole-balance", "dmc/cheetah-run"
 PIXELS = {"seeds": range(30, 31), "variant": "pixels", "settings": {"pixels": True}, "episodes": 10}
 FILMED = Task("dreamer-v3", CHEETAH, 16_000, **PIXELS)
+_LATENTS = {"stored latents": True, "no stored latents": False}
 TASKS = [
+    *(
+        Task("dreamer-v3", *task, "", range(200, 203), {"stored_latents": stored}, variant, episodes=episodes)
+        for *task, episodes in [(BALANCE, 20_000, 800, 10), ("toys:Cue", 6000, 0.95, 100)]
+        for variant, stored in _LATENTS.items()
+    ),
     Task("dreamer-v3", BALANCE, 20_000, 800, seeds=range(30, 34), episodes=10),
     Task("dreamer-v3", "CartPole-v1", 20_000, 475, seeds=range(40, 45), episodes=10),
     Task("dreamer", BALANCE, 20_000, 600, seeds=range(30, 32), episodes=10),

@@ -21,7 +21,7 @@ gymnasium.register_envs(gymnasium_robotics)
 STEPS = 400
 # The RL Zoo's sizes for FetchReach.
 COMMON = {"hidden": (64, 64), "batch_size": 256, "lr": 1e-3, "gamma": 0.95, "warmup_steps": 1000, "n_step": 1}
-COMMON |= {"normalize_obs": False, "normalize_reward": False, "rollout_steps": 4}
+COMMON |= {"normalize_obs": False, "normalize_reward": False, "layer_norm": False, "rollout_steps": 4}
 PLAIN_DQN = {"double": False, "dueling": False, "huber": True, "updates_per_step": 0.25}
 RUNS = {
     "SAC on PointMaze": ("sac", functools.partial(gymnasium.make, "PointMaze_UMaze-v3"), {}),

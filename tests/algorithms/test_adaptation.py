@@ -60,15 +60,56 @@ def test_centring_lowers_every_value_by_the_offset_and_changes_no_advantage():
     generator = torch.Generator().manual_seed(0)
     reward, value, next_value, chance = torch.randn(4, 50, 3, generator=generator, dtype=torch.float64)
     ends = {"terminated": chance > 1, "truncated": chance < -1}
+    reward -= 14
     rollout = {"reward": reward + 7, "valid": torch.ones(50, 3, dtype=torch.bool), **ends}
     statistics = Horizon(CENTRING, 0.9, 1.0)
     statistics.update(rollout, 0.0)
     centered, offset = statistics.center(rollout), statistics.offset
 
-    assert centered.mean() == pytest.approx(0, abs=1e-6) and offset > 7
+    assert centered.mean() == pytest.approx(0, abs=1e-6) and offset < -7
     plain, _ = paceline.gae(reward + 7, value, next_value, *ends.values(), 0.9)
     shifted, _ = paceline.gae(centered, value - offset, next_value - offset, *ends.values(), 0.9)
     torch.testing.assert_close(shifted, plain, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("terminates_at_first", "offset"), [(True, 0), (False, 30)])
+def test_positive_values_keep_their_level_if_episodes_terminate_from_the_start(terminates_at_first, offset):
+    statistics = Horizon(CENTRING, 0.9, 1.0)
+    statistics.update(episodes_of(600, terminates_at_first), 0.0)
+    statistics.update(episodes_of(600, not terminates_at_first), 0.5)
+    assert statistics.offset == pytest.approx(offset, rel=0.02)
+
+
+def test_extending_a_run_keeps_its_horizon():
+    first, extended = (Horizon(AdaptationSettings(adapt_gamma=True), 0.999, 0.9) for _ in range(2))
+    first.update(episodes_of(200, terminated=True), 1.0)
+    extended.load_state_dict(first.state_dict())
+    extended.update(episodes_of(200, terminated=True), 0.1)
+    assert 1 / (1 - extended.gamma) == pytest.approx(400)
+
+
+class Barren(gymnasium.Env):
+    observation_space, action_space = Discrete(8), Discrete(4)
+
+    def __init__(self, reward):
+        self.reward = reward
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 2 * int(action) + int(self.np_random.integers(2)), self.reward, action == 0, False, {}
+
+
+@pytest.mark.parametrize(
+    ("reward", "damped", "stays_uniform"), [(0.0, True, True), (0.0, False, False), (1.0, True, False)]
+)
+def test_the_policy_stays_wide_until_rewards_tell_steps_apart(reward, damped, stays_uniform):
+    settings = QUICK | {"steps": 2560, "epochs": 10, "log_every": 64, "damp_advantages": damped}
+    paceline.train("ppo", Barren, env_kwargs={"reward": reward}, out="run", **settings)
+    lines = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
+    assert (lines[-1]["entropy"] > 0.97 * np.log(4)) == stays_uniform
 
 
 def test_padding_counts_for_nothing_and_an_endless_undiscounted_sum_is_not_centred():

@@ -38,6 +38,7 @@ class Horizon(nn.Module):
     totals: Tensor
     offset: Tensor
     highest_offset: Tensor
+    progress: Tensor
     ranks = ALONE
 
     def __init__(
@@ -51,9 +52,11 @@ class Horizon(nn.Module):
         self.register_buffer("totals", torch.zeros(4, dtype=torch.float64))
         self.register_buffer("offset", torch.zeros((), dtype=torch.float64))
         self.register_buffer("highest_offset", torch.tensor(math.inf, dtype=torch.float64))
+        self.register_buffer("progress", torch.zeros((), dtype=torch.float64))
 
     def update(self, rollout: Batch, progress: float) -> None:
         """Counts a rollout's valid rows. `progress` rises from 0 to 1 over the run."""
+        progress = self.progress.clamp_(min=progress).item()  # It would fall when a run is extended.
         reward, valid, terminated = rollout["reward"], rollout["valid"], rollout["terminated"]
         columns = torch.stack([valid, reward, terminated, terminated | rollout["truncated"]])
         counted = columns.where(valid, 0).flatten(1).sum(1, dtype=torch.float64)

@@ -109,7 +109,9 @@ class DQNSettings(Settings):
     }
 
     run: RunSettings = group(num_envs=1)
-    net: NetSettings = group(activation="relu", layer_norm=True, lr_schedule="linear", max_grad_norm=10.0)
+    net: NetSettings = group(
+        activation="relu", layer_norm=True, lr=4e-4, lr_schedule="linear", max_grad_norm=10.0
+    )
     collect: CollectSettings = group(rollout_steps=32)
     replay: ReplaySettings = group(
         updates_per_step=0.25,

@@ -34,6 +34,7 @@ from paceline.training import (
 
 _KL_MARGIN = 1.5  # as in Spinning Up and Stable-Baselines3
 _LOCOMOTION_MINIBATCHES = 4
+_EPSILON, _DAMPING_EPSILON = 1e-8, 0.1
 _LONGEST_SCALED = 100  # Beyond this many times the default steps, the learning rate falls no further.
 _SELF_PLAY = {
     "steps": 1_000_000,
@@ -53,7 +54,8 @@ class PPOLoss(PolicyGradientLoss):
         -mean(min(w A, clamp(w, 1 - clip, 1 + clip) A)) + value_coef mean((V - target)^2) - entropy_coef H
 
     The batch also holds `log_prob` and `advantage`, which `normalize_advantage` standardises within it.
-    `clip` is a buffer, so that a schedule can fill it. For the rest, see `PolicyGradientLoss`.
+    That adds `epsilon` to the deviation. It and `clip` are buffers, so that a learner can fill them. For the
+    rest, see `PolicyGradientLoss`.
 
     Args:
         value_clip: a row's value loss is at least the loss of its value clipped to within this distance of
@@ -62,6 +64,7 @@ class PPOLoss(PolicyGradientLoss):
     """
 
     clip: Tensor
+    epsilon: Tensor
 
     def __init__(
         self,
@@ -81,6 +84,7 @@ class PPOLoss(PolicyGradientLoss):
         super().__init__(actor, critic, trunk, memory=memory, **weights)
         self.normalize_advantage, self.value_clip, self.rate = normalize_advantage, value_clip, rate
         self.register_buffer("clip", torch.tensor(clip))
+        self.register_buffer("epsilon", torch.tensor(_EPSILON), persistent=False)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
         loss, metrics = super().forward(batch)
@@ -98,7 +102,7 @@ class PPOLoss(PolicyGradientLoss):
         if self.normalize_advantage and advantage.numel() > 1:
             centred, count = advantage - self._mean(advantage, batch), advantage.numel()
             variance = self._mean(centred.square(), batch) * (count / (count - 1))
-            advantage = centred / (variance.sqrt() + 1e-8)
+            advantage = centred / (variance.sqrt() + self.epsilon)
         log_ratio = log_prob - batch["log_prob"]
         ratio = log_ratio.exp()
         with torch.no_grad():
@@ -229,6 +233,9 @@ class PPO:
         return self.rates.set(remaining)
 
     def batches(self, rollout: Batch) -> Iterator[Batches]:
+        if self.settings.adaptation.damp_advantages:
+            # Scaled up, the critic's errors would steer the policy away before it has found any reward.
+            self.loss.epsilon.copy_(torch.where(_rewards_differ(rollout), _EPSILON, _DAMPING_EPSILON))
         return self.epochs(self.model.advantages(rollout, self.update), rollout["valid"])
 
     def epochs(self, data: dict[str, Tree], valid: Tensor) -> Iterator[Batches]:
@@ -251,6 +258,13 @@ class PPO:
         if self.is_adaptive:
             metrics["lr"] = self.settings.net.lr * metrics.pop("lr_factor")
         return metrics | self.model.metrics
+
+
+def _rewards_differ(rollout: Batch) -> Tensor:
+    """Returns whether the rewards tell any steps apart. After a termination, the reward counts as 0."""
+    reward, valid = rollout["reward"], rollout["valid"]
+    highest, lowest = reward.where(valid, -math.inf).max(), reward.where(valid, math.inf).min()
+    return (highest > lowest) | ((highest != 0) & (rollout["terminated"] & valid).any())
 
 
 ppo = Algorithm(PPOSettings, PPO, OnPolicyLoop)

@@ -1,7 +1,7 @@
 """Implements soft actor-critic (Haarnoja et al. 2018; for discrete actions, Christodoulou 2019)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -150,6 +150,11 @@ class SACSettings(Settings):
     learn_alpha: bool = setting(True, "tune alpha to hold target_entropy")
     target_entropy: float | None = setting(None, "auto is -dim(action), or if Discrete half the maximum")
     loss: type[SACLoss] = setting(SACLoss, "a replacement loss class, as file.py:name", code=True)
+
+    def defaults(self, given: Collection[str], env: object) -> dict[str, object]:
+        defaults = super().defaults(given, env)
+        # Without layer norm, values now and then rise above a goal's reward, and the agent avoids the goal.
+        return defaults | {"layer_norm": True} if self.run.preset == "classic" else defaults
 
 
 class SAC:

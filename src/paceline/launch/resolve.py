@@ -103,8 +103,8 @@ def merge(request: Request, env: EnvInfo, machine: Machine) -> Settings:
     asked = kind.read(given)
     preset = asked.run.preset or kind.preset_for(request.env, machine.device) or env.preset
     preset_values = kind.PRESETS.get(preset, {})
-    name, self_play = request.algorithm.name.lower(), asked.run.team.self_play
-    given = migrations.earlier_defaults(request.defaults_of, name, preset, self_play) | given
+    name = request.algorithm.name.lower()
+    given = migrations.earlier_defaults(request.defaults_of, name, preset, asked) | given
     found = _found_in_env(kind.read({**preset_values, **given}), env)
     given |= {name: x for name, x in found.items() if name not in given or _is_auto(asked.flat()[name])}
     device = given["device"] if _is_auto(asked.run.device) and "device" in found else machine.device
@@ -261,7 +261,7 @@ def _adaptive_defaults(settings: Settings, given: Collection[str], env: EnvInfo)
     free = _left_open(settings, given, NetSettings, AdvantageSettings, ActorCriticSettings)
     defaults: dict[str, object] = {}
     if settings.flat()["adapt_gamma"] or ("gamma" in free and "adapt_gamma" not in given):
-        defaults |= {"adapt_gamma": True, "center_rewards": True}
+        defaults |= {"adapt_gamma": True, "center_rewards": True, "damp_advantages": True}
         defaults |= {name: x for name, x in _FOR_A_LONG_HORIZON.items() if name in free}
     if "lam" in free:
         defaults["final_lam"] = 0.7

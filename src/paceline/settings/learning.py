@@ -101,6 +101,7 @@ class AdaptationSettings(Group):
 
     adapt_gamma: bool = setting(False, "fit the horizon to the episodes' length, with gamma as the bound")
     center_rewards: bool = setting(False, "take the mean out of the rewards, which a long horizon needs")
+    damp_advantages: bool = setting(False, "do not scale up advantages while rewards are all alike")
     final_lam: float | None = setting(
         None, "the value that lam moves to over the run, unless episodes terminate", least=0, most=1
     )

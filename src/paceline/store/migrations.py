@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from paceline.collect.base import Position
     from paceline.envs.state.attributes import SavedAttributes
     from paceline.envs.state.batch import ProcessState
+    from paceline.settings import Settings
     from paceline.specs.tree import Tree
 
 FORMAT_VERSION = 2
@@ -40,6 +41,7 @@ ADDED_SETTINGS = {
     "share_encoder": "true",
     "adapt_gamma": "false",
     "center_rewards": "false",
+    "damp_advantages": "false",
     "noise_color": "0.0",
     "compile_env": "false",
 }
@@ -165,19 +167,20 @@ def upgrade_sweep(values: Mapping[str, object], path: Path) -> dict[str, object]
     return upgraded
 
 
-def earlier_defaults(release: str | None, algorithm: str, preset: str, self_play: bool) -> dict[str, object]:
+def earlier_defaults(release: str | None, algorithm: str, preset: str, asked: Settings) -> dict[str, object]:
     """Returns the defaults that `release` had, where a new run's differ. None stands for this release."""
     if release is None or preset == "atari":
         return {}
-    if algorithm == "ppo" and preset in ("classic", "mujoco") and not self_play:
+    if algorithm == "ppo" and preset in ("classic", "mujoco") and not asked.run.team.self_play:
         fixed = {"gamma": 0.99, "lam": 0.95, "entropy_coef": 0.0}
         if preset == "mujoco":
             return fixed | {"lr": 4e-4, "rollout_steps": 256, "batch_size": 128, "log_std": -0.7}
         return fixed | {"lr": 1.5e-3, "rollout_steps": 128, "log_std": 0.0}
+    layers = {"layer_norm": "dataset" in asked.replay_options}
     if algorithm in ("ddpg", "td3", "sac", "redq", "flash-sac") and preset == "classic":
-        return {"warmup_steps": 1000, "warmup_hold": 1}
+        return {"warmup_steps": 1000, "warmup_hold": 1} | (layers if algorithm == "sac" else {})
     if algorithm == "dqn":
-        return {"warmup_hold": 5, "layer_norm": False}
+        return {"warmup_hold": 5, "lr": 1e-3} | layers
     return {"warmup_hold": 5} if algorithm == "rainbow" else {}
 
 
