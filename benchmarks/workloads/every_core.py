@@ -23,7 +23,7 @@ from paceline.collect.actors.protocol import STEPS_TO_REPAY_TRACING
 GROUP = "every-core"
 QUIET = {"quiet": True, "device": "cpu", "eval_episodes": 0}
 ROBOTS, WIDE = 256, (512, 256, 128)
-SAC_STRETCH = 100
+SAC_STRETCH = 200
 _LEAST_BARE_GAIN = 1.2
 
 
@@ -110,12 +110,12 @@ def steady_gain_of(bench, algorithm, env, settings, skipped, stretch):
     bench.ours(two, outcome, stretch)
 
 
-@workload(GROUP, with_two_cores({"SAC on HalfCheetah, 256-256, 100 steady steps": ()}), slow=True)
+@workload(GROUP, with_two_cores({"SAC on HalfCheetah, 256-256, 200 steady steps": ()}), slow=True)
 def wide_sac(bench):
     settings = LARGE_SAC | {"buffer_size": 100_000}
-    skipped = settings["warmup_steps"] + 2 * SAC_STRETCH
+    skipped = settings["warmup_steps"] + SAC_STRETCH
     steady_gain_of(bench, "sac", "HalfCheetah-v5", settings, skipped, SAC_STRETCH)
-    bench.rounds = 15
+    bench.rounds = 9
     return {"settings": settings}
 
 
@@ -123,7 +123,7 @@ def wide_sac(bench):
 def wide_ppo(bench):
     skipped = ROBOTS * (STEPS_TO_REPAY_TRACING + 2 * robots.STEPS)  # The policy acts on a tape from then on.
     steady_gain_of(bench, "ppo", TensorRobot, robots.locomotion(ROBOTS, WIDE), skipped, ROBOTS * robots.STEPS)
-    bench.rounds = 11
+    bench.rounds = 9
     return {}
 
 

@@ -20,7 +20,8 @@ import paceline
 from ranks import Learners, on_two_nodes, paceline_command
 from runs import outcome, prepared
 
-KINDS = ["ppo", "sac", "iql", "dreamer-v3", "dqn", "recurrent"]
+THREADED = {"hidden": [256, 256], "batch_size": 256, "threads": 3}
+KINDS = ["sac on threads", "ppo on threads", "ppo", "sac", "iql", "dreamer-v3", "dqn", "recurrent"]
 FORK = multiprocessing.get_context("fork")  # so that each start does not import torch again
 
 
@@ -28,8 +29,8 @@ def run_or_resume(name, out):
     if Path(out, "config.yaml").exists():
         paceline.resume(out, quiet=True)
     else:
-        algorithm, env, settings = prepared(name)
-        paceline.train(algorithm, env, out=out, **settings)
+        algorithm, env, settings = prepared(name.removesuffix(" on threads"))
+        paceline.train(algorithm, env, out=out, **settings | (THREADED if "threads" in name else {}))
 
 
 def kill_runs(wanted, chance):

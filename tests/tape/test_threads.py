@@ -1,6 +1,7 @@
 """Any number of threads gives the same bits: for one tape, for a whole run, and across a resume."""
 
 import concurrent.futures
+import dataclasses
 import os
 import signal
 import time
@@ -20,12 +21,24 @@ from paceline.tape.linking import LinkedTape
 from paceline.tape.program import record
 from runs import COMMON, RUNS, outcome, prepared
 
+SLOW = pytest.mark.slow
+
 
 @pytest.fixture
 def finely_cut(monkeypatch):
     """Small tapes are shared too, so that cheap cases have many tasks."""
     for name, cycles in {"_LEAST_PIECE": 60, "_LEAST_TASK": 0, "_LEAST_TAPE": 0, "_HANDOVER": 0}.items():
         monkeypatch.setattr(tasks, name, cycles)
+
+
+def in_the_worst_order(own):
+    """Chains the tasks so that each comes as early as its predecessors allow, the last first."""
+    order, left = [0], list(range(len(own) - 1, 0, -1))
+    while left:
+        done = set(order)
+        order.append(next(i for i in left if done.issuperset(own[i].predecessors)))
+        left.remove(order[-1])
+    return [dataclasses.replace(own[i], predecessors=[place - 1][:place]) for place, i in enumerate(order)]
 
 
 @pytest.fixture
@@ -72,8 +85,10 @@ NETWORKS = {
 }
 
 
-@pytest.mark.parametrize("name", NETWORKS)
-def test_updates_give_the_same_bits(name, finely_cut, used):
+@pytest.mark.parametrize(
+    "name", ["wide", "images", *(pytest.param(x, marks=SLOW) for x in ("rows", "attention"))]
+)
+def test_updates_give_the_same_bits(name, finely_cut, used, monkeypatch):
     def trained(count):
         torch.manual_seed(0)
         shape, *layers = NETWORKS[name]()
@@ -83,8 +98,13 @@ def test_updates_give_the_same_bits(name, finely_cut, used):
         with threads.only_on_tapes(count):
             return update.over(data, rows), update(data), loss.state_dict()
 
-    assert_same(trained(5), trained(1))
-    assert used >= {1} and max(used) > 1
+    expected, cut = trained(1), tasks.cut
+    assert_same(trained(5), expected)
+    assert max(used) > 1
+    # A race may never show, but a missing dependency is sure to in this order.
+    monkeypatch.setattr(tasks, "cut", lambda *arguments: in_the_worst_order(cut(*arguments)))
+    monkeypatch.setattr(tasks, "useful_threads", lambda _: 2)
+    assert_same(trained(2), expected)
 
 
 def test_branches_are_side_by_side_and_a_chain_is_not_shared():
@@ -203,13 +223,13 @@ def test_a_run_has_the_same_weights_on_any_number_of_threads(name, used):
     assert {1, 2, 3} < used
 
 
-@pytest.mark.parametrize("name", WHOLE_RUNS)
+@pytest.mark.parametrize("name", ["sac", pytest.param("ppo", marks=SLOW)])
 def test_a_run_may_resume_on_another_number_of_threads(name):
     algorithm, env, settings = WHOLE_RUNS[name]
     settings = settings | {"log_every": 10, "lr_schedule": "constant"}
 
     def stop(run):
-        if run.step >= 0.85 * settings["steps"] - 600 * (algorithm == "ppo"):
+        if run.step >= {"sac": 120, "ppo": 1024}[name]:
             run.stop()
 
     assert (
@@ -220,7 +240,7 @@ def test_a_run_may_resume_on_another_number_of_threads(name):
     assert outcome("run")["weights"] == weights_after(algorithm, env, settings, 1)["weights"]
 
 
-@pytest.mark.slow
+@SLOW
 @pytest.mark.parametrize("name", RUNS)
 def test_every_kind_of_run_has_the_same_weights_on_several_threads(name, finely_cut):
     run = prepared(name)

@@ -20,7 +20,7 @@ from paceline.tape.tape import Instruction
 from paceline.tape.views import View
 
 # All costs are in cycles, roughly.
-_LEAST_PIECE, _LEAST_TASK, _LEAST_TAPE = 24_000, 8_000, 400_000
+_LEAST_PIECE, _LEAST_TASK, _LEAST_TAPE = 24_000, 8_000, 700_000
 _HANDOVER = 4_000  # what it costs to claim a task, and to fetch its operands from another core
 _MOST_PIECES, _GROWTH = 32, 0.8
 _LEAST_GAIN = 1.3
