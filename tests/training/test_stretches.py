@@ -103,6 +103,13 @@ class Padded(paceline.SerialEnv):
         self.out.valid[1] = self.resets_and_steps % 5
 
 
+def seeded_pendulum():
+    """The states of its spaces' RNGs are in its checkpoints too."""
+    env = gymnasium.make("Pendulum-v1")
+    env.observation_space.seed(0), env.action_space.seed(0)
+    return env
+
+
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings"),
     [
@@ -112,6 +119,7 @@ class Padded(paceline.SerialEnv):
             {"rollout_steps": 3, "num_envs": 2, "updates_per_step": 0.7, "actor_every": 3},
         ),
         ("dqn", "CartPole-v1", {"rollout_steps": 4, "target_every": 7}),
+        ("sac", seeded_pendulum, {"compile_env": True, "frame_stack": 2}),
         ("dqn", Padded, {"num_envs": 2, "step_limit": None}),
         pytest.param(
             "dqn",

@@ -56,7 +56,7 @@ class Group:
         """Returns the nested group of class `kind`, or None if there is none."""
         if isinstance(self, kind):
             return self
-        for name in _group_names(type(self)):  # Learners ask in every round, so this skips other settings.
+        for name in _group_names(typing.cast(type, type(self))):  # Learners ask in every round.
             if found := getattr(self, name).find(kind):
                 return typing.cast(G, found)
         return None

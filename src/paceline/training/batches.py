@@ -114,7 +114,7 @@ def flatten_steps(data: tree.Tree) -> tree.Tree:
 def _shuffled_batches(rows: Tensor, total: int, size: int, epochs: int) -> Tensor:
     """Returns `epochs` shuffles of `rows`, in lines of `size`. `rows` are a subset of `range(total)`."""
     if len(rows) == size == total:  # order does not matter within a batch
-        return rows.repeat(epochs, 1)
+        return rows.expand(epochs, -1).contiguous()
     orders = torch.stack([torch.randperm(len(rows), device=rows.device) for _ in range(epochs)])
     if len(rows) % size:
         wanted = math.ceil(len(rows) / size) * size
