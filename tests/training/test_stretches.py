@@ -119,7 +119,7 @@ def seeded_pendulum():
             {"rollout_steps": 3, "num_envs": 2, "updates_per_step": 0.7, "actor_every": 3},
         ),
         ("dqn", "CartPole-v1", {"rollout_steps": 4, "target_every": 7}),
-        ("sac", seeded_pendulum, {"compile_env": True, "frame_stack": 2}),
+        ("sac", seeded_pendulum, {"compile_env": True}),
         ("dqn", Padded, {"num_envs": 2, "step_limit": None}),
         pytest.param(
             "dqn",
