@@ -482,6 +482,7 @@ CASES |= {
     "baddbmm": product(True, True),
     "addmm tanh": product(False, True, lambda result, _: result.tanh()),
     "addmm relu": product(False, True, lambda result, _: result.relu()),
+    "addmm elu": product(False, True, lambda result, _: F.elu(result)),
     "threshold_backward": ending_with(lambda result, y: aten.threshold_backward(result, y, 0)),
     "tanh_backward": ending_with(aten.tanh_backward),
     "mv dot": lambda draw: (lambda a, b: (a @ b, b @ b), draw.tensor([draw.size(), 17]), draw.tensor([17])),
@@ -646,6 +647,19 @@ def test_large_products_are_computed_in_blocks(sizes):
     program, results = run_natively(products, tensors, tensors)
     assert len(program.parts) == 1
     assert_close(results, products(*tensors), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_elus_gradient_comes_from_its_result_unless_that_has_changed(is_changed):
+    def gradients(x, first, second):
+        x = x.detach().requires_grad_()
+        y = F.elu(x @ first)
+        return torch.autograd.grad(((y.mul_(2) if is_changed else y) @ second).sum(), x)
+
+    tensors = [torch.randn(9, 5), torch.randn(5, 64), torch.randn(64, 4)]
+    program, results = run_natively(gradients, tensors, tensors)
+    assert ("elu_backward" in [entry.formula for entry in program.entries]) == is_changed
+    assert_close(results, gradients(*tensors), atol=1e-4, rtol=1e-5)
 
 
 def test_a_recorded_function_takes_new_inputs_and_changes_its_state():

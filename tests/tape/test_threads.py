@@ -122,7 +122,8 @@ def test_branches_are_side_by_side_and_a_chain_is_not_shared():
 
 
 def test_a_small_step_stays_on_one_thread(used):
-    paceline.train("sac", "Pendulum-v1", steps=120, warmup_steps=100, batch_size=64, threads=8, **COMMON)
+    small = {"hidden": (64, 64), "batch_size": 32}
+    paceline.train("sac", "Pendulum-v1", steps=120, warmup_steps=100, threads=8, **small | COMMON)
     assert used == {1}
 
 

@@ -14,8 +14,8 @@ import torch
 from paceline.tape import one_hots, products
 from paceline.tape.kernels import indexing
 from paceline.tape.kernels.interpreter import Opcode
-from paceline.tape.tape import Number, Operand, Tape
-from paceline.tape.views import View, require
+from paceline.tape.tape import Instruction, Number, Operand, Tape
+from paceline.tape.views import Block, View, require
 from paceline.trace_guard.torch_modes import Func
 
 Axes = Sequence[int] | int | None
@@ -133,7 +133,10 @@ def aten_elu(
     tape: Tape, out: View, x: View, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1
 ) -> None:
     require(input_scale == 1)
-    tape.pointwise("elu", out, x, alpha)
+    if alpha == 1:
+        tape.pointwise("unit_elu", out, x)
+    else:
+        tape.pointwise("elu", out, x, alpha)
     if scale != 1:
         tape.pointwise("mul", out, out, scale)
 
@@ -149,6 +152,9 @@ def aten_elu_backward(
     x: View,
 ) -> None:
     require(input_scale == 1)
+    if alpha == scale == 1 and (result := x if is_result else _find_unit_elu(tape, x)):
+        tape.pointwise("unit_elu_backward", out, grad, result)  # So the input need not be kept.
+        return
     if is_result:  # An in-place activation has overwritten its input.
         tape.pointwise("add", slope := View.new(x.shape, x.dtype), x, alpha * scale)
         tape.pointwise("le", is_below := View.new(x.shape, x.dtype), x, 0)
@@ -158,6 +164,18 @@ def aten_elu_backward(
     tape.pointwise("elu_backward", out, grad, x, alpha)
     if scale != 1:
         tape.pointwise("mul", out, out, scale)
+
+
+def _find_unit_elu(tape: Tape, x: View) -> View | None:
+    """Returns the ELU of `x`, if the tape has computed it and has changed neither since."""
+    changed: set[Block] = set()
+    for entry in reversed(tape.entries):
+        if x.block in entry.written:
+            break
+        if isinstance(entry, Instruction) and entry.formula == "unit_elu" and entry.views[1] == x:
+            return None if entry.views[0].block in changed else entry.views[0]
+        changed.update(entry.written)
+    return None
 
 
 # Copies

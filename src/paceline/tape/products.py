@@ -90,7 +90,7 @@ def _axes(target: View, start: View, left: View, right: View, is_blocked: bool) 
 
     # Pieces of rows each pack all of `right`, and pieces of columns each read or pack all of `left`.
     batch, rows, columns = target.shape
-    row_grain = 4 if not is_blocked else 1 if left.strides[1] == 1 else 2
+    row_grain = 1 if is_blocked and left.strides[1] == 1 else 4
     return [
         Axis(batch, 16, steps(0, {8: left, 12: right})),
         Axis(rows, 17, steps(1, {8: left}), TILE_ROWS, row_grain * max(rows, columns)),

@@ -175,5 +175,7 @@ FOR_FLOAT32: dict[str, Formula] = FOR_FLOAT64 | {
     "silu_backward": _silu_backward,
     "elu": _elu,
     "elu_backward": _elu_backward,
+    "unit_elu": lambda x: _elu(x, x.like(1)),
+    "unit_elu_backward": lambda gradient, y: where(y <= 0, gradient * (y + 1), gradient),
     "softplus": _softplus,
 }

@@ -28,7 +28,7 @@ SCRATCH_BYTES = _SPARE_BYTES + PANEL_ROWS * 4 * WIDE_COLUMNS
 _ROW, _COLUMN = np.int64(_TILE_ROW_BYTES), np.int64(4)
 _Triple = tuple[int, int, int]
 
-EPILOGUES = ("same", "relu", "relu_backward", "tanh_backward")
+EPILOGUES = ("same", "relu", "relu_backward", "tanh_backward", "unit_elu", "unit_elu_backward")
 """A product can end with these formulas. A second operand has the layout of the result."""
 
 
@@ -69,7 +69,18 @@ def _emit_tile(builder: IRBuilder, vectors: int, *arguments: Value) -> None:
                 operands.append(simd.load(builder, address(operand, target_row, *cell)))
             formula(*operands).store(address(target, target_row, *cell))
 
-    cases = [functools.partial(finish, formulas.FOR_FLOAT32[name]) for name in EPILOGUES]
+    def finish_in_a_loop(formula: formulas.Formula) -> None:
+        """Compiles much sooner than `finish`, and is as fast for a long formula."""
+        finish(formulas.FOR_FLOAT32["same"])
+        with cgutils.for_range(builder, builder.add(last_row, last_row.type(1))) as row:
+            for vector in range(vectors):
+                into = simd.offset_by(builder, address(target, target_row, 0, vector), row.index, target_row)
+                formula(simd.load(builder, into)).store(into)
+
+    cases = [
+        functools.partial(finish_in_a_loop if name == "unit_elu" else finish, formulas.FOR_FLOAT32[name])
+        for name in EPILOGUES
+    ]
     simd.switch(builder, epilogue, cases)
 
 
