@@ -50,6 +50,23 @@ def test_masks_text_and_calls_reach_every_env(monkeypatch):
         assert (spread.spreader.workers, len(spread.layers())) == (1, 2)
 
 
+def test_workers_that_do_not_catch_up_are_stopped(monkeypatch):
+    for name, value in {
+        "_PROBE_STEPS": 5,
+        "_SECONDS_TO_WAIT_FOR_A_REPLY": 60.0,
+        "_MOST_REHEARSALS": 0,
+    }.items():
+        monkeypatch.setattr(spreader, name, value)
+    monkeypatch.setattr(spreader, "_SECONDS_LEFT_TO_REHEARSE", 0.0)
+    terms, said = types.SimpleNamespace(count_workers=lambda _: 1, find_obstacle=lambda _: None), []
+    build = env_builder(Count, (), (), {}, in_worker=True)[0]
+    with build(range(4)) as alone, build(range(4)) as env:
+        with spreader.Spreader(env, lambda: build, terms).training(said.append):
+            assert play(env) == play(alone)
+        assert env.spreader is None
+    assert said == ["Workers: none, since they could not catch up, as when other work keeps the cores busy."]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has affinity")
 @pytest.mark.parametrize(("cores", "expected"), [({0, 1, 5}, [{0, 5}, {0, 1, 5}]), ({1}, [])])
 def test_a_worker_is_moved_off_its_parents_core_and_not_pinned(monkeypatch, cores, expected):

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from paceline.errors import UsageError
@@ -129,6 +130,21 @@ def _use_batch_scheduling(pid: int) -> None:
     with contextlib.suppress(AttributeError, OSError):
         if os.sched_getscheduler(pid) == os.SCHED_OTHER:
             os.sched_setscheduler(pid, os.SCHED_BATCH, os.sched_param(0))
+
+
+@contextlib.contextmanager
+def waking_promptly_if_it_sleeps(steps: int) -> Iterator[None]:
+    """Takes this worker off the batch policy if the block sleeps in most of so many `steps`.
+
+    An env that waits for something would otherwise wait again for its turn each time, on a busy machine.
+    """
+    import resource  # Windows lacks it.
+
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+    yield
+    with contextlib.suppress(AttributeError, OSError):
+        if resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before > steps / 2:
+            os.sched_setscheduler(0, os.sched_getscheduler(os.getppid()), os.sched_param(0))
 
 
 def _kill_group_on_close(watched: int, group: int) -> None:

@@ -17,8 +17,10 @@ from paceline.specs import spaces, tree
 from paceline.specs.tree import Tree
 from paceline.workers import SharedMemory
 from paceline.workers.child import Failure
+from paceline.workers.process import waking_promptly_if_it_sleeps
 from paceline.workers.shared import Layout
 
+_FEWEST_STEPS_TO_TELL = 16
 _GLOBAL_RNG = "a global random number generator"
 _DIFFERS = "a copy in a worker gave other results from the same seed and actions"
 
@@ -116,7 +118,8 @@ class ShareServer:
         try:
             if self._error:
                 raise self._error
-            is_alike = all(map(self._repeat, recorded))
+            with waking_promptly_if_it_sleeps(max(len(recorded), _FEWEST_STEPS_TO_TELL)):
+                is_alike = all(map(self._repeat, recorded))
         except Exception as error:
             return self._guard.blocked or f"a copy in a worker raised {error!r:.200}"
         if _global_rngs() != self._rngs:

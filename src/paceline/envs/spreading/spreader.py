@@ -31,6 +31,7 @@ _PROBE_STEPS, _FEWEST_PROBE_STEPS, _PROBE_SECONDS = 32, 5, 0.1
 _SECONDS_TO_WAIT_FOR_A_REPLY = 0.0
 _SECONDS_LEFT_TO_REHEARSE = 0.02  # The batch waits for the workers once they are this close behind.
 _MOST_STEPS_TO_CATCH_UP = 2_000_000  # of single envs, whose actions take memory meanwhile
+_MOST_REHEARSALS = 40  # Each leaves a worker that has a core at most two thirds as far behind.
 _SECONDS_FOR_THE_HANDOVER = 10.0
 _SECONDS_BETWEEN_MOVES = 0.02
 
@@ -59,7 +60,7 @@ class Spreader:
         self._typical_seconds = 0.0
         self._shares: list[range] = []
         self._group: WorkerGroup | None = None
-        self._replies_owed, self._next_move = 0, 0.0
+        self._replies_owed, self._rehearsals, self._next_move = 0, 0, 0.0
         self._say: Callable[[str], None] | None = None
         self._choice = ""
         self.workers = 0
@@ -75,7 +76,7 @@ class Spreader:
         self._announce(self._choice)
         yield
         if not self.workers:
-            self._stay("")
+            self._stay("the run ended before they were ready" if self._group else "", could_gain=False)
         elif changes := self._ask_workers("shared_changes"):
             log.warning(
                 "The envs have come to share %s, of which each worker has its own. So this run may differ "
@@ -154,15 +155,18 @@ class Spreader:
             self._replies_owed -= 1
             if received[1]:
                 return self._stay(received[1])
-        if len(self._recorded) * self._env.num_envs > _MOST_STEPS_TO_CATCH_UP:
-            return self._stay("copies in workers did not catch up")
+        is_far_behind = len(self._recorded) * self._env.num_envs > _MOST_STEPS_TO_CATCH_UP
+        if is_far_behind or self._rehearsals > _MOST_REHEARSALS:
+            return self._stay(
+                "they could not catch up, as when other work keeps the cores busy", could_gain=False
+            )
         if self._replies_owed:
             return None
         recorded, self._recorded = self._recorded, []
         if len(recorded) > max(_SECONDS_LEFT_TO_REHEARSE / self._typical_seconds, 2):
             for index in range(len(group)):
                 group.send(index, "rehearse", recorded)
-            self._replies_owed = len(group)
+            self._replies_owed, self._rehearsals = len(group), self._rehearsals + 1
             return None
         timeout = _SECONDS_FOR_THE_HANDOVER + 4 * self._typical_seconds
         obstacles = [
