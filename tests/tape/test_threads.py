@@ -108,7 +108,7 @@ def test_updates_give_the_same_bits(name, finely_cut, used, monkeypatch):
 
 
 def test_branches_are_side_by_side_and_a_chain_is_not_shared():
-    x, weights = torch.randn(64, 128), torch.randn(40, 128, 128) / 11
+    x, weights = torch.randn(24, 128), torch.randn(40, 128, 128) / 11
 
     def chain(weights, y=x):
         for weight in weights:
@@ -221,7 +221,7 @@ def weights_after(algorithm, env, settings, count):
 def test_a_run_has_the_same_weights_on_any_number_of_threads(name, used):
     first, *others = (weights_after(*WHOLE_RUNS[name], count) for count in (1, 2, 3, 8))
     assert others == [first] * 3
-    assert {1, 2, 3} < used
+    assert {1, 2, 3} < used  # With 8, it takes more than 3.
 
 
 @pytest.mark.parametrize("name", ["sac", pytest.param("ppo", marks=SLOW)])

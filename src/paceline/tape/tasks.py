@@ -22,7 +22,7 @@ from paceline.tape.views import View
 # All costs are in cycles, roughly.
 _LEAST_PIECE, _LEAST_TASK, _LEAST_TAPE = 24_000, 8_000, 700_000
 _HANDOVER = 4_000  # what it costs to claim a task, and to fetch its operands from another core
-_MOST_PIECES, _GROWTH = 32, 0.8
+_MOST_PIECES, _GROWTH = 32, 2.2
 _LEAST_GAIN = 1.3
 
 _Span = tuple[int, int]
@@ -116,7 +116,7 @@ def _ranges(instruction: Instruction, extents: dict[int, _Span]) -> list[list[_S
     """Returns the pieces' ranges along each axis. More work gets both more pieces and larger ones."""
     axes = instruction.axes
     most = instruction.cycles / _LEAST_PIECE
-    wanted = min(most, math.sqrt(_GROWTH * most), _MOST_PIECES)
+    wanted = min(most, _GROWTH * math.cbrt(most), _MOST_PIECES)
     if wanted < 2 or _overlaps_itself(instruction, extents):
         return []
     counts = [1] * len(axes)
