@@ -70,7 +70,7 @@ class Referee:
                 obs, reward, *ends, _ = self._env.step(predict(obs))
                 total += reward
             returns.append(total)
-            if len(returns) in (2, 5) and max(returns) < self._goal:  # Most evaluations are hopeless.
+            if len(returns) == 5 and max(returns) < self._goal:  # Most evaluations are hopeless.
                 return False
         return bool(statistics.fmean(returns) >= self._goal)
 
