@@ -176,11 +176,11 @@ def earlier_defaults(release: str | None, algorithm: str, preset: str, asked: Se
         if preset == "mujoco":
             return fixed | {"lr": 4e-4, "rollout_steps": 256, "batch_size": 128, "log_std": -0.7}
         return fixed | {"lr": 1.5e-3, "rollout_steps": 128, "log_std": 0.0}
-    layers = {"layer_norm": "dataset" in asked.replay_options}
+    layers: dict[str, object] = {"layer_norm": "dataset" in asked.replay_options}
     if algorithm in ("ddpg", "td3", "sac", "redq", "flash-sac") and preset == "classic":
-        return {"warmup_steps": 1000, "warmup_hold": 1} | (layers if algorithm == "sac" else {})
+        return {"warmup_steps": 1000, "warmup_hold": 1, **(layers if algorithm == "sac" else {})}
     if algorithm == "dqn":
-        return {"warmup_hold": 5, "lr": 1e-3} | layers
+        return {"warmup_hold": 5, "lr": 1e-3, **layers}
     return {"warmup_hold": 5} if algorithm == "rainbow" else {}
 
 
