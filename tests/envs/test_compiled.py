@@ -86,11 +86,16 @@ def test_a_step_that_leaves_compiled_code_is_redone_from_its_start():
 
 def test_changes_from_outside_take_effect_at_once(monkeypatch):
     changes = {8: ("gain", 0.5), 12: ("weights", np.arange(3)), 16: ("gain", 2**70)}
+    step = Tank.step
 
     def change(env, t):
         monkeypatch.setattr(Tank, "outflow", 0.25 if t < 5 else 2)
         if t in changes:
             env.set_attr(*changes[t])
+        if t == 0:
+            monkeypatch.setattr(Tank, "step", step)
+        if t == 30:
+            monkeypatch.setattr(Tank, "step", lambda self, action: (self.levels, self.t, False, False, {}))
         if t == 20:
             env.set_attr("gain", np.float32(3))
             env.innermost_env.envs[1].step = lambda action: (np.zeros(2), 7, False, False, {})
@@ -161,6 +166,22 @@ def test_wrong_code_is_never_trusted(monkeypatch):
     monkeypatch.setitem(scalars._ARITHMETIC, "subtract", "add")
     with pytest.raises(UsageError, match="does not agree with its Python class: after the same step, obs is"):
         make_env(Tank, compile_env=True)
+
+
+@pytest.mark.slow
+def test_a_class_that_is_pickled_whole_compiles_in_a_worker():
+    class Local(Tank):
+        def step(self, action):
+            return super().step(2 - action)
+
+    with (
+        make_env(Local, 2, workers=1, seed=0, compile_env=True) as ours,
+        make_env(Local, 2, seed=0) as theirs,
+    ):
+        for env in (ours, theirs):
+            env.reset()
+            env.step(np.array([0, 2]))
+        np.testing.assert_equal(ours.out.arrays(), theirs.out.arrays())
 
 
 def test_a_run_warns_once_if_python_takes_over(monkeypatch, caplog):

@@ -36,6 +36,15 @@ class Job:
     age: int = 0
 
 
+@dataclasses.dataclass
+class Order:
+    amount: float
+    tags: list = dataclasses.field(default_factory=list)
+
+    def __post_init__(self):
+        self.tags.append(self.amount > 0)
+
+
 @dataclasses.dataclass(slots=True)
 class Slotted:
     level: float
@@ -105,6 +114,19 @@ class State(Base):
 
 
 EXPRESSIONS = [
+    lambda s: ([x**2 for x in s.long * s.long], [x**2 for x in s.long.astype(np.float32)], math.pow(s.x, 2)),
+    lambda s: (np.rot90(s.m, s.j), np.fliplr(s.m), np.flipud(s.a), np.trace(s.grid), np.expand_dims(s.m, -1)),
+    lambda s: (
+        np.insert(s.ints, s.i - 1, s.y),
+        np.delete(s.a, s.i - 1),
+        np.delete(s.m, s.i, 0),
+        np.r_[s.x, s.h],
+    ),
+    lambda s: (
+        np.pad(s.grid, 1, constant_values=9),
+        np.column_stack([s.a, s.h]),
+        np.nan_to_num(s.h * np.inf),
+    ),
     lambda s: (
         s.i + s.j,
         s.i - s.j,
@@ -421,6 +443,7 @@ EXPRESSIONS = [
         Point(s.x, 1).x,
         s.point._replace(y=s.x),
         Job(s.x),
+        Order(s.x),
         vars_of(2 * Vector(s.x) + Vector(1, s.y)),
     ),
     lambda s: (
@@ -581,6 +604,14 @@ def returns_from_nested_loops(s):
     return None
 
 
+def nearest(s, target):
+    return min(s.items, key=lambda item: abs(item - target)), any(item > target for item in s.items)
+
+
+def calls_helpers_in_a_loop(s):
+    return [nearest(s, target) for target in s.ragged]
+
+
 def defines_functions(s):
     count = 0
 
@@ -604,7 +635,7 @@ def defines_functions(s):
 
 STATEMENTS = [
     *(changes_arrays_through_views, keeps_new_arrays_aliased, changes_containers, builds_lists_and_dicts),
-    *(loops_with_changing_types, returns_from_nested_loops, defines_functions),
+    *(loops_with_changing_types, returns_from_nested_loops, calls_helpers_in_a_loop, defines_functions),
 ]
 
 # Python raises in these, or needs what machine numbers lack, for the state of seed 0 at least.

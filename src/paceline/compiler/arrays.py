@@ -75,13 +75,17 @@ def shape_of(operand: Operand) -> Shape:
 
 
 def address(c: Flow, array: Array, index: Shape) -> Ref:
-    return functools.reduce(c.add, map(c.multiply, index, array.strides), array.data)
+    return c.add(array.data, _offset(c, array, index))
+
+
+def _offset(c: Flow, array: Array, index: Shape) -> Ref:
+    return functools.reduce(c.add, [0, *map(c.multiply, index, array.strides)])
 
 
 def entry(c: Flow, operand: Operand, index: Shape) -> Number:
-    return (
-        operand if isinstance(operand, Number) else scalars.load(c, address(c, operand, index), operand.dtype)
-    )
+    if isinstance(operand, Number):
+        return operand
+    return scalars.load(c, operand.data, operand.dtype, _offset(c, operand, index))
 
 
 @contextlib.contextmanager
@@ -123,7 +127,7 @@ def fill(c: Flow, target: Array, operands: Sequence[Operand], compute: Callable[
     operands = [broadcast(c, operand, target.shape) for operand in operands]
     with positions(c, target.shape) as index:
         result = compute(*(entry(c, operand, index) for operand in operands))
-        scalars.store(c, address(c, target, index), target.dtype, result)
+        scalars.store(c, target.data, target.dtype, result, _offset(c, target, index))
     return target
 
 
@@ -243,7 +247,7 @@ def _nested(c: Flow, value: Value) -> Value:
 def _promoted(c: Flow, so_far: Value, nested: Value) -> Value:
     def widen(found: Const, one: Value) -> Value:
         if isinstance(one, Record):
-            return functools.reduce(functools.partial(_promoted, c), one.items, found)
+            return functools.reduce(functools.partial(_promoted, c), [found, *one.items])
         assert isinstance(one, Number | Array)
         dtype = one.dtype if found.value is None else np.promote_types(found.value, one.dtype)
         return Const(np.dtype(dtype.char))

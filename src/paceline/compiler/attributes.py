@@ -4,14 +4,14 @@ import enum
 import functools
 import inspect
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 from paceline.compiler import draws, journal, library, objects, sources
 from paceline.compiler.code import Ref
 from paceline.compiler.flow import Cached, Flow
 from paceline.compiler.journal import Change
 from paceline.compiler.objects import Keywords
-from paceline.compiler.profiles import MISSING, is_constant
+from paceline.compiler.profiles import MISSING, Profile
 from paceline.compiler.values import (
     ABSENT,
     Array,
@@ -68,91 +68,105 @@ class Attributes(Flow):
             return owner.items[fields.index(name)]
         if isinstance(owner, Number | Array) and (found := library.array_attribute(self, owner, name)):
             return found
-        if isinstance(owner, Record) and not sources.is_foreign(
-            getattr(getattr(kind, name), "fget", getattr(kind, name))
-        ):
+        if isinstance(owner, Record) and _is_own_code(class_attribute(kind, name)):
             return self._of_class(owner, name, class_attribute(kind, name))
         if callable(getattr(kind, name)):
             return bound(name, owner)
         return objects.call_and_read(self, Const(getattr), [owner, Const(name)], {})
 
     def _of_constant(self, owner: Const, name: str) -> Value:
-        value = owner.value
+        value, found = owner.value, getattr(owner.value, name, MISSING)
         if isinstance(value, types.ModuleType) and name in vars(value):
             return self.global_variable(vars(value), name)
-        if (found := getattr(value, name, MISSING)) is MISSING:
-            return ABSENT
-        if isinstance(value, enum.Enum) and not sources.is_foreign(
-            getattr(class_attribute(type(value), name), "fget", None)
-        ):
-            return self._of_class(owner, name, class_attribute(type(value), name))
-        is_code = callable(found) or isinstance(value, enum.EnumType) or name.startswith("__")
-        if isinstance(value, type) and not is_code:
-            return self._field(self.address_of(value), name, (value, type), found)
+        if isinstance(value, enum.Enum) and _is_own_code(inherited := class_attribute(type(value), name)):
+            return self._of_class(owner, name, inherited)
+        if name.startswith("__"):
+            return objects.constant(self, found)
+        self.require(not isinstance(value, types.FunctionType), "keeps a variable on a function")
+        is_class = isinstance(value, type) and not isinstance(value, enum.EnumType)
+        if is_class and found is class_attribute(value, name) and not hasattr(found, "__get__"):
+            return self._class_variable(value, name)
         return objects.constant(self, found)
 
     def _of_instance(self, owner: Object, name: str) -> Value:
-        kind, example = owner.option.kind, owner.option.example
-        self.require(
-            sources.is_foreign(kind.__getattribute__), "reads an object that has its own __getattribute__"
-        )
-        inherited = class_attribute(kind, name)
+        kind, inherited = owner.option.kind, class_attribute(owner.option.kind, name)
+        self.require(sources.is_foreign(kind.__getattribute__), "reads an object with a __getattribute__")
         if not kind.__dictoffset__ or inspect.isdatadescriptor(inherited):
             return self._of_class(owner, name, inherited)
-        own = self._entry(
-            owner.pointer, lambda: self._dict_of(owner), name, (kind,), vars(example).get(name, MISSING)
-        )
+        example = vars(owner.option.example).get(name, MISSING)
+        own = self._entry(owner.pointer, lambda: self._dict_of(owner), name, (kind,), example)
         return self.select(lambda x: self._of_class(owner, name, inherited) if is_absent(x) else x, own)
 
     def _of_class(self, owner: Value, name: str, inherited: object) -> Value:
-        """Returns what an instance gets from its class."""
+        """Returns what an instance gets from its class, which is `inherited` for now."""
         kind = kind_of(owner)
+        is_overridden = inherited is not class_attribute(kind, name)  # as when `super()` is asked
+        if not hasattr(type(inherited), "__get__"):
+            self.require(not is_overridden, "reads a class's variable through super()")
+            found = self._class_variable(kind, name)
+            return self.select(lambda x: self._fall_back(owner, name) if is_absent(x) else x, found)
+        if not is_overridden:
+            self._require_same(self._look_up(kind, name), inherited)
         if isinstance(inherited, _METHODS):
             return bound(inherited if isinstance(inherited, types.FunctionType) else name, owner)
         if isinstance(inherited, staticmethod | classmethod):
             return objects.constant(self, inherited.__get__(None, kind))
-        if isinstance(inherited, property) and not sources.is_foreign(inherited.fget):
+        if isinstance(inherited, property) and _is_own_code(inherited):
             return self.invoke(Const(inherited.fget), [owner])
-        if inherited is MISSING and not sources.is_foreign(fallback := getattr(kind, "__getattr__", None)):
-            return self.invoke(Const(fallback), [owner, Const(name)])
-        if inherited is MISSING and not hasattr(kind, "__getattr__"):
-            return ABSENT
-        if inherited is not MISSING and not hasattr(type(inherited), "__get__"):
-            self.require(inherited is class_attribute(kind, name), "reads a class's variable through super()")
-            return self._field(self.address_of(kind), name, (kind, type), inherited)
         self.require(not callable(inherited), f"calls {name}, whose decorator cannot be compiled. Remove it")
         self.require(not isinstance(inherited, functools.cached_property), "fills a cached property")
         example = getattr(objects.examples(self, owner)[0], name, MISSING)
         return self._field(objects.box(self, owner), name, (kind,), example)
 
+    def _fall_back(self, owner: Value, name: str) -> Value:
+        fallback = class_attribute(kind_of(owner), "__getattr__")
+        return ABSENT if fallback is MISSING else self.invoke(Const(fallback), [owner, Const(name)])
+
+    def _class_variable(self, kind: type, name: str) -> Value:
+        key, fetch = Cached(id(kind), name), functools.partial(self._look_up, kind, name)
+        return self._read(key, fetch, (kind, type), class_attribute(kind, name))
+
+    def _look_up(self, kind: type, name: str) -> Ref:
+        return self.call("i64", "@_PyType_Lookup", self.address_of(kind), objects.literal(name))
+
+    def _require_same(self, pointer: Ref, function: object) -> None:
+        """Has the code compiled anew if a function that it contains has been replaced."""
+        with self.only_if(self.compare("ne", pointer, self.address_of(function))):
+            objects.miss(self, 0, Profile(self.knowledge))
+            self.place(self.new_label())
+
     def global_variable(self, namespace: dict[str, object], name: str) -> Value:
-        """Functions, classes and modules are taken to stay what they are, and so is all that NumPy has."""
-        value = namespace[name]
-        is_code = isinstance(value, types.ModuleType | type) or (callable(value) and _is_named(value, name))
-        if is_code or str(namespace.get("__name__")).partition(".")[0] in ("numpy", "math", "random"):
+        """Imported modules, and all that NumPy and `math` have, are taken to stay what they are."""
+        value, table = namespace[name], self.address_of(namespace)
+        package = str(namespace.get("__name__")).partition(".")[0]
+        if isinstance(value, types.ModuleType) or package in ("numpy", "math", "random", "paceline"):
             return objects.constant(self, value)
-        table = self.address_of(namespace)
+        if callable(value) and getattr(value, "__name__", None) == name:
+            self._require_same(
+                self.call("i64", "@PyDict_GetItemWithError", table, objects.literal(name)), value
+            )
+            return objects.constant(self, value)
         return self._entry(table, lambda: table, name, (table,), value)
 
-    def closure_variable(self, cell: Ref, place: tuple[Hashable, ...], example: object) -> Value:
+    def closure_variable(self, cell: Ref, place: tuple[object, ...], example: object) -> Value:
         return self._field(cell, "cell_contents", place, example)
 
     def _entry(
-        self, owner: Ref, table: Callable[[], Ref], name: str, place: tuple[Hashable, ...], example: object
+        self, owner: Ref, table: Callable[[], Ref], name: str, place: tuple[object, ...], example: object
     ) -> Value:
         def fetch() -> Ref:
             return self.call("i64", "@PyDict_GetItemWithError", table(), objects.literal(name))
 
         return self._read(Cached(owner, name), fetch, place, example)
 
-    def _field(self, owner: Ref, name: str, place: tuple[Hashable, ...], example: object) -> Value:
+    def _field(self, owner: Ref, name: str, place: tuple[object, ...], example: object) -> Value:
         def fetch() -> Ref:
             return journal.keep(self, self.call("i64", "@PyObject_GetAttr", owner, objects.literal(name)))
 
         return self._read(Cached(owner, name), fetch, place, example)
 
     def _read(
-        self, key: Cached, fetch: Callable[[], Ref], place: tuple[Hashable, ...], example: object
+        self, key: Cached, fetch: Callable[[], Ref], place: tuple[object, ...], example: object
     ) -> Value:
         if key not in self.variables:
             if not (profile := self.knowledge.profile(*place, key.name)).options or example is not MISSING:
@@ -194,14 +208,12 @@ class Attributes(Flow):
         self.sets_globals, table = True, self.address_of(namespace)
         self._set_entry(table, table, name, (table,), value)
 
-    def _set_entry(
-        self, owner: Ref, table: Ref, name: str, place: tuple[Hashable, ...], value: Value
-    ) -> None:
+    def _set_entry(self, owner: Ref, table: Ref, name: str, place: tuple[object, ...], value: Value) -> None:
         if self.variables.get(Cached(owner, name)) is not value:  # as after `self.array += 1`
             journal.set_entry(self, table, objects.literal(name), objects.box(self, value))
             self._remember(Cached(owner, name), place, value)
 
-    def set_field(self, owner: Ref, name: str, place: tuple[Hashable, ...], value: Value) -> None:
+    def set_field(self, owner: Ref, name: str, place: tuple[object, ...], value: Value) -> None:
         new, key = objects.box(self, value), objects.literal(name)
         old = journal.keep(self, self.call("i64", "@PyObject_GetAttr", owner, key))
         journal.make_room(self)
@@ -209,15 +221,13 @@ class Attributes(Flow):
         journal.note(self, Change.ATTRIBUTE, owner, key, old)
         self._remember(Cached(owner, name), place, value)
 
-    def _remember(self, key: Cached, place: tuple[Hashable, ...], value: Value) -> None:
+    def _remember(self, key: Cached, place: tuple[object, ...], value: Value) -> None:
         objects.expect(self, self.knowledge.profile(*place, key.name), value)
         # Another address may be that of the same object.
         kept = {k: x for k, x in self.variables.items() if not (isinstance(k, Cached) and k.name == key.name)}
         self.variables = kept | {key: value}
 
 
-def _is_named(function: object, name: str) -> bool:
-    """Returns whether a global is a function by its own name, rather than a variable that holds one."""
-    return getattr(function, "__name__", None) == name or (
-        is_constant(function) and sources.is_foreign(function)
-    )
+def _is_own_code(member: object) -> bool:
+    """Returns whether a member of a class is a method or property whose source can be compiled."""
+    return not sources.is_foreign(member.fget if isinstance(member, property) else member)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Mapping, Sequence
 
@@ -22,6 +23,7 @@ from paceline.compiler import (
     purity,
     sources,
 )
+from paceline.compiler.attributes import class_attribute
 from paceline.compiler.flow import Edge
 from paceline.compiler.objects import Keywords
 from paceline.compiler.operations import Operations
@@ -42,8 +44,15 @@ from paceline.compiler.values import (
     kind_of,
 )
 
+FRAME_NUMBERS = itertools.count()
+
 _MAX_DEPTH = 48
-_METHODS_OF_BUILTINS = {len: "__len__", bool: "__bool__", float: "__float__", int: "__int__"}
+_METHODS_OF_BUILTINS: dict[object, str] = {
+    len: "__len__",
+    bool: "__bool__",
+    float: "__float__",
+    int: "__int__",
+}
 _OUTPUT = "Remove it, or put it behind a flag that is off in training"
 
 
@@ -61,6 +70,7 @@ class Frame:
     returns: list[Edge] = dataclasses.field(default_factory=list)
     loops: list[tuple[list[Edge], list[Edge]]] = dataclasses.field(default_factory=list)
     """Has the edges of `break` and of `continue` for each loop that is being written."""
+    number: int = dataclasses.field(default_factory=FRAME_NUMBERS.__next__)
     is_captured: bool = False
     consume: Callable[[Value], None] | None = None
     """Writes what is done with each value that the function yields."""
@@ -104,8 +114,8 @@ class Calls(Operations):
                 first = self.unpack(self.attribute(function, "args"), len(function.option.example.args))
                 named = {**self.as_keywords(self.attribute(function, "keywords")), **keywords}
                 return self.invoke(self.attribute(function, "func"), [*first, *arguments], named)
-            case Object() if method := self.own_method(function, "__call__"):
-                return self.invoke(method, [function, *arguments], keywords)
+            case Object() if special := self.own_method(function, "__call__"):
+                return self.invoke(special, [function, *arguments], keywords)
             case Const(original):
                 count, is_own = len(arguments), not sources.is_foreign(original)
                 if (
@@ -228,23 +238,16 @@ class Calls(Operations):
         if not is_pure:
             name = sources.name_of(function)
             is_output = function is print or name.startswith(("logging.", "warnings.", "_warnings."))
-            advice = _OUTPUT if is_output else "Call it in reset(), or write it with NumPy"
+            advice = _OUTPUT if is_output else "Write it with NumPy, or call it only in reset()"
             self.leave(f"calls {name}, which is outside the compiled subset. {advice}")
         return self.call_python(function, self._listed(arguments), keywords)
 
-    def _special(self, function: object, arguments: Sequence[Value], keywords: Keywords) -> Value | None:
+    def _special(
+        self, function: Callable[..., object], arguments: Sequence[Value], keywords: Keywords
+    ) -> Value:
         """Writes the functions that may need the user's own code."""
         if function in (getattr, hasattr, setattr) and isinstance(arguments[1], Const):
-            if function is setattr:
-                return self.set_attribute(arguments[0], arguments[1].value, arguments[2])  # type: ignore[func-returns-value]
-            found = self.attribute(arguments[0], arguments[1].value)
-            if function is hasattr:
-                return self.select(lambda x: Number(bool, not is_absent(x)), found)
-            return (
-                self.select(lambda x: arguments[2] if is_absent(x) else x, found)
-                if arguments[2:]
-                else self.present(found, arguments[1].value)
-            )
+            return self._by_name(function, arguments[0], arguments[1].value, *arguments[2:])
         if function in purity.CHANGING_THE_FIRST:
             containers.save_content(self, arguments[0])
             return self.call_python(function, arguments, keywords)
@@ -252,23 +255,45 @@ class Calls(Operations):
             return self.operate(operators.ABSOLUTE, *arguments)
         if function is super and len(arguments) == 2:
             return Record(super, tuple(arguments))
-        if arguments and (method := self.own_method(arguments[0], _METHODS_OF_BUILTINS.get(function, ""))):  # type: ignore[call-overload]
+        if arguments and (method := self.own_method(arguments[0], _METHODS_OF_BUILTINS.get(function, ""))):
             return self.invoke(method, arguments)
-        if (
-            isinstance(function, type)
-            and not keywords
-            and len(getattr(function, "_fields", "")) == len(arguments) > 0
-        ):
-            return Record(function, tuple(arguments))
-        if (
-            isinstance(function, type)
-            and function.__new__ is object.__new__
-            and not sources.is_foreign(function.__init__)
-        ):  # type: ignore[misc]
-            instance = objects.call_and_read(self, Const(object.__new__), [Const(function)], {})
-            self.invoke(Const(function.__init__), [instance, *arguments], keywords)  # type: ignore[misc]
-            return instance
+        if isinstance(function, type):
+            return self._construct(function, arguments, keywords)
         raise NotNative
+
+    def _by_name(self, function: object, owner: Value, name: str, value: Value | None = None) -> Value:
+        if function is setattr and value:
+            self.set_attribute(owner, name, value)
+            return NONE
+        found = self.attribute(owner, name)
+        if function is hasattr:
+            return self.select(lambda x: Number(bool, not is_absent(x)), found)
+        return (
+            self.select(lambda x: value if is_absent(x) else x, found) if value else self.present(found, name)
+        )
+
+    def _construct(self, kind: type, arguments: Sequence[Value], keywords: Keywords) -> Value:
+        if not keywords and len(getattr(kind, "_fields", "")) == len(arguments) > 0:
+            return Record(kind, tuple(arguments))
+        start = class_attribute(kind, "__init__")
+        is_dataclass = sources.is_foreign(start) and dataclasses.is_dataclass(kind)
+        is_compiled = hasattr(kind, "__post_init__") if is_dataclass else not sources.is_foreign(start)
+        if class_attribute(kind, "__new__") is not object.__new__ or not is_compiled:
+            raise NotNative
+        instance = objects.call_and_read(self, Const(object.__new__), [Const(kind)], {})
+        if not is_dataclass:
+            self.invoke(Const(start), [instance, *arguments], keywords)
+            return instance
+        given = inspect.signature(kind).bind(*arguments, **keywords).arguments
+        for field in dataclasses.fields(kind):
+            if field.name in given:
+                self.set_attribute(instance, field.name, given.pop(field.name))
+            elif field.default_factory is not dataclasses.MISSING:
+                self.set_attribute(instance, field.name, self.invoke(Const(field.default_factory), []))
+            elif field.default is not dataclasses.MISSING:
+                self.set_attribute(instance, field.name, objects.constant(self, field.default))
+        self.invoke(self.attribute(instance, "__post_init__"), list(given.values()))
+        return instance
 
     def present(self, value: Value, name: str) -> Value:
         if not any(map(is_absent, getattr(value, "options", [value]))):

@@ -15,6 +15,13 @@ Ref = str | int | float
 
 RAISES = "raises an exception"
 
+# A loop of unknown length is usually short, and making variants of it would triple the time to compile.
+_PLAIN_LOOP = """
+!0 = distinct !{!0, !1, !2, !3}
+!1 = !{!"llvm.loop.unroll.disable"}
+!2 = !{!"llvm.loop.vectorize.width", i32 1}
+!3 = !{!"llvm.loop.interleave.count", i32 1}
+"""
 _COMPARISONS = {"eq": operator.eq, "ne": operator.ne, "slt": operator.lt, "sle": operator.le}
 
 
@@ -43,7 +50,7 @@ class Code:
     def cast(self, operation: str, kind: str, value: Ref, to: str) -> str:
         return self.emit(f"{operation} {kind} {literal(kind, value)} to {to}")
 
-    def call(self, result: str, function: Ref, *arguments: Ref | tuple[str, Ref]) -> str:
+    def call(self, result: str, function: Ref, *arguments: Ref | tuple[str, Ref], options: str = "") -> str:
         """Calls a function by its address, or by `@name`. An argument that is given no type is an `i64`."""
         typed = [x if isinstance(x, tuple) else ("i64", x) for x in arguments]
         kinds = ", ".join(kind for kind, _ in typed)
@@ -51,7 +58,7 @@ class Code:
             self._declarations[str(function)] = f"declare {result} {function}({kinds})"
         else:
             function = self.cast("inttoptr", "i64", function, f"{result} ({kinds})*")
-        text = f"call {result} {function}({', '.join(f'{k} {literal(k, x)}' for k, x in typed)})"
+        text = f"call {result} {function}({', '.join(f'{k} {literal(k, x)}' for k, x in typed)}) {options}"
         if result != "void":
             return self.emit(text)
         self.lines.append(text)
@@ -77,7 +84,7 @@ class Code:
         return a if b == 1 else self.binary("sdiv", "i64", a, b)
 
     def product(self, factors: Iterable[Ref]) -> Ref:
-        return functools.reduce(self.multiply, factors, 1)
+        return functools.reduce(self.multiply, [1, *factors])
 
     def clamp(self, value: Ref, low: Ref, high: Ref) -> Ref:
         value = self.choose(self.compare("slt", value, low), low, value)
@@ -102,11 +109,18 @@ class Code:
     def negate(self, condition: Ref) -> Ref:
         return self.choose(condition, False, True, "i1")
 
-    def load(self, address: Ref, kind: str = "i64") -> str:
-        return self.emit(f"load {kind}, {kind}* {self.cast('inttoptr', 'i64', address, f'{kind}*')}, align 1")
+    def _pointer(self, address: Ref, kind: str, offset: Ref) -> str:
+        """LLVM vectorises a loop only if what changes in it is the `offset`."""
+        if offset == 0:
+            return self.cast("inttoptr", "i64", address, f"{kind}*")
+        moved = self.emit(f"getelementptr i8, i8* {self._pointer(address, 'i8', 0)}, i64 {offset}")
+        return self.cast("bitcast", "i8*", moved, f"{kind}*")
 
-    def store(self, address: Ref, value: Ref, kind: str = "i64") -> None:
-        pointer = self.cast("inttoptr", "i64", address, f"{kind}*")
+    def load(self, address: Ref, kind: str = "i64", offset: Ref = 0) -> str:
+        return self.emit(f"load {kind}, {kind}* {self._pointer(address, kind, offset)}, align 1")
+
+    def store(self, address: Ref, value: Ref, kind: str = "i64", offset: Ref = 0) -> None:
+        pointer = self._pointer(address, kind, offset)
         self.lines.append(f"store {kind} {literal(kind, value)}, {kind}* {pointer}, align 1")
 
     def reserve(self, kind: str) -> str:
@@ -183,7 +197,7 @@ class Code:
         self.jump_unless(self.compare("slt", index := counter.get(), count), after)
         yield index
         counter.set(self.add(index, 1))
-        self.jump(top)
+        self.lines.append(f"br label %{top}" + ", !llvm.loop !0" * isinstance(count, str))
         self.place(after)
 
     def text(self, *parameters: str) -> str:
@@ -192,7 +206,7 @@ class Code:
         unplaced = [f"{label}: ret i64 1" for label in self._labels if label not in placed]
         head = f"define i64 @main({', '.join(f'i64 {name}' for name in parameters)}) {{"
         return "\n".join(
-            [*self._declarations.values(), head, *self._allocations, *self.lines, *unplaced, "}"]
+            [*self._declarations.values(), head, *self._allocations, *self.lines, *unplaced, "}", _PLAIN_LOOP]
         )
 
 

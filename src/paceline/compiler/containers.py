@@ -361,11 +361,8 @@ def _call_on_virtual(
     with contextlib.suppress(NotNative, IndexError, TypeError):
         if owner.kind is list and name in ("append", "insert", "pop", "reverse", "clear"):
             items, adds = list(before.items), name in ("append", "insert")
-            given = [
-                *(objects.known(c, x) for x in arguments[: -1 if adds else None]),
-                *arguments[-1:] * adds,
-            ]
-            result = getattr(items, name)(*given)
+            positions = [objects.known(c, x) for x in arguments[: len(arguments) - adds]]
+            result = getattr(items, name)(*positions, *arguments[len(positions) :])
             c.variables[owner] = Record(list, tuple(items))
             return result or NONE
     if name == "update" and all(isinstance(x, Container) and x.kind is dict for x in arguments):

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -24,7 +24,7 @@ _HUGE, _TINY = 1e300, 5e-324
 _ANY, _NOT_NEGATIVE, _POSITIVE = (-_HUGE, _HUGE), (0.0, _HUGE), (_TINY, _HUGE)
 _PLACE_AND_SCALE = {"loc": (0.0, _ANY), "scale": (1.0, _NOT_NEGATIVE)}
 # Each parameter has its default, and the range outside which the step is left to NumPy and its checks.
-_DISTRIBUTIONS: dict[str, dict[str, tuple[float | None, tuple[float, float]]]] = {
+_DISTRIBUTIONS: dict[str, Mapping[str, tuple[float | None, tuple[float, float]]]] = {
     **{name: {} for name in ("random", "standard_normal", "standard_exponential")},
     **dict.fromkeys(("normal", "laplace", "logistic", "gumbel"), _PLACE_AND_SCALE),
     "uniform": {"low": (0.0, _ANY), "high": (1.0, _ANY)},

@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
-from paceline.compiler import containers, objects, operators
+from paceline.compiler import containers, objects, operators, sources
 from paceline.compiler.calls import Calls, Closure, Frame
 from paceline.compiler.code import Ref
 from paceline.compiler.flow import Place
@@ -52,7 +52,7 @@ class Expressions(Calls):
         before, function = (self.site, self.where), self.frame.function
         self.site = (*self.frame.site, id(node))
         if not str(function.__module__).startswith(_HELPERS):
-            self.where = Place(function.__code__.co_filename, node.lineno)
+            self.where = Place(sources.file_of(function), node.lineno)
         try:
             yield
         finally:
@@ -196,6 +196,7 @@ class Expressions(Calls):
             return self.closure_variable(self._cell(index), (id(function.__code__), name), example)
         if name in function.__globals__:
             return self.global_variable(function.__globals__, name)
+        self.require(name != "NotImplemented", "returns NotImplemented")
         return objects.constant(self, vars(builtins)[name]) if name in vars(builtins) else ABSENT
 
     def _cell(self, index: int) -> Ref:

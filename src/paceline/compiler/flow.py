@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import linecache
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -29,7 +29,7 @@ from paceline.compiler.values import (
 _MAX_TRIES = 12
 _NOT_BUILT = "needs a list or dict that could not be built"
 
-Variables = dict[Hashable, Value]
+Variables = dict[object, Value]
 
 
 class Place(NamedTuple):
@@ -128,7 +128,7 @@ class Flow(Code):
         """Goes on from where these edges meet, and returns their result."""
         if not (edges := [edge for edge in edges if edge.is_live]):
             raise PathEnded
-        first, meeting, slots = edges[0], self.new_label(), dict[Hashable, Slot]()
+        first, meeting, slots = edges[0], self.new_label(), dict[object, Slot]()
         self.variables = dict(first.variables)
         for edge in edges[1:]:
             for key in [*first.variables, *edge.variables]:
@@ -177,9 +177,12 @@ class Flow(Code):
                 return self.branch([(self.compare("eq", value.tag, i), x) for i, x in enumerate(cases)])
         return write(*values) or NONE
 
-    def loop(self, write_body: Callable[[], None]) -> None:
-        """Repeats the body, which leaves by edges of its own. It is written anew until its types settle."""
-        slots, forgotten, take_back = dict[Hashable, Slot](), set[Hashable](), self.checkpoint()
+    def loop(self, write_body: Callable[[], None], outlasts: Callable[[object], bool]) -> None:
+        """Repeats the body, which leaves by edges of its own. It is written anew until its types settle.
+
+        `outlasts` tells whether a variable that the body first assigns may be used after that turn.
+        """
+        slots, forgotten, take_back = dict[object, Slot](), set[object](), self.checkpoint()
         for _ in range(_MAX_TRIES):
             entry = self.variables = {key: x for key, x in self.variables.items() if key not in forgotten}
             self._put(slots, entry)
@@ -198,7 +201,7 @@ class Flow(Code):
                     continue
                 if isinstance(key, Cached):
                     forgotten |= {key} & entry.keys()
-                elif key in entry or (value and _is_data(value) and not isinstance(key, Container)):
+                elif key in entry or (value and _is_data(value) and outlasts(key)):
                     slots[key] = Slot(self)
                     slots[key].put(entry.get(key, ABSENT))
             for leaf in [x for key in slots for x in _leaves(self.variables.get(key, ABSENT))]:
@@ -216,12 +219,12 @@ class Flow(Code):
         self.knowledge.let_escape(container.site)
         self.leave(_NOT_BUILT)
 
-    def _put(self, slots: dict[Hashable, "Slot"], variables: Variables) -> None:
+    def _put(self, slots: dict[object, "Slot"], variables: Variables) -> None:
         for key, slot in slots.items():
             if key in variables or not isinstance(key, Container):
                 slot.put(variables.get(key, ABSENT))
 
-    def _get(self, slots: dict[Hashable, "Slot"]) -> None:
+    def _get(self, slots: dict[object, "Slot"]) -> None:
         for key, slot in slots.items():
             self.variables[key] = slot.get()
             if isinstance(key, Container) and isinstance(self.variables[key], Either):
@@ -232,7 +235,7 @@ class Slot:
     """Holds a value that several paths give. It stays as well known as those values allow."""
 
     def __init__(self, code: Code) -> None:
-        self._code, self._tag, self._variants = code, Cell(code, "i64"), dict[Hashable, _Variant]()
+        self._code, self._tag, self._variants = code, Cell(code, "i64"), dict[object, _Variant]()
 
     def put(self, value: Value) -> None:
         tag: Ref = 0

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from paceline.compiler import containers
-from paceline.compiler.calls import Frame
+from paceline.compiler.calls import FRAME_NUMBERS, Frame
 from paceline.compiler.code import Cell, PathEnded, Ref
 from paceline.compiler.containers import Items
 from paceline.compiler.expressions import Expressions
@@ -237,7 +237,8 @@ class Interpreter(Expressions):
             self.if_else(goes_on(index), lambda: None, lambda: self._jump(ends))
             write_body(index)
 
-        self.loop(write_turn)
+        newest = next(FRAME_NUMBERS)
+        self.loop(write_turn, lambda key: isinstance(key, tuple) and key[0].number < newest)
         self.join(ends)
 
 

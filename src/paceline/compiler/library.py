@@ -11,6 +11,7 @@ import numpy as np
 
 from paceline.compiler import arrays, containers, indexing, objects, operators, scalars
 from paceline.compiler.arrays import Operand
+from paceline.compiler.code import Ref
 from paceline.compiler.draws import shape_from
 from paceline.compiler.flow import Flow
 from paceline.compiler.profiles import DTYPES
@@ -240,12 +241,9 @@ def _where(c: Flow, condition: Value, a: Value | None = None, b: Value = NONE, /
             *(objects.examples(c, x)[0] if isinstance(x, Number) else x.dtype for x in operands[1:])
         )
 
-        def pick(test: Number, x: Number, y: Number) -> str | float:
-            return c.choose(
-                scalars.is_true(c, test),
-                *(scalars.as_dtype(c, z, dtype) for z in (x, y)),
-                machine_type(dtype),
-            )
+        def pick(test: Number, x: Number, y: Number) -> Ref:
+            then, otherwise = scalars.as_dtype(c, x, dtype), scalars.as_dtype(c, y, dtype)
+            return c.choose(scalars.is_true(c, test), then, otherwise, machine_type(dtype))
 
         return arrays.fill(c, arrays.allocate(c, dtype, arrays.common_shape(c, operands)), operands, pick)
 
@@ -267,7 +265,7 @@ def _clip(c: Flow, value: Value, /, a_min: Value = NONE, a_max: Value = NONE) ->
                 for x in operands
             )
 
-        def compute(*entries: Number) -> str | float:
+        def compute(*entries: Number) -> Ref:
             result, *limits = (scalars.as_dtype(c, x, dtype) for x in entries)
             for ufunc, limit in zip(steps, limits, strict=True):
                 result = scalars.compute(c, ufunc, (dtype,) * 3, [result, limit])

@@ -135,6 +135,80 @@ def _flip(m: Array, axis: int | None = None) -> Array:
     return np.moveaxis(np.moveaxis(np.asarray(m), axis or 0, 0)[::-1], 0, axis or 0)
 
 
+@replaces(np.fliplr)
+def _fliplr(m: Array) -> Array:
+    return np.asarray(m)[:, ::-1]
+
+
+@replaces(np.flipud)
+def _flipud(m: Array) -> Array:
+    return np.asarray(m)[::-1]
+
+
+@replaces(np.rot90)
+def _rot90(m: Array, k: int = 1) -> Array:
+    if (m := np.asarray(m)).ndim != 2:
+        raise NotImplementedError
+    return (m[:], m[:, ::-1].T, m[::-1, ::-1], m.T[:, ::-1])[k % 4]
+
+
+@replaces(np.insert)
+def _insert(arr: Array, obj: int, values: float) -> Array:
+    if np.ndim(arr) != 1 or not isinstance(obj, int | np.integer) or np.ndim(values):
+        raise NotImplementedError
+    a = np.asarray(arr)
+    assert -len(a) <= obj <= len(a)
+    return np.concatenate((a[:obj], np.full(1, values, a.dtype), a[obj:]))
+
+
+@replaces(np.delete)
+def _delete(arr: Array, obj: int, axis: int | None = None) -> Array:
+    if not isinstance(obj, int | np.integer) or (np.ndim(arr) != 1 if axis is None else axis != 0):
+        raise NotImplementedError
+    a = np.asarray(arr)
+    assert -len(a) <= obj < len(a)
+    return np.concatenate((a[:obj], a[obj:][1:]))
+
+
+@replaces(np.pad)
+def _pad(array: Array, pad_width: int, mode: str = "constant", *, constant_values: float = 0) -> Array:
+    if not isinstance(pad_width, int) or mode != "constant" or np.ndim(constant_values):
+        raise NotImplementedError
+    assert pad_width >= 0
+    result = np.full([n + 2 * pad_width for n in np.shape(array)], constant_values, np.asarray(array).dtype)
+    result[tuple([slice(pad_width, pad_width + n) for n in np.shape(array)])] = array
+    return result
+
+
+@replaces(np.column_stack)
+def _column_stack(parts: Sequence[Array], /) -> Array:
+    return np.concatenate([x if np.ndim(x) > 1 else np.atleast_1d(x)[:, None] for x in parts], 1)
+
+
+def join_row(parts: tuple[Array, ...]) -> Array:
+    """Is `np.r_[parts]`."""
+    if not isinstance(parts, tuple) or any(isinstance(x, slice | str) for x in parts):
+        raise NotImplementedError
+    dtype = np.concatenate([np.atleast_1d(x)[:0] for x in parts]).dtype
+    if dtype != np.float64 or not any(isinstance(x, Array) and x.dtype == dtype for x in parts):
+        raise NotImplementedError  # Python's numbers would not widen the result.
+    return np.concatenate([np.atleast_1d(x) for x in parts])
+
+
+@replaces(np.trace)
+def _trace(a: Array, /) -> Array:
+    if (a := np.asarray(a)).ndim != 2:
+        raise NotImplementedError
+    return a[np.arange(min(a.shape)), np.arange(min(a.shape))].sum()
+
+
+@replaces(np.nan_to_num)
+def _nan_to_num(x: Array, *, nan: float = 0.0) -> Array:
+    if (x := np.asarray(x)).dtype.kind != "f":
+        raise NotImplementedError
+    return np.where(np.isnan(x), nan, np.clip(x, -np.finfo(x.dtype).max, np.finfo(x.dtype).max))[()]
+
+
 @replaces(np.expand_dims)
 def _expand_dims(a: Array, axis: int) -> Array:
     return np.moveaxis(np.asarray(a)[None], 0, axis)

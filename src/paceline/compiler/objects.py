@@ -57,9 +57,14 @@ def read(c: Flow, pointer: Ref, profile: Profile, may_be_absent: bool = False) -
         c.place(following)
     c.jump(missed)
     c.place(missed)
+    miss(c, pointer, profile)
+    return c.join(edges)
+
+
+def miss(c: Flow, pointer: Ref, profile: Profile) -> None:
+    """Gives up, and has the profile learn this object's type."""
     c.store(journal.word(c, Word.MISSED), pointer)
     c.give_up(_NEW_TYPE, profile)
-    return c.join(edges)
 
 
 def _unbox(c: Flow, pointer: Ref, option: Option, check: Callable[[Ref], None]) -> Value:
@@ -236,6 +241,7 @@ def call_and_read(c: Flow, function: Const | str, arguments: Sequence[Value], ke
     """Calls as `call` does. The result's type is foreseen by calling the function on examples."""
     kinds = (key_of(value) for value in (*arguments, *keywords.values()) if isinstance(value, Number | Array))
     profile = c.knowledge.profile(c.site, getattr(function, "value", function), *kinds, keeps_constants=False)
+    profile.keeps_texts = False
     if isinstance(function, Const) and isinstance(function.value, enum.EnumType):
         for member in list[object](function.value):
             profile.observe(member)
@@ -263,7 +269,7 @@ def examples(c: Flow, value: Value) -> list[Any]:
             return [one for option in value.options for one in examples(c, option)]
         case Array():
             shapes = [[guess if isinstance(x, str) else int(x) for x in value.shape] for guess in (2, 3)]
-            return [np.ones(shape, value.dtype) for shape in shapes]
+            return [(np.eye(x[0], x[1]) if len(x) == 2 else np.ones(x)).astype(value.dtype) for x in shapes]
         case Object():
             return [_example_of(value.option)]
         case Record() if isinstance(value.kind, type):

@@ -8,6 +8,7 @@ import numpy as np
 from paceline.compiler import (
     arrays,
     containers,
+    numpy_prelude,
     objects,
     operators,
     prelude,
@@ -114,7 +115,9 @@ class Operations(Attributes):
             if method := self.own_method(one, "__getitem__"):
                 return self.invoke(method, [one, key])
             self.require(not (isinstance(one, Const) and one.value is None), "indexes None")
-            found = self.attempt(containers.get_item, self, one, key)
+            is_row = isinstance(one, Object) and one.option.kind is type(np.r_)
+            found = self.attempt(self.invoke, Const(numpy_prelude.join_row), [key]) if is_row else None
+            found = found or self.attempt(containers.get_item, self, one, key)
             found = found or self.attempt(self.fold, operator.getitem, [one, key], {})
             return found or self.call_python(operator.getitem, [one, key], {})
 

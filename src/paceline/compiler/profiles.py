@@ -4,7 +4,6 @@ import collections
 import enum
 import itertools
 import types
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,8 @@ import numpy as np
 MISSING = object()
 """Stands for an attribute, entry or variable that does not exist."""
 
-DTYPES: dict[type, np.dtype] = {
-    kind: np.dtype(kind) for kind in (bool, int, float, *(np.dtype(char).type for char in "?bBhHiIlLqQfd"))
-}
+DTYPES: dict[type, np.dtype] = {dtype.type: dtype for dtype in map(np.dtype, "?bBhHiIlLqQfd")}
+DTYPES |= {bool: np.dtype(bool), int: np.dtype(int), float: np.dtype(float)}
 SEQUENCES = (list, tuple, collections.deque)
 MAPPINGS = (dict, collections.defaultdict, collections.OrderedDict, collections.Counter)
 CONTAINERS = (*SEQUENCES, *MAPPINGS, set, frozenset)
@@ -28,7 +26,7 @@ def is_constant(value: object) -> bool:
     """Returns whether code may be compiled for this very object."""
     if isinstance(value, types.FunctionType):
         return "<locals>" not in value.__qualname__  # Each env has its own copy of any other.
-    is_routine = isinstance(value, types.BuiltinFunctionType) and isinstance(value.__self__, _CONSTANTS)
+    is_routine = isinstance(value, types.BuiltinFunctionType) and bool(value.__module__)
     is_numpys = callable(value) and type(value).__module__.startswith("numpy") and hasattr(value, "__name__")
     return value is MISSING or isinstance(value, _CONSTANTS) or is_routine or is_numpys
 
@@ -44,7 +42,7 @@ def parts_of(value: Any) -> tuple[object, ...] | None:
 class Option:
     """Is one type that a profile has seen, with all that its values have had in common."""
 
-    def __init__(self, knowledge: "Knowledge", key: Hashable, example: Any, keeps_constants: bool) -> None:
+    def __init__(self, knowledge: "Knowledge", key: object, example: Any, keeps_constants: bool) -> None:
         self.key, self.kind, self.example = key, type(example), example
         is_whole_number = self.kind in DTYPES and DTYPES[self.kind].kind != "f"
         self.is_constant = is_constant(example) or key == (str, example if self.kind is str else None)
@@ -67,8 +65,10 @@ class Profile:
 
     def __init__(self, knowledge: "Knowledge", keeps_constants: bool = False) -> None:
         self._knowledge, self._keeps_constants = knowledge, keeps_constants
-        self.options: dict[Hashable, Option] = {}
+        self.options: dict[object, Option] = {}
         self.version = 0
+        self.keeps_texts = True
+        """Is true if each text that is seen becomes an option of its own, as suits the name of a mode."""
         self.read_in = -1
         """Is the number of the latest pass of the compiler that has relied on this profile."""
 
@@ -119,14 +119,15 @@ class Profile:
         for profile, item in inner:
             profile._observe(item, depth, nesting + option.is_container)  # noqa: SLF001
 
-    def _key_of(self, value: Any) -> Hashable:
+    def _key_of(self, value: Any) -> object:
         kind = type(value)
         if kind in DTYPES:
             return kind
         if kind is np.ndarray and value.dtype.type in DTYPES and value.dtype.isnative:
             return kind, value.dtype.char, value.ndim
         if kind is str:
-            return (kind, value) if (kind, value) in self.options or len(self.options) < _MAX_TEXTS else kind
+            is_kept = self.keeps_texts and len(self.options) < _MAX_TEXTS
+            return (kind, value) if is_kept or (kind, value) in self.options else kind
         if is_constant(value):
             return id(value)
         if kind is types.FunctionType:
@@ -142,19 +143,19 @@ class Knowledge:
     """Holds all that one pass of the compiler hands to the next."""
 
     def __init__(self) -> None:
-        self._profiles: dict[Hashable, Profile] = {}
-        self.escaping: set[Hashable] = set()
+        self._profiles: dict[object, Profile] = {}
+        self.escaping: set[object] = set()
         """Holds the expressions whose array, list or dict must be a real Python object."""
         self.visited: set[int] = set()
         self.passes = 0
         self.is_stale = True
         """Is true if more has been learnt than the latest pass knew."""
 
-    def profile(self, *place: Hashable, keeps_constants: bool = True) -> Profile:
+    def profile(self, *place: object, keeps_constants: bool = True) -> Profile:
         if place not in self._profiles:
             self._profiles[place] = Profile(self, keeps_constants)
         return self._profiles[place]
 
-    def let_escape(self, site: Hashable) -> None:
+    def let_escape(self, site: object) -> None:
         self.is_stale |= site not in self.escaping
         self.escaping.add(site)

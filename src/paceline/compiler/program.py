@@ -17,6 +17,7 @@ from paceline.jit.clock import compile_clock
 Body = Callable[[Interpreter, Ref, Callable[[int], Ref]], Ref]
 """Writes the function, given its row and a way to load its arguments. It returns 0 or -1 as its result."""
 
+_MOST_LINES = 40_000  # LLVM would take many seconds over longer code, so it then does less.
 _MAX_PASSES, _MAX_FRAMES = 60, 20_000
 
 
@@ -46,7 +47,9 @@ class Program:
                         break
                 else:  # Code from an unfinished pass must never run.
                     c = self._write(lambda c, *_: c.leave("has types that never settle"))
-                address, engine = machine_code(c.text(MEMORY, "%row"), level)
+                address, engine = machine_code(
+                    c.text(MEMORY, "%row"), min(level, 1) if len(c.lines) > _MOST_LINES else level
+                )
         finally:
             sys.setrecursionlimit(limit)
         self.exits, self.python_calls, self._alive = c.exits, c.python_calls, (engine, c.constants)
@@ -70,6 +73,7 @@ class Program:
         words = self.journal.words
         found = self.exits[words[Word.EXIT]] if words[Word.EXIT] > 0 else None
         if found and found.profile:
+            found.profile.keeps_texts = False  # Each new one would cost a compilation.
             found.profile.observe(journal.object_at(words[Word.MISSED]) if words[Word.MISSED] else MISSING)
         self.journal.undo()
         return found

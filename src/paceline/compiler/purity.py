@@ -11,14 +11,13 @@ import inspect
 import itertools
 import logging
 import operator
-import types
 from collections.abc import Collection
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers.utils import create_zero_array
 
-from paceline.compiler import prelude
+from paceline.compiler import prelude, sources
 
 _BUILTINS = "abs all any bin bool chr complex dict divmod float format frozenset hash int isinstance len list"
 _BUILTINS += " max min ord pow range repr round set sorted str sum tuple"
@@ -50,13 +49,24 @@ _OTHERS = {
         np.random.default_rng,
     ),
 }
-CHANGING_THE_FIRST = {heapq.heappush, heapq.heappop, heapq.heapify, heapq.heapreplace, bisect.insort}
+CHANGING_THE_FIRST: set[object] = {
+    heapq.heappush,
+    heapq.heappop,
+    heapq.heapify,
+    heapq.heapreplace,
+    bisect.insort,
+}
 CHANGING_THE_FIRST |= {np.put, np.place, np.putmask, np.fill_diagonal}
 """Has the functions that change their first argument, and nothing else."""
-FINITE_ITERATORS = {itertools.product, itertools.combinations, itertools.permutations, itertools.pairwise}
+FINITE_ITERATORS: set[object] = {
+    itertools.product,
+    itertools.combinations,
+    itertools.permutations,
+    itertools.pairwise,
+}
 FINITE_ITERATORS |= {itertools.accumulate, itertools.chain, itertools.islice, np.ndindex, np.ndenumerate}
 _PURE_MODULES = ("numpy", "math", "cmath", "statistics", "scipy.special", "scipy.linalg")
-_CHANGING = (
+_CHANGING: tuple[str, ...] = (
     "put",
     "place",
     "fill_diagonal",
@@ -111,12 +121,9 @@ def is_pure_method(kind: type, name: str) -> bool:
 def _makes_plain_data(function: object) -> bool:
     if not isinstance(function, type):
         return False
-    is_generated = (
-        isinstance(function.__init__, types.FunctionType)
-        and function.__init__.__code__.co_filename == "<string>"
-    )  # type: ignore[misc]
+    is_generated = sources.is_generated(inspect.getattr_static(function, "__init__"))
     is_dataclass = (
-        dataclasses.is_dataclass(function) and is_generated and not hasattr(function, "__post_init__")
+        is_generated and dataclasses.is_dataclass(function) and not hasattr(function, "__post_init__")
     )
     return is_dataclass or issubclass(function, enum.Enum) or hasattr(function, "_fields")
 

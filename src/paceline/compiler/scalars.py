@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from paceline.compiler import capi, objects
-from paceline.compiler.code import RAISES, Ref, literal
+from paceline.compiler.code import RAISES, Cell, Ref, literal
 from paceline.compiler.flow import Flow
 from paceline.compiler.profiles import DTYPES
 from paceline.compiler.values import Array, Const, NotNative, Number, Value, machine_type
@@ -229,7 +229,7 @@ def apply_operator(
         raise NotNative
     dtype, name = DTYPES[kind], ufunc.__name__
     if name == "power" and dtype.kind == "f":  # Scalars use the C library's function, unlike arrays.
-        result = intrinsic(c, "pow", dtype, *(as_dtype(c, x, dtype) for x in operands))
+        result = _power(c, dtype, *(as_dtype(c, x, dtype) for x in operands))
         c.require(kind is not float or is_finite(c, dtype, result))
         return Number(kind, result)
     if kind not in (bool, int, float):
@@ -243,6 +243,23 @@ def apply_operator(
     if name in ("divide", "floor_divide", "remainder"):
         c.require(compare(c, "ne", FLOAT, refs[1], 0.0))
     return Number(kind, compute(c, ufunc, (*[common] * len(refs), dtype), refs))
+
+
+def _power(c: Flow, dtype: np.dtype, base: Ref, exponent: Ref) -> Ref:
+    """Returns what `pow` does. A square is the plain product, unless that is nearly a tie to round."""
+    kind, name = machine_type(dtype), "pow" if dtype == FLOAT else "powf"
+    result, is_unsure = Cell(c, kind, square := c.binary("fmul", kind, base, base)), exponent != 2
+    with c.only_if(is_unsure or _is_near_tie(c, dtype, base, square)):
+        result.set(c.call(kind, f"@{name}", (kind, base), (kind, exponent), options="nobuiltin"))
+    return result.get()
+
+
+def _is_near_tie(c: Flow, dtype: np.dtype, base: Ref, square: Ref) -> Ref:
+    kind = machine_type(dtype)
+    error = intrinsic(c, "fma", dtype, base, base, c.binary("fmul", kind, square, -1.0))
+    return compare(
+        c, "ne", dtype, c.binary("fadd", kind, square, c.binary("fmul", kind, error, 1.125)), square
+    )
 
 
 def _exact_float(c: Flow, number: Number) -> Ref:
@@ -274,19 +291,24 @@ def _integer_operator(c: Flow, ufunc: np.ufunc, refs: Sequence[Ref]) -> Ref:
 
 def c_math(c: Flow, name: str, *operands: Number) -> Number:
     """Calls a function of the C library as `math` does, which raises if the result is not finite."""
-    result = c.call("double", f"@{name}", *(("double", as_dtype(c, x, FLOAT)) for x in operands))
+    refs = [as_dtype(c, x, FLOAT) for x in operands]
+    result = (
+        _power(c, FLOAT, *refs)
+        if name == "pow"
+        else c.call("double", f"@{name}", *(("double", x) for x in refs))
+    )
     c.require(is_finite(c, FLOAT, result), RAISES)
     return Number(float, result)
 
 
-def load(c: Flow, address: Ref, dtype: np.dtype) -> Number:
+def load(c: Flow, address: Ref, dtype: np.dtype, offset: Ref = 0) -> Number:
     if dtype.kind == "b":
-        return Number(dtype.type, c.compare("ne", c.load(address, "i8"), 0, "i8"))
-    return Number(dtype.type, c.load(address, machine_type(dtype)))
+        return Number(dtype.type, c.compare("ne", c.load(address, "i8", offset), 0, "i8"))
+    return Number(dtype.type, c.load(address, machine_type(dtype), offset))
 
 
-def store(c: Flow, address: Ref, dtype: np.dtype, ref: Ref) -> None:
+def store(c: Flow, address: Ref, dtype: np.dtype, ref: Ref, offset: Ref = 0) -> None:
     if dtype.kind == "b":
-        c.store(address, c.cast("zext", "i1", ref, "i8"), "i8")
+        c.store(address, c.cast("zext", "i1", ref, "i8"), "i8", offset)
     else:
-        c.store(address, ref, machine_type(dtype))
+        c.store(address, ref, machine_type(dtype), offset)

@@ -3,6 +3,7 @@
 import ast
 import dis
 import functools
+import inspect
 import linecache
 import sysconfig
 import types
@@ -21,33 +22,48 @@ _FOREIGN_PACKAGES = {
     "pygame",
     "networkx",
 }
+_FOUND: dict[types.CodeType, Definition | None] = {}
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ClassDef)
+
+
+def file_of(function: types.FunctionType) -> str:
+    """Returns where a function is defined. Code that was pickled for a worker has lost its file's name."""
+    file = function.__code__.co_filename
+    return str(function.__globals__.get("__file__", file)) if file == "<dynamic-code>" else file
+
+
+def is_generated(function: object) -> bool:
+    """Returns whether `dataclasses` has written this method."""
+    return isinstance(function, types.FunctionType) and function.__code__.co_qualname.startswith(
+        "__create_fn__"
+    )
 
 
 def is_foreign(function: object) -> bool:
     """Returns whether this is anything but a function whose source the compiler should follow."""
     if not isinstance(function, types.FunctionType):
         return True
-    file, package = function.__code__.co_filename, str(function.__module__).partition(".")[0]
+    file, package = file_of(function), str(function.__module__).partition(".")[0]
     is_standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in file
-    is_generated = file == "<string>" and function.__name__.startswith("__")  # as a dataclass's methods are
-    return is_standard or is_generated or package in _FOREIGN_PACKAGES
+    return is_standard or is_generated(function) or package in _FOREIGN_PACKAGES
 
 
 def name_of(function: object) -> str:
-    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
+    name = getattr(
+        function, "__name__" if inspect.isbuiltin(function) else "__qualname__", type(function).__name__
+    )
     module = getattr(function, "__module__", None)
     return name if module in (None, "builtins") else f"{module}.{name}".replace("numpy.", "np.")
 
 
 def definition_of(function: types.FunctionType) -> Definition | None:
     """Returns None if there is no source, or if the file has changed since it was imported."""
-    code = function.__code__
-    linecache.checkcache(code.co_filename)
-    return _definition(code, "".join(linecache.getlines(code.co_filename, function.__globals__)))
+    if (code := function.__code__) not in _FOUND:  # The file may be edited while a run goes on.
+        linecache.checkcache(file := file_of(function))
+        _FOUND[code] = _definition(code, "".join(linecache.getlines(file, function.__globals__)))
+    return _FOUND[code]
 
 
-@functools.cache
 def _definition(code: types.CodeType, source: str) -> Definition | None:
     places = {(line, column) for line, _, column, _ in code.co_positions()}
     found = [
@@ -79,7 +95,7 @@ def _definitions(source: str) -> dict[int, list[Definition]]:
 
 
 def _is_source_of(node: Definition, code: types.CodeType) -> bool:
-    """Returns whether the code has the constants and operators of the source. pytest rewrites asserts."""
+    """Tells if the code has the source's numbers, attributes and operators. pytest rewrites asserts."""
     tree = _WithoutAsserts().visit(ast.parse(ast.unparse(node)))
     compiled = compile(ast.fix_missing_locations(tree), "", "exec", dont_inherit=True)
     *_, own = (x for x in compiled.co_consts if isinstance(x, types.CodeType))
@@ -93,11 +109,12 @@ class _WithoutAsserts(ast.NodeTransformer):
     visit_Nonlocal = visit_Assert  # It would not compile outside its function.
 
 
-def _operations(code: types.CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        is_number = instruction.opname.startswith("LOAD_") and type(instruction.argval) in (int, float)
-        if instruction.opname == "BINARY_OP" or (is_number and "CONST" in instruction.opname):
-            yield instruction.argrepr
+def _operations(code: types.CodeType) -> Iterator[object]:
+    for one in dis.get_instructions(code):
+        is_number = "LOAD_CONST" in one.opname and type(one.argval) in (int, float)
+        is_attribute = one.opname.endswith(("_ATTR", "_METHOD")) and not one.argval.startswith("__")
+        if is_number or is_attribute or one.opname in ("BINARY_OP", "COMPARE_OP"):
+            yield one.argval if is_attribute else (one.opname, one.argval)
 
 
 @functools.cache

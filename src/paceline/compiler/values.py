@@ -1,7 +1,7 @@
 """Defines what the compiler knows of a Python value: its type exactly, and its content or where that is."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -131,7 +131,7 @@ def kind_of(value: Value) -> type:
     raise NotNative
 
 
-def key_of(value: Value) -> Hashable:
+def key_of(value: Value) -> object:
     """Returns a key that two values share if one set of registers can hold either."""
     match value:
         case Const():

@@ -47,6 +47,8 @@ class CompiledEnv(SerialEnv):
     `level` is how hard LLVM optimises.
     """
 
+    STORED_AS = "SerialEnv"  # A checkpoint then serves a run with or without `compile_env`.
+
     def __init__(self, envs: Sequence[gymnasium.Env], verdict: Verdict, level: int = 2) -> None:
         super().__init__(envs)
         self.compiled = Runner(self, verdict, level)

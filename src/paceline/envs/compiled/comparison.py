@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from paceline.compiler.profiles import CONTAINERS, MAPPINGS
+from paceline.compiler.profiles import CONTAINERS
 from paceline.envs.serial import SerialEnv
 from paceline.errors import UsageError
 
@@ -44,7 +44,7 @@ def _collect(found: State, name: str, value: Any, width: int, depth: int, seen: 
         found[name] = str(value.bit_generator.state)
     elif isinstance(value, CONTAINERS):
         found[f"len({name})"], count, width = len(value), width, max(width // 8, 2)
-        if type(value) in MAPPINGS:
+        if isinstance(value, dict):
             parts = [(f"[{key!r}]", item) for key, item in itertools.islice(reversed(value.items()), count)]
         elif not isinstance(value, set | frozenset):
             parts = [(f"[{-i}]", item) for i, item in enumerate(itertools.islice(reversed(value), count), 1)]

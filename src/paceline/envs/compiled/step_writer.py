@@ -203,12 +203,12 @@ class StepWriter:
 # The functions below are compiled, never called.
 
 
-def _single(value: np.ndarray) -> object:
+def _single(value: np.ndarray | float) -> float:
     return value.item() if isinstance(value, np.ndarray) else value
 
 
 def _score(tap: Tree, reward: float) -> object:
-    return np.float32(_single(np.asarray(reward))) if tap is None else tap.take()
+    return np.float32(_single(reward)) if tap is None else tap.take()
 
 
 def _kept(value: object) -> object:

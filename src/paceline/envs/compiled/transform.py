@@ -31,8 +31,8 @@ def compiled(env: BatchedEnv, build_spare: Callable[[], BatchedEnv] | None = Non
         return env
     if type(env) is not SerialEnv or not all(isinstance(one, gymnasium.Env) for one in env.envs):
         raise UsageError(
-            f"compile_env compiles a Gymnasium env of one agent, which is stepped singly, but this is a "
-            f"{env.layer_names()[0]}. Leave compile_env out."
+            "compile_env compiles a Gymnasium env of one agent, but this one has several agents, or comes "
+            "as a batch. Leave compile_env out."
         )
     if (key := _kind_of(env)) not in _VERDICTS:
         spare, is_built = _spare_for(env, build_spare)

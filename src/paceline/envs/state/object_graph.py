@@ -63,7 +63,7 @@ class ObjectGraph:
 
         counts = collections.Counter[str]()
         for root in roots:
-            name = type(root).__name__
+            name = vars(type(root)).get("STORED_AS", type(root).__name__)
             counts[name] += self._add(f"{name}#{counts[name]}" if counts[name] else name, root)
         self.roots = list(self.objects)
         self._add_below(self.roots)
