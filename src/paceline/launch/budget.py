@@ -10,6 +10,7 @@ from gymnasium import Space
 
 from paceline.settings import BufferSettings, CollectSettings, NetSettings, ReplaySettings, Settings
 from paceline.specs import observation_encoding
+from paceline.update.update import NATIVE
 
 _MODEST_WIDTH, _MOST_THREADS_FOR_MODEST_MLPS = 512, 4
 # A step through workers takes this much longer, and this much more for each of them.
@@ -20,12 +21,14 @@ _LEAST_SHARE_SAVED, _LEAST_SECONDS_SAVED = 0.15, 2.0
 _BYTES_OF_A_LEARNER = 400 * 10**6
 
 
-def threads_for(settings: Settings, space: Space, cores: int) -> int:
+def threads_for(settings: Settings, space: Space, cores: int, is_in_sweep: bool) -> int:
     """Returns the threads of each learner, in a run that has so many `cores`."""
-    if settings.is_small(space):
-        return 1
     run, net = settings.run, settings.find(NetSettings)
     threads = max((cores - _in_background(settings)) // run.learners, 1)
+    if settings.is_small(space):
+        # Two critics can go side by side on a tape, but a sweep gains more from another run.
+        has_branches = run.compute.compile_backend == NATIVE and settings.find(ReplaySettings)
+        return min(threads, 2) if has_branches and not is_in_sweep else 1
     if net is None or net.encoder or observation_encoding.cnn_paths(space, run.env.read_as):
         return threads
     # The products of a modest MLP are too small to keep many cores busy.

@@ -11,19 +11,21 @@ from paceline.update.update import INDUCTOR, NATIVE
 
 
 def fill_from_machine(
-    settings: Settings, env: BuiltEnv, machine: Machine
+    settings: Settings, env: BuiltEnv, machine: Machine, is_in_sweep: bool
 ) -> tuple[Settings, tuple[str, ...]]:
     """Returns the settings, and a warning if the best backend cannot be had."""
-    if not settings.run.compute.threads:
-        settings = settings.changed(threads=budget.threads_for(settings, env.agent_space, machine.threads))
-    if (replay := settings.find(ReplaySettings)) and replay.device_replay is None:
-        settings = settings.changed(device_replay=_replay_fits_on_device(settings, env, machine))
-
     backend, warnings = _choose_backend(settings, env.agent_space), list[str]()
     if backend == INDUCTOR and (compiler := machine.missing_compiler):
         backend = NATIVE if settings.supports_native else None
         warnings.append(f"No C++ compiler was found ({compiler}), so updates are {backend or 'eager'}.")
-    return settings.changed(compile=backend is not None, compile_backend=backend), tuple(warnings)
+    settings = settings.changed(compile=backend is not None, compile_backend=backend)
+
+    if not settings.run.compute.threads:
+        threads = budget.threads_for(settings, env.agent_space, machine.threads, is_in_sweep)
+        settings = settings.changed(threads=threads)
+    if (replay := settings.find(ReplaySettings)) and replay.device_replay is None:
+        settings = settings.changed(device_replay=_replay_fits_on_device(settings, env, machine))
+    return settings, tuple(warnings)
 
 
 def _replay_fits_on_device(settings: Settings, env: BuiltEnv, machine: Machine) -> bool:

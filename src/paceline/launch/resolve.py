@@ -133,7 +133,7 @@ def resolve(request: Request, env: EnvInfo, machine: Machine) -> RunPlan:
     if request.is_new and "read_as" not in request.inherited:  # Stored weights keep the inputs they had.
         settings = _mark_integers(settings, space)
     settings = _fill_from_spaces(settings, space).resolved(space)
-    settings, warnings = fill_from_machine(settings, env.built, machine)
+    settings, warnings = fill_from_machine(settings, env.built, machine, request.is_in_sweep)
     totals = _round_up(settings)
     rules.check(request, totals, env, machine)
     rules.require_memory(totals, space)

@@ -154,7 +154,7 @@ class ComputeSettings(Group):
     RANK = 3
 
     threads: int | None = setting(
-        None, "CPU threads for updates; auto is 1 for small nets", least=1, most=1024
+        None, "CPU threads for updates; auto is 1 or 2 for small nets", least=1, most=1024
     )
     compile: bool | None = setting(None, "compile the update; auto does if that saves time overall")
     compile_backend: str | None = setting(
