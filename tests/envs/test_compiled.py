@@ -109,6 +109,18 @@ def test_envs_see_what_they_share():
     assert shared == {"resets": 12}
 
 
+def test_the_trial_leaves_no_trace(monkeypatch):
+    monkeypatch.setattr(transform, "_VERDICTS", {})
+    shared, desk = {"resets": 0}, user_envs.HelpDesk
+    before = desk.served_everywhere, len(user_envs.CLOCKS), random.getstate()
+    make_env(Tank, compile_env=True, env_kwargs={"shared": shared}), make_env(desk, compile_env=True)
+    assert shared == {"resets": 0} and before == (
+        desk.served_everywhere,
+        len(user_envs.CLOCKS),
+        random.getstate(),
+    )
+
+
 def test_info_keys_and_partial_steps():
     compiled, plain = (
         make_env(

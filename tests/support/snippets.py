@@ -184,7 +184,7 @@ EXPRESSIONS = [
         max(s.i, s.f, 1.5),
         min(s.items),
         max(s.a),
-        sum(s.items),
+        sum(s.queue),
         sum(s.h),
         sum(s.ints > 0),
     ),

@@ -112,6 +112,9 @@ class Snake(gymnasium.Env):
         return board
 
 
+CLOCKS = []
+
+
 class Customer:
     def __init__(self, work, patience=6):
         self.work, self.patience = work, patience
@@ -131,6 +134,7 @@ class HelpDesk(gymnasium.Env):
 
     def step(self, action):
         self.clock += 1
+        CLOCKS.append(self.clock)
         self.mode = "lunch" if self.clock % 8 in (4, 5) else "open"
         for _ in range(np.random.poisson(1.2)):
             self.queue.append(Customer(random.uniform(0.5, 2)))

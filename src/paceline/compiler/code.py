@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 Ref = str | int | float
 """Is the name of a register, or a number that is known while compiling."""
 
-RAISES = "raises an exception"
+RAISES = "raises an exception, or has a case that only Python can deal with"
 
 # A loop of unknown length is usually short, and making variants of it would triple the time to compile.
 _PLAIN_LOOP = """

@@ -10,7 +10,7 @@ import numpy as np
 
 from paceline.compiler import containers
 from paceline.compiler.calls import FRAME_NUMBERS, Frame
-from paceline.compiler.code import Cell, PathEnded, Ref
+from paceline.compiler.code import RAISES, Cell, PathEnded, Ref
 from paceline.compiler.containers import Items
 from paceline.compiler.expressions import Expressions
 from paceline.compiler.flow import Edge
@@ -88,7 +88,8 @@ class Interpreter(Expressions):
             case ast.Match():
                 self._match(self.value(node.subject), node.cases)
             case ast.Assert():
-                self.require(not __debug__ or self.condition(node.test), "fails an assertion")
+                reason = RAISES if self.frame.is_prelude else "fails an assertion"
+                self.require(not __debug__ or self.condition(node.test), reason)
             case ast.Raise(exc=ast.Name("NotImplementedError")) if self.frame.is_prelude:
                 raise NotNative
             case ast.Raise(exc=ast.Call(args=[ast.Constant(str(reason))])) if self.frame.is_prelude:

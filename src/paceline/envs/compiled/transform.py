@@ -8,6 +8,7 @@ import gymnasium
 
 from paceline.envs import wrapping
 from paceline.envs.base import BatchedEnv, layers_of
+from paceline.envs.compiled.shared_values import preserving
 from paceline.envs.serial import SerialEnv, close_each
 from paceline.envs.state.introspection import SIMULATOR_PACKAGES, package_of
 from paceline.errors import UsageError
@@ -35,11 +36,12 @@ def compiled(env: BatchedEnv, build_spare: Callable[[], BatchedEnv] | None = Non
             "as a batch. Leave compile_env out."
         )
     if (key := _kind_of(env)) not in _VERDICTS:
-        spare, is_built = _spare_for(env, build_spare)
-        try:
-            _VERDICTS[key] = trial.try_out(spare)
-        finally:
-            close_each([spare] if is_built else [])
+        with preserving(env.envs[0]), trial.own_global_rngs():
+            spare, is_built = _spare_for(env, build_spare)
+            try:
+                _VERDICTS[key] = trial.try_out(spare)
+            finally:
+                close_each([spare] if is_built else [])
     result = batch.CompiledEnv(env.envs, _VERDICTS[key])
     result.write_into(env.out)
     result.first_env_id, result.seeds = env.first_env_id, env.seeds

@@ -36,11 +36,10 @@ class _InfoTap(gymnasium.Wrapper):
 
 def try_out(spare: gymnasium.Env) -> Verdict:
     """Raises if most of the env's steps cannot be compiled, or if any gives other results than in Python."""
-    with _own_global_rngs():
-        try:
-            verdict = _Trial(spare, None).verdict
-        except MaskFound:
-            verdict = _Trial(spare, True).verdict
+    try:
+        verdict = _Trial(spare, None).verdict
+    except MaskFound:
+        verdict = _Trial(spare, True).verdict
     if verdict.left.total() > verdict.steps / 2:
         raise UsageError(f"The env cannot be compiled, since {verdict.left.most_common(1)[0][0]}")
     return verdict
@@ -131,7 +130,8 @@ class _Trial:
 
 
 @contextlib.contextmanager
-def _own_global_rngs() -> Iterator[None]:
+def own_global_rngs() -> Iterator[None]:
+    """Seeds Python's and NumPy's global generators, and puts their states back afterwards."""
     states = random.getstate(), np.random.get_state()
     random.seed(0)
     np.random.seed(0)
