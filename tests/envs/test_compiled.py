@@ -167,6 +167,18 @@ def test_an_env_outside_the_subset_is_refused_at_its_line():
         make_env(gymnasium.make_vec("CartPole-v1", 2), compile_env=True)
 
 
+def test_a_table_is_refused_with_advice():
+    class Priced(Tank):
+        prices = pytest.importorskip("pandas").Series(range(99))
+
+        def step(self, action):
+            self.gain = self.prices.iloc[self.t]
+            return super().step(action)
+
+    with pytest.raises(UsageError, match=r"test_compiled.py:\d+ uses pandas\. Make NumPy arrays of the data"):
+        make_env(Priced, compile_env=True)
+
+
 def test_check_gives_the_verdict_and_the_gain():
     text = str(paceline.check_env(Tank, 20, env_kwargs={"note_every": 4}, compile_env=True))
     assert "compiled: it agrees with the Python class in 300 steps, bit for bit" in text

@@ -88,7 +88,13 @@ class Attributes(Flow):
             return self._class_variable(value, name)
         return objects.constant(self, found)
 
+    def require_plain_data(self, value: Value) -> None:
+        package = value.option.kind.__module__.partition(".")[0] if isinstance(value, Object) else None
+        advice = "Make NumPy arrays of the data in __init__ or reset(), and use those"
+        self.require(package not in ("pandas", "polars", "torch"), f"uses {package}. {advice}")
+
     def _of_instance(self, owner: Object, name: str) -> Value:
+        self.require_plain_data(owner)
         kind, inherited = owner.option.kind, class_attribute(owner.option.kind, name)
         self.require(sources.is_foreign(kind.__getattribute__), "reads an object with a __getattribute__")
         if not kind.__dictoffset__ or inspect.isdatadescriptor(inherited):

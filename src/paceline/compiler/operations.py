@@ -112,6 +112,7 @@ class Operations(Attributes):
 
     def get_item(self, container: Value, index: Value) -> Value:
         def get(one: Value, key: Value) -> Value:
+            self.require_plain_data(one)
             if method := self.own_method(one, "__getitem__"):
                 return self.invoke(method, [one, key])
             self.require(not (isinstance(one, Const) and one.value is None), "indexes None")
