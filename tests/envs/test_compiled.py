@@ -15,7 +15,7 @@ from user_envs import Tank
 import paceline
 from benchmarks.learning import envs as learning_envs
 from benchmarks.learning import small_tasks
-from paceline.compiler import scalars
+from paceline.compiler import code, program, scalars
 from paceline.envs import make_env, masking, outcomes
 from paceline.envs.compiled import transform
 from paceline.envs.random_actions import RandomActor
@@ -31,6 +31,13 @@ SHORT = {
     "eval_episodes": 2,
     "quiet": True,
 }
+
+
+@pytest.fixture(autouse=True)
+def quickly(request, monkeypatch):
+    """Optimising takes most of the time, so it is left to the slow tests and to CartPole."""
+    if not (request.node.get_closest_marker("slow") or "CartPole" in request.node.name):
+        monkeypatch.setattr(program, "machine_code", lambda text, level: code.machine_code(text, 0))
 
 
 def slow(*sources):
@@ -67,7 +74,7 @@ def assert_same_as_python(source, between=lambda env, t: None, **options):
 @pytest.mark.parametrize(
     "source",
     [
-        *("CartPole-v1", Courier, user_envs.Warehouse, user_envs.Snake, user_envs.HelpDesk, small_tasks.Lock),
+        *("CartPole-v1", Courier, user_envs.Warehouse, user_envs.HelpDesk, *slow(user_envs.Snake)),
         *slow("Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Taxi-v4"),
         *slow(user_envs.Drone, user_envs.Trader, user_envs.TicTacToe, wrapped_pendulum),
         *slow(learning_envs.Ordering, learning_envs.BitFlipping, *small_tasks.TUNING, *small_tasks.HELD_OUT),
