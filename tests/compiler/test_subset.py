@@ -71,9 +71,7 @@ def test_compiled_code_does_what_python_does_and_can_be_undone(function, level):
         expected = State(seed)
         expected.result = function(expected)
         assert isinstance(compiled, list), str(compiled)
-        assert [x for x in compiled if x not in plain(expected)] == [
-            x for x in plain(expected) if x not in compiled
-        ]
+        assert dict(compiled) == dict(plain(expected))
 
 
 @pytest.mark.parametrize("function", snippets.BEYOND, ids=name_of)
