@@ -29,7 +29,7 @@ class Walk(gymnasium.Env):
     action_space = {actions}
     {member}
 
-    def __init__(self):
+    def __init__(self, stage=None):
         self.episodes = 0
         {init}
 
@@ -46,6 +46,9 @@ class Walk(gymnasium.Env):
 
     def info(self):
         return {{"is_success": self.x[0] > 0}} | {info}
+
+    def render(self):
+        "A body may be only a docstring."
 
     def close(self):
         {close}
@@ -159,7 +162,12 @@ IN_WORKER = "os.getpid() != int(os.environ['PARENT'])"
     ("parts", "settings", "reason"),
     [
         ({"step": "reward += random.random() if self.t > 99 else 0"}, {}, "global random number generator"),
-        ({"member": "seen = []", "step": "seen = self.seen; seen += [1]"}, {}, "the envs share Walk"),
+        ({"member": "seen = []", "step": "[self.seen][0].append(1)"}, {}, "the envs share Walk"),
+        (
+            {"init": "self.stage = stage", "step": "self.stage['n'] += self.episodes > 99"},
+            {"env_kwargs": {"stage": {"n": 0}}},
+            "walk.py changes self.stage, which all envs share",
+        ),
         ({"init": "self.port = socket.socket()", "close": "self.port.close()"}, {}, "holds a socket"),
         ({}, {"callback": lambda run: None}, "your callback could reach"),
         (
@@ -167,6 +175,12 @@ IN_WORKER = "os.getpid() != int(os.environ['PARENT'])"
             {"loss": "walk.py:L"},
             "--loss",
         ),
+        (
+            {"top": "GOALS = np.random.rand(3)", "step": "reward += GOALS[0] * (self.episodes > 99)"},
+            {},
+            "GOALS has another value",
+        ),
+        pytest.param({"member": "goals = np.random.rand(3)"}, {}, "Walk.goals has another", marks=slow),
         ({"step": f"reward += {IN_WORKER}"}, {}, "gave other results"),
         ({"init": f"assert not {IN_WORKER}, 'no licence'"}, {}, "no licence"),
         pytest.param({"init": f"{IN_WORKER} and os._exit(3)"}, {}, "exited with code 3", marks=slow),
@@ -202,10 +216,14 @@ def test_an_error_in_a_worker_is_the_envs_own(cores, monkeypatch):
     assert "Worker 0 (envs 2 to 4) raised it" in "".join(caught.value.__notes__)
 
 
-def test_state_that_is_shared_only_late_gets_a_warning(cores, caplog):
+@pytest.mark.parametrize(("where", "first_check"), [(IN_WORKER, 1000), (f"not {IN_WORKER}", 50)])
+def test_late_sharing_that_the_source_hides_gets_one_warning(cores, caplog, monkeypatch, where, first_check):
+    monkeypatch.setenv("PARENT", str(os.getpid()))
+    monkeypatch.setattr(spreader, "_STEPS_TO_THE_FIRST_CHECK", first_check)
     cores(2)
-    train("ppo", walk(top="SEEN = []", step="seen = SEEN; seen += [1] * (self.episodes > 5)"))
-    assert "The envs have come to share SEEN" in caplog.text
+    step = f"[SEEN][0].extend([1] * (self.episodes > 5 and {where}))"
+    train("ppo", walk(top="SEEN = []", step=step), eval_episodes=0)
+    assert caplog.text.count("The envs have changed SEEN") == 1
 
 
 def test_a_module_that_the_script_has_imported_stays(cores, capsys, monkeypatch):

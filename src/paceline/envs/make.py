@@ -50,7 +50,10 @@ def make_env(
     if seed is not None:
         require_count("seed", seed, 0)
     if step_timeout is not None and not workers:
-        raise UsageError("step_timeout needs workers: a step in this process cannot be interrupted.")
+        raise UsageError(
+            "step_timeout needs workers: a step in this process cannot be interrupted. "
+            "Set workers to 1 or more."
+        )
     if is_batch(source):
         if workers or env_kwargs:
             raise UsageError("workers and env_kwargs need a function that builds the env, not a ready one.")

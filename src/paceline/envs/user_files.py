@@ -108,18 +108,24 @@ def _is_user_file(path: Path) -> bool:
     return not (is_installed or any(map(path.is_relative_to, _NOT_THE_USERS)))
 
 
+def syntax_tree(content: bytes) -> ast.Module:
+    """Parses a Python file, and leaves out its main block."""
+    with warnings.catch_warnings(action="ignore"):  # importing it gives the same warnings
+        tree = ast.parse(content)
+    tree.body = [statement for statement in tree.body if not _runs_only_as_a_script(statement)]
+    return tree
+
+
 @functools.lru_cache(maxsize=4096)
 def _parse(content: bytes) -> Source:
     try:
-        with warnings.catch_warnings(action="ignore"):  # importing it gives the same warnings
-            return _describe(ast.parse(content))
+        return _describe(syntax_tree(content))
     except (SyntaxError, ValueError, RecursionError):
         return Source(repr(content))
 
 
 def _describe(tree: ast.Module) -> Source:
     imports, strings = list[str](), list[str]()
-    tree.body = [statement for statement in tree.body if not _runs_only_as_a_script(statement)]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             imports += [alias.name for alias in node.names]

@@ -87,9 +87,11 @@ class AutoWorkers:
         sources = self._sources_of(env)
         if module := self._touched_module(env, sources):
             yield f"your script has imported {module}, and may have changed it"
-        for path, source in sources.items():
-            if found := shared_state.find_in(source.code) or (source.writes_files and "writes files"):
-                yield f"{path.name} {found}"
+        yield from (f"{path.name} writes files" for path, source in sources.items() if source.writes_files)
+        kwargs = self.job.settings.run.env.env_kwargs or {}
+        given = [name for name, value in kwargs.items() if not isinstance(value, str | int | float | None)]
+        if found := shared_state.find_in(sources, given):
+            yield found
         if "human" in (getattr(layer, "render_mode", None) for layer in env.layers()):
             yield "the env draws in a window"
         if tracker := self.job.envs and self.job.envs.env.state_tracker:

@@ -3,7 +3,7 @@
 import pickle
 import sys
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -127,6 +127,12 @@ class ShareServer:
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
             return "each copy of the env would take memory on the GPU"
         return self._guard.blocked or (None if is_alike else _DIFFERS)
+
+    def compare(self, constants: Mapping[str, object]) -> str | None:
+        """Returns which of the batch's `constants` is another here. It may be used only late in the run."""
+        own = tracker.constants() if (tracker := self._env.state_tracker) else {}
+        name = next((name for name, digest in constants.items() if own.get(name, digest) != digest), None)
+        return name and f"{name} has another value each time that the env's module is imported"
 
     def take_over(self, actions: SharedMemory, action_layout: Layout, results: SharedMemory) -> None:
         leaves = [array[self._rows] for array in actions.map(action_layout)]

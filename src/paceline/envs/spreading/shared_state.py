@@ -1,13 +1,17 @@
 """Reads an env's source for state that all envs of a process would share, however late in a run.
 
-A rehearsal shows only what the first steps do. This looks for the usual ways to change a module's or a
-class's variables, and errs towards finding one, which costs only speed.
+A rehearsal shows only what the first steps do. This looks for the usual ways to change an object that all
+envs can reach, and errs towards finding one, which costs only speed.
 """
 
 import ast
-import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+
+from paceline.envs import user_files
+from paceline.envs.spreading import aliases
+from paceline.envs.spreading.aliases import Aliases, Function, Sharing, name_called_by, path_of
 
 _MUTATORS = frozenset(
     "append appendleft extend extendleft insert add update setdefault pop popleft popitem remove discard "  # noqa: SIM905
@@ -15,76 +19,98 @@ _MUTATORS = frozenset(
 )
 _MUTATING_FUNCTIONS = ("next", "setattr", "delattr", "heappush", "heappop", "shuffle", "copyto")
 _STATEFUL_MAKERS = frozenset({"default_rng", "RandomState", "Random", "Generator", "count", "cycle", "iter"})
-_GLOBAL_RNG = re.compile(r"(numpy\.)?random\.(?!default_rng$|bit_generator$)[a-z]\w*|torch\.rand\w*")
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_GLOBAL_RNG = re.compile(r"(numpy\.)?random(\.(?!default_rng$|bit_generator$)[a-z]\w*)?|torch\.rand\w*")
 
 
-@functools.lru_cache(maxsize=256)
-def find_in(code: str) -> str | None:
-    """Returns what this module's functions do that ties envs together, as the end of a sentence."""
-    module = _Module(ast.parse(code))
-    return next((found for function in _functions_in(module.tree) for found in module.scan(function)), None)
+def find_in(files: Iterable[Path], arguments: Collection[str] = ()) -> str | None:
+    """Returns what ties envs together, in a clause that begins with its file's name.
+
+    `arguments` names the keyword arguments for which every env is given the same object.
+    """
+    modules = {user_files.syntax_tree(path.read_bytes()): path.name for path in files}
+    scanner = _Scanner(list(modules), arguments)
+    return next(
+        (f"{name} {found}" for module, name in modules.items() for found in scanner.scan(module)), None
+    )
 
 
-class _Module:
-    """Knows what a module's names stand for."""
+class _Scanner:
+    """Knows what the names in some modules stand for."""
 
-    def __init__(self, tree: ast.Module) -> None:
-        self.tree, nodes = tree, list(ast.walk(tree))
-        self._modules: dict[str, str] = {}
-        self._imported: dict[str, str] = {}
-        for node in nodes:
-            if isinstance(node, ast.Import):
-                for alias in node.names:
-                    package = alias.name.partition(".")[0]
-                    self._modules[alias.asname or package] = alias.name if alias.asname else package
-            elif isinstance(node, ast.ImportFrom):
-                self._imported |= {x.asname or x.name: f"{node.module}.{x.name}" for x in node.names}
-        classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
-        assigned = {x.attr for node in nodes for x in _targets_of(node) if isinstance(x, ast.Attribute)}
-        self._of_classes = {name for own in classes for name, _ in _variables_of(own)} - assigned
-        makers = _STATEFUL_MAKERS | {own.name for own in classes if _changes_itself(own)}
-        self._stateful = {
-            name
-            for scope in (tree, *classes)
-            for name, value in _variables_of(scope)
-            if isinstance(value, ast.Call) and _path_of(value.func)[-1] in makers
-        }
+    def __init__(self, modules: list[ast.Module], arguments: Collection[str]) -> None:
+        self._aliases = Aliases(modules, arguments)
+        functions = [function for own in self._aliases.functions.values() for function in own]
+        classes = [node for module in modules for node in ast.walk(module) if isinstance(node, ast.ClassDef)]
+        variables = [pair for scope in (*modules, *classes) for pair in aliases.variables_of(scope)]
+        self._variables = {name for name, _ in variables}
+        self._makers = _makers_among(classes, functions)
+        self._stateful = {name for name, value in variables if self._is_stateful(value)}
+        """Names the objects that change whenever they are used, such as an RNG."""
+        self._stateful |= {x.name for x in functions if x.is_cached and x.name in self._makers}
 
-    def scan(self, function: ast.AST) -> Iterator[str]:
-        """Yields each way in which a function, or one within it, shares state."""
-        nodes = list(ast.walk(function))
-        own = {node.arg for node in nodes if isinstance(node, ast.arg)} - {"cls"}
-        own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-        for node in nodes:
-            if isinstance(node, ast.Global):
-                yield f"changes the global variable {node.names[0]}"
-            if isinstance(node, ast.Name | ast.Attribute):
-                root, *rest = path = _path_of(node)
-                full = ".".join([self._modules.get(root) or self._imported.get(root, ""), *rest])
-                if root not in own and _GLOBAL_RNG.fullmatch(full):
-                    yield f"draws from a global random number generator, with {ast.unparse(node)}"
-                if path[-1] in self._stateful and self._is_shared(path, own):
-                    yield f"uses {ast.unparse(node)}, which all envs share"
-            if (changed := _changed_by(node)) and self._is_shared(path := _path_of(changed), own):
-                is_librarys_function = (
-                    isinstance(node, ast.Call) and len(path) == 1 and path[0] in self._modules
-                )
-                if not is_librarys_function:  # such as np.append
+    def scan(self, module: ast.Module) -> Iterator[str]:
+        """Yields each way in which the module's functions share state."""
+        imports = dict(_imports_in(module))
+        for function in self._aliases.functions[module]:
+            for name, value in function.defaults():
+                if self._is_stateful(value):
+                    yield f"has a default for {name}, which all envs share"
+            owners = {node.value for node in function.nodes if isinstance(node, ast.Attribute)}
+            for node in function.nodes:
+                if isinstance(node, ast.Global):
+                    yield f"changes the global variable {node.names[0]}"
+                if isinstance(node, ast.Name | ast.Attribute):
+                    root, *rest = path_of(node)
+                    imported = "" if root in function.locals else imports.get(root, "")
+                    full = ".".join([imported or f".{root}", *rest])
+                    if node not in owners and _GLOBAL_RNG.fullmatch(full):
+                        yield f"draws from a global random number generator, with {ast.unparse(node)}"
+                    if full.rpartition(".")[2] in self._stateful and self._is_shared(node, function):
+                        yield f"uses {ast.unparse(node)}, which all envs share"
+                if isinstance(node, ast.Call) and _lacks_its_rng(node, imports):
+                    yield f"draws from a global random number generator, with {ast.unparse(node.func)}"
+                if changed := self._shared_object_changed_by(node, function, imports):
                     yield f"changes {ast.unparse(changed)}, which all envs share"
 
-    def _is_shared(self, path: list[str], own: set[str]) -> bool:
-        root, first = path[0], path[1] if len(path) > 1 else ""
-        if root == "self":
-            return first == "__class__" or first in self._of_classes
-        return bool(root) and root not in own
+    def _shared_object_changed_by(
+        self, node: ast.AST, function: Function, imports: Mapping[str, str]
+    ) -> ast.expr | None:
+        if isinstance(node, ast.AugAssign):
+            least = Sharing.VALUE if aliases.is_container(node.value) else Sharing.CONTAINER
+            return node.target if self._aliases.sharing_of(node.target, function) >= least else None
+        if not ((changed := _changed_by(node)) and self._is_shared(changed, function)):
+            return None
+        root, *rest = path_of(changed)
+        is_module = imports.get(root) and "." not in imports[root] and self._variables.isdisjoint(rest)
+        return None if isinstance(node, ast.Call) and is_module else changed  # as in np.append
+
+    def _is_shared(self, node: ast.expr, function: Function) -> bool:
+        return self._aliases.sharing_of(node, function) >= Sharing.VALUE
+
+    def _is_stateful(self, value: ast.AST) -> bool:
+        if isinstance(value, ast.Call):
+            return name_called_by(value) in self._makers
+        return aliases.is_container(value) and any(map(self._is_stateful, ast.iter_child_nodes(value)))
+
+
+def _makers_among(classes: list[ast.ClassDef], functions: list[Function]) -> set[str]:
+    """Names the classes and functions that make an object which changes as it is used."""
+    makers = {*_STATEFUL_MAKERS, *(kind.name for kind in classes if _changes_itself(kind))}
+    makers |= {x.name for x in functions if any(isinstance(y, ast.Nonlocal | ast.Yield) for y in x.nodes)}
+    made_of = [(kind.name, path_of(base)[-1]) for kind in classes for base in kind.bases]
+    for function in functions:
+        results = [node.value for node in function.nodes if isinstance(node, ast.Return)]
+        made_of += [(function.name, name_called_by(result)) for result in results]
+    while more := {name for name, part in made_of if part in makers} - makers - {""}:
+        makers |= more
+    return makers - {""}
 
 
 def _changed_by(node: ast.AST) -> ast.expr | None:
     """Returns the object that this node changes in place, if it does."""
     if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
         return node.value
-    if isinstance(node, ast.Call) and node.args and _path_of(node.func)[-1] in _MUTATING_FUNCTIONS:
+    if isinstance(node, ast.Call) and node.args and name_called_by(node) in _MUTATING_FUNCTIONS:
         return node.args[0]
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _MUTATORS:
         return node.func.value
@@ -92,38 +118,30 @@ def _changed_by(node: ast.AST) -> ast.expr | None:
 
 
 def _changes_itself(kind: ast.ClassDef) -> bool:
-    """Returns whether a class's instances change after they are built."""
-    methods = [x for x in _functions_in(kind) if not getattr(x, "name", "").endswith("_init__")]
-    changed = (_changed_by(node) for method in methods for node in ast.walk(method))
-    return any(_path_of(one)[0] == "self" for one in changed if one)
+    """Returns whether a class's instances change after they are built, or hold what does, such as an RNG."""
+    for method in map(Function, aliases.functions_in(kind)):
+        if method.name.endswith("_init__"):
+            if any(name_called_by(node) in _STATEFUL_MAKERS for node in method.nodes):
+                return True
+        elif any(path_of(changed)[0] == "self" for changed in map(_changed_by, method.nodes) if changed):
+            return True
+    return False
 
 
-def _path_of(node: ast.expr) -> list[str]:
-    """Returns the names in `a.b[i].c`. The first is empty if it is a value that was just made."""
-    if isinstance(node, ast.Attribute):
-        return [*_path_of(node.value), node.attr]
-    if isinstance(node, ast.Subscript):
-        return _path_of(node.value)
-    if isinstance(node, ast.Call) and (called := _path_of(node.func)) in (["type"], ["globals"]):
-        return called
-    return [node.id if isinstance(node, ast.Name) else ""]
+def _lacks_its_rng(call: ast.Call, imports: Mapping[str, str]) -> bool:
+    """Returns whether this may be SciPy's `rvs` or pandas's `sample`, which default to NumPy's global RNG."""
+    *owner, name = path_of(call.func)
+    is_of_table = "pandas" in imports.values() and owner and "space" not in owner[-1]
+    draws = name == "rvs" or (name == "sample" and bool(is_of_table))
+    return draws and all(keyword.arg != "random_state" for keyword in call.keywords)
 
 
-def _functions_in(scope: ast.AST) -> Iterator[ast.AST]:
-    """Yields the outermost functions. Other code runs only on import, alike in every process."""
-    for child in ast.iter_child_nodes(scope):
-        yield from [child] if isinstance(child, _FUNCTIONS) else _functions_in(child)
-
-
-def _variables_of(scope: ast.AST) -> Iterator[tuple[str, ast.expr]]:
-    for statement in ast.iter_child_nodes(scope):
-        if isinstance(statement, ast.Assign | ast.AnnAssign) and (value := statement.value):
-            yield from ((x.id, value) for x in _targets_of(statement) if isinstance(x, ast.Name))
-
-
-def _targets_of(node: ast.AST) -> list[ast.expr]:
-    """Returns what an assignment binds anew."""
-    if not isinstance(node, ast.Assign | ast.AnnAssign):
-        return []
-    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-    return [part for target in targets for part in getattr(target, "elts", [target])]
+def _imports_in(module: ast.Module) -> Iterator[tuple[str, str]]:
+    """Yields each imported name, and the dotted path that it stands for."""
+    for node in ast.walk(module):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                package = alias.name.partition(".")[0]
+                yield alias.asname or package, alias.name if alias.asname else package
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((x.asname or x.name, f"{node.module}.{x.name}") for x in node.names)

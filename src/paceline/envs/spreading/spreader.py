@@ -9,6 +9,7 @@ and until the handover any failure leaves the run as it would have been without 
 import contextlib
 import functools
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -34,6 +35,7 @@ _MOST_STEPS_TO_CATCH_UP = 2_000_000  # of single envs, whose actions take memory
 _MOST_REHEARSALS = 40  # Each leaves a worker that has a core at most two thirds as far behind.
 _SECONDS_FOR_THE_HANDOVER = 10.0
 _SECONDS_BETWEEN_MOVES = 0.02
+_STEPS_TO_THE_FIRST_CHECK, _GROWTH_BETWEEN_CHECKS = 1000, 1.5  # of the state that envs share
 
 
 class Terms(Protocol):
@@ -61,6 +63,7 @@ class Spreader:
         self._shares: list[range] = []
         self._group: WorkerGroup | None = None
         self._replies_owed, self._rehearsals, self._next_move = 0, 0, 0.0
+        self._steps_shared, self._next_check = 0, _STEPS_TO_THE_FIRST_CHECK
         self._say: Callable[[str], None] | None = None
         self._choice = ""
         self.workers = 0
@@ -77,12 +80,8 @@ class Spreader:
         yield
         if not self.workers:
             self._stay("the run ended before they were ready" if self._group else "", could_gain=False)
-        elif changes := self._ask_workers("shared_changes"):
-            log.warning(
-                "The envs have come to share %s, of which each worker has its own. So this run may differ "
-                "from one with --workers 0.",
-                changes[0],
-            )
+        elif self._next_check:
+            self._warn_of_shared_state()
 
     def reset(self, seeds: list[int] | None, mask: np.ndarray | None) -> None:
         if self.workers:
@@ -96,6 +95,9 @@ class Spreader:
             for shared, own in zip(self._actions, tree.leaves(action), strict=True):
                 shared[...] = own
             self._share_out(() if mask is None else ("step", mask), action, mask, is_step=True)
+            self._steps_shared += 1
+            if self._steps_shared == self._next_check:
+                self._warn_of_shared_state()
             return
         began = time.perf_counter()
         self._env.step_here(action, mask)
@@ -168,12 +170,16 @@ class Spreader:
                 group.send(index, "rehearse", recorded)
             self._replies_owed, self._rehearsals = len(group), self._rehearsals + 1
             return None
+        found = next(filter(None, self._last_obstacles(group, recorded)), None)
+        return self._stay(found) if found else self._hand_over(group)
+
+    def _last_obstacles(self, group: WorkerGroup, recorded: list[Recorded]) -> Iterator[str | None]:
+        """Makes the checks before the handover, for which the batch waits."""
         timeout = _SECONDS_FOR_THE_HANDOVER + 4 * self._typical_seconds
-        obstacles = [
-            self._terms.find_obstacle(self._env),
-            *group.call_all("rehearse", recorded, timeout=timeout),
-        ]
-        return self._stay(found) if (found := next(filter(None, obstacles), None)) else self._hand_over(group)
+        yield self._terms.find_obstacle(self._env)
+        yield from group.call_all("rehearse", recorded, timeout=timeout)
+        if tracker := self._env.state_tracker:
+            yield from group.call_all("compare", tracker.constants(), timeout=timeout)
 
     def _hand_over(self, group: WorkerGroup) -> None:
         env, here, count = self._env, self._shares[0].start, len(group)
@@ -225,6 +231,18 @@ class Spreader:
                 self._outputs.read_objects(reply.objects, ids, mask, is_step)
             elif reply:
                 join_results([reply], [name])  # This raises the env's own error.
+
+    def _warn_of_shared_state(self) -> None:
+        """Warns, once, if any process's envs have changed what they share. Checks get ever rarer."""
+        own = tracker.shared_changes() if (tracker := self._env.state_tracker) else []
+        changes = own or self._ask_workers("shared_changes")
+        self._next_check = 0 if changes else math.ceil(self._next_check * _GROWTH_BETWEEN_CHECKS)
+        if changes:
+            log.warning(
+                "The envs have changed %s, of which each process has its own. So this run may differ from "
+                "one with --workers 0, where they all share one.",
+                changes[0],
+            )
 
     def _keep_apart(self, group: WorkerGroup) -> None:
         if (now := time.monotonic()) > self._next_move:

@@ -10,6 +10,8 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol, TypedDict
 
+import gymnasium
+
 from paceline.envs.base import BatchedEnv, Result, layers_of, log
 from paceline.envs.parallel import ParallelEnv
 from paceline.envs.serial import SerialEnv
@@ -82,13 +84,13 @@ class _GlobalVariables:
             if len(self._functions) < _MAX_FUNCTIONS:
                 called = introspection.user_functions(variables_used_by(function).values())
                 self._functions += [x for x in called if x not in self._functions]
-        self._initial = self._digests(cache)
+        self.initial = self._digests(cache)
         self.packages = {_package_of_value(value) for value in self._used().values()}
         """Holds the packages that the functions call, or whose objects they use."""
 
     def save(self, cache: Cache) -> dict[str, int]:
         """Returns the digests of the variables that have changed."""
-        return {name: x for name, x in self._digests(cache).items() if x != self._initial.get(name)}
+        return {name: x for name, x in self._digests(cache).items() if x != self.initial.get(name)}
 
     def compare(self, saved: Mapping[str, int]) -> RestoreReport:
         """Reports each variable as lost that does not have its `saved` digest."""
@@ -158,7 +160,7 @@ class BatchTracker:
 
     def shared_changes(self) -> list[str]:
         """Names what has changed and is not one env's own: globals, classes and objects that several hold."""
-        cache, (first, *others) = Cache(), [tracker.graph for tracker in self._singles]
+        cache, (first, *others) = Cache(), [tracker.graph for tracker in self._trackers_of_singles]
         changes = list(self._globals.save(cache))
         for path, value in first.objects.items():
             if isinstance(value, type) or any(id(value) in other.paths for other in others):
@@ -168,6 +170,18 @@ class BatchTracker:
                 )
                 changes += [path.removeprefix("class ")] if now != before else []
         return changes
+
+    def constants(self) -> dict[str, object]:
+        """Returns digests of the globals and the classes' variables that the envs were built with."""
+        graph = self._singles[0].graph
+        # A space makes its RNG only when that is first used.
+        spaces = tuple(path for path, value in graph.objects.items() if isinstance(value, gymnasium.Space))
+        of_classes = {
+            path.removeprefix("class "): [part.digest for part in parts.values()]
+            for path, parts in graph.initial_parts.items()
+            if path.startswith("class ") and not path.startswith(spaces)
+        }
+        return {**self._globals.initial, **of_classes}
 
     def opaque_classes(self) -> list[type]:
         """Returns the classes of the objects in the first env whose state no attribute leads to."""
