@@ -128,6 +128,23 @@ def test_the_trial_leaves_no_trace(monkeypatch):
     )
 
 
+def test_the_trial_rewinds_the_generators_that_envs_share():
+    class Noisy(Tank):
+        legacy, python, space = np.random.RandomState(0), random.Random(0), spaces.Discrete(999, seed=0)
+        unseeded = spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            self.gain = (
+                self.legacy.rand() + self.python.random() + self.space.sample() + self.unseeded.sample()
+            )
+            return super().reset(seed=seed)
+
+    make_env(Noisy, compile_env=True)
+    assert Noisy.legacy.rand() == np.random.RandomState(0).rand()
+    assert Noisy.python.random() == random.Random(0).random()
+    assert Noisy.space.sample() == spaces.Discrete(999, seed=0).sample() and Noisy.unseeded._np_random is None
+
+
 def test_info_keys_and_partial_steps():
     compiled, plain = (
         make_env(

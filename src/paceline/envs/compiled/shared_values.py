@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import functools
+import random
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -39,6 +40,10 @@ def _note(value: Any, undos: list[Undo]) -> list[object]:
         undos.append(functools.partial(np.copyto, value, value.copy()))
     elif isinstance(value, np.random.Generator):
         undos.append(functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+    elif isinstance(value, np.random.RandomState):
+        undos.append(functools.partial(value.set_state, value.get_state(legacy=False)))
+    elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        undos.append(functools.partial(value.setstate, value.getstate()))
     elif isinstance(value, list | collections.deque | dict | set | tuple):
         if not isinstance(value, tuple):
             undos.append(functools.partial(_refill, value, copy.copy(value)))
@@ -48,7 +53,7 @@ def _note(value: Any, undos: list[Undo]) -> list[object]:
     elif isinstance(value, type) and not introspection.is_library(value.__module__):
         undos.append(functools.partial(_reset_class, value, before := introspection.state_of(value)))
         return [*before.values(), *introspection.functions_of(value), *value.__bases__]
-    elif isinstance(value, gymnasium.Env) or introspection.is_simple(type(value), ()):
+    elif isinstance(value, gymnasium.Env | gymnasium.Space) or introspection.is_simple(type(value), ()):
         return [getattr(value, "__dict__", None), type(value)]
     return []
 
