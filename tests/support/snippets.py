@@ -1,6 +1,6 @@
 """Small functions of a `State`, which the compiler must run exactly as Python does."""
 
-# ruff: noqa: B905, SIM
+# ruff: noqa: B905, C417, SIM
 
 import bisect
 import collections
@@ -12,6 +12,7 @@ import heapq
 import itertools
 import logging
 import math
+import operator
 import random
 
 import numpy as np
@@ -19,6 +20,7 @@ import numpy as np
 TABLE = {"low": 0.5, "high": 2}
 MOVES = {0: (0, 1), 1: (1, 0), 2: (0, -1)}
 Point = collections.namedtuple("Point", "x y")
+MASKED, EMPTY = np.ma.array([1.0, 2, 9], mask=[0, 0, 1]), {}
 log = logging.getLogger("snippets")
 
 
@@ -59,6 +61,11 @@ class Vector:
 
     def __rmul__(self, factor):
         return Vector(self.x * factor, self.y * factor)
+
+
+class Cell(Point):
+    def __add__(self, other):
+        return Cell(self.x + other[0], self.y + other[1])
 
 
 class Base:
@@ -500,6 +507,19 @@ EXPRESSIONS = [
         list(map(abs, s.items)),
         s.items[-2:],
     ),
+    lambda s: (
+        np.divide(s.a, s.ints, out=np.full(5, 7.0), where=s.ints > 0),
+        np.copyto(s.a, 0, where=s.h > 0),
+    ),
+    lambda s: (np.sum(MASKED), np.mean(MASKED), np.sum(MASKED * s.a[:3]), Cell(s.i, 1) + (1, 2)),  # noqa: RUF005
+    lambda s: (np.round(s.a * 100, -1), np.linalg.norm(s.m, 1, axis=(0, 1))),
+    lambda s: (
+        bool(EMPTY.values()),
+        sorted(s.counts.items()),
+        max(TABLE.items(), key=operator.itemgetter(1)),
+    ),
+    lambda s: ([*enumerate(s.pair)], [*zip(s.pair, s.a)], [step * 2 for step in s.neighbours()]),
+    lambda s: (any(map(lambda x: s.rng.random() < x, s.a)), next(iter(s.counts)), *map(min, s.a, s.b)),
 ]
 
 
@@ -633,7 +653,29 @@ def defines_functions(s):
         return None
 
 
+def changes_copies_of_rows(s):
+    chosen, picked, position = s.rng.choice(s.m), s.m[np.array(s.i)], [1.0, 2.0]
+    chosen += 1
+    picked += 1
+    position += s.a[:2]
+    return chosen, picked, position
+
+
+def iterates_lazily(s):
+    room = 6.0
+    fitting = (size for size in s.b if size < room)
+    for size in filter(lambda size: size < room - 3, s.b):
+        room -= size
+    for size in fitting:
+        room -= size
+    for index, size in enumerate(s.queue):
+        s.queue[(index + 1) % len(s.queue)] += size
+    first, second = map(int, s.b[:2])
+    return room, first, second
+
+
 STATEMENTS = [
+    *(changes_copies_of_rows, iterates_lazily),
     *(changes_arrays_through_views, keeps_new_arrays_aliased, changes_containers, builds_lists_and_dicts),
     *(loops_with_changing_types, returns_from_nested_loops, calls_helpers_in_a_loop, defines_functions),
 ]
@@ -659,6 +701,8 @@ BEYOND = [
     lambda s: s.rng.choice(5, p=s.b),
     lambda s: s.queue.pop(),
     lambda s: s.nothing,
+    lambda s: (lambda pairs: [*pairs, *pairs])(zip(s.a, s.b)),
+    lambda s: sum((x for x in s.a * 2) if s.x > 0 else (x for x in s.b * 3)),
     lambda s: np.putmask(s.a, s.ragged > 0, 1),
     lambda s: np.add(s.a, 1, s.b),
     lambda s: np.nan_to_num(s.a, copy=False),

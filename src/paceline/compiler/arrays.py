@@ -15,15 +15,14 @@ from paceline.compiler.values import (
     NONE,
     Array,
     Const,
-    Container,
     NotNative,
     Number,
-    Object,
     Record,
     Value,
     integers,
     is_none,
     machine_type,
+    options_of,
 )
 
 Shape = Sequence[Ref]
@@ -200,7 +199,7 @@ def as_array(c: Flow, value: Value, dtype: np.dtype | None = None) -> Value:
     """Returns a new array, as `np.array` does. Its dtype may depend on the data."""
     if isinstance(value, Number | Array):
         return copied(c, value, dtype)
-    if isinstance(value, Object) or _rows(c, value) is None:
+    if objects.fixed_items(c, value) is None:
         return _converted_by_numpy(c, value, dtype)
 
     def build(found: Const, shape: Record) -> Array:
@@ -223,24 +222,18 @@ def _converted_by_numpy(c: Flow, value: Value, dtype: np.dtype | None) -> Value:
     return c.select(require_array, objects.call_and_read(c, Const(np.array), [value, Const(dtype)], {}))
 
 
-def _rows(c: Flow, value: Value) -> tuple[Value, ...] | None:
-    if isinstance(value, Container) and value.kind is list:
-        return objects.content(c, value).items
-    return value.items if isinstance(value, Record) and value.is_tuple else None
-
-
 def _nested(c: Flow, value: Value) -> Value:
     """Returns the value as tuples whose leaves are numbers and arrays."""
 
     def convert(one: Value) -> Value:
-        if (rows := _rows(c, one)) is not None:
+        if (rows := objects.fixed_items(c, one)) is not None:
             return Record(tuple, tuple(_nested(c, x) for x in rows))
         if isinstance(one, Const):
             c.require(not is_none(one), "puts None in an array")
             return scalars.as_number(one)
         return one if isinstance(one, Number | Array) else _converted_by_numpy(c, one, None)
 
-    is_ready = all(isinstance(x, Number | Array) for x in getattr(value, "options", [value]))
+    is_ready = all(isinstance(x, Number | Array) for x in options_of(value))
     return value if is_ready else c.select(convert, value)
 
 

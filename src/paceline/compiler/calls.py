@@ -41,7 +41,9 @@ from paceline.compiler.values import (
     Site,
     Value,
     is_absent,
+    is_array_like,
     kind_of,
+    options_of,
 )
 
 FRAME_NUMBERS = itertools.count()
@@ -78,6 +80,12 @@ class Frame:
     @property
     def is_prelude(self) -> bool:
         return self.function.__module__ in (prelude.__name__, numpy_prelude.__name__)
+
+    def capture(self) -> None:
+        """Keeps the variables after the call, for a function or a generator that it has made."""
+        self.is_captured = True
+        if self.parent:
+            self.parent.capture()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -227,10 +235,15 @@ class Calls(Operations):
             self.leave("advances an iterator, which cannot be undone. Keep an index instead")
         if function not in prelude.SUBSTITUTES:
             arguments = self._listed(arguments)
-        if isinstance(target := keywords.get("out"), Array):
+        if isinstance(target := keywords.get("out"), Array) and "where" not in keywords:
             others = {name: x for name, x in keywords.items() if name != "out"}
             return operators.store_in_place(self, target, self.invoke(Const(function), arguments, others))
+        if isinstance(target, Array) and isinstance(function, np.ufunc):
+            containers.save_content(self, target)
+            return self.call_python(function, arguments, keywords)
         is_pure = purity.is_pure(function, len(arguments), keywords)
+        if is_pure and sources.is_numpys(function) and any(map(is_array_like, arguments)):
+            return self.call_python(function, arguments, keywords)
         ways = [self._special, self._native, self._substitute]
         for way in [self.fold, *ways] if is_pure else ways:
             if result := self.attempt(way, function, arguments, keywords):
@@ -296,7 +309,7 @@ class Calls(Operations):
         return instance
 
     def present(self, value: Value, name: str) -> Value:
-        if not any(map(is_absent, getattr(value, "options", [value]))):
+        if not any(map(is_absent, options_of(value))):
             return value
         return self.select(
             lambda x: self.leave(f"uses {name}, which does not exist") if is_absent(x) else x, value
@@ -340,6 +353,8 @@ class Calls(Operations):
             return self.invoke(Const(purity.ARRAY_FUNCTIONS[name]), [owner, *arguments], renamed)
         if isinstance(owner, Object) and kind in draws.KINDS:
             drawn = self.attempt(draws.draw, self, owner, name, arguments, keywords)
+            if not drawn and kind is np.random.Generator:
+                self.python_calls.setdefault(self.where, f"a generator's {name}")
             return drawn or draws.draw_in_python(self, owner, name, arguments, keywords)
         is_container = isinstance(owner, Container) or (
             isinstance(owner, Object) and owner.option.is_container

@@ -13,11 +13,13 @@ from paceline.compiler import arrays, indexing, journal, objects
 from paceline.compiler.code import Ref
 from paceline.compiler.flow import Flow
 from paceline.compiler.journal import Change
-from paceline.compiler.objects import Keywords
-from paceline.compiler.profiles import CONTAINERS, MAPPINGS, Profile
+from paceline.compiler.objects import Keywords, fixed_items
+from paceline.compiler.profiles import CONTAINERS, MAPPINGS, SEQUENCES, Profile
 from paceline.compiler.values import (
     ABSENT,
+    ITERATORS,
     NONE,
+    VIEWS,
     Array,
     Const,
     Container,
@@ -31,19 +33,8 @@ from paceline.compiler.values import (
 )
 
 _CHANGING = {
-    *(
-        "append",
-        "appendleft",
-        "extend",
-        "extendleft",
-        "insert",
-        "pop",
-        "popleft",
-        "popitem",
-        "remove",
-        "clear",
-    ),
-    *("sort", "reverse", "rotate", "add", "discard", "update", "setdefault", "difference_update"),
+    *("append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem", "remove"),
+    *("clear", "sort", "reverse", "rotate", "add", "discard", "update", "setdefault", "difference_update"),
     *("__setitem__", "__delitem__", "__ior__", "__isub__", "__iand__", "__ixor__", "__imul__"),
 }
 _READING = {"copy", "count", "index", "union", "intersection", "difference", "issubset", "issuperset"}
@@ -90,13 +81,6 @@ def _require_success(c: Flow, status: Ref) -> Ref:
     return c.compare("ne", status, 0, "i32")
 
 
-def fixed_items(c: Flow, value: Value) -> tuple[Value, ...] | None:
-    """Returns the items of a tuple, or of a list that lives in registers."""
-    if isinstance(value, Container) and value.kind is list:
-        return objects.content(c, value).items
-    return value.items if isinstance(value, Record) and value.is_tuple else None
-
-
 def length(c: Flow, value: Value) -> Ref:
     if isinstance(value, Object) and value.option.is_container:
         return c.call("i64", "@PyObject_Size", value.pointer)
@@ -119,7 +103,7 @@ def items_of(c: Flow, value: Value) -> Items:
             start, stop, step = (indexing.whole_number(c, x) for x in value.items)
             count = indexing.count_between(c, start, stop, step)
             return Items(lambda: count, lambda i: Number(int, c.add(start, c.multiply(i, step))))
-        case Record() if value.kind in (zip, enumerate, reversed, "keys", "items", "values"):
+        case Record() if value.kind in ITERATORS + VIEWS:
             return _combined_items(c, value)
         case Object() if value.option.is_container:
             return _real_items(c, value)
@@ -158,8 +142,9 @@ def _combined_items(c: Flow, value: Record) -> Items:
 
 
 def _real_items(c: Flow, value: Object) -> Items:
-    is_list, size = value.option.kind in (list, tuple), length(c, value)
-    source = value.pointer if is_list else journal.keep(c, c.call("i64", "@PySequence_List", value.pointer))
+    is_list, size, source = value.option.kind in (list, tuple), length(c, value), value.pointer
+    if value.option.kind not in SEQUENCES:
+        source = journal.keep(c, c.call("i64", "@PySequence_List", source))
     profile = value.option.keys if value.option.kind in MAPPINGS else value.option.items
 
     def current_length() -> Ref:
@@ -296,7 +281,7 @@ def call_method(
     c: Flow, owner: Container | Object, name: str, arguments: Sequence[Value], keywords: Keywords
 ) -> Value:
     kind = kind_of(owner)
-    if kind in MAPPINGS and name in ("keys", "values", "items"):
+    if kind in MAPPINGS and name in VIEWS:
         return Record(name, (owner,))
     if kind in MAPPINGS and name == "get":
         default = arguments[1] if arguments[1:] else NONE

@@ -74,7 +74,7 @@ def draw(c: Flow, generator: Object, name: str, arguments: Sequence[Value], keyw
 
 def shape_from(c: Flow, value: Value) -> list[Ref]:
     """Returns the sizes in an argument that is a shape, or a single size."""
-    items = containers.fixed_items(c, value)
+    items = objects.fixed_items(c, value)
     sizes = [
         c.select(lambda x: Number(int, indexing.whole_number(c, x)), x)
         for x in ([value] if items is None else items)

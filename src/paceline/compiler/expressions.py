@@ -15,6 +15,7 @@ from paceline.compiler.sources import Definition
 from paceline.compiler.values import (
     ABSENT,
     NONE,
+    SPENT,
     Const,
     Container,
     Generator,
@@ -22,6 +23,8 @@ from paceline.compiler.values import (
     Object,
     Record,
     Value,
+    is_iterator,
+    options_of,
 )
 
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -69,7 +72,10 @@ class Expressions(Calls):
             case ast.Constant():
                 return objects.constant(self, node.value)
             case ast.Name():
-                return self.present(self._variable(node.id), node.id)
+                value = self.present(self._variable(node.id), node.id)
+                if any(map(is_iterator, options_of(value))) and not self.frame.is_prelude:
+                    self.assign_name(node.id, self.select(lambda x: SPENT if is_iterator(x) else x, value))
+                return value
             case ast.Attribute():
                 return self.present(
                     self.attribute(self.value(node.value), self.mangled(node.attr)), node.attr
@@ -100,7 +106,9 @@ class Expressions(Calls):
                 return self._sequence(node)
             case ast.Dict():
                 return self._dict(node)
-            case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
+            case ast.GeneratorExp():
+                return self._generator(node)
+            case ast.ListComp() | ast.SetComp() | ast.DictComp():
                 return self._comprehension(node)
             case ast.Yield() if self.frame.consume:
                 self.frame.consume(self.value(node.value))
@@ -207,7 +215,8 @@ class Expressions(Calls):
         )
 
     def assign(self, target: ast.expr, value: Value) -> None:
-        self.require(not isinstance(value, Generator), "keeps a generator. Make it a list")
+        if not isinstance(target, ast.Name | ast.Attribute):
+            [value] = self._listed([value])
         match target:
             case ast.Name():
                 self.assign_name(target.id, value)
@@ -252,14 +261,12 @@ class Expressions(Calls):
         defaults = {name: self.value(default) for name, default in given}
         is_known = self.attempt(lambda: Const([objects.known(self, x) for x in defaults.values()]))
         self.require(bool(is_known), "defines a function whose defaults are not constants")
-        frame: Frame | None = self.frame
-        while frame:
-            frame.is_captured, frame = True, frame.parent
+        self.frame.capture()
         return Closure(node, self.frame, defaults)
 
     def _all_items(self, value: Value) -> Sequence[Value]:
         if not isinstance(value, Record):
-            self.leave("unpacks too many values with *")
+            self.leave("unpacks with * a sequence whose length varies. Index it instead")
         return value.items
 
     def _call(self, node: ast.Call) -> Value:
@@ -274,8 +281,6 @@ class Expressions(Calls):
         for argument in node.args:
             if isinstance(argument, ast.Starred):
                 groups.append(self.invoke(Const(tuple), [self.value(argument.value)]))
-            elif isinstance(argument, ast.GeneratorExp) and argument is node.args[0]:
-                groups.append(Record(tuple, (self._generator(argument),)))
             else:
                 groups.append(Record(tuple, (self.value(argument),)))
         for keyword in node.keywords:
@@ -333,8 +338,6 @@ class Expressions(Calls):
         frame = Frame(outer.function, outer.callee, names, outer.site, outer)
 
         def run(consume: Callable[[Value], None]) -> None:
-            consumer = self.frame
-
             def write(parts: Sequence[ast.comprehension], tests: Sequence[ast.expr]) -> None:
                 if tests:
                     self.if_else(self.condition(tests[0]), lambda: write(parts, tests[1:]), lambda: None)
@@ -344,8 +347,7 @@ class Expressions(Calls):
                 else:
                     results = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
                     values = tuple(map(self.value, results))
-                    with self.inside(consumer):
-                        consume(Record(tuple, values) if values[1:] else values[0])
+                    consume(Record(tuple, values) if values[1:] else values[0])
 
             def take(parts: Sequence[ast.comprehension], item: Value) -> None:
                 self.assign(parts[0].target, item)

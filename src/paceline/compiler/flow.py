@@ -13,10 +13,12 @@ from paceline.compiler.profiles import Knowledge, Profile
 from paceline.compiler.values import (
     ABSENT,
     NONE,
+    SPENT,
     Array,
     Const,
     Container,
     Either,
+    Generator,
     Number,
     Object,
     Record,
@@ -24,6 +26,7 @@ from paceline.compiler.values import (
     Value,
     key_of,
     machine_type,
+    options_of,
 )
 
 _MAX_TRIES = 12
@@ -239,7 +242,8 @@ class Slot:
 
     def put(self, value: Value) -> None:
         tag: Ref = 0
-        for number, option in enumerate(value.options if isinstance(value, Either) else [value]):
+        # A generator needs registers that only its own path has.
+        for number, option in enumerate(SPENT if isinstance(x, Generator) else x for x in options_of(value)):
             if (key := key_of(option)) not in self._variants:
                 self._variants[key] = _Variant(self._code, option)
             self._variants[key].put(option)

@@ -85,7 +85,7 @@ def get(c: Flow, array: Array, index: Value) -> Value:
         with selection.entries() as (at, address):
             value = scalars.load(c, address, array.dtype).ref
             scalars.store(c, arrays.address(c, result, at), array.dtype, value)
-        return result
+        return arrays.unwrapped(c, result)
 
     return c.select(read, *_parts(c, index))
 
@@ -111,9 +111,9 @@ def _parts(c: Flow, index: Value) -> list[Value]:
     def convert(part: Value) -> Value:
         if isinstance(part, Const):
             return part if part.value is None or part.value is Ellipsis else scalars.as_number(part)
-        if isinstance(part, Array):
+        if isinstance(part, Array) and part.dtype.kind == "b":
             return arrays.unwrapped(c, part)
-        is_ready = isinstance(part, Number) or (isinstance(part, Record) and part.kind is slice)
+        is_ready = isinstance(part, Number | Array) or (isinstance(part, Record) and part.kind is slice)
         return part if is_ready else arrays.as_array(c, part)
 
     if isinstance(index, Object) and issubclass(index.option.kind, tuple):

@@ -17,9 +17,7 @@ from paceline.compiler.flow import Edge
 from paceline.compiler.operators import OPERATORS
 from paceline.compiler.profiles import Knowledge
 from paceline.compiler.sources import Definition
-from paceline.compiler.values import ABSENT, Const, Generator, NotNative, Number, Value, kind_of
-
-FAULT = "is beyond the compiler"
+from paceline.compiler.values import ABSENT, SPENT, Const, Generator, NotNative, Number, Value, kind_of
 
 _JUMPS = (ast.Return, ast.Break, ast.Continue)
 _MAX_LINES = 150_000
@@ -61,7 +59,7 @@ class Interpreter(Expressions):
                     if isinstance(error, NotNative) and self.frame.is_prelude:
                         raise
                     take_back()
-                    self.leave(f"{FAULT} ({error!r:.80}). Write it in plainer steps")
+                    self.leave(f"is beyond the compiler ({error!r:.80}). Write it in plainer steps")
 
     def _statement(self, node: ast.stmt) -> None:
         match node:
@@ -74,7 +72,9 @@ class Interpreter(Expressions):
             case ast.AugAssign():
                 self._update(node)
             case ast.Return():
-                self._jump(self.frame.returns, self.value(node.value))
+                if isinstance(value := self.value(node.value), Generator):
+                    self.frame.capture()
+                self._jump(self.frame.returns, value)
             case ast.Break() | ast.Continue():
                 self._jump(self.frame.loops[-1][isinstance(node, ast.Continue)])
             case ast.If():
@@ -183,7 +183,7 @@ class Interpreter(Expressions):
             continues: list[Edge] = []
             frame.loops.append((breaks, continues))
             try:
-                with self.inside(frame), self.ending_in(continues):
+                with self.ending_in(continues):
                     if item and isinstance(node, ast.For):
                         self.assign(node.target, item)
                     self._block(node.body)
@@ -200,9 +200,18 @@ class Interpreter(Expressions):
         self.join(breaks)
 
     def for_each(self, iterable: Value, write_body: Callable[[Value], None]) -> None:
+        consumer = self.frame
+
+        def consume(item: Value) -> None:
+            with self.inside(consumer):
+                write_body(item)
+
         def iterate(one: Value) -> None:
+            self.require(
+                one is not SPENT, "uses an iterator twice, or one that a branch chose. Make it a list"
+            )
             if isinstance(one, Generator):
-                one.run(write_body)
+                one.run(consume)
                 return None
             try:
                 items = containers.items_of(self, one)

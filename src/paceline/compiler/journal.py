@@ -69,9 +69,6 @@ class Journal:
         self._block[: len(Word)] = 0
         self.address, self.words = self._block.ctypes.data, self._block.data
 
-    def view(self, word: Word) -> np.ndarray:
-        return self._block[word : word + 1]
-
     def undo(self) -> None:
         """Puts back all that the latest call has changed, and releases what it has created."""
         notes = self._block[_NOTES_AT // 8 :][: 4 * self.words[Word.NOTES]].reshape(-1, 4)

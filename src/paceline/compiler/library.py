@@ -224,7 +224,7 @@ def _concatenate(c: Flow, values: Value, /, axis: Value = _ZERO, *, dtype: Value
         c.require(wanted is None or all(np.can_cast(x.dtype, wanted, "same_kind") for x in found))
         return arrays.concatenate(c, found, _axis(c, axis, len(found[0].shape)), wanted)
 
-    if (items := containers.fixed_items(c, values)) is None:
+    if (items := objects.fixed_items(c, values)) is None:
         raise NotNative
     return arrays.as_operands(c, join, *items)
 

@@ -37,12 +37,6 @@ def _fill(a: Array, value: float, /) -> None:
     a[...] = value
 
 
-@replaces(np.copyto)
-def _copyto(dst: Array, src: Array) -> None:
-    assert np.asarray(src).dtype.kind == dst.dtype.kind or dst.dtype.kind == "f"
-    dst[...] = src
-
-
 @replaces((Array, "sort"))
 def _sort(a: Array, axis: int = -1) -> None:
     a[...] = np.sort(a, axis)
@@ -231,15 +225,11 @@ def _cumsum(a: Array) -> Array:
 
 @replaces(np.round, np.around)
 def _round(a: Array, decimals: int = 0) -> Array:
-    a = np.asarray(a)
-    assert decimals >= 0
-    if a.dtype.kind != "f":
-        return a.copy()[()] if a.dtype.kind == "i" else _undefined(a)
+    if (a := np.asarray(a)).dtype.kind not in "if" or decimals < 0:
+        raise NotImplementedError
+    if a.dtype.kind == "i":
+        return a.copy()[()]
     return np.rint(a) if decimals == 0 else np.rint(a * 10.0**decimals) / 10.0**decimals
-
-
-def _undefined(_: Array) -> Array:
-    raise NotImplementedError
 
 
 @replaces(np.mean, np.average)
@@ -287,7 +277,7 @@ def _norm(x: Array, ord: float | None = None, axis: int | None = None, keepdims:
     x = x if x.dtype.kind == "f" else x.astype(float)
     if axis is None and not keepdims and (ord is None or (ord == 2 and x.ndim == 1)):
         return np.sqrt(x.flatten() @ x.flatten())
-    if (axis is None and x.ndim != 1) or ord not in (None, 1, 2):
+    if (axis is None and x.ndim != 1) or isinstance(axis, tuple) or ord not in (None, 1, 2):
         raise NotImplementedError
     return (
         np.abs(x).sum(axis, keepdims=keepdims) if ord == 1 else np.sqrt((x * x).sum(axis, keepdims=keepdims))
@@ -363,7 +353,9 @@ def _choice(rng: np.random.Generator, a: Any, size: int | None = None, *, p: Arr
         assert weights.shape == (count,) and (weights >= 0).all() and abs(weights.sum() - 1) < tolerance
         totals = weights.cumsum()
         index = (totals / totals[-1] <= np.asarray(rng.random(size))[..., None]).sum(-1)
-    return options[index] if options.ndim else int(index) if size is None else index
+    if options.ndim:
+        return options[np.asarray(index)]  # With a plain number as the index, a row would be a view.
+    return int(index) if size is None else index
 
 
 @replaces((np.random.Generator, "permutation"))
@@ -403,6 +395,6 @@ def _batch(space: spaces.Space, items: Iterable[Array], out: Array) -> Array:
     rows = list(items)
     assert isinstance(space, spaces.Box) and len(rows) == len(out)
     for index, row in enumerate(rows):
-        assert row.shape == out.shape[1:]
-        np.copyto(out[index], row)
+        assert row.shape == out.shape[1:] and out.dtype.kind in (row.dtype.kind, "f")
+        out[index] = row
     return out

@@ -19,6 +19,7 @@ from paceline.compiler.journal import Word
 from paceline.compiler.profiles import CONTAINERS, DTYPES, MAPPINGS, MISSING, Option, Profile, is_constant
 from paceline.compiler.values import (
     ABSENT,
+    VIEWS,
     Array,
     Const,
     Container,
@@ -170,6 +171,13 @@ def content(c: Flow, container: Container) -> Record:
     return found
 
 
+def fixed_items(c: Flow, value: Value) -> tuple[Value, ...] | None:
+    """Returns the items of a tuple, or of a list that lives in registers."""
+    if isinstance(value, Container) and value.kind is list:
+        return content(c, value).items
+    return value.items if isinstance(value, Record) and value.is_tuple else None
+
+
 def literal(value: object) -> int:
     """Returns the address of a text, a number or a tuple of those."""
     return id(
@@ -207,7 +215,9 @@ def box(c: Flow, value: Value) -> Ref:
             return result
         case Record() if isinstance(value.kind, type):
             return call(c, Const(value.kind), value.items, {})
-    c.leave("keeps or passes on a function, a generator or a dict's view that it has made")
+        case Record() if value.kind in VIEWS:
+            return call(c, value.kind, value.items, {})
+    c.leave("keeps or passes on a function or a generator that it has made. Use a method or a list")
 
 
 def _box_number(c: Flow, number: Number) -> Ref:
@@ -276,6 +286,8 @@ def examples(c: Flow, value: Value) -> list[Any]:
             parts = [examples(c, item) for item in value.items]
             rows = [[part[i % len(part)] for part in parts] for i in range(max(map(len, parts), default=1))]
             return [tuple(row) if value.kind is tuple else value.kind(*row) for row in rows]
+        case Record() if value.kind in VIEWS:
+            return [getattr(table, value.kind)() for table in examples(c, value.items[0])]
     return []
 
 

@@ -1,5 +1,6 @@
 """Decides what an operator or an index becomes: the user's special method, machine code, or Python's."""
 
+import collections
 import operator
 from collections.abc import Callable, Sequence
 
@@ -29,6 +30,7 @@ from paceline.compiler.values import (
     Object,
     Record,
     Value,
+    is_array_like,
     kind_of,
 )
 
@@ -51,7 +53,8 @@ class Operations(Attributes):
 
     def own_method(self, owner: Value, name: str) -> Const | None:
         """Returns a special method, if it is one whose source can be compiled."""
-        found = class_attribute(owner.option.kind, name) if isinstance(owner, Object) else None
+        may_have_one = isinstance(owner, Object) or (isinstance(owner, Record) and owner.is_tuple)
+        found = class_attribute(kind_of(owner), name) if may_have_one else None
         return None if sources.is_foreign(found) else Const(found)
 
     def call_python(
@@ -71,7 +74,7 @@ class Operations(Attributes):
 
     def fold(self, function: Callable[..., object], arguments: Sequence[Value], keywords: Keywords) -> Value:
         """Calls a pure function now, if its arguments are known."""
-        is_numpys = str(getattr(function, "__module__", "")).startswith("numpy")
+        is_numpys = sources.is_numpys(function)
         given = [objects.known(self, x, is_numpys) for x in arguments]
         named = {name: objects.known(self, x, is_numpys) for name, x in keywords.items()}
         has_own_code = not all(map(sources.is_foreign, (*given, *named.values())))
@@ -94,21 +97,29 @@ class Operations(Attributes):
                 method := self.own_method(plain[1], f"__{_REFLECTED.get(op.name, 'r' + op.name)}__")
             ):
                 return self.invoke(method, plain[::-1])
-            return self.attempt(operators.apply, self, op, *plain) or self.call_python(op.function, plain, {})
+            found = (
+                None if any(map(is_array_like, plain)) else self.attempt(operators.apply, self, op, *plain)
+            )
+            return found or self.call_python(op.function, plain, {})
 
         return self.select(apply, *values)
 
     def operate_in_place(self, op: Operator, target: Value, value: Value) -> Value:
-        def apply(one: Value) -> Value:
+        def apply(one: Value, other: Value) -> Value:
             if isinstance(one, Array):
-                return operators.store_in_place(self, one, self.operate(op, one, value))
-            name = "extend" if op.name == "add" and hasattr(kind_of(one), "extend") else f"__i{op.name}__"
-            if not hasattr(kind_of(one), name):
-                return self.operate(op, one, value)
-            result = self.invoke(self.attribute(one, name), [value])
-            return one if name == "extend" else result
+                return operators.store_in_place(self, one, self.operate(op, one, other))
+            is_list, name = kind_of(one) in (list, collections.deque), f"__i{op.name}__"
+            gives_array = is_list and (
+                isinstance(other, Array) or is_array_like(other)
+            )  # NumPy is asked first.
+            if gives_array or not hasattr(kind_of(one), name):
+                return self.operate(op, one, other)
+            if not (is_list and op.name == "add"):
+                return self.invoke(self.attribute(one, name), [other])
+            self.invoke(self.attribute(one, "extend"), [other])
+            return one
 
-        return self.select(apply, target)
+        return self.select(apply, target, value)
 
     def get_item(self, container: Value, index: Value) -> Value:
         def get(one: Value, key: Value) -> Value:

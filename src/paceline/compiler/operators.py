@@ -12,6 +12,7 @@ from paceline.compiler import arrays, containers, objects, scalars
 from paceline.compiler.code import Ref
 from paceline.compiler.flow import Flow
 from paceline.compiler.values import (
+    VIEWS,
     Array,
     Const,
     Container,
@@ -21,6 +22,7 @@ from paceline.compiler.values import (
     Record,
     Value,
     kind_of,
+    options_of,
 )
 
 _MAX_REPEATED = 32
@@ -98,14 +100,12 @@ def _on_arrays(c: Flow, op: Operator, *operands: Number | Array) -> Value:
 def _on_sequences(c: Flow, op: Operator, a: Value, b: Value) -> Value:
     if op.name == "mul" and isinstance(a, Number):
         a, b = b, a
-    first, second = containers.fixed_items(c, a), containers.fixed_items(c, b)
+    first, second = objects.fixed_items(c, a), objects.fixed_items(c, b)
     if first is None:
         raise NotNative
     is_alike = second is not None and isinstance(a, Container) == isinstance(b, Container)
     if op.name in ("eq", "ne") and second is not None:
-        if not all(
-            isinstance(x, Number) for one in (*first, *second) for x in getattr(one, "options", [one])
-        ):
+        if not all(isinstance(x, Number) for one in (*first, *second) for x in options_of(one)):
             raise NotNative
         equal: Ref = is_alike and len(first) == len(second)
         for pair in zip(first, second, strict=True) if equal else ():
@@ -147,7 +147,9 @@ def truth(c: Flow, value: Value) -> Ref:
                     c.compare("sle", 0, status := c.call("i32", "@PyObject_IsTrue", one.pointer), "i32")
                 )
                 return Number(bool, c.compare("ne", status, 0, "i32"))
-            case Container() | Record() if isinstance(one, Container) or one.is_tuple or one.kind is range:
+            case Container() | Record() if (
+                isinstance(one, Container) or one.is_tuple or one.kind in (range, *VIEWS)
+            ):
                 return Number(bool, c.compare("ne", containers.length(c, one), 0))
         return Number(bool, True)
 

@@ -8,8 +8,9 @@ import copy
 import functools
 import logging
 import math
+import operator
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,7 +33,7 @@ def replaces(*originals: object) -> Callable[[Function], Function]:
 
 
 @replaces(list)
-def as_list(items: Iterable[Any] = (), /) -> list[object]:
+def _list(items: Iterable[Any] = (), /) -> list[object]:
     return [item for item in items]  # noqa: C416
 
 
@@ -72,7 +73,7 @@ def _all(items: Iterable[object], /) -> bool:
 
 
 @replaces(next)
-def first(items: Iterable[object], default: object = ..., /) -> object:
+def _next(items: Iterable[object], default: object = ..., /) -> object:
     for item in items:
         return item
     assert default is not ...
@@ -115,14 +116,24 @@ def _sort_list(items: list[Item], /, *, key: Callable[[Item], float], reverse: b
     items[:] = sorted(items, key=key, reverse=reverse)
 
 
+@replaces(operator.itemgetter)
+def _itemgetter(key: object, /) -> Callable[[Any], object]:
+    return lambda items: items[key]
+
+
+@replaces(iter)
+def _iter(items: Iterable[Item], /) -> Iterator[Item]:
+    return (item for item in items)
+
+
 @replaces(map)
-def _map(function: Callable[[Item], object], items: Iterable[Item], /) -> list[object]:
-    return [function(item) for item in items]
+def _map(function: Callable[..., object], /, *iterables: Iterable[object]) -> Iterator[object]:
+    return (function(*items) for items in zip(*iterables, strict=False))
 
 
 @replaces(filter)
-def _filter(function: Callable[[Item], object] | None, items: Iterable[Item], /) -> list[Item]:
-    return [item for item in items if (item if function is None else function(item))]
+def _filter(function: Callable[[Item], object] | None, items: Iterable[Item], /) -> Iterator[Item]:
+    return (item for item in items if (item if function is None else function(item)))
 
 
 @replaces(functools.reduce)

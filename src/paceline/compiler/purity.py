@@ -23,63 +23,28 @@ _BUILTINS = "abs all any bin bool chr complex dict divmod float format frozenset
 _BUILTINS += " max min ord pow range repr round set sorted str sum tuple"
 _OTHERS = {
     *(getattr(builtins, name) for name in _BUILTINS.split()),
-    *(
-        bisect.bisect_left,
-        bisect.bisect_right,
-        copy.copy,
-        copy.deepcopy,
-        dataclasses.replace,
-        dataclasses.asdict,
-    ),
-    *(
-        collections.deque,
-        collections.Counter,
-        collections.OrderedDict,
-        operator.getitem,
-        operator.contains,
-        operator.add,
-        operator.mul,
-    ),
-    *(
-        create_zero_array,
-        spaces.flatten,
-        spaces.unflatten,
-        prelude.order_of,
-        logging.Logger.isEnabledFor,
-        np.random.default_rng,
-    ),
+    *(bisect.bisect_left, bisect.bisect_right, heapq.nsmallest, heapq.nlargest, copy.copy, copy.deepcopy),
+    *(dataclasses.replace, dataclasses.asdict, dataclasses.astuple),
+    *(collections.deque, collections.Counter, collections.OrderedDict, collections.defaultdict),
+    *(operator.getitem, operator.contains, operator.add, operator.sub, operator.mul),
+    *(create_zero_array, spaces.flatten, spaces.unflatten, prelude.order_of, logging.Logger.isEnabledFor),
 }
-CHANGING_THE_FIRST: set[object] = {
-    heapq.heappush,
-    heapq.heappop,
-    heapq.heapify,
-    heapq.heapreplace,
-    bisect.insort,
+CHANGING_THE_FIRST = {
+    *(heapq.heappush, heapq.heappop, heapq.heapify, heapq.heapreplace, bisect.insort),
+    *(np.put, np.place, np.putmask, np.fill_diagonal, np.copyto),
 }
-CHANGING_THE_FIRST |= {np.put, np.place, np.putmask, np.fill_diagonal}
 """Has the functions that change their first argument, and nothing else."""
-FINITE_ITERATORS: set[object] = {
-    itertools.product,
-    itertools.combinations,
-    itertools.permutations,
-    itertools.pairwise,
+FINITE_ITERATORS = {
+    *(itertools.product, itertools.combinations, itertools.permutations, itertools.pairwise),
+    *(itertools.accumulate, itertools.chain, itertools.islice, itertools.zip_longest),
+    *(np.ndindex, np.ndenumerate),
 }
-FINITE_ITERATORS |= {itertools.accumulate, itertools.chain, itertools.islice, np.ndindex, np.ndenumerate}
 _PURE_MODULES = ("numpy", "math", "cmath", "statistics", "scipy.special", "scipy.linalg")
-_CHANGING: tuple[str, ...] = (
-    "put",
-    "place",
-    "fill_diagonal",
-    "copyto",
-    "save",
-    "load",
-    "set",
-    "from",
-    "genfrom",
-    "memmap",
-    "nditer",
+_CHANGING = (
+    *("put", "place", "fill_diagonal", "copyto", "save", "load", "set", "from", "genfrom", "memmap"),
+    *("nditer", "errstate", "printoptions"),
 )
-_CHANGING += ("errstate", "printoptions")
+"""Has the starts of the names of those modules' functions that are not pure."""
 _PURE_ARRAY_METHODS = {"view", "tolist", "tobytes", "item", "astype", "reshape", "copy", "flatten"}
 _WAYS_TO_CHANGE = {"out", "copy", "overwrite_input", "overwrite_a", "overwrite_b"}
 

@@ -48,6 +48,10 @@ def is_foreign(function: object) -> bool:
     return is_standard or is_generated(function) or package in _FOREIGN_PACKAGES
 
 
+def is_numpys(function: object) -> bool:
+    return str(getattr(function, "__module__", type(function).__module__)).startswith("numpy")
+
+
 def name_of(function: object) -> str:
     name = getattr(
         function, "__name__" if inspect.isbuiltin(function) else "__qualname__", type(function).__name__

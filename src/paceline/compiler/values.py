@@ -115,6 +115,10 @@ class Generator(Value):
 
 
 NONE, ABSENT = Const(None), Const(MISSING)
+SPENT = Generator(lambda _: None)
+"""Stands for an iterator that the code cannot follow any more, and gives up on."""
+ITERATORS, VIEWS = (zip, enumerate, reversed), ("keys", "values", "items")
+"""Are the kinds of the records that iterate over their items: once, or as a dict's view."""
 
 
 def kind_of(value: Value) -> type:
@@ -140,11 +144,26 @@ def key_of(value: Value) -> object:
             return value.kind
         case Array():
             return value.dtype.char, len(value.shape)
+        case Record() if value.kind in ITERATORS + VIEWS:
+            return Record, value.kind, *map(key_of, value.items)
         case Record():
             return Record, value.kind, len(value.items)
         case Object():
             return value.option if value.option.is_container else (Object, value.option.key)
     return value
+
+
+def options_of(value: Value) -> tuple[Value, ...]:
+    return value.options if isinstance(value, Either) else (value,)
+
+
+def is_iterator(value: Value) -> bool:
+    return isinstance(value, Generator) or (isinstance(value, Record) and value.kind in ITERATORS)
+
+
+def is_array_like(value: Value) -> bool:
+    """Returns whether this is an array with rules of its own, such as a masked array or a table."""
+    return isinstance(value, Object) and hasattr(value.option.kind, "__array__")
 
 
 def is_none(value: Value) -> bool:
