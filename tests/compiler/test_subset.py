@@ -2,7 +2,9 @@
 
 import collections
 import enum
+import functools
 import random
+import time
 import types
 
 import numpy as np
@@ -79,6 +81,24 @@ def test_code_gives_up_where_python_would_differ(function):
     _, left = next(run_compiled(function))
     assert left.place == (snippets.__file__, function.__code__.co_firstlineno)
     assert "beyond the compiler" not in left.reason
+
+
+@functools.cache
+def cached(number):
+    return number
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [
+        (lambda s: cached(s.i), "cached, whose decorator cannot be compiled. Remove it"),
+        (lambda s: time.time(), "put it behind a flag that is off in training"),
+        (lambda s: getattr(s, f"x{s.i}"), "Keep such values or methods in a dict"),
+        (lambda s: s.a.resize(2), "Write it in plain Python or NumPy, or call it only in reset()"),
+    ],
+)
+def test_a_refusal_says_what_to_write_instead(function, advice):
+    assert next(run_compiled(function))[1].reason.endswith(advice)
 
 
 def test_a_function_whose_file_has_changed_is_not_compiled(tmp_path):

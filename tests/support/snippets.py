@@ -500,6 +500,7 @@ EXPRESSIONS = [
         s.python_rng.gauss(0, 1),
         s.python_rng.choice(s.items),
         log.debug("%s", s.x),
+        logging.info("%s", s.x),
     ),
     lambda s: (
         [a * b for a, b in itertools.product(s.items, (1, 2))],
@@ -670,8 +671,14 @@ def iterates_lazily(s):
         room -= size
     for index, size in enumerate(s.queue):
         s.queue[(index + 1) % len(s.queue)] += size
+
+    def fill(sizes):
+        for size in sizes:
+            s.y -= size
+
+    fill(size for size in s.b if s.y > 0)
     first, second = map(int, s.b[:2])
-    return room, first, second
+    return room, dict(zip(TABLE, [first, second]))
 
 
 STATEMENTS = [

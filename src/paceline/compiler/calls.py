@@ -8,6 +8,7 @@ import inspect
 import itertools
 import types
 from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
 
 import numpy as np
 
@@ -55,7 +56,9 @@ _METHODS_OF_BUILTINS: dict[object, str] = {
     float: "__float__",
     int: "__int__",
 }
-_OUTPUT = "Remove it, or put it behind a flag that is off in training"
+REMOVE_IT = "Remove it, or put it behind a flag that is off in training"
+_REWRITE_IT = "Write it in plain Python or NumPy, or call it only in reset()"
+_OUTPUTS = ("print", "io.", "_io.", "time.", "logging.", "warnings.", "_warnings.")
 
 
 @dataclasses.dataclass(eq=False)
@@ -115,9 +118,9 @@ class Calls(Operations):
                 return self.select(lambda x, y: self._invoke_method(x, y, arguments, keywords), method, owner)
             case Closure(node, outer, defaults):
                 frame = Frame(outer.function, outer.callee, sources.assigned_names(node), self.site, outer)
-                return self._inline(frame, node, defaults, self._listed(arguments), keywords)
+                return self._inline(frame, node, defaults, arguments, keywords)
             case Object() if function.option.kind is types.FunctionType:
-                return self._follow(function.option.example, function, self._listed(arguments), keywords)
+                return self._follow(function.option.example, function, arguments, keywords)
             case Object() if function.option.kind is functools.partial:
                 first = self.unpack(self.attribute(function, "args"), len(function.option.example.args))
                 named = {**self.as_keywords(self.attribute(function, "keywords")), **keywords}
@@ -131,11 +134,17 @@ class Calls(Operations):
                     and original not in prelude.SUBSTITUTES
                     and not purity.is_pure(original, count, keywords)
                 ):
-                    return self._follow(original, function, self._listed(arguments), keywords)
+                    return self._follow(original, function, arguments, keywords)
                 return self._for_each_type(
                     functools.partial(self._invoke_library, original), arguments, keywords
                 )
-        self.leave(f"calls a {kind_of(function).__name__}, which is outside the compiled subset")
+        if isinstance(function, Object) and hasattr(cached := function.option.example, "__wrapped__"):
+            self.leave(f"calls {sources.name_of(cached)}, whose decorator cannot be compiled. Remove it")
+        self._refuse(f"a {kind_of(function).__name__}")
+
+    def _refuse(self, name: str) -> NoReturn:
+        advice = REMOVE_IT if name.startswith(_OUTPUTS) else _REWRITE_IT
+        self.leave(f"calls {name}, which is outside the compiled subset. {advice}")
 
     def _for_each_type(
         self,
@@ -154,9 +163,8 @@ class Calls(Operations):
     def _follow(
         self, function: types.FunctionType, callee: Value, arguments: Sequence[Value], keywords: Keywords
     ) -> Value:
-        self.require(
-            not sources.is_foreign(function), f"calls {sources.name_of(function)}, which cannot be compiled"
-        )
+        if sources.is_foreign(function):
+            self._refuse(sources.name_of(function))
         if (node := sources.definition_of(function)) is None:
             self.leave(
                 f"calls {function.__qualname__}, whose source is in no file, or has changed since its import"
@@ -249,17 +257,16 @@ class Calls(Operations):
             if result := self.attempt(way, function, arguments, keywords):
                 return result
         if not is_pure:
-            name = sources.name_of(function)
-            is_output = function is print or name.startswith(("logging.", "warnings.", "_warnings."))
-            advice = _OUTPUT if is_output else "Write it with NumPy, or call it only in reset()"
-            self.leave(f"calls {name}, which is outside the compiled subset. {advice}")
+            self._refuse(sources.name_of(function))
         return self.call_python(function, self._listed(arguments), keywords)
 
     def _special(
         self, function: Callable[..., object], arguments: Sequence[Value], keywords: Keywords
     ) -> Value:
         """Writes the functions that may need the user's own code."""
-        if function in (getattr, hasattr, setattr) and isinstance(arguments[1], Const):
+        if function in (getattr, hasattr, setattr):
+            if not isinstance(arguments[1], Const):
+                self.leave("computes the name of an attribute. Keep such values or methods in a dict")
             return self._by_name(function, arguments[0], arguments[1].value, *arguments[2:])
         if function in purity.CHANGING_THE_FIRST:
             containers.save_content(self, arguments[0])
@@ -368,8 +375,8 @@ class Calls(Operations):
             return self.call_python(name, [owner, *arguments], keywords)
         if kind is object or (name == "__init__" and not arguments):
             return NONE
-        is_pure = purity.is_pure_method(kind, name) and "out" not in keywords
-        self.require(is_pure, f"calls {name} of a {kind.__name__}, which is outside the compiled subset")
+        if not purity.is_pure_method(kind, name) or "out" in keywords:
+            self._refuse(f"{kind_of(owner).__name__}.{name}")
         with contextlib.suppress(NotNative):
             return self.fold(getattr(objects.known(self, owner), name), arguments, keywords)
         return self.call_python(name, [owner, *arguments], keywords)

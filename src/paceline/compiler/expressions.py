@@ -130,7 +130,7 @@ class Expressions(Calls):
                     Const(format),
                     [value, self.value(node.format_spec or ast.Constant("", lineno=node.lineno))],
                 )
-        self.leave(f"has the expression `{ast.unparse(node):.40}`, which is outside the compiled subset")
+        self.leave(f"has the expression `{ast.unparse(node):.40}`. Write it in plainer steps")
 
     def condition(self, node: ast.expr) -> Ref:
         if isinstance(node, ast.BoolOp):
@@ -260,7 +260,7 @@ class Expressions(Calls):
         ]
         defaults = {name: self.value(default) for name, default in given}
         is_known = self.attempt(lambda: Const([objects.known(self, x) for x in defaults.values()]))
-        self.require(bool(is_known), "defines a function whose defaults are not constants")
+        self.require(bool(is_known), "defines a function whose defaults vary. Pass those as arguments")
         self.frame.capture()
         return Closure(node, self.frame, defaults)
 

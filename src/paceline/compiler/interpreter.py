@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from paceline.compiler import containers
-from paceline.compiler.calls import FRAME_NUMBERS, Frame
+from paceline.compiler.calls import FRAME_NUMBERS, REMOVE_IT, Frame
 from paceline.compiler.code import RAISES, Cell, PathEnded, Ref
 from paceline.compiler.containers import Items
 from paceline.compiler.expressions import Expressions
@@ -110,7 +110,7 @@ class Interpreter(Expressions):
             case ast.Pass() | ast.Global() | ast.Nonlocal() | ast.AnnAssign():
                 pass
             case _:
-                self.leave("has a kind of statement that is outside the compiled subset")
+                self.leave(f"has a kind of statement that is outside the compiled subset. {REMOVE_IT}")
 
     def _jump(self, edges: list[Edge], result: Value | None = None) -> None:
         edges.append(self.depart(result))

@@ -283,7 +283,8 @@ def examples(c: Flow, value: Value) -> list[Any]:
         case Object():
             return [_example_of(value.option)]
         case Record() if isinstance(value.kind, type):
-            parts = [examples(c, item) for item in value.items]
+            if not all(parts := [examples(c, item) for item in value.items]):
+                return []
             rows = [[part[i % len(part)] for part in parts] for i in range(max(map(len, parts), default=1))]
             return [tuple(row) if value.kind is tuple else value.kind(*row) for row in rows]
         case Record() if value.kind in VIEWS:

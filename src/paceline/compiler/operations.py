@@ -63,7 +63,9 @@ class Operations(Attributes):
         for value in (*arguments, *keywords.values()):
             is_function = not isinstance(value, Array) and any(map(callable, objects.examples(self, value)))
             is_harmless = isinstance(value, Const) and purity.is_pure(value.value, 1, ())
-            self.require(not is_function or is_harmless, "passes a function to one that is not compiled")
+            self.require(
+                not is_function or is_harmless, "passes a function to one that is not compiled. Write a loop"
+            )
         if str(getattr(function, "__module__", "")).startswith(("numpy", "scipy", "gymnasium", "copy")):
             self.python_calls.setdefault(self.where, sources.name_of(function))
         if function in purity.FINITE_ITERATORS:
@@ -141,7 +143,7 @@ class Operations(Attributes):
                 self.invoke(method, [one, key, value])
             elif not self.attempt(containers.set_item, self, one, key, value):
                 self.leave(
-                    f"sets items of a {kind_of(one).__name__} in a way that is outside the compiled subset"
+                    f"cannot set these items of a {kind_of(one).__name__}. Use a plain array, list or dict"
                 )
 
         self.select(put, container, index)

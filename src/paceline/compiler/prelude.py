@@ -168,6 +168,16 @@ def _info(logger: logging.Logger, *_: object) -> None:
         raise RuntimeError("writes to a log. Raise the logger's level")
 
 
+@replaces(logging.debug)
+def _root_debug(*_: object) -> None:
+    logging.root.debug("")
+
+
+@replaces(logging.info)
+def _root_info(*_: object) -> None:
+    logging.root.info("")
+
+
 @replaces(math.radians)
 def _radians(x: float, /) -> float:
     return float(x) * (math.pi / 180)

@@ -120,9 +120,8 @@ def loop_dtypes(c: Flow, ufunc: np.ufunc, operands: Sequence[Number | Array]) ->
     """Asks NumPy in which dtypes it would compute, and what it would return."""
     is_weak = [isinstance(x, Number) and x.kind in (int, float) for x in operands]
     if all(is_weak) or (ufunc.__name__ in RELATIONS and all(x.dtype.kind != "f" for x in operands)):
-        is_weak = [False] * len(
-            operands
-        )  # NumPy compares integers by their values, even where one is too large.
+        # NumPy compares integers by their values, even where one is too large.
+        is_weak = [False] * len(operands)
     kinds = [getattr(x, "kind", None) if weak else x.dtype for x, weak in zip(operands, is_weak, strict=True)]
     dtypes = evaluate(c, ufunc.resolve_dtypes, (*kinds, *[None] * ufunc.nout))
     if ufunc.nout != 1 or not all(dtype.type in DTYPES for dtype in dtypes):
