@@ -144,10 +144,8 @@ def test_one_captured_graph_does_what_the_eager_update_does(algorithm, settings,
     assert len(pretend_cuda_graphs) == (2 if algorithm in ("td3", "td3-bc", "redq", "flash-sac") else 1)
 
 
-@pytest.mark.parametrize(
-    "algorithm",
-    ["ppo", *(pytest.param(x, marks=pytest.mark.slow) for x in ("dqn", "sac", "rainbow", "flash-sac"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac", "rainbow", "flash-sac"])
 def test_inductors_graph_does_too(algorithm):
     compiled = state_after_updates(algorithm, compile=True, compile_backend="inductor")
     assert_close(compiled, state_after_updates(algorithm), atol=2e-4, rtol=1e-3)
@@ -245,7 +243,7 @@ def test_it_learns_through_workers(algorithm, settings):
 
 
 def test_under_lag_advantages_are_corrected_and_steps_are_measured_from_the_present_policy():
-    agent, _ = agent_and_batch("ppo", collector="async", lam=1.0)
+    agent, _ = agent_and_batch("ppo", collector="async", workers=1, lam=1.0)
     rollout = paceline.Collector(Steered, agent.policy, 3).collect()
     halved = rollout | {"log_prob": rollout["log_prob"] + np.log(2)}  # every ratio is 1/2
     data = agent.model.advantages(halved, agent.update)
@@ -355,5 +353,6 @@ def test_a_sparse_reward_is_scaled_from_its_first_showing():
     assert statistics.scaled_reward({"obs": None, "reward": torch.tensor([0, 1e6])}, 1).tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_impala_never_waits_for_its_slowest_env():
     check_impala_goes_on_without_a_stalled_env()

@@ -47,7 +47,7 @@ def learn(agent, batch):
 
 def agent_and_batch(algorithm, end="trunc", **settings):
     source = functools.partial(Steered, 4, end)
-    agent, job = learner_and_job(algorithm, source, **TINY | {"collector": "async"} | settings)
+    agent, job = learner_and_job(algorithm, source, **TINY | {"collector": "async", "workers": 1} | settings)
     env, agent.settings = paceline.make_env(source, 3, seed=0), job.settings
     batch = as_observations(paceline.Collector(env, None, 6).collect())  # 0 1 2 3 4 100 101
     agent.calibrate(batch["obs"])
@@ -107,9 +107,9 @@ def test_new_runs_mix_the_actor_store_latents_and_have_bins_for_their_discount_b
     assert (old.stored_latents, old.actor_unimix, new.stored_latents) == (False, 0, True)
     assert (new.bins, new.reach) == (old.bins, old.reach) and TwoHot(far.bins, far.reach).bins[-1] > 3e4
 
-    actor = learner_and_job("dreamer-v3", Masked, **TINY, actor_unimix=new.actor_unimix, collector="async")[
-        0
-    ].policy.actor
+    actor = learner_and_job(
+        "dreamer-v3", Masked, **TINY, actor_unimix=new.actor_unimix, collector="async", workers=1
+    )[0].policy.actor
     make_constant(actor.network, 99.0, 0.0, 0.0, 0.0, 0.0)
     mask = torch.tensor([[True, True, False, False, False]])
     probs = actor(torch.zeros(1, actor.network[0].in_features), mask).log_probs.exp()

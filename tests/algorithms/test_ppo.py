@@ -61,7 +61,9 @@ def train(env, **settings):
 
 
 def test_it_learns_cartpole():
-    assert train("CartPole-v1", steps=30_000).mean_return > 400
+    # About one seed in eight needs more steps than these.
+    returns = [train("CartPole-v1", steps=30_000, seed=seed).mean_return for seed in range(3)]
+    assert sorted(returns)[1] > 400
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def without_torchs_logs(caplog):
     caplog.handler.removeFilter(ours)
 
 
-@pytest.fixture(params=["native", "torch", pytest.param("captured", marks=pytest.mark.slow)])
+@pytest.fixture(params=["native", *(pytest.param(x, marks=pytest.mark.slow) for x in ("torch", "captured"))])
 def backend(request):
     if request.param == "captured":
         request.getfixturevalue("pretend_cuda_graphs")

@@ -89,7 +89,12 @@ def test_no_built_in_algorithm_is_left_out_of_that():
 @pytest.mark.parametrize(
     ("name", "more"),
     [
-        ("ppo", {"workers": 2, "action_repeat": 2, "step_limit": 30, "frame_stack": 2}),
+        ("ppo", {"action_repeat": 2, "step_limit": 30, "frame_stack": 2}),
+        pytest.param(
+            "ppo",
+            {"workers": 2, "action_repeat": 2, "step_limit": 30, "frame_stack": 2},
+            marks=pytest.mark.slow,
+        ),
         ("sac", {}),
         pytest.param("dreamer", {}, marks=pytest.mark.slow),
     ],

@@ -87,7 +87,7 @@ class DQNSettings(Settings):
     UNUSED = ("action_bounds",)
     CHANGEABLE = ("double", "huber", "target_every", "epsilon", "exploration")
     INHERITED = ("dueling",)
-    BY_STEPS = ("warmup_steps",)
+    BY_STEPS = ("lr", "warmup_steps")
     PRESETS: ClassVar = {
         "atari": {
             "steps": 10_000_000,
@@ -132,6 +132,8 @@ class DQNSettings(Settings):
 
     def defaults(self, given: Collection[str], env: object) -> dict[str, object]:
         defaults = super().defaults(given, env)
+        if self.run.preset == "classic":  # A higher rate fits more noise, but a very short run needs it.
+            defaults["lr"] = float(f"{min(max(10 / self.run.steps, self.net.lr), 1e-3):.2g}")
         if self.run.preset != "locomotion":  # There the warm-up grows with the number of envs.
             longest = (
                 1000 if self.demonstrations.dataset else 20_000

@@ -140,7 +140,8 @@ class _PauseInsideTorch(TorchFunctionMode):
 
 def _is_bookkeeping(entry: WatchedValue) -> bool:
     """Returns whether this is an attribute of Paceline's envs that each step changes and none depends on."""
-    return entry.slot is not None and entry.label.endswith(("._resets_and_steps", ".outcome_writer.latest"))
+    names = "._resets_and_steps", ".step_seconds", ".outcome_writer.latest"
+    return entry.slot is not None and entry.label.endswith(names)
 
 
 def _reachable_from(roots: Iterable[object]) -> list[object]:

@@ -115,8 +115,7 @@ BACKENDS = {
         pytest.param(
             env,
             backend,
-            marks=[pytest.mark.slow]
-            * (backend == "ray" or (env, backend) in [("AtOnce", "sync"), ("InTurn", "async")]),
+            marks=[pytest.mark.slow] * (backend in ("ray", "async") or (env, backend) == ("AtOnce", "sync")),
         )
         for env in ("AtOnce", "InTurn")
         for backend in BACKENDS
