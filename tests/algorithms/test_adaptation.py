@@ -75,6 +75,7 @@ def test_centring_lowers_every_value_by_the_offset_and_changes_no_advantage():
 @pytest.mark.parametrize(("terminates_at_first", "offset"), [(True, 0), (False, 30)])
 def test_positive_values_keep_their_level_if_episodes_terminate_from_the_start(terminates_at_first, offset):
     statistics = Horizon(CENTRING, 0.9, 1.0)
+    statistics.update(episodes_of(600, steps=8), 0.0)
     statistics.update(episodes_of(600, terminates_at_first), 0.0)
     statistics.update(episodes_of(600, not terminates_at_first), 0.5)
     assert statistics.offset == pytest.approx(offset, rel=0.02)
