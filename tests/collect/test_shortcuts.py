@@ -8,13 +8,14 @@ from torch.testing import assert_close
 
 import paceline
 from paceline.collect.actors.cpu_actor import build_cpu_actor
+from paceline.envs.transforms import FrameStack
 from paceline.nn import StochasticPolicy
 from toys import Masked
 
 
-def collector_of(source, num_envs=3, steps=70, **options):
+def collector_of(source, num_envs=3, steps=70, transforms=(), **options):
     torch.manual_seed(0)
-    env = paceline.make_env(source, num_envs, seed=0)
+    env = paceline.make_env(source, num_envs, seed=0, transforms=transforms)
     return paceline.Collector(
         env, StochasticPolicy(env.observation_space, env.action_space), steps, **options
     )
@@ -58,9 +59,11 @@ def test_collecting_into_a_buffer_reuses_columns_but_never_a_callers(source):
 
 @pytest.mark.parametrize("sampler", [paceline.UniformSampler(), paceline.PrioritizedSampler()])
 @pytest.mark.parametrize(("source", "n_step"), [("CartPole-v1", 5), ("Pendulum-v1", 1), (Masked, 3)])
-def test_a_batch_read_over_the_last_is_what_sample_gives(source, n_step, sampler):
-    ours, theirs = (paceline.ReplayBuffer(300, sampler=sampler, n_step=n_step) for _ in range(2))
-    collector = collector_of(source)
+@pytest.mark.parametrize("frames", [1, 3])
+def test_a_batch_read_over_the_last_is_what_sample_gives(source, n_step, sampler, frames):
+    options = {"sampler": sampler, "n_step": n_step, "frame_stack": frames}
+    ours, theirs = (paceline.ReplayBuffer(300, **options) for _ in range(2))
+    collector = collector_of(source, transforms=[FrameStack(frames)] if frames > 1 else [])
     for size in (40, 40, 7):
         rollout = collector.collect()
         ours.add_rollout(rollout), theirs.add_rollout(rollout)

@@ -16,6 +16,7 @@ import torch
 import paceline
 from paceline.algorithms.dqn import DQN, DQNSettings
 from paceline.algorithms.sac import SACLoss
+from paceline.collect.actors.tape_actor import PolicyTape
 from paceline.errors import EnvDataError, TrainingError
 from paceline.runtime.stretch import Stretch, is_built_in
 from paceline.store import state_file
@@ -23,6 +24,7 @@ from paceline.trace_guard.guard import Guard
 from paceline.training import ReplayLoop
 from paceline.training.loops.compiled_rounds import CompiledRounds
 from paceline.training.trainer import Trainer
+from paceline.update.guarded_graph import GuardedGraph
 from runs import outcome
 
 SMALL = {"quiet": True, "device": "cpu", "eval_episodes": 0, "hidden": [8], "batch_size": 8, "step_limit": 30}
@@ -103,11 +105,15 @@ class Padded(paceline.SerialEnv):
         self.out.valid[1] = self.resets_and_steps % 5
 
 
-def seeded_pendulum():
+def seeded(name):
     """The states of its spaces' RNGs are in its checkpoints too."""
-    env = gymnasium.make("Pendulum-v1")
+    env = gymnasium.make(name)
     env.observation_space.seed(0), env.action_space.seed(0)
     return env
+
+
+def seeded_pendulum():
+    return seeded("Pendulum-v1")
 
 
 @pytest.mark.parametrize(
@@ -143,6 +149,100 @@ def test_a_policy_on_the_tape_takes_compiled_rounds_too(checks, compiled, monkey
     monkeypatch.setattr("paceline.collect.collector.STEPS_TO_REPAY_TRACING", 0)
     train_both_ways(checks, "td3", "native/Pendulum-v1", steps=120, rollout_steps=2)
     assert sum(done.updates for done in compiled) > 20
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings"),
+    [
+        ("sac", seeded_pendulum, {"buffer_size": 100, "n_step": 2}),
+        pytest.param(
+            "dqn",
+            lambda: seeded("CartPole-v1"),
+            {"rollout_steps": 3, "num_envs": 2, "target_every": 25},
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_stacked_frames_take_compiled_rounds(algorithm, env, settings, checks, compiled, monkeypatch):
+    settings = settings | {"frame_stack": 3, "steps": 241}
+    train_both_ways(checks, algorithm, env, **settings)
+    assert sum(done.updates for done in compiled) > 20
+    monkeypatch.setattr(paceline.ReplayBuffer, "bind_writer", lambda *_: None)
+    monkeypatch.setattr(paceline.ReplayBuffer, "_reader_for", lambda *_: None)
+    paceline.train(algorithm, env, out="general", **SMALL | settings)
+    assert all_of("quick") == all_of("general")
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        width = int(np.prod(space.shape))
+        layers = torch.nn.Linear(width, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(0.1)
+        self.layers = torch.nn.Sequential(torch.nn.Flatten(), *layers)
+
+    def forward(self, obs):
+        return self.layers(obs).tanh() * ELSEWHERE["scale"]
+
+
+@pytest.fixture
+def tapes_at_once(monkeypatch):
+    monkeypatch.setattr("paceline.collect.collector.STEPS_TO_REPAY_TRACING", 0)
+    monkeypatch.setitem(ELSEWHERE, "scale", 1.0)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings"),
+    [
+        ("sac", seeded_pendulum, {"compile_env": True}),
+        pytest.param(
+            "td3",
+            seeded_pendulum,
+            {"rollout_steps": 3, "frame_stack": 2, "actor_every": 2},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("dqn", "CartPole-v1", {"target_every": 7}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_users_encoder_takes_compiled_rounds_and_is_audited(
+    algorithm, env, settings, checks, compiled, tapes_at_once, monkeypatch
+):
+    audits = []
+    for module in ("paceline.update.guarded_graph", "paceline.collect.actors.tape_actor"):
+        monkeypatch.setattr(f"{module}.STEPS_BETWEEN_AUDITS", 30)
+
+    def noting(audit):
+        return lambda *args, **options: audits.append(audit.__name__) or audit(*args, **options)
+
+    monkeypatch.setattr(GuardedGraph, "audit", noting(GuardedGraph.audit))
+    monkeypatch.setattr(PolicyTape, "passes_audit", noting(PolicyTape.passes_audit))
+    train_both_ways(checks, algorithm, env, encoder=Scaled, steps=120, **settings)
+    assert sum(done.updates for done in compiled) > 20
+    quick, checked = audits[: len(audits) // 2], audits[len(audits) // 2 :]
+    assert quick == checked
+    assert quick.count("audit") > 2 and quick.count("passes_audit") > 2
+
+
+@pytest.mark.parametrize("changer", ["env", pytest.param("callback", marks=pytest.mark.slow)])
+def test_a_users_encoder_is_followed_when_its_state_changes(changer, compiled, tapes_at_once):
+    def silence(obs=None):
+        ELSEWHERE["scale"] = 0.0
+        return obs
+
+    def train(out, **settings):
+        ELSEWHERE["scale"] = 1.0
+        settings |= {"steps": 80, "log_every": 43, "rollout_steps": 2}
+        env = functools.partial(Acting, silence if changer == "env" else lambda obs: obs)
+        callbacks = [lambda run: silence()] if changer == "callback" else []
+        paceline.train("ddpg", env, out=out, encoder=Scaled, callbacks=callbacks, **SMALL | settings)
+        return all_of(out)
+
+    quick = train("quick")
+    assert sum(done.updates for done in compiled) > 30
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Stretch, "turned_on", lambda _: contextlib.nullcontext())
+        assert train("checked") == quick
+    changer = None
+    assert train("unchanged")[0] != quick[0]
 
 
 class ScaledLoss(SACLoss):

@@ -23,7 +23,7 @@ class Refill:
     columns: Rollout
     copies: Copies
     buffer: RolloutSink
-    write: Callable[[], None]
+    write: Callable[[], object]
     _loop: StepLoop | None = None
 
     def fits(self, actor: Actor, steps: int, buffer: RolloutSink) -> bool:

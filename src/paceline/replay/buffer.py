@@ -259,11 +259,11 @@ class ReplayBuffer:
         """Gives another process the same contents, with its own RNG and no prefetching."""
         return vars(self) | {"_prefetcher": None, "_readers": {}, "rng": self.rng.spawn(1)[0]}
 
-    def bind_writer(self, rollout: Batch) -> Callable[[], None] | None:
+    def bind_writer(self, rollout: Batch) -> Callable[[], object] | None:
         """Returns a function that adds what these tensors hold when it is called, without checking again."""
         transitions, write_directly = self._state.transitions, self.bind_unlocked_writer(rollout)
-        if write_directly is None:
-            return None
+        if not isinstance(write_directly, BoundKernel):
+            return write_directly
 
         def write() -> None:
             with self.changing() as state:
@@ -273,11 +273,13 @@ class ReplayBuffer:
 
         return write
 
-    def bind_unlocked_writer(self, rollout: Batch) -> BoundKernel | None:
-        """Returns `bind_writer`'s kernel, for as long as nothing else uses the buffer or loads into it."""
+    def bind_unlocked_writer(self, rollout: Batch) -> Callable[[], object] | None:
+        """Returns `bind_writer`'s call, for as long as nothing else uses the buffer or loads into it."""
         transitions = self._state.transitions
         if type(self) is not ReplayBuffer or self._on_write or not transitions:
             return None
+        if self.frame_stack > 1 and (table := self._state.table) and all(map(table.is_plain, table.paths)):
+            return functools.partial(self.add_rollout, rollout)  # No kernel writes stacks.
         located = transitions.fast_writer.locate(rollout)
         return None if located is None else transitions.fast_writer.bind(located)
 

@@ -141,7 +141,8 @@ class BatchReader:
         paths = [path for path, _ in tree.items(kept)]
         # In `look_ahead`'s window, row 0 is the step, and -1 the successor of the last step that it spans.
         wanted = [(path, 0) for path in paths] + [(path, -1) for path in paths if path[0] == "obs"]
-        self._reader = ColumnReader(table, wanted)
+        stacked = table.schema.stacked
+        self._reader = ColumnReader(table, [entry for entry in wanted if entry[0] not in stacked])
         block, columns = self._reader.allocate((size,))
         serials, reward, discount = np.empty((1, size), np.int64), *np.empty((2, size), np.float32)
         window, factors = np.empty((n_step + 1, size), np.int64), np.empty((n_step + 1, size), np.float32)
@@ -150,8 +151,13 @@ class BatchReader:
         sources = np.array([table.address_of(path) for path in (_REWARD, _TERMINATED)])
         self._uniform, self._slots = np.empty(size), np.empty(size, np.int64)
         arguments = (self._slots, gamma, *reading, sources, reward, discount)
-        self._read = BoundKernel(_read, ring, self._uniform[:0], *arguments)
-        self._draw_and_read = BoundKernel(_read, ring, self._uniform, *arguments)
+        stacking: list[BoundKernel] = []
+        if stacked:
+            stacking, stacks = _bind_stacking(ring, table, serials[0], successors)
+            whole, unstacked = iter(stacks), iter(columns)
+            columns = [next(whole if path in stacked else unstacked) for path, _ in wanted]
+        self._read = [BoundKernel(_read, ring, self._uniform[:0], *arguments), *stacking]
+        self._draw_and_read = [BoundKernel(_read, ring, self._uniform, *arguments), *stacking]
         batch = tree.unflatten(kept | {"next_obs": kept["obs"]}, columns)
         self._batch = tree.map_leaves(
             blocks.to_tensor, batch | {"reward": reward, "discount": discount, "index": serials[0]}
@@ -159,9 +165,9 @@ class BatchReader:
 
     @staticmethod
     def supports(table: Table, extra_keys: Sequence[str]) -> bool:
-        """Returns whether the table holds unstacked transitions whose columns are all small."""
+        """Returns whether the table holds transitions whose columns are all small."""
         wanted = [path for path in table.paths if path[0] in ("obs", "reward", "terminated", *extra_keys)]
-        if not table.schema.chained or table.schema.stacked or not set(wanted) <= set(table.small):
+        if not table.schema.chained or not set(wanted) <= set(table.small):
             return False
         kinds = [(table.shapes[path], table.dtypes[path]) for path in (_REWARD, _TERMINATED)]
         return kinds == [((), np.dtype(np.float32)), ((), np.dtype(bool))]
@@ -169,18 +175,31 @@ class BatchReader:
     def sample_uniformly(self, rng: np.random.Generator) -> Batch:
         """Returns the batch that a `UniformSampler` would draw."""
         rng.random(out=self._uniform)
-        self._draw_and_read()
+        for call in self._draw_and_read:
+            call()
         return self._batch
 
     def bind_uniform_sampling(self, rng: np.random.Generator) -> tuple[list[Call], Batch]:
         """Returns the calls that `sample_uniformly` makes, and the batch that they fill."""
-        return [functools.partial(rng.random, out=self._uniform), self._draw_and_read], self._batch
+        return [functools.partial(rng.random, out=self._uniform), *self._draw_and_read], self._batch
 
     def read(self, slots: Array, weights: Array | None) -> Batch:
         """Returns the batch that starts at these slots."""
         self._slots[:] = slots
-        self._read()
+        for call in self._read:
+            call()
         return self._batch if weights is None else self._batch | {"weight": torch.from_numpy(weights)}
+
+
+def _bind_stacking(
+    ring: Ring, table: Table, serials: Array, successors: Array
+) -> tuple[list[BoundKernel], list[Array | None]]:
+    """Returns calls that read the frame stacks at `serials` and at `successors`, and those stacks in turn."""
+    reader = ColumnReader(table, [(path, k) for k in (0, 1) for path in table.schema.stacked])
+    slots = np.empty((2, len(serials), ring.history + 1), np.int64)
+    block, stacks = reader.allocate(slots.shape[1:])
+    calls = [BoundKernel(rings.frame_slots, ring, x, slots[k]) for k, x in enumerate((serials, successors))]
+    return [*calls, BoundKernel(gather, reader.plan, reader.spans, slots.reshape(2, -1), block)], stacks
 
 
 def _read_transitions(

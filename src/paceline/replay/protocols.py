@@ -17,7 +17,7 @@ class RolloutSink(Protocol):
     def add_rollout(self, rollout: Batch) -> None:
         """Adds the valid steps of a `[T, N, ...]` rollout."""
 
-    def bind_writer(self, rollout: Batch) -> Callable[[], None] | None:
+    def bind_writer(self, rollout: Batch) -> Callable[[], object] | None:
         """Returns a function that adds what these tensors hold when it is called, or None if unsupported."""
 
 

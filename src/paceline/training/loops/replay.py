@@ -2,11 +2,13 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor, nn
 
 from paceline.collect import Collector, MultiAsyncCollector, MultiSyncCollector
 from paceline.collect.base import BaseCollector
@@ -26,6 +28,7 @@ from paceline.training.loops.compiled_rounds import BoundUpdates, CompiledRounds
 from paceline.training.loops.statistics import ReplayStatistics, ReturnScale
 from paceline.training.protocols import Kept, Learner, PlainLearner, Round, Stateful
 from paceline.update import multi_step_graph
+from paceline.update.step import Metrics
 
 _UPDATES_PER_ROUND = 10  # of the offline loop
 _BYTES_SAMPLED_AT_ONCE = 2**18
@@ -207,22 +210,25 @@ class _Updater:
     ) -> None:
         self._job, self._learner, self._source, self._statistics = job, learner, source, statistics
         self._train_mode = train_mode_for_replay(update.loss for update in job.updates)
-        self.stretch = Stretch()
+        self.stretch, self._checks_each_update = Stretch(), True
         self._plain = learner if isinstance(learner, PlainLearner) and not source.is_prioritized else None
         can_sample_ahead = source.rows and not source.is_prioritized  # priorities change with each update
         self._max_batches = most = _batches_per_sample(job) if can_sample_ahead else 1
         self._rows = torch.arange(most * (source.rows or 1), device=job.settings.run.device).view(most, -1)
 
     def check_once_a_stretch(self, collector: BaseCollector | None = None) -> None:
-        """Shares the stretch with the updates and the collector, unless a round may run a user's code."""
-        job = self._job
-        own_encoders = find_encoders(update.loss for update in job.updates)  # calibrating runs these
-        is_alone = job.settings.run.device == "cpu" and not job.ranks.is_distributed
-        if is_alone and is_built_in(self._learner) and not own_encoders:
+        """Shares the stretch with those of the updates and the collector that no user's code can outdate."""
+        job, policy = self._job, self._learner.policy
+        if job.settings.run.device != "cpu" or job.ranks.is_distributed or not is_built_in(self._learner):
+            return
+        has_own_encoder = bool(find_encoders(update.loss for update in job.updates))  # calibrating runs it
+        if not has_own_encoder:
+            self._checks_each_update = False
             for update in job.updates:
                 update.share_stretch(self.stretch)
-            if collector:
-                collector.stretch = self.stretch
+        # A policy with a user's encoder acts on a tape, which passes its guard before each rollout.
+        if collector and (not has_own_encoder or (isinstance(policy, nn.Module) and find_encoders([policy]))):
+            collector.stretch = self.stretch
 
     def learn(self, done: Round, updates_before: int, updates: int) -> None:
         """Makes this many `updates`, and adds them to `done`."""
@@ -252,6 +258,8 @@ class _Updater:
         """Returns the calls that `learn` would make for updates with these options, or None if it cannot."""
         assert self._plain
         phases, bound = self._job.phases, BoundUpdates(updates=len(options))
+        if self._checks_each_update:
+            bound.calls.append(bound.metrics.clear)
         for start in range(0, len(options), self._max_batches):
             count = min(self._max_batches, len(options) - start)
             if (sampling := self._source.bind(count)) is None:
@@ -262,11 +270,20 @@ class _Updater:
             for own, lines in itertools.groupby(range(count), options[start:].__getitem__):
                 first, *others = lines
                 rows = None if count == 1 else self._rows[first : first + 1 + len(others)]
-                if (stepping := self._plain.update.bind(data, rows, **own or {})) is None:
+                if self._checks_each_update:
+                    bound.calls.append(functools.partial(self._feed, data, rows, own, bound.metrics))
+                elif stepping := self._plain.update.bind(data, rows, **own or {}):
+                    bound.calls += phases["update"].around(stepping[0])
+                    bound.metrics |= stepping[1]
+                else:
                     return None
-                bound.calls += phases["update"].around(stepping[0])
-                bound.metrics |= stepping[1]
         return bound
+
+    def _feed(self, data: Batch, rows: Tensor | None, options: Options, metrics: Metrics) -> None:
+        """Calls the update as `learn` would, so with its guard and its audits, and adds to `metrics`."""
+        assert self._plain
+        with self._job.phases["update"], self._train_mode:
+            metrics |= Batches(dict(data), rows).feed(self._plain.update, **options or {})
 
     def _calibrate(self) -> None:
         self._statistics.calibrate(self._source.sample)
