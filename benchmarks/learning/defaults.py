@@ -126,7 +126,7 @@ _FIXED_HORIZON = {"gamma": 0.99, "center_rewards": True, "damp_advantages": True
 ABLATIONS = [
     *((task, task.without("gamma 0.99", **_FIXED_HORIZON)) for task in (LAKE, SWIMMER)),
     (ORDERING, ORDERING.without("no centring", center_rewards=False)),
-    (ORDERING, ORDERING.without("orthogonal critic", critic_init="orthogonal")),
+    *((task, task.without("orthogonal critic", critic_init="orthogonal")) for task in (LAKE, ORDERING)),
     *((task, task.without("constant lam", lam=0.95)) for task in (ORDERING, PPO_OFFERS)),
     (ORDERING, ORDERING.without("a short run's lr and rollouts", lr=1.5e-3, rollout_steps=128)),
     (LAKE, LAKE.without("no damping", damp_advantages=False)),

@@ -9,6 +9,7 @@ import tempfile
 import time
 
 import gymnasium
+import numpy as np
 
 import paceline
 from benchmarks.harness.figures import fill, table
@@ -48,7 +49,7 @@ class Referee:
     """Evaluates a run whenever its time has grown by a tenth, and stops the clock meanwhile."""
 
     def __init__(self, env, goal):
-        self._env, self._goal = gymnasium.make(env), goal
+        self._envs, self._goal = [gymnasium.make(env) for _ in range(EPISODES)], goal
         self._started, self._due = time.perf_counter(), 0.2
         self.seconds, self.steps, self.reached = 0.0, 0, False
 
@@ -63,21 +64,26 @@ class Referee:
         return self.reached
 
     def _reaches_goal(self, predict):
-        returns = []
-        for episode in range(EPISODES):
-            (obs, _), total, ends = self._env.reset(seed=EVALUATION_SEED + episode), 0.0, ()
-            while not any(ends):
-                obs, reward, *ends, _ = self._env.step(predict(obs))
-                total += reward
-            returns.append(total)
-            if len(returns) == 5 and max(returns) < self._goal:  # Most evaluations are hopeless.
-                return False
-        return bool(statistics.fmean(returns) >= self._goal)
+        first = self._returns(predict, range(5))  # Most evaluations are hopeless.
+        if max(first) < self._goal:
+            return False
+        return statistics.fmean(first + self._returns(predict, range(5, EPISODES))) >= self._goal
+
+    def _returns(self, predict, episodes):
+        going = {i: self._envs[i].reset(seed=EVALUATION_SEED + i)[0] for i in episodes}
+        returns = dict.fromkeys(episodes, 0.0)
+        while going:
+            for i, action in zip(list(going), predict(np.stack(list(going.values()))), strict=True):
+                going[i], reward, *ends, _ = self._envs[i].step(action)
+                returns[i] += float(reward)
+                if any(ends):
+                    del going[i]
+        return list(returns.values())
 
 
 def ours(task, seed, goal):
     def judge(run):
-        if referee.judge(lambda obs: run.policy.predict(obs), run.step, run.step >= task.steps):
+        if referee.judge(run.policy.predict, run.step, run.step >= task.steps):
             run.stop()
 
     settings = {"seed": seed, "eval_episodes": 0, "threads": 1, "quiet": True}
