@@ -16,8 +16,17 @@ FILMED = Task("dreamer-v3", CHEETAH, 16_000, **PIXELS)
 _LATENTS = {"stored latents": True, "no stored latents": False}
 TASKS = [
     *(
-        Task("dreamer-v3", *task, "", range(200, 203), {"stored_latents": stored}, variant, episodes=episodes)
-        for *task, episodes in [(BALANCE, 20_000, 800, 10), ("toys:Cue", 6000, 0.95, 100)]
+        Task(
+            "dreamer-v3",
+            BALANCE,
+            20_000,
+            800,
+            "",
+            range(200, 203),
+            {"stored_latents": stored},
+            variant,
+            episodes=10,
+        )
         for variant, stored in _LATENTS.items()
     ),
     Task("dreamer-v3", BALANCE, 20_000, 800, seeds=range(30, 34), episodes=10),
