@@ -19,6 +19,7 @@ os.environ["MKL_NUM_THREADS"] = "1"
 # The record of what the user trusts. It is one for all tests, since some share their runs.
 _STATE = tempfile.TemporaryDirectory(prefix="paceline-state-")
 os.environ["XDG_STATE_HOME"] = _STATE.name
+_PRINT = print
 # A shell starts background jobs with Ctrl-C ignored, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -39,6 +40,7 @@ def seeded_and_elsewhere(request, tmp_path, monkeypatch):
         pytest.skip("no CUDA device")
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("builtins.print", _PRINT)  # Ray leaves one of its own behind.
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath / "tests" / "support"), prepend=os.pathsep)
 
