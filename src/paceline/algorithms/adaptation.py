@@ -12,7 +12,7 @@ from paceline.specs import tree
 from paceline.training import Batch, Tree
 
 _MEMORY = 1000  # The statistics forget over this many steps of each env.
-_START = 128  # steps of each env
+_FIRST_STEPS = 128  # Episodes terminate "from the start" if one does within these steps of each env.
 _EPISODES_PER_HORIZON = 2
 _FIRST_HORIZON, _SHORT_HORIZON, _LONG_HORIZON = 50, 100, 1000
 _GROWING_SHARE = 0.7  # of the run
@@ -40,7 +40,7 @@ class Horizon(nn.Module):
     offset: Tensor
     highest_offset: Tensor
     progress: Tensor
-    age: Tensor
+    steps_seen: Tensor
     ranks = ALONE
 
     def __init__(
@@ -55,7 +55,7 @@ class Horizon(nn.Module):
         self.register_buffer("offset", torch.zeros((), dtype=torch.float64))
         self.register_buffer("highest_offset", torch.tensor(math.inf, dtype=torch.float64))
         self.register_buffer("progress", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("age", torch.tensor(0))
+        self.register_buffer("steps_seen", torch.tensor(0))
 
     def update(self, rollout: Batch, progress: float) -> None:
         """Counts a rollout's valid rows. `progress` rises from 0 to 1 over the run."""
@@ -64,8 +64,8 @@ class Horizon(nn.Module):
         columns = torch.stack([valid, reward, terminated, terminated | rollout["truncated"]])
         counted = columns.where(valid, 0).flatten(1).sum(1, dtype=torch.float64)
         self.totals = self.totals.to(reward.device) * math.exp(-len(reward) / _MEMORY)
-        is_starting = self.age.item() < _START
-        self.age += len(reward)
+        is_starting = self.steps_seen.item() < _FIRST_STEPS
+        self.steps_seen += len(reward)
         self.totals += self.ranks.all_gather(counted).sum(0)
         steps, rewards, terminations, endings = self.totals
 

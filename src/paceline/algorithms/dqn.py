@@ -24,6 +24,8 @@ from paceline.settings import (
 )
 from paceline.training import Batch, Batches, Job, LearningRates, Metrics, ReplayLoop, Tree
 
+_LEAST_LR_TIMES_STEPS, _HIGHEST_LR = 10, 1e-3
+
 
 class DQNLoss(QLoss):
     """Computes the Huber loss, or without `huber` the square, of
@@ -133,7 +135,8 @@ class DQNSettings(Settings):
     def defaults(self, given: Collection[str], env: object) -> dict[str, object]:
         defaults = super().defaults(given, env)
         if self.run.preset == "classic":  # A higher rate fits more noise, but a very short run needs it.
-            defaults["lr"] = float(f"{min(max(10 / self.run.steps, self.net.lr), 1e-3):.2g}")
+            lr = min(max(_LEAST_LR_TIMES_STEPS / self.run.steps, self.net.lr), _HIGHEST_LR)
+            defaults["lr"] = float(f"{lr:.2g}")
         if self.run.preset != "locomotion":  # There the warm-up grows with the number of envs.
             longest = (
                 1000 if self.demonstrations.dataset else 20_000
